@@ -1,5 +1,7 @@
 //! The plain data behind a [`Machine`](crate::Machine), with nothing left to defaults.
 
+#![allow(missing_docs)]
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 

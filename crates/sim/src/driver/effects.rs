@@ -1,0 +1,116 @@
+//! What queued work does when it runs.
+
+use super::nccl::Rank;
+use super::wire::Exchange;
+use crate::fault::Action;
+use crate::model::memory::{Memory, Segment};
+use crate::model::scheduler::World;
+
+pub(super) enum Effect {
+    Nothing,
+    Copy {
+        segments: Vec<Segment>,
+        struck: Vec<Action>,
+        ranks: Vec<usize>,
+    },
+    Fill {
+        address: u64,
+        len: u64,
+        word: [u8; 4],
+    },
+    Free(u64),
+    /// Sends to, and receives from, other processes.
+    Remote(Exchange),
+}
+
+impl Effect {
+    /// Whether aborting this NCCL rank ends it.
+    pub fn belongs_to(&self, rank: usize) -> bool {
+        matches!(self, Self::Copy { ranks, .. } if ranks.contains(&rank))
+    }
+}
+
+/// All that running work can change.
+pub(super) struct Hardware {
+    pub memory: Memory,
+    pub communicators: Vec<Rank>,
+    pub poison: Option<i32>,
+    random: fastrand::Rng,
+}
+
+impl Hardware {
+    pub fn new() -> Self {
+        Self {
+            memory: Memory::default(),
+            communicators: Vec::new(),
+            poison: None,
+            random: fastrand::Rng::with_seed(1),
+        }
+    }
+
+    pub fn has_remote_ranks(&self) -> bool {
+        self.communicators.iter().any(|rank| rank.wire.is_some())
+    }
+
+    fn copy(&mut self, segments: &[Segment], struck: &[Action]) {
+        if struck.contains(&Action::Drop) {
+            return;
+        }
+        let total: u64 = segments.iter().map(|segment| segment.len).sum();
+        let mut left = if struck.contains(&Action::Truncate) { total / 2 } else { total };
+        for segment in segments {
+            let len = segment.len.min(left);
+            self.memory.copy(Segment { len, ..*segment });
+            left -= len;
+        }
+        if struck.contains(&Action::Garble) && total > 0 {
+            let segment = segments[self.random.usize(..segments.len())];
+            let (address, mut byte) = (segment.dst + self.random.u64(..segment.len.max(1)), [0]);
+            self.memory.read(address, &mut byte);
+            self.memory.write(address, &[byte[0] ^ self.random.u8(1..)]);
+        }
+    }
+
+    fn fill(&mut self, address: u64, len: u64, word: [u8; 4]) {
+        if word == [word[0]; 4] {
+            return self.memory.fill(address, len, word[0]);
+        }
+        let tile = word.repeat(len.min(64 << 10) as usize / 4);
+        for offset in (0..len).step_by(tile.len()) {
+            self.memory.write(address + offset, &tile[..tile.len().min((len - offset) as usize)]);
+        }
+    }
+}
+
+impl World<Effect> for Hardware {
+    fn attempt(&mut self, effect: &mut Effect) -> bool {
+        match effect {
+            Effect::Nothing => {}
+            Effect::Copy { segments, struck, ranks } => {
+                for action in &*struck {
+                    match *action {
+                        Action::Fail(code) if !ranks.is_empty() => {
+                            ranks
+                                .iter()
+                                .for_each(|&rank| self.communicators[rank].error = Some(code));
+                        }
+                        Action::Fail(code) | Action::Poison(code) => self.poison = Some(code),
+                        _ => continue,
+                    }
+                    return false;
+                }
+                self.copy(segments, struck);
+            }
+            Effect::Fill { address, len, word } => self.fill(*address, *len, *word),
+            Effect::Free(address) => self.memory.remove(*address),
+            Effect::Remote(exchange) => {
+                return exchange.advance(&mut self.communicators, &mut self.memory);
+            }
+        }
+        true
+    }
+
+    fn is_halted(&self) -> bool {
+        self.poison.is_some()
+    }
+}

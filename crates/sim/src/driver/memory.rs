@@ -1,0 +1,321 @@
+//! Allocating, pinning and freeing memory, and checking each access to it.
+
+use super::effects::Effect;
+use super::{Driver, INVALID_DEVICE, INVALID_VALUE, Kind, OUT_OF_MEMORY, State, Status};
+use crate::fault::set::Victim;
+use crate::model::costs;
+use crate::model::hazard::Access;
+use crate::model::memory::Home;
+use crate::model::scheduler::Work;
+use crate::{Call, HazardKind, MemoryKind};
+
+const ALREADY_REGISTERED: i32 = 712;
+const NOT_REGISTERED: i32 = 713;
+const HOST_PAGE: usize = 4096;
+
+/// Owns host memory that the simulator handed out.
+pub(super) struct HostBlock(#[expect(dead_code, reason = "held to be dropped")] Vec<u8>);
+
+/// What the driver can say about a device pointer.
+#[derive(Clone, Copy, Debug)]
+pub struct PointerFacts {
+    pub ordinal: usize,
+    pub pool: Option<u64>,
+    pub base: u64,
+    pub len: u64,
+}
+
+fn sized(bytes: u64) -> Victim<'static> {
+    Victim { bytes, ..Victim::default() }
+}
+
+impl Driver {
+    pub fn allocate(&self, bytes: u64) -> Status<u64> {
+        let mut state = self.cuda_for(Call::MemAlloc, costs::ALLOCATION, sized(bytes))?;
+        let gpu = state.current_gpu()?;
+        state.allocate(gpu, false, bytes)
+    }
+
+    /// From the pool of the stream's GPU, which has just the one.
+    pub fn allocate_async(&self, bytes: u64, stream: u64) -> Status<u64> {
+        let mut state = self.cuda_for(Call::MemAllocAsync, costs::COPY_CALL, sized(bytes))?;
+        let stream = state.stream_for_work(stream)?;
+        if bytes == 0 {
+            return Ok(0);
+        }
+        let gpu = state.streams[stream].gpu;
+        let address = state.allocate(gpu, true, bytes)?;
+        state.begin_work(stream);
+        let access = state.next_access(stream, "its allocation");
+        state.touch(address, bytes, true, Some(access));
+        state.push(stream, Work::Attempt(Effect::Nothing));
+        Ok(address)
+    }
+
+    pub fn free(&self, address: u64) -> Status {
+        let mut state = self.cuda(Call::MemFree, costs::ALLOCATION)?;
+        state.current_gpu()?;
+        let (Home::Device { gpu, pooled }, len) = state.whole_allocation(address)? else {
+            return state.misuse(INVALID_VALUE, "host memory was freed as device memory");
+        };
+        state.check_unused(address, len);
+        if !pooled {
+            let reached: Vec<bool> = (0..state.visible.len())
+                .map(|other| other == gpu || state.are_connected(gpu, other))
+                .collect();
+            state.block_on_work(|other| reached[other], "a free");
+        }
+        state.hardware.memory.remove(address);
+        Ok(())
+    }
+
+    /// The stream may be another GPU's, as happens when a default stream's context is not current.
+    pub fn free_async(&self, address: u64, stream: u64) -> Status {
+        let mut state = self.cuda(Call::MemFree, costs::COPY_CALL)?;
+        if address == 0 {
+            return Ok(());
+        }
+        let stream = state.stream(stream)?;
+        let (_, len) = state.whole_allocation(address)?;
+        state.begin_work(stream);
+        let access = state.next_access(stream, "a free");
+        state.touch(address, len, true, Some(access));
+        state.hardware.memory.find(address).ok_or(INVALID_VALUE)?.0.doomed = true;
+        state.push(stream, Work::Attempt(Effect::Free(address)));
+        Ok(())
+    }
+
+    /// Without a node, it lands on the first GPU's, whichever GPU will use it.
+    pub fn allocate_pinned(&self, bytes: u64, node: Option<u32>, portable: bool) -> Status<u64> {
+        let mut state = self.pinning(bytes)?;
+        let mut block =
+            bytemuck::allocation::try_zeroed_vec::<u8>((bytes as usize).saturating_add(HOST_PAGE))
+                .map_err(|()| OUT_OF_MEMORY)?;
+        let address = (block.as_mut_ptr() as u64).next_multiple_of(HOST_PAGE as u64);
+        state.pin(address, bytes, node, portable)?;
+        state.host_blocks.insert(address, HostBlock(block));
+        Ok(address)
+    }
+
+    /// # Safety
+    /// The range stays valid until it is unpinned, and the caller treats it as a GPU's to access.
+    pub unsafe fn register(&self, address: u64, bytes: u64, portable: bool) -> Status {
+        let mut state = self.pinning(bytes)?;
+        if state.hardware.memory.find(address).is_some() {
+            return Err(ALREADY_REGISTERED);
+        }
+        state.pin(address, bytes, None, portable)
+    }
+
+    fn pinning(&self, bytes: u64) -> Status<parking_lot::MutexGuard<'_, State>> {
+        let mut state = self.cuda_for(Call::MemHostAlloc, costs::ALLOCATION, sized(bytes))?;
+        let pinned = state.hardware.memory.bytes_where(|home| matches!(home, Home::Pinned { .. }));
+        if bytes == 0 {
+            return Err(INVALID_VALUE);
+        } else if state
+            .faults
+            .pinned_limit()
+            .is_some_and(|limit| pinned.saturating_add(bytes) > limit)
+        {
+            return Err(OUT_OF_MEMORY);
+        }
+        state.now += bytes as f64 / costs::PINNING_RATE;
+        Ok(state)
+    }
+
+    /// Frees or unregisters pinned memory.
+    pub fn unpin(&self, address: u64) -> Status {
+        let mut state = self.cuda(Call::MemFree, costs::ALLOCATION)?;
+        state.current_gpu()?;
+        let (Home::Pinned { .. }, len) =
+            state.whole_allocation(address).map_err(|_| NOT_REGISTERED)?
+        else {
+            return state.misuse(INVALID_VALUE, "device memory was freed as host memory");
+        };
+        state.check_unused(address, len);
+        state.block_on_work(|_| true, "a free of pinned memory");
+        state.hardware.memory.remove(address);
+        state.host_blocks.remove(&address);
+        Ok(())
+    }
+
+    /// Tells the checker that the CPU is reading or writing pinned memory, and the clock that it
+    /// is copying so many bytes on so many cores.
+    pub fn host_touches(&self, address: u64, bytes: u64, write: bool, cores: usize) {
+        let mut state = self.lock();
+        state.catch_up();
+        state.touch(address, bytes, write, None);
+        if cores > 0 {
+            // A copy both reads and writes the node's memory.
+            let rate =
+                (cores as f64 * costs::CORE_COPY_RATE).min(state.fabric.node_memory_rate() / 2.0);
+            state.now += bytes as f64 / rate;
+        }
+    }
+
+    /// `None` for what is not device memory.
+    pub fn pointer_facts(&self, address: u64) -> Status<Option<PointerFacts>> {
+        let mut state = self.bookkeeping()?;
+        Ok(state.hardware.memory.find(address).and_then(|(allocation, offset)| {
+            match allocation.home {
+                Home::Device { gpu, pooled } => Some(PointerFacts {
+                    ordinal: gpu,
+                    pool: pooled.then(|| Kind::Pool.handle(gpu)),
+                    base: address - offset,
+                    len: allocation.len,
+                }),
+                Home::Pinned { .. } => None,
+            }
+        }))
+    }
+
+    pub fn default_pool(&self, ordinal: usize) -> Status<u64> {
+        self.bookkeeping()?.gpu(ordinal).map(|_| Kind::Pool.handle(ordinal))
+    }
+
+    pub fn has_pool_access(&self, pool: u64, ordinal: usize) -> Status<bool> {
+        let owner = Kind::Pool.index(pool).ok_or(INVALID_VALUE)?;
+        Ok(owner == ordinal || self.bookkeeping()?.pool_grants.contains(&(owner, ordinal)))
+    }
+
+    pub fn set_pool_access(&self, pool: u64, ordinal: usize, granted: bool) -> Status {
+        let mut state = self.cuda(Call::MemPoolSetAccess, costs::ALLOCATION)?;
+        let owner = Kind::Pool.index(pool).ok_or(INVALID_VALUE)?;
+        state.gpu(owner).and(state.gpu(ordinal))?;
+        if !state.could_reach(ordinal, owner) {
+            return state.misuse(
+                INVALID_DEVICE,
+                format!("GPU {ordinal} was named for access to a pool that it cannot reach"),
+            );
+        }
+        _ = if granted {
+            state.pool_grants.insert((owner, ordinal))
+        } else {
+            state.pool_grants.remove(&(owner, ordinal))
+        };
+        Ok(())
+    }
+}
+
+impl State {
+    fn allocate(&mut self, gpu: usize, pooled: bool, bytes: u64) -> Status<u64> {
+        self.catch_up();
+        let used = self
+            .hardware
+            .memory
+            .bytes_where(|home| matches!(home, Home::Device { gpu: owner, .. } if owner == gpu));
+        if bytes == 0 {
+            Err(INVALID_VALUE)
+        } else if bytes > self.gpu(gpu)?.memory_bytes - used {
+            Err(OUT_OF_MEMORY)
+        } else {
+            Ok(self.hardware.memory.allocate(gpu, pooled, bytes))
+        }
+    }
+
+    pub(super) fn pin(
+        &mut self,
+        address: u64,
+        bytes: u64,
+        node: Option<u32>,
+        portable: bool,
+    ) -> Status {
+        let gpu = self.current_gpu()?;
+        let node = node.unwrap_or_else(|| self.fabric.node(0));
+        self.hardware.memory.insert(
+            address,
+            bytes,
+            Home::Pinned { node, only_for: (!portable).then_some(gpu) },
+        );
+        Ok(())
+    }
+
+    fn whole_allocation(&mut self, address: u64) -> Status<(Home, u64)> {
+        match self.hardware.memory.find(address) {
+            Some((allocation, 0)) if !allocation.doomed => Ok((allocation.home, allocation.len)),
+            _ => {
+                self.report(
+                    HazardKind::UseAfterFree,
+                    0..0,
+                    format!("{address:#x} was freed twice, or is not the start of an allocation"),
+                );
+                Err(INVALID_VALUE)
+            }
+        }
+    }
+
+    fn check_unused(&mut self, address: u64, len: u64) {
+        let Some((allocation, _)) = self.hardware.memory.find(address) else { return };
+        if let Some((earlier, bytes)) = allocation.shadow.touch(0..len, true, None, &self.seen) {
+            let message = format!(
+                "bytes {bytes:?} at {address:#x} were freed while {} may still use them",
+                self.describe(Some(earlier))
+            );
+            self.report(HazardKind::UseAfterFree, bytes, message);
+        }
+    }
+
+    /// Where a range lives. It must lie within one live allocation.
+    pub(super) fn home_of(&mut self, address: u64, len: u64) -> Status<Home> {
+        match self.hardware.memory.find(address) {
+            Some((allocation, offset)) if allocation.doomed => {
+                self.report(
+                    HazardKind::UseAfterFree,
+                    offset..offset + len,
+                    format!("{address:#x} was used after its free was queued"),
+                );
+                Err(INVALID_VALUE)
+            }
+            Some((allocation, offset)) if len <= allocation.len - offset => Ok(allocation.home),
+            Some(_) => self.misuse(
+                INVALID_VALUE,
+                format!("{len} bytes at {address:#x} overrun their allocation"),
+            ),
+            None => {
+                self.report(
+                    HazardKind::UseAfterFree,
+                    0..len,
+                    format!("{address:#x} was used after it was freed, or was never allocated"),
+                );
+                Err(INVALID_VALUE)
+            }
+        }
+    }
+
+    pub(super) fn memory_kind(&self, home: Home) -> Option<MemoryKind> {
+        match home {
+            Home::Pinned { .. } => None,
+            Home::Device { pooled: false, .. } => Some(MemoryKind::Plain),
+            Home::Device { gpu, .. } if self.pool_grants.iter().any(|&(owner, _)| owner == gpu) => {
+                Some(MemoryKind::GrantedPool)
+            }
+            Home::Device { .. } => Some(MemoryKind::Pool),
+        }
+    }
+
+    /// Checks an access, by a stream or else by the host, against the earlier ones.
+    pub(super) fn touch(&mut self, address: u64, len: u64, write: bool, access: Option<Access>) {
+        let Some((allocation, offset)) = self.hardware.memory.find(address) else { return };
+        let clock = access.map_or(&self.seen, |access| &self.streams[access.stream].clock);
+        if let Some((earlier, bytes)) =
+            allocation.shadow.touch(offset..offset + len, write, access, clock)
+        {
+            let message = format!(
+                "race on bytes {bytes:?} of the allocation at {:#x}: {} is not ordered after {}",
+                address - offset,
+                self.describe(access),
+                self.describe(Some(earlier))
+            );
+            self.report(HazardKind::Race, bytes, message);
+        }
+    }
+
+    fn describe(&self, access: Option<Access>) -> String {
+        match access {
+            Some(Access { stream, what, .. }) => {
+                format!("{what} on stream {stream} of GPU {}", self.streams[stream].gpu)
+            }
+            None => "the CPU's access".into(),
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! The simulated CUDA, NCCL, NVML and sysfs, call for call.
+//!
+//! Handles are plain numbers, and errors are the real libraries' codes.
+
+#![allow(missing_docs)]
+
+mod contexts;
+mod copies;
+mod effects;
+mod memory;
+mod nccl;
+pub(crate) mod nvml;
+mod streams;
+mod sysfs;
+mod waiting;
+mod wire;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread::ThreadId;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::fault::Action;
+use crate::fault::set::{FaultSet, Victim};
+use crate::machine::wiring::{Gpu, Wiring};
+use crate::model::fabric::Fabric;
+use crate::model::hazard::{Clock, Hazard, HazardKind};
+use crate::model::memory::Home;
+use crate::model::scheduler::Scheduler;
+use crate::{Call, Options, Part, Target, Usage, visible};
+use effects::{Effect, Hardware};
+pub use memory::PointerFacts;
+
+pub type Status<T = ()> = Result<T, i32>;
+
+const INVALID_VALUE: i32 = 1;
+const OUT_OF_MEMORY: i32 = 2;
+const NOT_INITIALIZED: i32 = 3;
+const INVALID_DEVICE: i32 = 101;
+const INVALID_CONTEXT: i32 = 201;
+const INVALID_HANDLE: i32 = 400;
+const UNKNOWN: i32 = 999;
+
+const MOST_HAZARDS: usize = 1000;
+
+/// Each kind of handle has its own range, so that one passed for another is refused.
+#[derive(Clone, Copy)]
+enum Kind {
+    Context = 1,
+    Stream,
+    Event,
+    Pool,
+    Kernel,
+    Communicator,
+}
+
+impl Kind {
+    fn handle(self, index: usize) -> u64 {
+        (self as u64) << 32 | index as u64
+    }
+
+    fn index(self, handle: u64) -> Option<usize> {
+        (handle >> 32 == self as u64).then_some(handle as u32 as usize)
+    }
+}
+
+#[derive(Clone)]
+pub struct Driver(Arc<Shared>);
+
+struct Shared {
+    state: Mutex<State>,
+    repaired: Condvar,
+}
+
+impl std::fmt::Debug for Driver {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Driver").finish_non_exhaustive()
+    }
+}
+
+/// GPUs are named by ordinal here, except toward the wiring and the fabric.
+pub(crate) struct State {
+    wiring: Arc<Wiring>,
+    mask: Option<String>,
+    /// Each ordinal's place in the wiring.
+    visible: Vec<usize>,
+    fabric: Fabric,
+    scheduler: Scheduler<Effect>,
+    hardware: Hardware,
+    pub faults: FaultSet,
+    pub hazards: Vec<Hazard>,
+    pub moves_bytes: bool,
+
+    /// All of the host's threads share one time, and one knowledge of what has finished.
+    now: f64,
+    seen: Clock,
+    /// What faults did to the call in progress, other than fail, delay or block it.
+    struck: Vec<Action>,
+    repairs: u64,
+
+    /// The process that called `cuInit`.
+    initialized_by: Option<u32>,
+    retains: Vec<u32>,
+    current: HashMap<ThreadId, usize>,
+    peers: BTreeSet<(usize, usize)>,
+    /// The owner of a pool, and a GPU that may reach it.
+    pool_grants: BTreeSet<(usize, usize)>,
+    streams: Vec<streams::Stream>,
+    default_streams: HashMap<(usize, Option<ThreadId>), usize>,
+    events: Vec<Option<streams::Event>>,
+    /// Host memory that the simulator allocated, by address.
+    host_blocks: BTreeMap<u64, memory::HostBlock>,
+    nccl: nccl::Calls,
+    totals: Usage,
+}
+
+impl Driver {
+    pub(crate) fn new(wiring: &Wiring, options: &Options) -> Self {
+        let wiring = Arc::new(wiring.clone());
+        let visible =
+            visible::ordinals(&wiring, options.visible_devices.as_deref(), options.pci_bus_order);
+        let state = State {
+            mask: options.visible_devices.clone(),
+            fabric: Fabric::new(wiring.clone()),
+            scheduler: Scheduler::new(options.schedule),
+            hardware: Hardware::new(),
+            faults: FaultSet::default(),
+            hazards: Vec::new(),
+            moves_bytes: true,
+            now: 0.0,
+            seen: Clock::default(),
+            struck: Vec::new(),
+            repairs: 0,
+            initialized_by: None,
+            retains: vec![0; visible.len()],
+            current: HashMap::new(),
+            peers: BTreeSet::new(),
+            pool_grants: BTreeSet::new(),
+            streams: Vec::new(),
+            default_streams: HashMap::new(),
+            events: Vec::new(),
+            host_blocks: BTreeMap::new(),
+            nccl: nccl::Calls::default(),
+            totals: Usage { sent_bytes: vec![0; visible.len()], ..Usage::default() },
+            wiring,
+            visible,
+        };
+        Self(Arc::new(Shared { state: Mutex::new(state), repaired: Condvar::new() }))
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock()
+    }
+
+    pub fn now(&self) -> Duration {
+        Duration::try_from_secs_f64(self.lock().now).unwrap_or(Duration::MAX)
+    }
+
+    pub fn is_missing(&self, part: Part) -> bool {
+        self.lock().faults.is_missing(part)
+    }
+
+    /// The value of `CUDA_VISIBLE_DEVICES` that the machine started under.
+    pub fn visible_devices(&self) -> Option<String> {
+        self.lock().mask.clone()
+    }
+
+    pub fn cpu_count(&self) -> u32 {
+        self.lock().wiring.cpu_count
+    }
+
+    pub(crate) fn repair(&self) {
+        let mut state = self.lock();
+        state.faults.clear();
+        state.repairs += 1;
+        state.scheduler.unstick(|_| true);
+        self.0.repaired.notify_all();
+    }
+
+    /// Starts any library's call: charges for it, and lets faults strike it. Unless `victim`
+    /// names a GPU, the call counts as the current context's.
+    fn enter(&self, call: Call, cost: f64, victim: Victim) -> Status<MutexGuard<'_, State>> {
+        let mut state = self.lock();
+        state.totals.calls += 1;
+        state.now += cost;
+        let from = victim.from.or_else(|| state.current_gpu().ok());
+        let mut struck = state.faults.strike(&Victim {
+            targets: &[Target::Call(call), Target::AnyCall],
+            from,
+            ..victim
+        });
+        for action in &struck {
+            match *action {
+                Action::Fail(code) => return Err(code),
+                Action::Poison(code) => {
+                    state.hardware.poison = state.hardware.poison.or(Some(code))
+                }
+                Action::Delay(delay) => state.now += delay.as_secs_f64(),
+                Action::Hang if call != Call::NcclCommInit => {
+                    let repairs = state.repairs;
+                    self.0.repaired.wait_while(&mut state, |state| state.repairs == repairs);
+                }
+                _ => {}
+            }
+        }
+        std::mem::swap(&mut state.struck, &mut struck);
+        Ok(state)
+    }
+
+    /// Starts a CUDA call that needs `cuInit` and a healthy process.
+    fn cuda_for(&self, call: Call, cost: f64, victim: Victim) -> Status<MutexGuard<'_, State>> {
+        let state = self.enter(call, cost, victim)?;
+        state.check_initialized()?;
+        state.hardware.poison.map_or(Ok(()), Err)?;
+        Ok(state)
+    }
+
+    fn cuda(&self, call: Call, cost: f64) -> Status<MutexGuard<'_, State>> {
+        self.cuda_for(call, cost, Victim::default())
+    }
+
+    /// Starts a CUDA call that no fault strikes and that works after a sticky error.
+    fn bookkeeping(&self) -> Status<MutexGuard<'_, State>> {
+        let mut state = self.lock();
+        state.totals.calls += 1;
+        state.now += crate::model::costs::LIGHT_CALL;
+        state.check_initialized()?;
+        Ok(state)
+    }
+}
+
+impl State {
+    /// A child that was forked after `cuInit` counts as not initialised, for good.
+    fn check_initialized(&self) -> Status {
+        if self.initialized_by == Some(std::process::id()) { Ok(()) } else { Err(NOT_INITIALIZED) }
+    }
+
+    fn gpu(&self, ordinal: usize) -> Status<&Gpu> {
+        self.visible.get(ordinal).map(|&index| &self.wiring.gpus[index]).ok_or(INVALID_DEVICE)
+    }
+
+    fn answer(&self) -> Option<u64> {
+        self.struck
+            .iter()
+            .find_map(|action| if let Action::Answer(value) = action { Some(*value) } else { None })
+    }
+
+    fn report(&mut self, kind: HazardKind, bytes: Range<u64>, message: String) {
+        if self.hazards.len() < MOST_HAZARDS {
+            self.hazards.push(Hazard::new(kind, bytes, message));
+        }
+    }
+
+    /// Refuses a call that no correct program makes, and reports it even if the code is ignored.
+    fn misuse<T>(&mut self, code: i32, message: impl Into<String>) -> Status<T> {
+        self.report(HazardKind::Misuse, 0..0, message.into());
+        Err(code)
+    }
+
+    pub fn usage(&self) -> Usage {
+        let memory = &self.hardware.memory;
+        Usage {
+            contexts: (0..self.visible.len()).filter(|&gpu| self.retains[gpu] > 0).collect(),
+            peers: self.peers.iter().copied().collect(),
+            device_bytes: memory.bytes_where(|home| matches!(home, Home::Device { .. })),
+            pinned_bytes: memory.bytes_where(|home| matches!(home, Home::Pinned { .. })),
+            streams: self.streams.iter().filter(|stream| stream.is_created_and_alive()).count(),
+            events: self.events.iter().flatten().count(),
+            communicators: self.hardware.communicators.iter().filter(|rank| !rank.ended).count(),
+            faults_fired: self.faults.fired,
+            ..self.totals.clone()
+        }
+    }
+}

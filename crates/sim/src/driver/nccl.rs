@@ -1,0 +1,387 @@
+//! NCCL: communicators, groups, send and receive.
+
+use std::collections::HashMap;
+use std::thread::ThreadId;
+
+use super::copies::Way;
+use super::effects::Effect;
+use super::wire::{Exchange, Wire};
+use super::{Driver, Kind, State, Status};
+use crate::fault::Action;
+use crate::fault::set::Victim;
+use crate::model::costs;
+use crate::model::memory::{Home, Segment};
+use crate::model::scheduler::Work;
+use crate::{Call, HazardKind, Target};
+
+const UNHANDLED_CUDA_ERROR: i32 = 1;
+const INVALID_ARGUMENT: i32 = 4;
+const INVALID_USAGE: i32 = 5;
+const IN_PROGRESS: i32 = 7;
+const ILLEGAL_ADDRESS: i32 = 700;
+const VERSION: u64 = 23_007;
+
+/// One rank of a communicator. Only the non-blocking kind is modelled.
+pub(super) struct Rank {
+    id: u128,
+    pub rank: usize,
+    size: usize,
+    gpu: usize,
+    pub error: Option<i32>,
+    pub ended: bool,
+    /// How many more polls will find it in progress.
+    busy_polls: u32,
+    /// Its way to the other ranks, unless all were made in one group.
+    pub wire: Option<Wire>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Message {
+    pub rank: usize,
+    pub peer: usize,
+    pub sends: bool,
+    pub address: u64,
+    pub len: u64,
+    stream: usize,
+}
+
+#[derive(Default)]
+struct Group {
+    depth: u32,
+    error: Option<i32>,
+    new_ranks: Vec<usize>,
+    messages: Vec<Message>,
+}
+
+#[derive(Default)]
+pub(super) struct Calls {
+    groups: HashMap<ThreadId, Group>,
+    /// Ended groups. They reach their streams only once the caller has polled them through.
+    unlaunched: Vec<Vec<Message>>,
+}
+
+impl Driver {
+    pub fn nccl_version(&self) -> Status<u32> {
+        Ok(self.enter(Call::NcclGetVersion, 0.0, Victim::default())?.answer().unwrap_or(VERSION)
+            as u32)
+    }
+
+    pub fn nccl_unique_id(&self) -> [u8; 128] {
+        let mut id = [0; 128];
+        id[..16]
+            .copy_from_slice(&(fastrand::u128(..) ^ u128::from(std::process::id())).to_le_bytes());
+        id
+    }
+
+    pub fn nccl_group_start(&self) {
+        self.lock().group().depth += 1;
+    }
+
+    /// Success here is NCCL's "in progress": the caller must poll every rank.
+    pub fn nccl_group_end(&self) -> Status {
+        let mut state = self.lock();
+        let Some(depth) = state.group().depth.checked_sub(1) else {
+            return state.misuse(INVALID_USAGE, "an NCCL group was ended that was never started");
+        };
+        state.group().depth = depth;
+        if depth > 0 {
+            return Ok(());
+        }
+        let group = std::mem::take(state.group());
+        group.error.map_or(Ok(()), Err)?;
+        state.now += costs::COPY_CALL * costs::LAUNCH_FACTOR;
+        for &rank in
+            group.new_ranks.iter().chain(group.messages.iter().map(|message| &message.rank))
+        {
+            let polls = &mut state.hardware.communicators[rank].busy_polls;
+            *polls = (*polls).max(1);
+        }
+        for &rank in &group.new_ranks {
+            state.connect(rank, &group.new_ranks, self);
+        }
+        if !group.messages.is_empty() {
+            state.nccl.unlaunched.push(group.messages);
+        }
+        // The real one switches device as it pleases.
+        state.current.remove(&std::thread::current().id());
+        Ok(())
+    }
+
+    /// Makes a call a group of its own unless it is in one, and lets its error fail the group.
+    fn grouped<T>(&self, call: impl FnOnce() -> Status<T>) -> Status<T> {
+        self.nccl_group_start();
+        let outcome = call();
+        if let Err(code) = outcome {
+            self.lock().group().error.get_or_insert(code);
+        }
+        self.nccl_group_end().and(outcome)
+    }
+
+    pub fn nccl_init_rank(&self, id: &[u8; 128], size: usize, rank: usize) -> Status<u64> {
+        self.grouped(|| {
+            let mut state =
+                self.enter(Call::NcclCommInit, costs::COMMUNICATOR_CREATION, Victim::default())?;
+            let gpu = state
+                .current_gpu()
+                .ok()
+                .filter(|_| state.hardware.poison.is_none())
+                .ok_or(UNHANDLED_CUDA_ERROR)?;
+            if rank >= size {
+                return Err(INVALID_ARGUMENT);
+            }
+            let id = u128::from_le_bytes(std::array::from_fn(|byte| id[byte]));
+            let busy_polls = if state.struck.contains(&Action::Hang) { u32::MAX } else { 0 };
+            state.hardware.communicators.push(Rank {
+                id,
+                rank,
+                size,
+                gpu,
+                error: None,
+                ended: false,
+                busy_polls,
+                wire: None,
+            });
+            let index = state.hardware.communicators.len() - 1;
+            state.group().new_ranks.push(index);
+            Ok(Kind::Communicator.handle(index))
+        })
+    }
+
+    /// A send or a receive.
+    pub fn nccl_message(
+        &self,
+        sends: bool,
+        address: u64,
+        len: u64,
+        peer: usize,
+        communicator: u64,
+        stream: u64,
+    ) -> Status {
+        self.grouped(|| {
+            let call = if sends { Call::NcclSend } else { Call::NcclRecv };
+            let mut state = self.enter(call, costs::EVENT_CALL, Victim { bytes: len, ..Victim::default() })?;
+            state.hardware.poison.map_or(Ok(()), |_| Err(UNHANDLED_CUDA_ERROR))?;
+            let rank = state.rank(communicator)?;
+            let Rank { gpu, size, error, busy_polls, .. } = state.hardware.communicators[rank];
+            error.map_or(Ok(()), Err)?;
+            let stream = state.stream(stream).map_err(|_| INVALID_ARGUMENT)?;
+            let on_its_gpu = len == 0 || matches!(state.home_of(address, len), Ok(Home::Device { gpu: owner, .. }) if owner == gpu);
+            if busy_polls > 0 || peer >= size || !on_its_gpu || state.streams[stream].gpu != gpu {
+                return state.misuse(INVALID_ARGUMENT, "NCCL was given a rank in progress, a bad peer, or another GPU's memory or stream");
+            }
+            state.group().messages.push(Message { rank, peer, sends, address, len, stream });
+            Ok(())
+        })
+    }
+
+    /// The code that `ncclCommGetAsyncError` gives.
+    pub fn nccl_state(&self, communicator: u64) -> Status<i32> {
+        let mut state = self.lock();
+        state.now += costs::LIGHT_CALL;
+        let index = state.rank(communicator)?;
+        state.catch_up();
+        let rank = &mut state.hardware.communicators[index];
+        if let Some(code) = rank.error.or_else(|| rank.wire.as_ref()?.error()) {
+            return Ok(code);
+        } else if rank.busy_polls > 0 || rank.wire.as_ref().is_some_and(|wire| !wire.is_connected())
+        {
+            rank.busy_polls = rank.busy_polls.saturating_sub(1);
+            return Ok(IN_PROGRESS);
+        }
+        if let Some(group) = state
+            .nccl
+            .unlaunched
+            .iter()
+            .position(|group| group.iter().any(|message| message.rank == index))
+        {
+            let messages = state.nccl.unlaunched.remove(group);
+            state.launch(messages)?;
+        }
+        Ok(0)
+    }
+
+    /// Ends the rank's work wherever it has got to.
+    pub fn nccl_abort(&self, communicator: u64) -> Status {
+        let mut state = self.enter(Call::NcclCommAbort, costs::ALLOCATION, Victim::default())?;
+        let index = state.rank(communicator)?;
+        state.catch_up();
+        let rank = &mut state.hardware.communicators[index];
+        (rank.ended, rank.wire) = (true, None);
+        state.nccl.unlaunched.retain(|group| group.iter().all(|message| message.rank != index));
+        state.scheduler.unstick(|effect| {
+            effect.belongs_to(index) && {
+                *effect = Effect::Nothing;
+                true
+            }
+        });
+        Ok(())
+    }
+}
+
+impl State {
+    fn group(&mut self) -> &mut Group {
+        self.nccl.groups.entry(std::thread::current().id()).or_default()
+    }
+
+    fn rank(&mut self, handle: u64) -> Status<usize> {
+        match Kind::Communicator
+            .index(handle)
+            .filter(|&index| self.hardware.communicators.get(index).is_some_and(|rank| !rank.ended))
+        {
+            Some(index) => Ok(index),
+            None => self.misuse(
+                INVALID_ARGUMENT,
+                "a communicator was used that has ended, or never existed",
+            ),
+        }
+    }
+
+    fn connect(&mut self, index: usize, made_together: &[usize], driver: &Driver) {
+        let ranks = &self.hardware.communicators;
+        let this = &ranks[index];
+        let address = |rank: &Rank| self.wiring.gpus[self.visible[rank.gpu]].pci;
+        let clique: Vec<&Rank> = made_together
+            .iter()
+            .map(|&other| &ranks[other])
+            .filter(|other| other.id == this.id)
+            .collect();
+        if clique.iter().any(|other| other.rank != this.rank && address(other) == address(this)) {
+            self.hardware.communicators[index].error = Some(INVALID_USAGE);
+        } else if clique.len() < this.size {
+            self.hardware.communicators[index].wire =
+                Some(Wire::open(this.id, this.rank, this.size, driver));
+        }
+    }
+
+    fn launch(&mut self, messages: Vec<Message>) -> Status {
+        let (remote, mut local): (Vec<_>, Vec<_>) = messages.into_iter().partition(|message| {
+            let rank = &self.hardware.communicators[message.rank];
+            rank.wire.is_some() && message.peer != rank.rank
+        });
+        while let Some(first) = local.first().copied() {
+            let ranks = &self.hardware.communicators;
+            let answers = |other: &Message| {
+                let (this, that) = (&ranks[first.rank], &ranks[other.rank]);
+                other.sends != first.sends
+                    && this.id == that.id
+                    && (first.peer, other.peer) == (that.rank, this.rank)
+            };
+            let Some(answer) = local.iter().position(answers).map(|index| local.remove(index))
+            else {
+                self.report(
+                    HazardKind::Deadlock,
+                    0..0,
+                    "an NCCL send or receive has no partner in its group".into(),
+                );
+                return Err(INVALID_USAGE);
+            };
+            local.remove(0);
+            if first.len != answer.len {
+                return self.misuse(INVALID_USAGE, "an NCCL send and its receive differ in length");
+            }
+            let (send, receive) = if first.sends { (first, answer) } else { (answer, first) };
+            self.launch_pair(send, receive).map_err(|_| UNHANDLED_CUDA_ERROR)?;
+        }
+        if let Some(stream) = remote.first().map(|message| message.stream) {
+            self.begin_work(stream);
+            let access = self.next_access(stream, "an NCCL message");
+            let mut parts = Vec::new();
+            for message in remote {
+                self.touch(message.address, message.len, !message.sends, Some(access));
+                let gpu = Some(self.streams[stream].gpu);
+                let victim = Victim {
+                    targets: &[Target::Nccl],
+                    from: gpu,
+                    bytes: message.len,
+                    ..Victim::default()
+                };
+                parts.push((
+                    message,
+                    if message.sends { self.faults.strike(&victim) } else { Vec::new() },
+                ));
+            }
+            self.push(stream, Work::Attempt(Effect::Remote(Exchange::new(parts))));
+        }
+        Ok(())
+    }
+
+    /// Nothing is buffered: each end's stream is held until both have come, and the bytes have crossed.
+    fn launch_pair(&mut self, send: Message, receive: Message) -> Status {
+        if send.len == 0 {
+            return Ok(());
+        }
+        let (src, dst) =
+            (self.home_of(send.address, send.len)?, self.home_of(receive.address, receive.len)?);
+        let way = self.nccl_way(send, receive, src, dst);
+        self.begin_work(send.stream);
+        let arrived = self.mark(send.stream);
+        self.make_room(receive.stream)?;
+        self.follow_after(0.0, receive.stream, &arrived);
+        let access = self.next_access(receive.stream, "an NCCL message");
+        self.touch(send.address, send.len, false, Some(access));
+        self.touch(receive.address, receive.len, true, Some(access));
+        let segment = Segment { dst: receive.address, src: send.address, len: send.len };
+        self.send(receive.stream, way, vec![segment], vec![send.rank, receive.rank]);
+        let landed = self.mark(receive.stream);
+        self.follow_after(0.0, send.stream, &landed);
+        Ok(())
+    }
+
+    /// NCCL takes NVLink, bridging through one other rank if it must, then a PCIe peer link, and
+    /// otherwise a ring in host memory.
+    fn nccl_way(&mut self, send: Message, receive: Message, src: Home, dst: Home) -> Way {
+        let ranks = &self.hardware.communicators;
+        let (from, to) = (ranks[send.rank].gpu, ranks[receive.rank].gpu);
+        let wired = |gpu: usize| self.visible[gpu];
+        let peers = |a, b| self.could_reach(a, b) && self.could_reach(b, a);
+        let linked = |a, b| peers(a, b) && self.wiring.nvlinks_between(wired(a), wired(b)) > 0;
+        let mut others =
+            ranks.iter().filter(|rank| rank.id == ranks[send.rank].id).map(|rank| rank.gpu);
+        let legs = match others
+            .find(|&bridge| !linked(from, to) && linked(from, bridge) && linked(bridge, to))
+        {
+            _ if from == to => Vec::new(),
+            Some(bridge) => vec![(from, bridge), (bridge, to)],
+            None => peers(from, to).then_some((from, to)).into_iter().collect(),
+        };
+        let over_peers = legs
+            .iter()
+            .map(|&(a, b)| self.fabric.peer(wired(a), wired(b)))
+            .reduce(|first, second| first.then(second));
+        let (course, targets) = match over_peers {
+            Some(course) => (course.at(costs::NCCL_PEER), vec![Target::Nccl]),
+            None if from == to => {
+                (self.fabric.within(wired(from)).at(costs::NCCL_PEER), vec![Target::Nccl])
+            }
+            None => (
+                self.fabric.through_host(wired(from), wired(to)).at(costs::KERNEL_HOST_READ),
+                vec![Target::Nccl, Target::Host],
+            ),
+        };
+        if legs.first().is_some_and(|&(a, b)| linked(a, b)) {
+            self.totals.nvlink_bytes += send.len;
+        }
+        self.totals.sent_bytes[from] += send.len;
+
+        let memory = [self.memory_kind(src), self.memory_kind(dst)];
+        let victim =
+            Victim { targets: &targets, from: Some(from), to: Some(to), bytes: send.len, memory };
+        let mut struck = self.faults.strike(&victim);
+        for &(a, b) in &legs {
+            struck.extend(self.faults.strike(&Victim {
+                targets: &[Target::Direct],
+                from: Some(a),
+                to: Some(b),
+                ..victim
+            }));
+        }
+        // Within a process NCCL may write straight into the receiver's buffer.
+        if !legs.is_empty()
+            && matches!(dst, Home::Device { pooled: true, .. })
+            && !self.maps(from, dst)
+        {
+            struck.push(Action::Poison(ILLEGAL_ADDRESS));
+        }
+        Way { course, engine: None, startup: costs::NCCL_STARTUP, struck }
+    }
+}

@@ -1,0 +1,270 @@
+//! Streams and events, and the order that they put work in.
+
+use std::sync::Arc;
+
+use super::effects::Effect;
+use super::{Driver, INVALID_CONTEXT, INVALID_HANDLE, Kind, State, Status};
+use crate::Call;
+use crate::fault::Action;
+use crate::model::costs;
+use crate::model::hazard::{Access, Clock};
+use crate::model::scheduler::{Mark, Work};
+
+const PER_THREAD: u64 = 2;
+const NOT_READY: i32 = 600;
+const CAPTURE_UNSUPPORTED: i32 = 900;
+const CAPTURE_IMPLICIT: i32 = 906;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Legacy,
+    PerThread,
+    Created { blocking: bool },
+}
+
+pub(super) struct Stream {
+    pub gpu: usize,
+    pub clock: Clock,
+    /// How often it has been found busy since work was last queued on it.
+    pub polls: u32,
+    role: Role,
+    destroyed: bool,
+    capturing: bool,
+    /// Its latest operation that the program asked for, as opposed to implicit synchronisation.
+    last_explicit: u64,
+}
+
+impl Stream {
+    pub fn is_created_and_alive(&self) -> bool {
+        matches!(self.role, Role::Created { .. }) && !self.destroyed
+    }
+
+    fn synchronises_with(&self, other: &Stream) -> bool {
+        let blocking = |stream: &Stream| {
+            matches!(stream.role, Role::PerThread | Role::Created { blocking: true })
+        };
+        self.gpu == other.gpu
+            && ((self.role == Role::Legacy && blocking(other))
+                || (other.role == Role::Legacy && blocking(self)))
+    }
+}
+
+pub(super) struct Event {
+    gpu: usize,
+    timing: bool,
+    pub mark: Option<Mark>,
+    /// How often it has been found pending since it was recorded.
+    pub polls: u32,
+}
+
+impl Driver {
+    pub fn create_stream(&self, blocking: bool) -> Status<u64> {
+        let mut state = self.cuda(Call::StreamCreate, costs::OBJECT_CREATION)?;
+        let gpu = state.current_gpu()?;
+        Ok(Kind::Stream.handle(state.add_stream(gpu, Role::Created { blocking })))
+    }
+
+    pub fn destroy_stream(&self, handle: u64) -> Status {
+        let mut state = self.bookkeeping()?;
+        let stream = state.stream(handle)?;
+        if !state.streams[stream].is_created_and_alive() {
+            return state.misuse(INVALID_HANDLE, "a default stream was destroyed");
+        }
+        state.streams[stream].destroyed = true;
+        Ok(())
+    }
+
+    /// Starts or ends a capture. No graph is built: work queued meanwhile is refused.
+    pub fn set_capturing(&self, handle: u64, capturing: bool) -> Status {
+        let mut state = self.bookkeeping()?;
+        let stream = state.stream(handle)?;
+        if state.streams[stream].role == Role::Legacy {
+            return Err(CAPTURE_UNSUPPORTED);
+        }
+        state.streams[stream].capturing = capturing;
+        Ok(())
+    }
+
+    pub fn is_capturing(&self, handle: u64) -> Status<bool> {
+        let mut state = self.cuda(Call::StreamIsCapturing, costs::LIGHT_CALL)?;
+        let index = state.stream(handle)?;
+        let stream = &state.streams[index];
+        if state.streams.iter().any(|other| other.capturing && stream.synchronises_with(other)) {
+            return Err(CAPTURE_IMPLICIT);
+        }
+        Ok(state.answer().map_or(stream.capturing, |answer| answer != 0))
+    }
+
+    pub fn create_event(&self, timing: bool) -> Status<u64> {
+        let mut state = self.cuda(Call::EventCreate, costs::OBJECT_CREATION)?;
+        let gpu = state.current_gpu()?;
+        state.events.push(Some(Event { gpu, timing, mark: None, polls: 0 }));
+        Ok(Kind::Event.handle(state.events.len() - 1))
+    }
+
+    pub fn destroy_event(&self, handle: u64) -> Status {
+        let mut state = self.bookkeeping()?;
+        state.event(handle)?;
+        state.events[handle as u32 as usize] = None;
+        Ok(())
+    }
+
+    pub fn record_event(&self, event: u64, stream: u64) -> Status {
+        let mut state = self.cuda(Call::EventRecord, costs::EVENT_CALL)?;
+        let stream = state.stream_for_work(stream)?;
+        if state.event(event)?.gpu != state.streams[stream].gpu {
+            return state
+                .misuse(INVALID_HANDLE, "an event was recorded on a stream of another context");
+        }
+        state.begin_work(stream);
+        let mark = state.mark(stream);
+        let event = state.event(event)?;
+        (event.mark, event.polls) = (Some(mark), 0);
+        Ok(())
+    }
+
+    /// A wait on an event that was never recorded orders nothing, and is no error. cudarc makes
+    /// such waits all the time, so only the race that one may cause is reported.
+    pub fn stream_wait_event(&self, stream: u64, event: u64) -> Status {
+        let mut state = self.cuda(Call::StreamWaitEvent, costs::EVENT_CALL)?;
+        let stream = state.stream_for_work(stream)?;
+        if let Some(mark) =
+            state.event(event)?.mark.clone().filter(|_| !state.struck.contains(&Action::Drop))
+        {
+            state.begin_work(stream);
+            state.follow(stream, &mark);
+        }
+        Ok(())
+    }
+
+    pub fn elapsed_milliseconds(&self, start: u64, end: u64) -> Status<f32> {
+        let mut state = self.cuda(Call::EventQuery, costs::LIGHT_CALL)?;
+        state.catch_up();
+        let gpu = state.event(start)?.gpu;
+        let mut time = |handle| {
+            let event = state.event(handle)?;
+            let mark = event
+                .mark
+                .as_ref()
+                .filter(|_| event.timing && event.gpu == gpu)
+                .ok_or(INVALID_HANDLE)?;
+            mark.reached.get().copied().ok_or(NOT_READY)
+        };
+        let started = time(start)?;
+        Ok(((time(end)? - started) * 1e3) as f32)
+    }
+}
+
+impl State {
+    fn add_stream(&mut self, gpu: usize, role: Role) -> usize {
+        let clock = Clock::default();
+        self.streams.push(Stream {
+            gpu,
+            clock,
+            polls: 0,
+            role,
+            destroyed: false,
+            capturing: false,
+            last_explicit: 0,
+        });
+        self.scheduler.add_queue(gpu);
+        self.streams.len() - 1
+    }
+
+    /// The handles 0, 1 and 2 mean a default stream of whichever context is current.
+    pub(super) fn stream(&mut self, handle: u64) -> Status<usize> {
+        if handle > PER_THREAD {
+            return match Kind::Stream
+                .index(handle)
+                .filter(|&index| self.streams.get(index).is_some_and(Stream::is_created_and_alive))
+            {
+                Some(index) => Ok(index),
+                None => self.misuse(
+                    INVALID_HANDLE,
+                    "a stream was used that is destroyed, or never existed",
+                ),
+            };
+        }
+        let key =
+            (self.current_gpu()?, (handle == PER_THREAD).then(|| std::thread::current().id()));
+        if let Some(&index) = self.default_streams.get(&key) {
+            return Ok(index);
+        }
+        let index =
+            self.add_stream(key.0, if key.1.is_some() { Role::PerThread } else { Role::Legacy });
+        self.default_streams.insert(key, index);
+        Ok(index)
+    }
+
+    /// A stream that may be given work: its context is current, and it is not being captured.
+    pub(super) fn stream_for_work(&mut self, handle: u64) -> Status<usize> {
+        let stream = self.stream(handle)?;
+        let gpu = self.streams[stream].gpu;
+        if self.current_gpu() != Ok(gpu) {
+            self.misuse(
+                INVALID_CONTEXT,
+                format!("work was queued on GPU {gpu} while its context was not current"),
+            )
+        } else if self.streams[stream].capturing {
+            self.misuse(CAPTURE_UNSUPPORTED, "work was queued on a stream that is being captured")
+        } else {
+            Ok(stream)
+        }
+    }
+
+    pub(super) fn event(&mut self, handle: u64) -> Status<&mut Event> {
+        match Kind::Event
+            .index(handle)
+            .filter(|&index| self.events.get(index).is_some_and(Option::is_some))
+        {
+            Some(index) => self.events[index].as_mut().ok_or(INVALID_HANDLE),
+            None => {
+                self.misuse(INVALID_HANDLE, "an event was used that is destroyed, or never existed")
+            }
+        }
+    }
+
+    /// Orders a stream's next operation after all that implicitly comes first.
+    pub(super) fn begin_work(&mut self, stream: usize) {
+        self.streams[stream].clock.join(&self.seen);
+        if self.streams[stream].role != (Role::Created { blocking: false }) {
+            for other in 0..self.streams.len() {
+                let (this, that) = (&self.streams[stream], &self.streams[other]);
+                if this.synchronises_with(that) && this.clock.get(other) < that.last_explicit {
+                    let mark = self.mark(other);
+                    self.follow(stream, &mark);
+                }
+            }
+        }
+        let this = &mut self.streams[stream];
+        (this.last_explicit, this.polls) = (this.clock.get(stream) + 1, 0);
+    }
+
+    pub(super) fn push(&mut self, stream: usize, work: Work<Effect>) {
+        let clock = &mut self.streams[stream].clock;
+        clock.set(stream, clock.get(stream) + 1);
+        self.scheduler.push(stream, self.now, work);
+    }
+
+    /// The operation that will be pushed next.
+    pub(super) fn next_access(&self, stream: usize, what: &'static str) -> Access {
+        Access { stream, count: self.streams[stream].clock.get(stream) + 1, what }
+    }
+
+    pub(super) fn mark(&mut self, stream: usize) -> Mark {
+        let reached = Arc::default();
+        self.push(stream, Work::Reach(Arc::clone(&reached)));
+        Mark { gpu: self.streams[stream].gpu, clock: self.streams[stream].clock.clone(), reached }
+    }
+
+    pub(super) fn follow(&mut self, stream: usize, mark: &Mark) {
+        let same_gpu = mark.gpu == self.streams[stream].gpu;
+        let lag = if same_gpu { costs::HANDOVER_WITHIN_GPU } else { costs::HANDOVER_BETWEEN_GPUS };
+        self.follow_after(lag, stream, mark);
+    }
+
+    pub(super) fn follow_after(&mut self, lag: f64, stream: usize, mark: &Mark) {
+        self.streams[stream].clock.join(&mark.clock);
+        self.push(stream, Work::Await(mark.reached.clone(), lag));
+    }
+}

@@ -1,0 +1,81 @@
+//! The parts of `/sys` that describe the PCI tree.
+
+use super::Driver;
+use crate::Part;
+use crate::machine::wiring::{PciAddress, Pcie, Wiring};
+
+const DEVICES: &str = "/sys/bus/pci/devices/";
+
+/// Bridges get made-up addresses, in domains that no GPU has. The low half says whose it is.
+const PORT_ABOVE_GPU: u32 = 0xfff1_0000;
+const PORT_ABOVE_SWITCH: u32 = 0xfff2_0000;
+const SWITCH: u32 = 0xfff3_0000;
+
+fn bridge(kind: u32, index: usize) -> PciAddress {
+    PciAddress { domain: kind + index as u32, bus: 0, device: 0, function: 0 }
+}
+
+fn find_gpu(wiring: &Wiring, address: &str) -> Option<usize> {
+    wiring.gpus.iter().position(|gpu| gpu.pci.to_string() == address)
+}
+
+fn link_attribute(link: Pcie, name: &str) -> Option<String> {
+    match name {
+        "max_link_width" => Some(link.width.to_string()),
+        "max_link_speed" => {
+            let transfers =
+                [2.5, 5.0, 8.0, 16.0, 32.0, 64.0].get(link.generation.checked_sub(1)? as usize)?;
+            Some(format!("{transfers:.1} GT/s PCIe"))
+        }
+        _ => None,
+    }
+}
+
+fn device_attribute(wiring: &Wiring, address: &str, name: &str) -> Option<String> {
+    let Some(gpu) = find_gpu(wiring, address).map(|index| &wiring.gpus[index]) else {
+        let domain = u32::from_str_radix(address.split(':').next()?, 16).ok()?;
+        let index = (domain & 0xffff) as usize;
+        let link = match domain & !0xffff {
+            PORT_ABOVE_GPU => wiring.gpus.get(index)?.pcie,
+            PORT_ABOVE_SWITCH | SWITCH => wiring.switches.get(index)?.uplink,
+            _ => return None,
+        };
+        return link_attribute(link, name);
+    };
+    match name {
+        "vendor" => Some("0x10de".into()),
+        "numa_node" => Some(gpu.numa_node.map_or(-1, i64::from).to_string()),
+        "local_cpulist" => Some(gpu.cpus.iter().map(u32::to_string).collect::<Vec<_>>().join(",")),
+        "iommu_group/type" => wiring.iommu.then(|| "DMA-FQ".into()),
+        // The card states what it could do; its port holds it back.
+        _ => link_attribute(
+            Pcie { generation: gpu.pcie.generation.max(gpu.model.pcie_generation), width: 16 },
+            name,
+        ),
+    }
+}
+
+impl Driver {
+    pub fn read_sysfs(&self, path: &str) -> Option<String> {
+        let state = Some(self.lock()).filter(|state| !state.faults.is_missing(Part::Sysfs))?;
+        let (address, name) = path.strip_prefix(DEVICES)?.split_once('/')?;
+        device_attribute(&state.wiring, address, name).map(|text| text + "\n")
+    }
+
+    /// Follows a device's link to its place in the tree.
+    pub fn resolve_sysfs(&self, path: &str) -> Option<String> {
+        let state = Some(self.lock()).filter(|state| !state.faults.is_missing(Part::Sysfs))?;
+        let index = find_gpu(&state.wiring, path.strip_prefix(DEVICES)?)?;
+        let gpu = &state.wiring.gpus[index];
+        let mut below = format!("{}/{}", bridge(PORT_ABOVE_GPU, index), gpu.pci);
+        for switch in state.wiring.switches_above(index) {
+            below =
+                format!("{}/{}/{below}", bridge(PORT_ABOVE_SWITCH, switch), bridge(SWITCH, switch));
+        }
+        Some(format!(
+            "/sys/devices/pci{:04x}:{:02x}/{below}",
+            gpu.host_bridge >> 8,
+            gpu.host_bridge & 0xff
+        ))
+    }
+}

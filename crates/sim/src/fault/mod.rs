@@ -1,0 +1,234 @@
+//! The ways in which a simulated machine can misbehave.
+
+mod call;
+mod parse;
+pub(crate) mod set;
+
+use std::ops::{Bound, RangeBounds};
+use std::time::Duration;
+
+pub use call::Call;
+pub use parse::ParseFaultError;
+
+/// One misbehaviour: an action, a [`Target`], and optionally a narrower choice of victims.
+///
+/// It also parses from the text that the command's `--fault` takes.
+///
+/// ```
+/// use gpuferry_sim::{Call, Fault, Target};
+///
+/// // Tiny peer copies from GPU 0 to GPU 1 vanish, from the third one on.
+/// let lossy = Fault::drop(Target::Direct).between(0, 1).sizes(..=8).after(2);
+/// // GPU 2 is out of peer slots.
+/// let full = Fault::fail(Call::CtxEnablePeerAccess, 711).on(2);
+/// assert_eq!("rate:direct:0-1=9.9".parse(), Ok(Fault::rate(Target::Direct, 9.9).between(0, 1)));
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fault {
+    action: Action,
+    target: Option<Target>,
+    from: Option<usize>,
+    to: Option<usize>,
+    on: Option<usize>,
+    sizes: (Bound<u64>, Bound<u64>),
+    memory: Option<MemoryKind>,
+    spared: u64,
+    times: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Action {
+    Fail(i32),
+    Poison(i32),
+    Answer(u64),
+    Drop,
+    Truncate,
+    Garble,
+    Delay(Duration),
+    Rate(f64),
+    Hang,
+    Stall,
+    Missing(Part),
+    PinnedLimit(u64),
+    PeerLimit(usize),
+}
+
+/// What a [`Fault`] strikes: a kind of traffic, or a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Target {
+    /// Whatever crosses a peer link, NCCL's traffic included.
+    Direct,
+    /// NCCL's traffic, whichever way it goes.
+    Nccl,
+    /// Whatever moves between a GPU and host memory, the driver's own staging included.
+    Host,
+    /// Copies within one GPU.
+    Local,
+    /// Copies made by the block-copy kernel.
+    Kernel,
+    /// Copies made by the batch call.
+    Batch,
+    /// One entry point.
+    Call(Call),
+    /// Every entry point.
+    AnyCall,
+}
+
+impl From<Call> for Target {
+    fn from(call: Call) -> Self {
+        Self::Call(call)
+    }
+}
+
+/// An optional part of a machine's software.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Part {
+    /// The NCCL library.
+    Nccl,
+    /// The NVML library.
+    Nvml,
+    /// The PCI tree in `/sys`.
+    Sysfs,
+    /// `cuMemcpyBatchAsync`, as on drivers before CUDA 12.8.
+    Batch,
+}
+
+/// How device memory was allocated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// By `cuMemAlloc`.
+    Plain,
+    /// From a pool that only its own GPU can reach.
+    Pool,
+    /// From a pool to which another GPU has been granted access.
+    GrantedPool,
+}
+
+impl Fault {
+    fn new(action: Action, target: Option<Target>) -> Self {
+        let sizes = (Bound::Unbounded, Bound::Unbounded);
+        Self {
+            action,
+            target,
+            from: None,
+            to: None,
+            on: None,
+            sizes,
+            memory: None,
+            spared: 0,
+            times: u64::MAX,
+        }
+    }
+
+    /// A call returns `code`. NCCL's traffic fails its communicator with `code`; other traffic
+    /// has nothing to return a code from, and fails as in [`Fault::poison`].
+    pub fn fail(target: impl Into<Target>, code: i32) -> Self {
+        Self::new(Action::Fail(code), Some(target.into()))
+    }
+
+    /// A sticky error, or a lost GPU: from that call, or from when that traffic runs, nothing
+    /// finishes and every CUDA call returns `code`.
+    pub fn poison(target: impl Into<Target>, code: i32) -> Self {
+        Self::new(Action::Poison(code), Some(target.into()))
+    }
+
+    /// A query lies. [`Call`] says which ones can.
+    pub fn answer(call: Call, value: u64) -> Self {
+        Self::new(Action::Answer(value), Some(call.into()))
+    }
+
+    /// A copy reports success and writes nothing. [`Call::StreamWaitEvent`] can be dropped too.
+    pub fn drop(target: impl Into<Target>) -> Self {
+        Self::new(Action::Drop, Some(target.into()))
+    }
+
+    /// A copy reports success and writes only its first half.
+    pub fn truncate(target: Target) -> Self {
+        Self::new(Action::Truncate, Some(target))
+    }
+
+    /// A copy reports success and gets one byte wrong.
+    pub fn garble(target: Target) -> Self {
+        Self::new(Action::Garble, Some(target))
+    }
+
+    /// A copy starts, or a call returns, this much later in virtual time.
+    pub fn delay(target: impl Into<Target>, delay: Duration) -> Self {
+        Self::new(Action::Delay(delay), Some(target.into()))
+    }
+
+    /// A copy runs no faster than `gbs` GB/s.
+    pub fn rate(target: Target, gbs: f64) -> Self {
+        Self::new(Action::Rate(gbs), Some(target))
+    }
+
+    /// A copy never finishes, though the GPU's other streams go on; or a call blocks its thread.
+    /// [`Simulator::repair`](crate::Simulator::repair) ends both.
+    pub fn hang(target: impl Into<Target>) -> Self {
+        Self::new(Action::Hang, Some(target.into()))
+    }
+
+    /// A copy never finishes, and no other work starts on the GPU that ran it.
+    pub fn stall(target: Target) -> Self {
+        Self::new(Action::Stall, Some(target))
+    }
+
+    /// A part is not installed.
+    pub fn missing(part: Part) -> Self {
+        Self::new(Action::Missing(part), None)
+    }
+
+    /// No more than `bytes` of host memory can be pinned at a time.
+    pub fn pinned_limit(bytes: u64) -> Self {
+        Self::new(Action::PinnedLimit(bytes), None)
+    }
+
+    /// A GPU can have no more than `peers` peers, in place of the usual eight.
+    pub fn peer_limit(peers: usize) -> Self {
+        Self::new(Action::PeerLimit(peers), None)
+    }
+
+    /// Strikes only from GPU `from` to GPU `to`, by CUDA ordinal.
+    #[must_use]
+    pub fn between(self, from: usize, to: usize) -> Self {
+        Self { from: Some(from), to: Some(to), ..self }
+    }
+
+    /// Strikes only what involves this GPU.
+    #[must_use]
+    pub fn on(self, gpu: usize) -> Self {
+        Self { on: Some(gpu), ..self }
+    }
+
+    /// Strikes only copies and allocations of so many bytes.
+    #[must_use]
+    pub fn sizes(self, bytes: impl RangeBounds<u64>) -> Self {
+        Self { sizes: (bytes.start_bound().cloned(), bytes.end_bound().cloned()), ..self }
+    }
+
+    /// Strikes only copies from or to this kind of memory.
+    #[must_use]
+    pub fn memory(self, kind: MemoryKind) -> Self {
+        Self { memory: Some(kind), ..self }
+    }
+
+    /// Spares the first `uses` that it would strike.
+    #[must_use]
+    pub fn after(self, uses: u64) -> Self {
+        Self { spared: uses, ..self }
+    }
+
+    /// Stops after striking so many times.
+    #[must_use]
+    pub fn times(self, times: u64) -> Self {
+        Self { times, ..self }
+    }
+
+    /// The ordinals that this fault names.
+    pub fn gpus(&self) -> impl Iterator<Item = usize> {
+        [self.from, self.to, self.on].into_iter().flatten()
+    }
+}

@@ -1,0 +1,157 @@
+//! Faults as text: `ACTION:TARGET[:A-B][=VALUE]`.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use super::{Call, Fault, Part, Target};
+
+/// Why a fault's text was refused.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ParseFaultError(String);
+
+type Parsed<T> = Result<T, ParseFaultError>;
+
+const TRAFFIC: [(Target, &str); 6] = [
+    (Target::Direct, "direct"),
+    (Target::Nccl, "nccl"),
+    (Target::Host, "host"),
+    (Target::Local, "local"),
+    (Target::Kernel, "kernel"),
+    (Target::Batch, "batch"),
+];
+const PARTS: [(Part, &str); 4] =
+    [(Part::Nccl, "nccl"), (Part::Nvml, "nvml"), (Part::Sysfs, "sysfs"), (Part::Batch, "batch")];
+
+fn refuse<T>(why: impl Into<String>) -> Parsed<T> {
+    Err(ParseFaultError(why.into()))
+}
+
+fn one_of<T: Copy>(choices: &[(T, &str)], name: &str) -> Parsed<T> {
+    match choices.iter().find(|(_, known)| *known == name) {
+        Some((choice, _)) => Ok(*choice),
+        None => {
+            let names: Vec<&str> = choices.iter().map(|(_, name)| *name).collect();
+            refuse(format!(
+                "{name:?} is not a target of this action; use one of {}",
+                names.join(", ")
+            ))
+        }
+    }
+}
+
+fn value<T: FromStr>(text: Option<&str>, example: &str) -> Parsed<T> {
+    match text.map(str::parse) {
+        Some(Ok(value)) => Ok(value),
+        _ => refuse(format!("this fault needs a value, as in {example}")),
+    }
+}
+
+fn positive(text: Option<&str>, example: &str) -> Parsed<f64> {
+    match value(text, example)? {
+        number if (1e-6..=1e9).contains(&number) => Ok(number),
+        _ => refuse(format!("the value must be a positive number, as in {example}")),
+    }
+}
+
+fn action(action: &str, target: &str, text: Option<&str>) -> Parsed<Fault> {
+    let traffic = || one_of(&TRAFFIC, target);
+    let traffic_or_call = || match target.starts_with("cu")
+        || target.starts_with("nvml")
+        || target.contains(char::is_uppercase)
+    {
+        true => one_of(Call::NAMES, target).map(Target::Call),
+        false => traffic(),
+    };
+    if text.is_some()
+        && ["drop", "truncate", "garble", "hang", "stall", "missing"].contains(&action)
+    {
+        return refuse(format!("{action} takes no value; remove the part from \"=\" on"));
+    }
+    Ok(match action {
+        "drop" => Fault::drop(traffic()?),
+        "truncate" => Fault::truncate(traffic()?),
+        "garble" => Fault::garble(traffic()?),
+        "hang" => Fault::hang(traffic_or_call()?),
+        "stall" => Fault::stall(traffic()?),
+        "rate" => Fault::rate(traffic()?, positive(text, "rate:direct=9.9 (GB/s)")?),
+        "delay" => Fault::delay(
+            traffic_or_call()?,
+            Duration::from_secs_f64(positive(text, "delay:host=0.5 (seconds)")?),
+        ),
+        "fail" => Fault::fail(traffic_or_call()?, value(text, "fail:cuMemAlloc=2")?),
+        "poison" => Fault::poison(traffic_or_call()?, value(text, "poison:direct=700")?),
+        "answer" => Fault::answer(
+            one_of(Call::NAMES, target)?,
+            value(text, "answer:cuDeviceCanAccessPeer=1")?,
+        ),
+        "missing" => Fault::missing(one_of(&PARTS, target)?),
+        "limit" => match one_of(&[(true, "pinned"), (false, "peers")], target)? {
+            true => Fault::pinned_limit(
+                value::<bytesize::ByteSize>(text, "limit:pinned=4MiB")?.as_u64(),
+            ),
+            false => Fault::peer_limit(value(text, "limit:peers=3")?),
+        },
+        _ => {
+            return refuse(format!(
+                "{action:?} is not an action; use drop, truncate, garble, hang, stall, rate, delay, fail, poison, answer, missing or limit"
+            ));
+        }
+    })
+}
+
+impl FromStr for Fault {
+    type Err = ParseFaultError;
+
+    fn from_str(text: &str) -> Parsed<Self> {
+        let (selector, value) =
+            text.split_once('=').map_or((text, None), |(left, right)| (left, Some(right)));
+        let (fault, gpus) = match selector.split(':').collect::<Vec<_>>()[..] {
+            [name, target] => return action(name, target, value),
+            [name, target, gpus] => (action(name, target, value)?, gpus),
+            _ => return refuse("a fault is ACTION:TARGET[:A-B][=VALUE], as in drop:direct:0-1"),
+        };
+        match (
+            fault.target,
+            gpus.split('-').map(str::parse).collect::<Result<Vec<_>, _>>().as_deref(),
+        ) {
+            (None, _) => refuse("this fault is for the whole machine; remove the GPUs"),
+            (_, Ok(&[gpu])) => Ok(fault.on(gpu)),
+            (Some(Target::Host), _) => refuse("a host fault takes one GPU, as in drop:host:0"),
+            (_, Ok(&[from, to])) => Ok(fault.between(from, to)),
+            _ => refuse(format!("{gpus:?} is not a GPU or a pair; write ordinals, as in 0 or 0-1")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_each_form() {
+        assert_eq!("garble:host:3".parse(), Ok(Fault::garble(Target::Host).on(3)));
+        assert_eq!("hang:nccl:1-0".parse(), Ok(Fault::hang(Target::Nccl).between(1, 0)));
+        assert_eq!("limit:pinned=4MiB".parse(), Ok(Fault::pinned_limit(4 << 20)));
+        assert_eq!("fail:ncclSend=2".parse(), Ok(Fault::fail(Call::NcclSend, 2)));
+    }
+
+    #[test]
+    fn refuses_with_the_cause() {
+        for (text, cause) in [
+            ("drop", "ACTION:TARGET"),
+            ("melt:direct", "not an action"),
+            ("drop:wire", "direct, nccl, host"),
+            ("rate:direct", "needs a value"),
+            ("rate:direct=NaN", "positive"),
+            ("rate:direct=0", "positive"),
+            ("drop:direct=1", "no value"),
+            ("drop:direct:0-x", "not a GPU"),
+            ("drop:host:0-1", "one GPU"),
+            ("missing:nccl:0", "whole machine"),
+        ] {
+            let error = text.parse::<Fault>().unwrap_err().to_string();
+            assert!(error.contains(cause), "{text}: {error}");
+        }
+    }
+}

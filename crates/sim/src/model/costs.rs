@@ -1,0 +1,89 @@
+//! The model's constants, in seconds and bytes a second.
+//!
+//! Each is *published*, *derived* from published figures, or *assumed*. `docs/simulator.md` lists
+//! the sources. None may be changed to meet a target.
+
+use crate::machine::wiring::Pcie;
+
+pub const GB: f64 = 1e9;
+const MICROSECOND: f64 = 1e-6;
+
+/// Published: queuing a copy takes the CPU 1.4 to 1.7 µs (RTX 6000 Ada, RTX 4090).
+pub const COPY_CALL: f64 = 1.5 * MICROSECOND;
+/// Published: a tiny copy takes the GPU 0.9 to 1.4 µs (the same machines).
+pub const COPY_STARTUP: f64 = 1.3 * MICROSECOND;
+/// Published: queuing the driver's copy through the host takes the CPU 5.4 µs (RTX 3090, 4090).
+pub const BOUNCE_CALL: f64 = 5.4 * MICROSECOND;
+/// Published: a tiny one takes the GPUs 10.5 µs (the same machines).
+pub const BOUNCE_STARTUP: f64 = 10.5 * MICROSECOND;
+/// Derived: the driver's tiny copy is two copies and one handover between GPUs.
+pub const HANDOVER_BETWEEN_GPUS: f64 = BOUNCE_STARTUP - 2.0 * COPY_STARTUP;
+/// Assumed: a handover between streams of one GPU takes as long as starting a copy.
+pub const HANDOVER_WITHIN_GPU: f64 = COPY_STARTUP;
+/// Derived: a tiny copy and a wait for it take 7 µs in all (RTX A6000).
+pub const HOST_NOTICE: f64 = 7.0 * MICROSECOND - COPY_CALL - COPY_STARTUP;
+/// Assumed: recording, waiting on or querying an event takes a third of queuing a copy.
+pub const EVENT_CALL: f64 = COPY_CALL / 3.0;
+/// Assumed: a call that only touches the driver's own tables.
+pub const LIGHT_CALL: f64 = 0.05 * MICROSECOND;
+/// Assumed: a launch takes twice as long as a copy, both to queue and to start.
+pub const LAUNCH_FACTOR: f64 = 2.0;
+/// Published: the batch call takes the CPU 0.5 µs a copy (H100).
+pub const BATCH_CALL_EACH: f64 = 0.5 * MICROSECOND;
+/// Derived: a batch of 8 KiB copies runs at 13.5 GB/s on a link of 55.4 (H100).
+pub const BATCH_STARTUP_EACH: f64 = 8192.0 / (13.5 * GB) - 8192.0 / (55.4 * GB);
+/// Published: a kernel reads host memory at 35 GB/s and writes it at 53, of 55 (H100).
+pub const KERNEL_HOST_READ: f64 = 35.0 / 55.4;
+pub const KERNEL_HOST_WRITE: f64 = 53.0 / 55.1;
+/// Published: kernels move 230 GB/s over NVLink, where copy engines move 274 (A100).
+pub const KERNEL_PEER: f64 = 230.0 / 274.0;
+/// Published: NCCL's send and receive reach 195 GB/s, of 274 (A100).
+pub const NCCL_PEER: f64 = 195.1 / 274.0;
+/// Published: they take 11 µs for eight bytes (A100).
+pub const NCCL_STARTUP: f64 = 11.0 * MICROSECOND;
+/// Derived: between two GPUs behind one uplink, the driver's copies both ways reach 0.43 to 0.71
+/// of their usual rate (A100, P100, RTX 3090).
+pub const BOUNCE_SHARED_UPLINK: f64 = 0.6;
+
+/// Assumed: one core's `memcpy`, which also bounds the driver's copy of pageable memory.
+pub const CORE_COPY_RATE: f64 = 10.0 * GB;
+/// Assumed: how many copies and launches a stream holds before the next call blocks.
+pub const QUEUE_DEPTH: usize = 1024;
+/// Assumed set-up costs. They show in the time to prepare, never in a copy's speed.
+pub const CONTEXT_CREATION: f64 = 0.1;
+pub const COMMUNICATOR_CREATION: f64 = 0.2;
+pub const OBJECT_CREATION: f64 = 5.0 * MICROSECOND;
+pub const ALLOCATION: f64 = 100.0 * MICROSECOND;
+pub const PINNING_RATE: f64 = 4.0 * GB;
+
+/// Payload rates of a PCIe link: away from the host, and toward it.
+///
+/// Published for x16: Gen3 (GTX 1080 Ti), Gen4 (RTX 6000 Ada) and Gen5 (H200). Other generations
+/// and widths are scaled. Both directions at once lose nothing, as published peer copies show.
+pub fn pcie_rates(link: Pcie) -> (f64, f64) {
+    let (base, down, up) = match link.generation {
+        ..=3 => (3, 11.8, 12.8),
+        4 => (4, 26.8, 26.3),
+        _ => (5, 55.4, 55.1),
+    };
+    let scale = 2f64.powi(link.generation as i32 - base) * f64::from(link.width) / 16.0 * GB;
+    (down * scale, up * scale)
+}
+
+/// Assumed: the link between NUMA nodes carries one full x16 link each way, which published
+/// machines are known to do, and no more.
+pub fn socket_rate(generation: u32) -> f64 {
+    let (down, up) = pcie_rates(Pcie { generation, width: 16 });
+    down.max(up)
+}
+
+/// Assumed: three quarters of the peak of a server socket of the generation (six channels of
+/// DDR4-2666, eight of DDR4-3200, eight of DDR5-4800).
+pub fn node_memory_rate(generation: u32) -> f64 {
+    let peak = match generation {
+        ..=3 => 128.0,
+        4 => 204.8,
+        _ => 307.2,
+    };
+    0.75 * peak * GB
+}

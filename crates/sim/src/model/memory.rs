@@ -1,0 +1,155 @@
+//! One address space for every GPU and the pinned host memory.
+
+use std::collections::BTreeMap;
+
+use super::hazard::Shadow;
+use super::pages::{PAGE, Page, Pages};
+
+/// Far from where Linux puts a process's heap and mappings. Addresses are never reused.
+const DEVICE_ADDRESSES: std::ops::Range<u64> = 0x0400_0000_0000_0000..0x0500_0000_0000_0000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Home {
+    Device {
+        gpu: usize,
+        pooled: bool,
+    },
+    /// `only_for` is the one GPU that may use memory which is not portable.
+    Pinned {
+        node: u32,
+        only_for: Option<usize>,
+    },
+}
+
+pub(crate) struct Allocation {
+    pub len: u64,
+    pub home: Home,
+    pub shadow: Shadow,
+    /// Its free has been queued, and has yet to run.
+    pub doomed: bool,
+    /// Pinned memory has none: its bytes are at its address.
+    pages: Option<Pages>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Segment {
+    pub dst: u64,
+    pub src: u64,
+    pub len: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Memory {
+    allocations: BTreeMap<u64, Allocation>,
+    used_addresses: u64,
+}
+
+pub(crate) fn is_device_address(address: u64) -> bool {
+    DEVICE_ADDRESSES.contains(&address)
+}
+
+impl Memory {
+    pub fn allocate(&mut self, gpu: usize, pooled: bool, len: u64) -> u64 {
+        let address = DEVICE_ADDRESSES.start + self.used_addresses;
+        // The gap makes an overrun miss the next allocation.
+        self.used_addresses += len.next_multiple_of(PAGE as u64) + PAGE as u64;
+        self.insert(address, len, Home::Device { gpu, pooled });
+        address
+    }
+
+    pub fn insert(&mut self, address: u64, len: u64, home: Home) {
+        let pages = matches!(home, Home::Device { .. }).then(|| Pages::new(len as usize));
+        self.allocations.insert(
+            address,
+            Allocation { len, home, shadow: Shadow::new(len), doomed: false, pages },
+        );
+    }
+
+    pub fn remove(&mut self, address: u64) {
+        self.allocations.remove(&address);
+    }
+
+    /// The allocation that holds `address`, and the offset within it.
+    pub fn find(&mut self, address: u64) -> Option<(&mut Allocation, u64)> {
+        let (base, allocation) = self.allocations.range_mut(..=address).next_back()?;
+        (address - base < allocation.len).then(|| (allocation, address - base))
+    }
+
+    pub fn bytes_where(&self, counts: impl Fn(Home) -> bool) -> u64 {
+        self.allocations
+            .values()
+            .filter(|allocation| counts(allocation.home))
+            .map(|allocation| allocation.len)
+            .sum()
+    }
+
+    /// The pages at a device address, and how much of `len` lies in the first of them.
+    fn pages(&mut self, address: u64, len: u64) -> Option<(&mut Pages, usize, usize)> {
+        let (allocation, offset) = self.find(address)?;
+        let offset = offset as usize;
+        Some((allocation.pages.as_mut()?, offset, (len as usize).min(PAGE - offset % PAGE)))
+    }
+
+    /// Host memory counts only while it is pinned, so nothing is written after a free.
+    fn pinned(&mut self, address: u64, len: u64) -> Option<&mut [u8]> {
+        let (allocation, offset) = self.find(address)?;
+        (allocation.pages.is_none() && len <= allocation.len - offset).then(|| {
+            // SAFETY: whoever pinned this range promised that it stays valid, and that the
+            // simulator may access it as a GPU would, until it is unpinned.
+            unsafe { std::slice::from_raw_parts_mut(address as *mut u8, len as usize) }
+        })
+    }
+
+    /// Reads device or pinned memory. What has been freed reads as it was in `out`.
+    pub fn read(&mut self, mut address: u64, mut out: &mut [u8]) {
+        if let Some(bytes) = self.pinned(address, out.len() as u64) {
+            return out.copy_from_slice(bytes);
+        }
+        while let Some((pages, offset, len @ 1..)) = self.pages(address, out.len() as u64) {
+            let (now, rest) = out.split_at_mut(len);
+            match pages.page(offset) {
+                Page::Uniform(byte) => now.fill(*byte),
+                Page::Bytes(bytes) => now.copy_from_slice(&bytes[offset % PAGE..][..len]),
+            }
+            (address, out) = (address + len as u64, rest);
+        }
+    }
+
+    pub fn write(&mut self, mut address: u64, mut bytes: &[u8]) {
+        if let Some(out) = self.pinned(address, bytes.len() as u64) {
+            return out.copy_from_slice(bytes);
+        }
+        while let Some((pages, offset, len @ 1..)) = self.pages(address, bytes.len() as u64) {
+            pages.write(offset, &bytes[..len]);
+            (address, bytes) = (address + len as u64, &bytes[len..]);
+        }
+    }
+
+    pub fn fill(&mut self, mut address: u64, mut left: u64, byte: u8) {
+        if let Some(out) = self.pinned(address, left) {
+            return out.fill(byte);
+        }
+        while let Some((pages, offset, len @ 1..)) = self.pages(address, left) {
+            pages.fill(offset, len, byte);
+            (address, left) = (address + len as u64, left - len as u64);
+        }
+    }
+
+    pub fn copy(&mut self, Segment { mut dst, mut src, len: mut left }: Segment) {
+        if let Some(source) = self.pinned(src, left) {
+            let source: *const [u8] = source;
+            // SAFETY: it stays pinned during this call, and overlapping copies are refused.
+            return self.write(dst, unsafe { &*source });
+        }
+        while let Some((pages, offset, len @ 1..)) = self.pages(src, left) {
+            let page = pages.page(offset).clone();
+            match (self.pages(dst, len as u64), page) {
+                (Some((pages, at, PAGE)), page) => pages.set_page(at, page),
+                (_, Page::Uniform(byte)) => self.fill(dst, len as u64, byte),
+                (_, Page::Bytes(bytes)) => self.write(dst, &bytes[offset % PAGE..][..len]),
+            }
+            let len = len as u64;
+            (dst, src, left) = (dst + len, src + len, left - len);
+        }
+    }
+}

@@ -1,0 +1,351 @@
+//! Runs queued work in virtual time.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::{Arc, OnceLock};
+
+use super::fabric::{self, Course};
+use super::hazard::Clock;
+
+/// When a simulated machine runs the work that is queued on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Schedule {
+    /// As early as it can. Only this one gives meaningful times.
+    #[default]
+    Timed,
+    /// Only when the host waits for it, or for something that depends on it.
+    Late,
+    /// After random delays, which the seed repeats.
+    Seeded(u64),
+    /// One operation at a time on each GPU, in the order queued, as when all of its streams
+    /// share one hardware queue.
+    SingleQueue,
+}
+
+/// A point in a stream, and when the stream reached it.
+#[derive(Clone)]
+pub(crate) struct Mark {
+    pub gpu: usize,
+    pub clock: Clock,
+    pub reached: Arc<OnceLock<f64>>,
+}
+
+/// A copy engine. Each runs one copy at a time.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Engine {
+    PcieOut,
+    PcieIn,
+    Local,
+    NvLinkTo(usize),
+    NvLinkFrom(usize),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stuck {
+    /// Until the machine is repaired, or its communicator is aborted.
+    Alone,
+    /// The same, and no other work starts on its GPU.
+    WithItsGpu,
+}
+
+/// Work that takes time on the fabric, and then has the effect `E`.
+pub(crate) struct Transit<E> {
+    pub course: Course,
+    pub bytes: f64,
+    pub startup: f64,
+    pub engine: Option<Engine>,
+    pub stuck: Option<Stuck>,
+    pub effect: E,
+}
+
+pub(crate) enum Work<E> {
+    Reach(Arc<OnceLock<f64>>),
+    /// Waits for a mark, and then this long.
+    Await(Arc<OnceLock<f64>>, f64),
+    Transit(Transit<E>),
+    /// Takes no time, but is tried again until [`World::attempt`] says that it is done.
+    Attempt(E),
+}
+
+/// What finished work acts on.
+pub(crate) trait World<E> {
+    /// Has the effect if it can, and says whether it is done.
+    fn attempt(&mut self, effect: &mut E) -> bool;
+    /// Whether a sticky error has stopped every GPU.
+    fn is_halted(&self) -> bool;
+}
+
+struct Operation<E> {
+    queued_at: f64,
+    /// Its place among the operations of all streams.
+    order: u64,
+    work: Work<E>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Waiting,
+    Starting { until: f64 },
+    Flowing { rate: f64 },
+    Stuck,
+}
+
+struct Queue<E> {
+    gpu: usize,
+    operations: VecDeque<Operation<E>>,
+    /// Of the first operation.
+    phase: Phase,
+    finished: u64,
+    /// How many operations the host has come to need.
+    needed: u64,
+    transits: usize,
+}
+
+pub(crate) struct Scheduler<E> {
+    schedule: Schedule,
+    random: fastrand::Rng,
+    /// Never ahead of the host's time, and often behind it: work runs only when asked about.
+    now: f64,
+    queues: Vec<Queue<E>>,
+    /// The first operation's order, and the queue, of each queue that is not empty.
+    fronts: BTreeSet<(u64, usize)>,
+    busy_engines: BTreeSet<(usize, Engine)>,
+    stalled: BTreeSet<usize>,
+    queued: u64,
+    rates_are_stale: bool,
+}
+
+impl<E> Scheduler<E> {
+    pub fn new(schedule: Schedule) -> Self {
+        let seed = if let Schedule::Seeded(seed) = schedule { seed } else { 0 };
+        Self {
+            schedule,
+            random: fastrand::Rng::with_seed(seed),
+            now: 0.0,
+            queues: Vec::new(),
+            fronts: BTreeSet::new(),
+            busy_engines: BTreeSet::new(),
+            stalled: BTreeSet::new(),
+            queued: 0,
+            rates_are_stale: false,
+        }
+    }
+
+    pub fn now(&self) -> f64 {
+        self.now
+    }
+
+    pub fn add_queue(&mut self, gpu: usize) {
+        let operations = VecDeque::new();
+        self.queues.push(Queue {
+            gpu,
+            operations,
+            phase: Phase::Waiting,
+            finished: 0,
+            needed: 0,
+            transits: 0,
+        });
+    }
+
+    pub fn is_idle(&self, queue: usize) -> bool {
+        self.queues[queue].operations.is_empty()
+    }
+
+    pub fn pending_transits(&self, queue: usize) -> usize {
+        self.queues[queue].transits
+    }
+
+    pub fn push(&mut self, queue: usize, queued_at: f64, mut work: Work<E>) {
+        if let Work::Transit(transit) = &mut work {
+            self.queues[queue].transits += 1;
+            if matches!(self.schedule, Schedule::Seeded(_)) {
+                // Mostly short, and now and then long enough to let a whole ring overtake it.
+                transit.startup += 1e-3 * self.random.f64().powi(6);
+            }
+        }
+        self.queued += 1;
+        if self.is_idle(queue) {
+            self.fronts.insert((self.queued, queue));
+        }
+        self.queues[queue].operations.push_back(Operation { queued_at, order: self.queued, work });
+    }
+
+    /// Lets a late schedule run everything that `clock` covers.
+    pub fn need(&mut self, clock: &Clock) {
+        for &(_, index) in &self.fronts {
+            self.queues[index].needed = self.queues[index].needed.max(clock.get(index));
+        }
+    }
+
+    /// Offers each pending effect to `free`, and lets the operations that it accepts finish.
+    pub fn unstick(&mut self, mut free: impl FnMut(&mut E) -> bool) {
+        for queue in &mut self.queues {
+            for (place, operation) in queue.operations.iter_mut().enumerate() {
+                let Work::Transit(transit) = &mut operation.work else { continue };
+                if free(&mut transit.effect) {
+                    let stuck = transit.stuck.take();
+                    if place == 0 && queue.phase == Phase::Stuck {
+                        queue.phase = Phase::Waiting;
+                        if stuck == Some(Stuck::WithItsGpu) {
+                            self.stalled.remove(&queue.gpu);
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// Runs until `done`, and says whether that came by the time `limit`. If nothing more can
+    /// happen by itself, it stops early.
+    pub fn run(
+        &mut self,
+        limit: f64,
+        world: &mut impl World<E>,
+        done: impl Fn(&Self) -> bool,
+    ) -> bool {
+        loop {
+            let wake = self.settle(world);
+            if done(self) {
+                return true;
+            }
+            let arrivals = self.flows().map(|(transit, rate)| self.now + transit.bytes / rate);
+            let next = arrivals.fold(wake, f64::min);
+            if next.is_infinite() || world.is_halted() {
+                return false;
+            }
+            self.advance(next.min(limit));
+            if next > limit {
+                return false;
+            }
+        }
+    }
+
+    /// Whether anything will happen without help from outside.
+    pub fn is_moving(&mut self, world: &mut impl World<E>) -> bool {
+        self.settle(world).is_finite() || self.flows().next().is_some()
+    }
+
+    fn flows(&self) -> impl Iterator<Item = (&Transit<E>, f64)> {
+        self.fronts.iter().filter_map(|&(_, index)| {
+            match (&self.queues[index].operations[0].work, self.queues[index].phase) {
+                (Work::Transit(transit), Phase::Flowing { rate }) => Some((transit, rate)),
+                _ => None,
+            }
+        })
+    }
+
+    fn advance(&mut self, to: f64) {
+        for &(_, index) in &self.fronts {
+            let queue = &mut self.queues[index];
+            if let (Work::Transit(transit), Phase::Flowing { rate }) =
+                (&mut queue.operations[0].work, queue.phase)
+            {
+                // Compared as times, since rounding can leave bytes too few to move the clock.
+                let arrived = self.now + transit.bytes / rate <= to;
+                transit.bytes =
+                    if arrived { 0.0 } else { transit.bytes - rate * (to - self.now).max(0.0) };
+            }
+        }
+        self.now = self.now.max(to);
+    }
+
+    /// Does all that can be done at this instant, and returns when the next timer is due.
+    fn settle(&mut self, world: &mut impl World<E>) -> f64 {
+        let mut wake = f64::INFINITY;
+        let mut changed = true;
+        while std::mem::take(&mut changed) && !world.is_halted() {
+            wake = f64::INFINITY;
+            let mut occupied = BTreeSet::new();
+            for (_, index) in self.fronts.iter().copied().collect::<Vec<_>>() {
+                if self.schedule == Schedule::SingleQueue
+                    && !occupied.insert(self.queues[index].gpu)
+                {
+                    continue;
+                }
+                match self.step(index, world) {
+                    Ok(()) => changed = true,
+                    Err(due) => wake = wake.min(due),
+                }
+            }
+        }
+        if std::mem::take(&mut self.rates_are_stale) {
+            let mut rates = fabric::share(
+                &self.flows().map(|(transit, _)| &transit.course).collect::<Vec<_>>(),
+            )
+            .into_iter();
+            for &(_, index) in &self.fronts {
+                if let Phase::Flowing { rate } = &mut self.queues[index].phase {
+                    *rate = rates.next().expect("one rate for each flow");
+                }
+            }
+        }
+        wake
+    }
+
+    /// Moves a queue's first operation on by one phase, or says when it will next be able to.
+    fn step(&mut self, index: usize, world: &mut impl World<E>) -> Result<(), f64> {
+        const NOT_BY_ITSELF: Result<(), f64> = Err(f64::INFINITY);
+        let now = self.now;
+        let not_before = |due: f64| if due > now { Err(due) } else { Ok(()) };
+        let queue = &mut self.queues[index];
+        let operation = &mut queue.operations[0];
+        if queue.phase == Phase::Waiting {
+            let unneeded = self.schedule == Schedule::Late && queue.finished >= queue.needed;
+            if unneeded || self.stalled.contains(&queue.gpu) || world.is_halted() {
+                return NOT_BY_ITSELF;
+            }
+            not_before(operation.queued_at)?;
+        }
+        match (&mut operation.work, queue.phase) {
+            (Work::Reach(mark), _) => _ = mark.set(now),
+            (Work::Await(mark, lag), _) => {
+                not_before(mark.get().map_or(f64::INFINITY, |reached| reached + *lag))?
+            }
+            (Work::Attempt(effect), _) => {
+                if !world.attempt(effect) {
+                    return NOT_BY_ITSELF;
+                }
+            }
+            (Work::Transit(transit), Phase::Waiting) => {
+                if transit.stuck == Some(Stuck::WithItsGpu) {
+                    self.stalled.insert(queue.gpu);
+                }
+                if transit.stuck.is_some() {
+                    queue.phase = Phase::Stuck;
+                } else if transit
+                    .engine
+                    .is_none_or(|engine| self.busy_engines.insert((queue.gpu, engine)))
+                {
+                    queue.phase = Phase::Starting { until: now + transit.startup };
+                } else {
+                    return NOT_BY_ITSELF;
+                }
+                return Ok(());
+            }
+            (Work::Transit(_), Phase::Starting { until }) => {
+                not_before(until)?;
+                queue.phase = Phase::Flowing { rate: 0.0 };
+                self.rates_are_stale = true;
+                return Ok(());
+            }
+            (Work::Transit(transit), Phase::Flowing { .. }) if transit.bytes <= 0.0 => {
+                if !world.attempt(&mut transit.effect) {
+                    transit.stuck = Some(Stuck::Alone);
+                }
+                transit.engine.map(|engine| self.busy_engines.remove(&(queue.gpu, engine)));
+                self.rates_are_stale = true;
+                if transit.stuck.is_some() {
+                    queue.phase = Phase::Stuck;
+                    return Ok(());
+                }
+                queue.transits -= 1;
+            }
+            (Work::Transit(_), _) => return NOT_BY_ITSELF,
+        }
+        self.fronts.remove(&(operation.order, index));
+        queue.operations.pop_front();
+        (queue.phase, queue.finished) = (Phase::Waiting, queue.finished + 1);
+        self.fronts.extend(queue.operations.front().map(|next| (next.order, index)));
+        Ok(())
+    }
+}
