@@ -120,10 +120,14 @@ impl Driver {
         if known { Ok(Kind::Kernel.handle(gpu)) } else { Err(NOT_FOUND) }
     }
 
+    /// Each move is the source's block number, then the destination's.
     pub fn launch_block_copy(
         &self,
         kernel: u64,
-        copies: impl Iterator<Item = (u64, u64, u64)>,
+        dst: u64,
+        src: u64,
+        len: u64,
+        moves: &[[u32; 2]],
         stream: u64,
     ) -> Status {
         let mut state = self.cuda(Call::LaunchKernel, costs::COPY_CALL * costs::LAUNCH_FACTOR)?;
@@ -134,12 +138,12 @@ impl Driver {
                 "a kernel was launched outside the context that loaded it",
             );
         }
-        state.transfer(
-            stream,
-            copies.map(|(dst, src, len)| Segment { dst, src, len }).collect(),
-            Method::Kernel,
-            f64::INFINITY,
-        )
+        let segment = |&[from, to]: &[u32; 2]| Segment {
+            dst: dst + u64::from(to) * len,
+            src: src + u64::from(from) * len,
+            len,
+        };
+        state.transfer(stream, moves.iter().map(segment).collect(), Method::Kernel, f64::INFINITY)
     }
 
     /// Repeats `word`, whose bytes are all the same unless the range is aligned to it.

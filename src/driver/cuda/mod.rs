@@ -1,0 +1,371 @@
+//! The seam on NVIDIA's driver.
+
+pub(super) mod api;
+pub(super) mod open;
+mod pinned;
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::time::{Duration, Instant};
+
+use super::kernel::{self, KernelArguments};
+use super::linux::Linux;
+use super::{
+    Code, ContextHandle, DeviceFacts, Driver, EventHandle, KernelHandle, Nccl, Patience, Piece,
+    Pinned, PointerFacts, PoolHandle, Status, StreamHandle, System,
+};
+use crate::error::Result;
+use api::{Access, Api, CopyAttributes, Location};
+
+const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+const COMPUTE_CAPABILITY_MINOR: c_int = 76;
+const STREAM_NON_BLOCKING: u32 = 1;
+const EVENT_DISABLE_TIMING: u32 = 2;
+const CAPTURE_MODE_RELAXED: c_int = 2;
+const LOCATION_DEVICE: c_int = 1;
+const ACCESS_READ_WRITE: c_int = 3;
+const SOURCE_ACCESS_IN_STREAM_ORDER: c_int = 1;
+
+/// A wait polls for this long before it starts to sleep, which is about what a sleep costs.
+const SPIN: Duration = Duration::from_micros(50);
+
+pub(crate) struct Cuda {
+    api: &'static Api,
+    opened: Instant,
+}
+
+fn check(code: c_int) -> Status {
+    if code == 0 { Ok(()) } else { Err(Code(code)) }
+}
+
+/// Calls the driver.
+macro_rules! call {
+    ($cuda:ident.$name:ident($($argument:expr),*)) => {
+        // SAFETY: the signature is cuda.h's. Pointer arguments are to locals of the size that the
+        // call reads or writes; handles and addresses are kept alive by the layers above the seam.
+        check(unsafe { ($cuda.api.$name)($($argument),*) })
+    };
+}
+
+/// Calls the driver for the value that it writes through its first argument.
+macro_rules! ask {
+    ($initial:expr, $cuda:ident.$name:ident($($argument:expr),*)) => {{
+        let mut answer = $initial;
+        call!($cuda.$name(&mut answer $(, $argument)*)).map(|()| answer)
+    }};
+}
+
+/// The driver's own blocking waits have no deadline, so this polls. Sleeping a sixteenth of the
+/// time waited so far burns no core and adds little to a wait of any length.
+fn poll(patience: Patience, query: impl Fn() -> Status) -> Status<bool> {
+    let ask = || {
+        query()
+            .map(|()| true)
+            .or_else(|code| if code == Code::NOT_READY { Ok(false) } else { Err(code) })
+    };
+    let Patience::Wait(timeout) = patience else { return ask() };
+    let started = Instant::now();
+    while !ask()? {
+        match started.elapsed() {
+            waited if waited >= timeout => return Ok(false),
+            waited if waited < SPIN => std::hint::spin_loop(),
+            waited => std::thread::sleep((waited / 16).min(Duration::from_millis(1))),
+        }
+    }
+    Ok(true)
+}
+
+fn text(fill: impl FnOnce(*mut c_char, c_int) -> Status) -> Status<String> {
+    let mut bytes = [0u8; 256];
+    fill(bytes.as_mut_ptr().cast(), bytes.len() as c_int - 1)?;
+    Ok(CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned())
+}
+
+impl Cuda {
+    pub fn open() -> Result<Self> {
+        let api = open::load()?;
+        open::initialize(api)?;
+        Ok(Self { api, opened: Instant::now() })
+    }
+
+    fn device(&self, ordinal: usize) -> Status<c_int> {
+        ask!(0, self.cuDeviceGet(ordinal as c_int))
+    }
+
+    fn device_facts(&self, ordinal: usize) -> Status<DeviceFacts> {
+        let device = self.device(ordinal)?;
+        let attribute =
+            |which| ask!(0, self.cuDeviceGetAttribute(which, device)).map(|value| value as u32);
+        Ok(DeviceFacts {
+            name: text(|out, len| call!(self.cuDeviceGetName(out, len, device)))?,
+            uuid: ask!([0; 16], self.cuDeviceGetUuid_v2(device))?,
+            pci: text(|out, len| call!(self.cuDeviceGetPCIBusId(out, len, device)))?,
+            memory_bytes: ask!(0, self.cuDeviceTotalMem_v2(device))? as u64,
+            compute_capability: (
+                attribute(COMPUTE_CAPABILITY_MAJOR)?,
+                attribute(COMPUTE_CAPABILITY_MINOR)?,
+            ),
+        })
+    }
+}
+
+impl Driver for Cuda {
+    fn system(&self) -> &dyn System {
+        &Linux
+    }
+
+    fn nccl(&self) -> Result<&dyn Nccl, String> {
+        Ok(super::nccl::load()?)
+    }
+
+    fn now(&self) -> Duration {
+        self.opened.elapsed()
+    }
+
+    fn sleep(&self, duration: Duration) {
+        std::thread::sleep(duration);
+    }
+
+    fn version(&self) -> Status<u32> {
+        ask!(0, self.cuDriverGetVersion()).map(|version| version as u32)
+    }
+
+    fn devices(&self) -> Status<Vec<DeviceFacts>> {
+        (0..ask!(0, self.cuDeviceGetCount())? as usize)
+            .map(|ordinal| self.device_facts(ordinal))
+            .collect()
+    }
+
+    fn can_access_peer(&self, from: usize, to: usize) -> Status<bool> {
+        let (from, to) = (self.device(from)?, self.device(to)?);
+        Ok(ask!(0, self.cuDeviceCanAccessPeer(from, to))? != 0)
+    }
+
+    fn retain_primary(&self, ordinal: usize) -> Status<ContextHandle> {
+        let device = self.device(ordinal)?;
+        ask!(ContextHandle(0), self.cuDevicePrimaryCtxRetain(device))
+    }
+
+    fn release_primary(&self, ordinal: usize) -> Status {
+        let device = self.device(ordinal)?;
+        call!(self.cuDevicePrimaryCtxRelease_v2(device))
+    }
+
+    fn current_context(&self) -> Status<ContextHandle> {
+        ask!(ContextHandle(0), self.cuCtxGetCurrent())
+    }
+
+    fn set_current_context(&self, context: ContextHandle) -> Status {
+        call!(self.cuCtxSetCurrent(context))
+    }
+
+    fn ignore_captures_on_this_thread(&self) {
+        _ = ask!(CAPTURE_MODE_RELAXED, self.cuThreadExchangeStreamCaptureMode());
+    }
+
+    fn enable_peer_access(&self, peer: ContextHandle) -> Status {
+        call!(self.cuCtxEnablePeerAccess(peer, 0))
+    }
+
+    fn disable_peer_access(&self, peer: ContextHandle) -> Status {
+        call!(self.cuCtxDisablePeerAccess(peer))
+    }
+
+    fn create_stream(&self) -> Status<StreamHandle> {
+        ask!(StreamHandle(0), self.cuStreamCreate(STREAM_NON_BLOCKING))
+    }
+
+    fn destroy_stream(&self, stream: StreamHandle) -> Status {
+        call!(self.cuStreamDestroy_v2(stream))
+    }
+
+    fn is_capturing(&self, stream: StreamHandle) -> Status<bool> {
+        let mut status = 0;
+        call!(self.cuStreamIsCapturing(stream, &mut status)).map(|()| status != 0)
+    }
+
+    fn stream_wait(&self, stream: StreamHandle, event: EventHandle) -> Status {
+        call!(self.cuStreamWaitEvent(stream, event, 0))
+    }
+
+    fn stream_is_idle(&self, stream: StreamHandle, patience: Patience) -> Status<bool> {
+        poll(patience, || call!(self.cuStreamQuery(stream)))
+    }
+
+    fn create_event(&self, timing: bool) -> Status<EventHandle> {
+        ask!(EventHandle(0), self.cuEventCreate(if timing { 0 } else { EVENT_DISABLE_TIMING }))
+    }
+
+    fn destroy_event(&self, event: EventHandle) -> Status {
+        call!(self.cuEventDestroy_v2(event))
+    }
+
+    fn record(&self, event: EventHandle, stream: StreamHandle) -> Status {
+        call!(self.cuEventRecord(event, stream))
+    }
+
+    fn event_has_passed(&self, event: EventHandle, patience: Patience) -> Status<bool> {
+        poll(patience, || call!(self.cuEventQuery(event)))
+    }
+
+    fn seconds_between(&self, start: EventHandle, end: EventHandle) -> Status<f64> {
+        ask!(0.0, self.cuEventElapsedTime(start, end))
+            .map(|milliseconds| f64::from(milliseconds) / 1e3)
+    }
+
+    fn allocate(&self, bytes: usize) -> Status<u64> {
+        ask!(0, self.cuMemAlloc_v2(bytes))
+    }
+
+    fn free(&self, address: u64) -> Status {
+        call!(self.cuMemFree_v2(address))
+    }
+
+    fn default_pool(&self, ordinal: usize) -> Status<PoolHandle> {
+        let device = self.device(ordinal)?;
+        ask!(PoolHandle(0), self.cuDeviceGetDefaultMemPool(device))
+    }
+
+    fn allocate_from_pool(
+        &self,
+        bytes: usize,
+        pool: PoolHandle,
+        stream: StreamHandle,
+    ) -> Status<u64> {
+        ask!(0, self.cuMemAllocFromPoolAsync(bytes, pool, stream))
+    }
+
+    fn has_pool_access(&self, pool: PoolHandle, ordinal: usize) -> Status<bool> {
+        let mut location = Location { kind: LOCATION_DEVICE, id: ordinal as c_int };
+        Ok(ask!(0, self.cuMemPoolGetAccess(pool, &mut location))? == ACCESS_READ_WRITE)
+    }
+
+    fn set_pool_access(&self, pool: PoolHandle, ordinal: usize, granted: bool) -> Status {
+        let location = Location { kind: LOCATION_DEVICE, id: ordinal as c_int };
+        call!(self.cuMemPoolSetAccess(
+            pool,
+            &Access { location, flags: if granted { ACCESS_READ_WRITE } else { 0 } },
+            1
+        ))
+    }
+
+    fn allocate_pinned(&self, bytes: usize, node: Option<u32>) -> Status<Pinned> {
+        pinned::allocate(self.api, bytes, node)
+    }
+
+    fn free_pinned(&self, memory: Pinned) -> Status {
+        pinned::free(self.api, memory)
+    }
+
+    fn kernels_can_address(&self, memory: u64) -> bool {
+        ask!(0, self.cuMemHostGetDevicePointer_v2(memory as *mut c_void, 0)) == Ok(memory)
+    }
+
+    fn pointer_facts(&self, address: u64) -> Status<Option<PointerFacts>> {
+        const MEMORY_TYPE_DEVICE: u64 = 2;
+        // MEMORY_TYPE, DEVICE_ORDINAL, IS_LEGACY_CUDA_IPC_CAPABLE, MEMPOOL_HANDLE,
+        // RANGE_START_ADDR and RANGE_SIZE. None is wider than these zeroed slots, and every
+        // platform of CUDA's is little-endian.
+        let mut attributes: [c_int; 6] = [2, 9, 10, 17, 11, 12];
+        let mut values = [0u64; 6];
+        let mut slots = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
+        call!(self.cuPointerGetAttributes(
+            6,
+            attributes.as_mut_ptr(),
+            slots.as_mut_ptr(),
+            address
+        ))?;
+        let [memory_type, ordinal, plain, pool, start, size] = values;
+        Ok((memory_type == MEMORY_TYPE_DEVICE).then(|| PointerFacts {
+            ordinal: ordinal as usize,
+            plain: plain != 0 && pool == 0,
+            pool: (pool != 0).then_some(PoolHandle(pool)),
+            end: (size != 0).then(|| start.saturating_add(size)),
+        }))
+    }
+
+    fn copy(&self, piece: Piece, stream: StreamHandle) -> Status {
+        call!(self.cuMemcpyAsync(piece.dst, piece.src, piece.bytes, stream))
+    }
+
+    fn copy_peer(
+        &self,
+        piece: Piece,
+        dst: ContextHandle,
+        src: ContextHandle,
+        stream: StreamHandle,
+    ) -> Status {
+        call!(self.cuMemcpyPeerAsync(piece.dst, dst, piece.src, src, piece.bytes, stream))
+    }
+
+    fn has_batch_copy(&self) -> bool {
+        self.api.cuMemcpyBatchAsync_v2.is_some() || self.api.cuMemcpyBatchAsync.is_some()
+    }
+
+    fn copy_batch(&self, pieces: &[Piece], stream: StreamHandle) -> Status {
+        let (mut dsts, (mut srcs, mut sizes)): (Vec<_>, (Vec<_>, Vec<_>)) =
+            pieces.iter().map(|piece| (piece.dst, (piece.src, piece.bytes))).unzip();
+        let (dsts, srcs, sizes, count) =
+            (dsts.as_mut_ptr(), srcs.as_mut_ptr(), sizes.as_mut_ptr(), pieces.len());
+        let mut attributes = CopyAttributes {
+            source_access_order: SOURCE_ACCESS_IN_STREAM_ORDER,
+            ..CopyAttributes::default()
+        };
+        let (mut applies_from, mut failed) = (0, 0);
+        // SAFETY: the three lists have `count` entries, and one attribute applies to them all.
+        check(unsafe {
+            match (self.api.cuMemcpyBatchAsync_v2, self.api.cuMemcpyBatchAsync) {
+                (Some(copy), _) => {
+                    copy(dsts, srcs, sizes, count, &mut attributes, &mut applies_from, 1, stream)
+                }
+                (_, Some(copy)) => copy(
+                    dsts,
+                    srcs,
+                    sizes,
+                    count,
+                    &mut attributes,
+                    &mut applies_from,
+                    1,
+                    &mut failed,
+                    stream,
+                ),
+                (None, None) => Code::NOT_SUPPORTED.0,
+            }
+        })
+    }
+
+    fn load_kernel(&self) -> Status<KernelHandle> {
+        let module = ask!(null_mut(), self.cuModuleLoadData(kernel::PTX.as_ptr().cast()))?;
+        ask!(KernelHandle(0), self.cuModuleGetFunction(module, kernel::NAME.as_ptr()))
+    }
+
+    fn launch_kernel(
+        &self,
+        kernel: KernelHandle,
+        arguments: &KernelArguments,
+        stream: StreamHandle,
+    ) -> Status {
+        let mut list = [std::ptr::from_ref(arguments).cast_mut().cast::<c_void>()];
+        call!(self.cuLaunchKernel(
+            kernel,
+            arguments.count as u32,
+            1,
+            1,
+            kernel::THREADS,
+            1,
+            1,
+            0,
+            stream,
+            list.as_mut_ptr(),
+            null_mut()
+        ))
+    }
+
+    fn fill(&self, address: u64, bytes: usize, word: [u8; 4], stream: StreamHandle) -> Status {
+        if word == [word[0]; 4] {
+            call!(self.cuMemsetD8Async(address, word[0], bytes, stream))
+        } else {
+            call!(self.cuMemsetD32Async(address, u32::from_le_bytes(word), bytes / 4, stream))
+        }
+    }
+}

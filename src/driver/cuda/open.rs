@@ -1,0 +1,72 @@
+//! Finding libcuda, and starting it.
+
+use std::ffi::CStr;
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+use super::api::Api;
+use crate::driver::Code;
+use crate::error::{Error, Result};
+
+const OLDEST_VERSION: i32 = 12_000;
+
+/// Loads libcuda, once it is there to be loaded, without initialising it.
+pub(super) fn load() -> Result<&'static Api> {
+    static API: OnceLock<Api> = OnceLock::new();
+    if let Some(api) = API.get() {
+        return Ok(api);
+    }
+    // SAFETY: this runs the initialisers of NVIDIA's driver, which ask nothing of the caller.
+    let open = |name| unsafe { Library::new(name) };
+    let library = open("libcuda.so.1")
+        .or_else(|error| open("libcuda.so").map_err(|_| error))
+        .map_err(|error| {
+            Error::no_driver(format!(
+                "{}; install the NVIDIA driver, or give the container a GPU",
+                describe(&error)
+            ))
+        })?;
+    // SAFETY: the signatures are those of cuda.h, and a symbol's signature never changes.
+    let api = unsafe { Api::resolve(library) }.map_err(|name| {
+        Error::no_driver(format!("libcuda has no {name}; install a driver for CUDA 12.0 or later"))
+    })?;
+    Ok(API.get_or_init(|| api))
+}
+
+/// The loader's own words.
+pub(in crate::driver) fn describe(error: &libloading::Error) -> String {
+    std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
+}
+
+pub(super) fn initialize(api: &Api) -> Result<()> {
+    // SAFETY: the flags must be zero.
+    let code = Code(unsafe { (api.cuInit)(0) });
+    if code == Code::STUB_LIBRARY {
+        return Err(Error::no_driver(format!("{}: {}", path_of(api), Error::at_start(code))));
+    } else if code.0 != 0 {
+        return Err(Error::no_driver(Error::at_start(code)));
+    }
+    let mut version = 0;
+    // SAFETY: it writes one int.
+    unsafe { (api.cuDriverGetVersion)(&mut version) };
+    if version < OLDEST_VERSION {
+        let (major, minor) = (version / 1000, version % 1000 / 10);
+        return Err(Error::no_driver(format!(
+            "the driver is for CUDA {major}.{minor}; install one for 12.0 or later"
+        )));
+    }
+    Ok(())
+}
+
+fn path_of(api: &Api) -> String {
+    // SAFETY: all zeros is a valid `Dl_info`, and the name that `dladdr` gives lives as long as
+    // the library, which is never closed.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        match libc::dladdr(api.cuInit as *const _, &mut info) {
+            0 => "libcuda".into(),
+            _ => CStr::from_ptr(info.dli_fname).to_string_lossy().into_owned(),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Pinned host memory on a chosen NUMA node.
+
+use std::ffi::{c_uint, c_void};
+use std::ptr::null_mut;
+
+use super::api::Api;
+use super::check;
+use crate::driver::{Code, Pinned, Status};
+
+/// `PORTABLE | DEVICEMAP`, which have the same values for allocating and for registering.
+const FLAGS: c_uint = 0x1 | 0x2;
+
+pub(super) fn allocate(api: &Api, bytes: usize, node: Option<u32>) -> Status<Pinned> {
+    // cuMemHostAlloc takes no node, so placed memory is mapped here and then registered.
+    if let Some(placed) = node.and_then(|node| register_on(api, bytes, node).ok()) {
+        return Ok(placed);
+    }
+    let mut pointer = null_mut();
+    // SAFETY: it writes one pointer, which on success is to `bytes` bytes that are ours alone.
+    unsafe {
+        check((api.cuMemHostAlloc)(&mut pointer, bytes, FLAGS))?;
+        pointer.cast::<u8>().write_bytes(0, bytes);
+    }
+    Ok(Pinned { address: pointer as u64, bytes, registered: false })
+}
+
+fn register_on(api: &Api, bytes: usize, node: u32) -> Status<Pinned> {
+    const BITS: usize = libc::c_ulong::BITS as usize;
+    let mut nodes: Vec<libc::c_ulong> = vec![0; node as usize / BITS + 1];
+    nodes[node as usize / BITS] = 1 << (node as usize % BITS);
+    // SAFETY: the mapping is new and ours alone, every call stays within it, and the node mask
+    // has as many bits as `mbind` is told (it wants one more than it reads).
+    unsafe {
+        let pointer = libc::mmap(
+            null_mut(),
+            bytes,
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
+            -1,
+            0,
+        );
+        if pointer == libc::MAP_FAILED {
+            return Err(Code::OUT_OF_MEMORY);
+        }
+        // Containers often forbid mbind. The memory is then slower to reach, but just as sound.
+        if libc::syscall(
+            libc::SYS_mbind,
+            pointer,
+            bytes,
+            libc::MPOL_PREFERRED,
+            nodes.as_ptr(),
+            nodes.len() * BITS + 1,
+            0,
+        ) != 0
+        {
+            tracing::debug!(node, error = %std::io::Error::last_os_error(), "pinned memory could not be placed");
+        }
+        // After a fork, copy-on-write could leave the CPU and the GPU on different pages.
+        libc::madvise(pointer, bytes, libc::MADV_DONTFORK);
+        libc::madvise(pointer, bytes, libc::MADV_HUGEPAGE);
+        // Pinning faults the pages in, under the policy just set.
+        check((api.cuMemHostRegister_v2)(pointer, bytes, FLAGS))
+            .inspect_err(|_| _ = libc::munmap(pointer, bytes))?;
+        Ok(Pinned { address: pointer as u64, bytes, registered: true })
+    }
+}
+
+pub(super) fn free(api: &Api, memory: Pinned) -> Status {
+    let pointer = memory.address as *mut c_void;
+    // SAFETY: it came from `allocate`, and nothing uses it any more. If the driver will not let
+    // go of it, it stays mapped.
+    unsafe {
+        if !memory.registered {
+            return check((api.cuMemFreeHost)(pointer));
+        }
+        check((api.cuMemHostUnregister)(pointer))?;
+        libc::munmap(pointer, memory.bytes);
+    }
+    Ok(())
+}

@@ -1,0 +1,247 @@
+//! The one seam between the library and the machine, close to CUDA's own calls.
+//!
+//! Nothing is validated here. The layers above see to it that every address and handle is alive
+//! for as long as queued work can use it, and that the right context is current.
+
+mod binding;
+pub(crate) mod codes;
+pub(crate) mod cuda;
+pub(crate) mod kernel;
+pub(crate) mod linux;
+mod nccl;
+mod nvml;
+#[cfg(feature = "sim")]
+pub(crate) mod sim;
+
+use std::time::Duration;
+
+pub(crate) use binding::Binding;
+use kernel::KernelArguments;
+
+/// A CUDA result code. It stays a number, since a driver may return one newer than any list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Code(pub i32);
+
+pub(crate) type Status<T = ()> = Result<T, Code>;
+
+macro_rules! handles {
+    ($($name:ident),*) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[repr(transparent)]
+        pub(crate) struct $name(pub u64);
+    )*};
+}
+handles!(ContextHandle, StreamHandle, EventHandle, PoolHandle, KernelHandle, RankHandle);
+
+impl StreamHandle {
+    pub const LEGACY: Self = Self(1);
+    pub const PER_THREAD: Self = Self(2);
+}
+
+/// What CUDA says of a GPU, with no context.
+#[derive(Clone, Debug)]
+pub(crate) struct DeviceFacts {
+    pub name: String,
+    pub uuid: [u8; 16],
+    pub pci: String,
+    pub memory_bytes: u64,
+    pub compute_capability: (u32, u32),
+}
+
+/// What NVML says of a machine. It numbers GPUs its own way, and sees those that CUDA hides.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct NvmlFacts {
+    pub driver_version: Option<String>,
+    pub gpus: Vec<NvmlGpu>,
+    /// The indices of GPUs that have stopped answering.
+    pub lost: Vec<u32>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct NvmlGpu {
+    pub index: u32,
+    pub name: Option<String>,
+    pub uuid: Option<String>,
+    pub pci: Option<String>,
+    pub pcie_generation: Option<u32>,
+    pub pcie_width: Option<u32>,
+    /// It may drop while the GPU is idle.
+    pub current_pcie_width: Option<u32>,
+    pub cpus: Vec<u32>,
+    pub memory_nodes: Vec<u32>,
+    /// For each active NVLink, the address of the GPU at its far end, or `None` for a switch.
+    pub nvlinks: Vec<Option<String>>,
+    /// For other GPUs by index: 10 for `PIX`, then 20, 30, 40, and 50 for `SYS`.
+    pub levels: Vec<(u32, u32)>,
+}
+
+/// What CUDA says of a device pointer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PointerFacts {
+    pub ordinal: usize,
+    /// It came from `cuMemAlloc`, so enabling peer access covers it.
+    pub plain: bool,
+    pub pool: Option<PoolHandle>,
+    /// Where its allocation ends, if the driver says.
+    pub end: Option<u64>,
+}
+
+/// Pinned, portable host memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pinned {
+    pub address: u64,
+    pub bytes: usize,
+    /// We mapped it and the driver only registered it.
+    pub registered: bool,
+}
+
+/// One contiguous copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Piece {
+    pub dst: u64,
+    pub src: u64,
+    pub bytes: usize,
+}
+
+/// What can be learned of a machine without initialising CUDA.
+pub(crate) trait System: Send + Sync {
+    fn is_simulated(&self) -> bool;
+    /// The error says why NVML cannot be used.
+    fn nvml(&self) -> Result<NvmlFacts, String>;
+    fn read_sysfs(&self, path: &str) -> Option<String>;
+    fn resolve_sysfs(&self, path: &str) -> Option<String>;
+    /// The value of `CUDA_VISIBLE_DEVICES`.
+    fn visible_devices(&self) -> Option<String>;
+    /// How many cores this process may use.
+    fn cpu_count(&self) -> usize;
+}
+
+/// An initialised CUDA driver.
+pub(crate) trait Driver: Send + Sync {
+    fn system(&self) -> &dyn System;
+    /// The error says why NCCL cannot be used.
+    fn nccl(&self) -> Result<&dyn Nccl, String>;
+
+    /// Time since some fixed moment. Deadlines use it, so that they are virtual when simulated.
+    fn now(&self) -> Duration;
+    fn sleep(&self, duration: Duration);
+    /// Tells a simulator that the CPU is accessing pinned memory, copying it on `cores` if any.
+    fn host_touches(&self, _address: u64, _bytes: usize, _write: bool, _cores: usize) {}
+
+    fn version(&self) -> Status<u32>;
+    fn devices(&self) -> Status<Vec<DeviceFacts>>;
+    fn can_access_peer(&self, from: usize, to: usize) -> Status<bool>;
+
+    fn retain_primary(&self, ordinal: usize) -> Status<ContextHandle>;
+    fn release_primary(&self, ordinal: usize) -> Status;
+    fn current_context(&self) -> Status<ContextHandle>;
+    fn set_current_context(&self, context: ContextHandle) -> Status;
+    /// Keeps this thread's calls from breaking a graph capture on another thread.
+    fn ignore_captures_on_this_thread(&self) {}
+    fn enable_peer_access(&self, peer: ContextHandle) -> Status;
+    fn disable_peer_access(&self, peer: ContextHandle) -> Status;
+
+    /// One that does not synchronise with the legacy stream.
+    fn create_stream(&self) -> Status<StreamHandle>;
+    fn destroy_stream(&self, stream: StreamHandle) -> Status;
+    fn is_capturing(&self, stream: StreamHandle) -> Status<bool>;
+    fn stream_wait(&self, stream: StreamHandle, event: EventHandle) -> Status;
+    /// Whether the stream has finished its work, within the patience given.
+    fn stream_is_idle(&self, stream: StreamHandle, patience: Patience) -> Status<bool>;
+
+    fn create_event(&self, timing: bool) -> Status<EventHandle>;
+    fn destroy_event(&self, event: EventHandle) -> Status;
+    fn record(&self, event: EventHandle, stream: StreamHandle) -> Status;
+    fn event_has_passed(&self, event: EventHandle, patience: Patience) -> Status<bool>;
+    fn seconds_between(&self, start: EventHandle, end: EventHandle) -> Status<f64>;
+
+    fn allocate(&self, bytes: usize) -> Status<u64>;
+    /// May block until the GPU and its peers are idle.
+    fn free(&self, address: u64) -> Status;
+    fn default_pool(&self, ordinal: usize) -> Status<PoolHandle>;
+    fn allocate_from_pool(
+        &self,
+        bytes: usize,
+        pool: PoolHandle,
+        stream: StreamHandle,
+    ) -> Status<u64>;
+    fn has_pool_access(&self, pool: PoolHandle, ordinal: usize) -> Status<bool>;
+    fn set_pool_access(&self, pool: PoolHandle, ordinal: usize, granted: bool) -> Status;
+    /// Zeroed, and on `node` where the system allows.
+    fn allocate_pinned(&self, bytes: usize, node: Option<u32>) -> Status<Pinned>;
+    /// May block until every GPU is idle.
+    fn free_pinned(&self, memory: Pinned) -> Status;
+    /// Whether a kernel finds this memory at its host address.
+    fn kernels_can_address(&self, memory: u64) -> bool;
+    /// `None` for what is not device memory.
+    fn pointer_facts(&self, address: u64) -> Status<Option<PointerFacts>>;
+
+    /// Within one GPU, or between it and the host.
+    fn copy(&self, piece: Piece, stream: StreamHandle) -> Status;
+    fn copy_peer(
+        &self,
+        piece: Piece,
+        dst: ContextHandle,
+        src: ContextHandle,
+        stream: StreamHandle,
+    ) -> Status;
+    fn has_batch_copy(&self) -> bool;
+    fn copy_batch(&self, pieces: &[Piece], stream: StreamHandle) -> Status;
+    /// Loads the block-copy kernel into the current context, for as long as that lives.
+    fn load_kernel(&self) -> Status<KernelHandle>;
+    fn launch_kernel(
+        &self,
+        kernel: KernelHandle,
+        arguments: &KernelArguments,
+        stream: StreamHandle,
+    ) -> Status;
+    /// Repeats `word`. Unless its bytes are all the same, the range must be aligned to it.
+    fn fill(&self, address: u64, bytes: usize, word: [u8; 4], stream: StreamHandle) -> Status;
+}
+
+/// How long to give the GPU before answering "not yet".
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Patience {
+    /// Housekeeping, on which nothing waits.
+    Glance,
+    /// No time either, but the caller will keep asking, so a simulator must let time pass.
+    Poll,
+    Wait(Duration),
+}
+
+/// An NCCL result code, and what NCCL last logged about it.
+#[derive(Clone, Debug)]
+pub(crate) struct NcclFailure {
+    pub code: i32,
+    pub detail: String,
+}
+
+pub(crate) type NcclStatus<T = ()> = Result<T, NcclFailure>;
+pub(crate) type UniqueId = [u8; 128];
+
+/// One end of an NCCL message.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Message {
+    pub sends: bool,
+    pub address: u64,
+    pub bytes: usize,
+    pub peer: usize,
+    pub rank: RankHandle,
+    pub stream: StreamHandle,
+}
+
+/// NCCL, with non-blocking communicators. "In progress" counts as success: after a group, poll
+/// [`Nccl::is_ready`] on each rank before using it or its stream. Any call may change the current
+/// context.
+pub(crate) trait Nccl: Send + Sync {
+    fn version(&self) -> NcclStatus<u32>;
+    fn unique_id(&self) -> NcclStatus<UniqueId>;
+    fn group_start(&self) -> NcclStatus;
+    fn group_end(&self) -> NcclStatus;
+    /// On the current context's GPU.
+    fn init_rank(&self, id: &UniqueId, size: usize, rank: usize) -> NcclStatus<RankHandle>;
+    fn post(&self, message: Message) -> NcclStatus;
+    fn is_ready(&self, rank: RankHandle) -> NcclStatus<bool>;
+    /// May block.
+    fn abort(&self, rank: RankHandle) -> NcclStatus;
+}

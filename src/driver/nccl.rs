@@ -1,0 +1,154 @@
+//! The seam on NVIDIA's NCCL.
+//!
+//! It is loaded here and not by cudarc, which never tries `libnccl.so.2`, the only name that pip
+//! and runtime packages install, and which links libnccl when another crate asks it to link CUDA.
+
+use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+use super::codes::NCCL_IN_PROGRESS;
+use super::cuda::api::c_functions;
+use super::{Message, Nccl, NcclFailure, NcclStatus, RankHandle, StreamHandle, UniqueId};
+
+const PATH_VARIABLE: &str = "GPUFERRY_NCCL_LIBRARY";
+const UINT8: c_int = 1;
+const UNSET: c_int = c_int::MIN;
+
+/// `ncclUniqueId`, which is passed by value.
+#[repr(C)]
+pub(super) struct Id(UniqueId);
+
+/// `ncclConfig_t` as of 2.18. Later releases read only as much as `size` and `version` say.
+#[repr(C)]
+pub(super) struct Config {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+    launch_shape: [c_int; 3],
+    net_name: *const c_char,
+    split_share: c_int,
+    padding: c_int,
+}
+
+c_functions! {
+    Api {
+        ncclGetVersion(*mut c_int);
+        ncclGetUniqueId(*mut Id);
+        ncclCommInitRankConfig(*mut RankHandle, c_int, Id, c_int, *mut Config);
+        ncclCommGetAsyncError(RankHandle, *mut c_int);
+        ncclCommAbort(RankHandle);
+        ncclGroupStart();
+        ncclGroupEnd();
+        ncclSend(u64, usize, c_int, c_int, RankHandle, StreamHandle);
+        ncclRecv(u64, usize, c_int, c_int, RankHandle, StreamHandle);
+    }
+    optional {
+        ncclGetLastError(RankHandle) -> *const c_char;
+    }
+}
+
+pub(super) fn load() -> Result<&'static Api, String> {
+    static API: OnceLock<Result<Api, String>> = OnceLock::new();
+    let loaded = API.get_or_init(|| {
+        let path = std::env::var_os(PATH_VARIABLE)
+            .filter(|path| !path.is_empty())
+            .unwrap_or_else(|| "libnccl.so.2".into());
+        // SAFETY: this runs the initialisers of NCCL, which ask nothing of the caller.
+        let library = unsafe { Library::new(&path) }.map_err(|error| {
+            format!(
+                "NCCL is missing ({}); install it, or set {PATH_VARIABLE} to its path",
+                super::cuda::open::describe(&error)
+            )
+        })?;
+        // SAFETY: the signatures are those of nccl.h, and have not changed since 2.14.
+        unsafe { Api::resolve(library) }
+            .map_err(|name| format!("this NCCL has no {name}; install NCCL 2.18 or later"))
+    });
+    loaded.as_ref().map_err(Clone::clone)
+}
+
+/// Calls NCCL.
+macro_rules! call {
+    ($api:ident.$name:ident($($argument:expr),*)) => {
+        // SAFETY: the signature is nccl.h's. Pointer arguments are to values of the size that the
+        // call reads or writes; handles and addresses are kept alive by the layers above the seam.
+        $api.check(unsafe { ($api.$name)($($argument),*) })
+    };
+}
+
+impl Api {
+    fn check(&self, code: c_int) -> NcclStatus {
+        if code == 0 || code == NCCL_IN_PROGRESS {
+            return Ok(());
+        }
+        // SAFETY: it takes a null communicator, and returns a static string.
+        let detail =
+            self.ncclGetLastError.map(|last| unsafe { CStr::from_ptr(last(RankHandle(0))) });
+        Err(NcclFailure {
+            code,
+            detail: detail.unwrap_or_default().to_string_lossy().trim().into(),
+        })
+    }
+}
+
+impl Nccl for Api {
+    fn version(&self) -> NcclStatus<u32> {
+        let mut version = 0;
+        call!(self.ncclGetVersion(&mut version)).map(|()| version as u32)
+    }
+
+    fn unique_id(&self) -> NcclStatus<UniqueId> {
+        let mut id = Id([0; 128]);
+        call!(self.ncclGetUniqueId(&mut id)).map(|()| id.0)
+    }
+
+    fn group_start(&self) -> NcclStatus {
+        call!(self.ncclGroupStart())
+    }
+
+    fn group_end(&self) -> NcclStatus {
+        call!(self.ncclGroupEnd())
+    }
+
+    fn init_rank(&self, id: &UniqueId, size: usize, rank: usize) -> NcclStatus<RankHandle> {
+        let mut config = Config {
+            size: size_of::<Config>(),
+            magic: 0xcafe_beef,
+            version: 21_800,
+            blocking: 0,
+            launch_shape: [UNSET; 3],
+            net_name: std::ptr::null(),
+            split_share: UNSET,
+            padding: UNSET,
+        };
+        let mut handle = RankHandle(0);
+        call!(self.ncclCommInitRankConfig(
+            &mut handle,
+            size as c_int,
+            Id(*id),
+            rank as c_int,
+            &mut config
+        ))
+        .map(|()| handle)
+    }
+
+    fn post(&self, Message { sends, address, bytes, peer, rank, stream }: Message) -> NcclStatus {
+        match sends {
+            true => call!(self.ncclSend(address, bytes, UINT8, peer as c_int, rank, stream)),
+            false => call!(self.ncclRecv(address, bytes, UINT8, peer as c_int, rank, stream)),
+        }
+    }
+
+    fn is_ready(&self, rank: RankHandle) -> NcclStatus<bool> {
+        let mut state = 0;
+        call!(self.ncclCommGetAsyncError(rank, &mut state))?;
+        self.check(state).map(|()| state != NCCL_IN_PROGRESS)
+    }
+
+    fn abort(&self, rank: RankHandle) -> NcclStatus {
+        call!(self.ncclCommAbort(rank))
+    }
+}

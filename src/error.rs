@@ -1,0 +1,190 @@
+//! What can go wrong.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::driver::codes::nccl_explanation;
+use crate::driver::{Code, NcclFailure};
+
+/// The result of a call into gpuferry.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. The message names the GPU, the operation and the remedy, and printing it
+/// never calls the driver.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    /// CUDA is not installed, is too old, or would not start.
+    #[error("cannot use CUDA: {reason}")]
+    #[non_exhaustive]
+    NoDriver { reason: String },
+
+    /// A CUDA call failed. `code` is its `CUresult`.
+    #[error("{}{operation} failed with CUDA error {code}: {}", On(*gpu), Code(*code).explanation())]
+    #[non_exhaustive]
+    Cuda { gpu: Option<usize>, operation: &'static str, code: i32 },
+
+    /// An NCCL call failed. `code` is its `ncclResult_t`.
+    #[error("{}{operation} failed with NCCL error {code}: {}{}", On(*gpu), nccl_explanation(*code), Detail(detail))]
+    #[non_exhaustive]
+    Nccl { gpu: Option<usize>, operation: &'static str, code: i32, detail: String },
+
+    /// A GPU has too little memory left, or its cap would be passed.
+    #[error("GPU {gpu}: no room for {bytes} more bytes{}; free some buffers, or ask for less", Cap(*cap))]
+    #[non_exhaustive]
+    OutOfMemory { gpu: usize, bytes: usize, cap: Option<usize> },
+
+    /// No more host memory can be pinned.
+    #[error(
+        "cannot pin {bytes} more bytes of host memory; free pinned buffers, or raise the system's limit (WSL 2 has a low one)"
+    )]
+    #[non_exhaustive]
+    OutOfPinnedMemory { bytes: usize },
+
+    /// No visible GPU, or more than one, goes by this name.
+    #[error(
+        "{name:?} does not name one of the {count} visible GPUs; give an ordinal, a UUID or its unique prefix, a PCI address or smi:N, and check CUDA_VISIBLE_DEVICES"
+    )]
+    #[non_exhaustive]
+    UnknownGpu { name: String, count: usize },
+
+    /// The two ends differ in length. Nothing was copied.
+    #[error(
+        "the source has {src_bytes} bytes and the destination {dst_bytes}; take a view so that they match"
+    )]
+    #[non_exhaustive]
+    LengthMismatch { src_bytes: usize, dst_bytes: usize },
+
+    /// A view or a block lies outside its buffer.
+    #[error("elements {start}..{end} are out of range for a buffer of {len}; stay within it")]
+    #[non_exhaustive]
+    OutOfRange { start: usize, end: usize, len: usize },
+
+    /// The same bytes would be both read and written, or written twice.
+    #[error("{what} overlap; copy to memory that nothing else in this call touches")]
+    #[non_exhaustive]
+    Overlap { what: String },
+
+    /// A buffer or a stream belongs to another [`Ferry`](crate::Ferry), or to a context that this
+    /// one cannot use.
+    #[error(
+        "{what} does not belong to this Ferry; use one Ferry and its clones, and with cudarc real GPUs and their primary contexts"
+    )]
+    #[non_exhaustive]
+    WrongInstance { what: &'static str },
+
+    /// A stream is being captured into a graph.
+    #[error(
+        "GPU {gpu}: a stream of this copy is being captured into a graph, which gpuferry cannot join; copy before or after the capture"
+    )]
+    #[non_exhaustive]
+    Capturing { gpu: usize },
+
+    /// The forced route, or every route, is impossible or has failed its probe.
+    #[error("no route from {src} to {dst}: {reasons}")]
+    #[non_exhaustive]
+    NoRoute { src: String, dst: String, reasons: String, retryable: bool },
+
+    /// A deadline passed. The work may still run, so its memory is kept from reuse until it has.
+    #[error("{}{operation} did not finish within {after:?}; wait again if earlier work is just slow, or run `gpuferry doctor`", On(*gpu))]
+    #[non_exhaustive]
+    Timeout { gpu: Option<usize>, operation: &'static str, after: Duration },
+
+    /// A copy reported success, and its bytes were wrong.
+    #[error(
+        "the copy from {src} to {dst} delivered wrong bytes, first at offset {offset}; run `gpuferry doctor`"
+    )]
+    #[non_exhaustive]
+    Corrupted { src: String, dst: String, offset: usize },
+
+    /// A reader or a writer failed, or a reader ended early, after `done` of `total` bytes.
+    #[error("the stream stopped after {done} of {total} bytes: {cause}")]
+    #[non_exhaustive]
+    Io { done: usize, total: usize, cause: Arc<std::io::Error> },
+
+    /// A tuning profile is damaged, or was measured on another machine.
+    #[error("this profile cannot be used: {reason}; make a new one with `gpuferry tune`")]
+    #[non_exhaustive]
+    BadProfile { reason: String },
+
+    /// An argument or a setting makes no sense.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Invalid { reason: String },
+
+    /// This machine, or this build, lacks something that the call needs.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Unavailable { reason: String },
+}
+
+impl Error {
+    /// Whether the same call may succeed later in this process: after memory is freed, a capture
+    /// ends, or slow work finishes. After any other error, trying again unchanged cannot help.
+    pub fn is_retryable(&self) -> bool {
+        match self {
+            Self::OutOfMemory { .. }
+            | Self::OutOfPinnedMemory { .. }
+            | Self::Capturing { .. }
+            | Self::Timeout { .. } => true,
+            Self::NoRoute { retryable, .. } => *retryable,
+            Self::Cuda { code, .. } => matches!(code, 2 | 46 | 802),
+            _ => false,
+        }
+    }
+
+    /// Whether CUDA is unusable until the process restarts.
+    pub fn is_fatal(&self) -> bool {
+        matches!(self, Self::Cuda { code, .. } if Code(*code).is_sticky())
+    }
+
+    pub(crate) fn no_driver(reason: String) -> Self {
+        Self::NoDriver { reason }
+    }
+
+    pub(crate) fn invalid(reason: impl Into<String>) -> Self {
+        Self::Invalid { reason: reason.into() }
+    }
+
+    /// Why `cuInit` failed.
+    pub(crate) fn at_start(code: Code) -> String {
+        format!("cuInit gave error {}: {}", code.0, code.explanation())
+    }
+
+    pub(crate) fn cuda(gpu: Option<usize>, operation: &'static str) -> impl FnOnce(Code) -> Self {
+        move |Code(code)| Self::Cuda { gpu, operation, code }
+    }
+
+    pub(crate) fn nccl(
+        gpu: Option<usize>,
+        operation: &'static str,
+    ) -> impl FnOnce(NcclFailure) -> Self {
+        move |NcclFailure { code, detail }| Self::Nccl { gpu, operation, code, detail }
+    }
+}
+
+struct On(Option<usize>);
+
+impl fmt::Display for On {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.map_or(Ok(()), |gpu| write!(f, "GPU {gpu}: "))
+    }
+}
+
+struct Cap(Option<usize>);
+
+impl fmt::Display for Cap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.map_or(Ok(()), |cap| write!(f, " under its cap of {cap}"))
+    }
+}
+
+struct Detail<'a>(&'a str);
+
+impl fmt::Display for Detail<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_empty() { Ok(()) } else { write!(f, " (NCCL said: {})", self.0) }
+    }
+}

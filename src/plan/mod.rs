@@ -1,0 +1,2 @@
+//! Plans.
+pub(crate) mod speeds;

@@ -1,0 +1,4 @@
+//! Speeds.
+pub(crate) fn assumed_generation(_: &crate::Gpu) -> u32 {
+    4
+}

@@ -1,0 +1,78 @@
+//! What `/sys` says of a PCI device. A VM or a container may say nothing, or very little.
+
+use super::PciAddress;
+use crate::driver::System;
+
+/// No kernel has more cores than this.
+const MOST_CPUS: u32 = 1 << 16;
+
+/// Reads a list such as `0-15,32-47`.
+pub(crate) fn parse_cpu_list(text: &str) -> Option<Vec<u32>> {
+    let mut cpus = Vec::new();
+    for part in text.trim().split(',').filter(|part| !part.is_empty()) {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        cpus.extend(
+            first.parse::<u32>().ok()?..=last.parse().ok().filter(|&last| last < MOST_CPUS)?,
+        );
+    }
+    Some(cpus)
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Device<'a> {
+    system: &'a dyn System,
+    pub address: PciAddress,
+}
+
+impl<'a> Device<'a> {
+    /// `None` unless an NVIDIA device is there: a VM can show CUDA an address that is a disk's.
+    pub fn gpu(system: &'a dyn System, address: PciAddress) -> Option<Self> {
+        Some(Self { system, address })
+            .filter(|device| device.read("vendor").as_deref() == Some("0x10de"))
+    }
+
+    fn path(&self) -> String {
+        format!("/sys/bus/pci/devices/{}", self.address)
+    }
+
+    fn read(&self, attribute: &str) -> Option<String> {
+        Some(self.system.read_sysfs(&format!("{}/{attribute}", self.path()))?.trim().into())
+    }
+
+    /// Unknown is written as -1, which does not parse.
+    pub fn numa_node(&self) -> Option<u32> {
+        self.read("numa_node")?.parse().ok()
+    }
+
+    pub fn cpus(&self) -> Option<Vec<u32>> {
+        parse_cpu_list(&self.read("local_cpulist")?).filter(|cpus| !cpus.is_empty())
+    }
+
+    pub fn is_behind_iommu(&self) -> bool {
+        self.read("iommu_group/type").is_some_and(|kind| kind.starts_with("DMA"))
+    }
+
+    /// The most that it can do. The current speed and width drop when it is idle.
+    pub fn generation(&self) -> Option<u32> {
+        let transfers: f64 = self.read("max_link_speed")?.split(' ').next()?.parse().ok()?;
+        (1..)
+            .zip([2.5, 5.0, 8.0, 16.0, 32.0, 64.0, 128.0])
+            .find(|&(_, rate)| rate == transfers)
+            .map(|(generation, _)| generation)
+    }
+
+    pub fn width(&self) -> Option<u32> {
+        self.read("max_link_width")?.parse().ok().filter(|width| (1..=32).contains(width))
+    }
+
+    /// The name of its host bridge, and the devices from itself up to its root port.
+    pub fn ancestry(&self) -> Option<(String, Vec<Self>)> {
+        let path = self.system.resolve_sysfs(&self.path())?;
+        let chain: Vec<Self> = path
+            .rsplit('/')
+            .map_while(PciAddress::parse)
+            .map(|address| Self { address, ..*self })
+            .collect();
+        Some((path.rsplit('/').nth(chain.len())?.into(), chain))
+    }
+}
