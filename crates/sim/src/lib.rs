@@ -2,7 +2,7 @@
 
 mod machine;
 
-pub use machine::{Machine, MachineError};
+pub use machine::{Hints, Machine, MachineError, PeerAccess};
 
 /// What `gpuferry` and its stand-in libraries are built on. Not a stable interface.
 #[doc(hidden)]

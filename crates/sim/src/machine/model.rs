@@ -1,5 +1,7 @@
 //! GPU models. `docs/simulator.md` gives the source of each speed, and says which are assumed.
 
+#![allow(missing_docs)]
+
 /// What the simulator knows about one kind of GPU.
 #[derive(Debug, PartialEq)]
 pub struct Model {

@@ -1,5 +1,7 @@
 //! The plain data behind a [`Machine`](crate::Machine), with nothing left to defaults.
 
+#![allow(missing_docs)]
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
@@ -98,6 +100,21 @@ impl fmt::Display for PciAddress {
     }
 }
 
+impl PciAddress {
+    /// Reads `0000:3b:00.0`, with a domain of any length or with none.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (rest, function) = text.trim().rsplit_once('.')?;
+        let (rest, device) = rest.rsplit_once(':')?;
+        let (domain, bus) = rest.rsplit_once(':').unwrap_or(("0", rest));
+        Some(Self {
+            domain: u32::from_str_radix(domain, 16).ok()?,
+            bus: u8::from_str_radix(bus, 16).ok()?,
+            device: u8::from_str_radix(device, 16).ok().filter(|&device| device < 32)?,
+            function: function.parse().ok().filter(|&function| function < 8)?,
+        })
+    }
+}
+
 impl Gpu {
     /// The `index`th GPU of a machine, alone on a full-speed root port of the first host bridge.
     /// Its UUID is made up from `machine_name`, so that different machines have different GPUs.
@@ -177,6 +194,12 @@ impl Wiring {
     /// The NVLinks that join two different GPUs, straight or through an NVSwitch.
     pub fn nvlinks_between(&self, a: usize, b: usize) -> u32 {
         self.direct_nvlinks(a, b) + self.gpus[a].nvswitch_links.min(self.gpus[b].nvswitch_links)
+    }
+
+    /// How many NVLinks leave a GPU.
+    pub fn nvlinks_of(&self, gpu: usize) -> u32 {
+        let direct: u32 = (0..self.gpus.len()).map(|other| self.direct_nvlinks(gpu, other)).sum();
+        direct + self.gpus[gpu].nvswitch_links
     }
 
     /// Gives peer access, both ways, to exactly the pairs that `allowed` accepts.

@@ -1,0 +1,219 @@
+//! What the user says about a machine, which wins over its description.
+
+use std::str::FromStr;
+
+use super::assumptions::Topic;
+use super::error::quoted;
+use super::model::Model;
+use super::wiring::{Gpu, Wiring};
+use super::{Machine, MachineError, limits};
+
+/// Facts that a description lacks, or that should replace its own.
+///
+/// They are checked when they are used.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Hints {
+    gpu: Option<String>,
+    pcie: Option<u32>,
+    peer_access: Option<PeerAccess>,
+}
+
+/// Which pairs of GPUs can map each other's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PeerAccess {
+    /// Every pair.
+    All,
+    /// The pairs that NVLink joins.
+    NvLink,
+    /// No pair.
+    None,
+}
+
+impl Hints {
+    /// The model of every GPU, such as `rtx3090` or `h100`.
+    pub fn gpu(self, model: impl Into<String>) -> Self {
+        Self { gpu: Some(model.into()), ..self }
+    }
+
+    /// The PCIe generation, 1 to 6, of every slot and switch. A GPU runs no faster than its own.
+    pub fn pcie(self, generation: u32) -> Self {
+        Self { pcie: Some(generation), ..self }
+    }
+
+    /// Which pairs have peer access.
+    pub fn peer_access(self, pairs: PeerAccess) -> Self {
+        Self { peer_access: Some(pairs), ..self }
+    }
+
+    pub(super) fn checked(&self) -> Result<CheckedHints, MachineError> {
+        let generation = |value| limits::within("the PCIe generation", value, limits::GENERATIONS);
+        let check = || {
+            Ok(CheckedHints {
+                model: self.gpu.as_deref().map(model_called).transpose()?,
+                generation: self.pcie.map(generation).transpose()?,
+                peer_access: self.peer_access,
+            })
+        };
+        check().map_err(MachineError::InvalidHint)
+    }
+}
+
+impl FromStr for PeerAccess {
+    type Err = MachineError;
+
+    fn from_str(text: &str) -> Result<Self, MachineError> {
+        match text.to_ascii_lowercase().as_str() {
+            "all" => Ok(Self::All),
+            "nvlink" => Ok(Self::NvLink),
+            "none" => Ok(Self::None),
+            _ => Err(MachineError::InvalidHint(format!(
+                "{} is not a kind of peer access; choose all, nvlink or none",
+                quoted(text)
+            ))),
+        }
+    }
+}
+
+impl PeerAccess {
+    pub(super) fn allows(self, wiring: &Wiring, a: usize, b: usize) -> bool {
+        match self {
+            Self::All => true,
+            Self::NvLink => wiring.nvlinks_between(a, b) > 0,
+            Self::None => false,
+        }
+    }
+}
+
+/// The model with this key, in any case and with any spaces or dashes.
+pub(super) fn model_called(name: &str) -> Result<&'static Model, String> {
+    Model::by_key(&name.to_ascii_lowercase().replace([' ', '-', '_'], "")).ok_or_else(|| {
+        let keys: Vec<_> = Model::all().iter().map(|model| model.key).collect();
+        format!("there is no GPU model {}; the models are {}", quoted(name), keys.join(", "))
+    })
+}
+
+/// [`Hints`] that are known to be valid.
+pub(super) struct CheckedHints {
+    pub model: Option<&'static Model>,
+    pub generation: Option<u32>,
+    pub peer_access: Option<PeerAccess>,
+}
+
+impl CheckedHints {
+    pub fn apply(&self, machine: &mut Machine) {
+        if let Some(model) = self.model {
+            machine.set_model(model);
+        }
+        if let Some(generation) = self.generation {
+            machine.set_generation(generation);
+        }
+        if let Some(pairs) = self.peer_access {
+            machine.set_peer_access(pairs);
+        }
+    }
+}
+
+impl Machine {
+    fn set_model(&mut self, model: &'static Model) {
+        self.assumptions.withdraw(Topic::Model);
+        let Some(old) = self.wiring.gpus.iter().map(|gpu| gpu.model).find(|&old| old != model)
+        else {
+            return;
+        };
+        self.assumptions.add(
+            Topic::Model,
+            format!("--gpu replaces the machine's {} with the {}.", old.key, model.key),
+        );
+        for (index, gpu) in self.wiring.gpus.iter_mut().enumerate() {
+            if gpu.model != model {
+                // Another card has another UUID, which keeps the old one's profile from applying.
+                let card = Gpu::new(&self.wiring.name, index, model);
+                (gpu.model, gpu.name, gpu.uuid) = (model, card.name, card.uuid);
+                gpu.compute_capability = card.compute_capability;
+                gpu.memory_bytes = card.memory_bytes;
+                gpu.pcie.generation = gpu.pcie.generation.min(model.pcie_generation);
+            }
+        }
+        self.assumptions.withdraw(Topic::Generation);
+        let generations = self.wiring.gpus.iter().map(|gpu| gpu.pcie.generation);
+        if let Some(slowest) = generations.min().filter(|&slot| slot < model.pcie_generation) {
+            self.assumptions.add(
+                Topic::Generation,
+                format!(
+                    "The slots are taken to stay at Gen{slowest}, below the {}'s Gen{}; set it with --pcie.",
+                    model.key, model.pcie_generation
+                ),
+            );
+        }
+        self.cut_nvlinks_to_budget(model);
+        self.assumptions.withdraw(Topic::PeerAccess);
+        self.assume_peer_access();
+    }
+
+    fn cut_nvlinks_to_budget(&mut self, model: &Model) {
+        let wiring = &mut self.wiring;
+        let used = (0..wiring.gpus.len()).map(|gpu| wiring.nvlinks_of(gpu)).max().unwrap_or(0);
+        let budget = model.nvlink_budget;
+        if used <= budget {
+            return;
+        }
+        let to_nvswitch = wiring.gpus.iter_mut().map(|gpu| &mut gpu.nvswitch_links);
+        for links in wiring.nvlinks.values_mut().chain(to_nvswitch) {
+            *links = *links * budget / used;
+        }
+        wiring.nvlinks.retain(|_, links| *links > 0);
+        let outcome = if budget == 0 { "removed" } else { "cut in proportion" };
+        self.assumptions.add(
+            Topic::Other,
+            format!(
+                "The machine has up to {used} NVLinks on a GPU and the {} has {budget}, so they are {outcome}.",
+                model.key
+            ),
+        );
+    }
+
+    fn set_generation(&mut self, generation: u32) {
+        self.assumptions.withdraw(Topic::Generation);
+        for switch in &mut self.wiring.switches {
+            switch.uplink.generation = generation;
+        }
+        for gpu in &mut self.wiring.gpus {
+            let Model { key, pcie_generation: own, .. } = *gpu.model;
+            gpu.pcie.generation = generation.min(own);
+            if own < generation {
+                self.assumptions.add(
+                    Topic::Generation,
+                    format!(
+                        "--pcie asks for Gen{generation}, but the {key} is a Gen{own} card, so its own link stays at Gen{own}."
+                    ),
+                );
+            }
+        }
+    }
+
+    fn set_peer_access(&mut self, pairs: PeerAccess) {
+        self.assumptions.withdraw(Topic::PeerAccess);
+        let wiring = &mut self.wiring;
+        wiring.set_peer_access(|wiring, a, b| pairs.allows(wiring, a, b));
+        let forced = (wiring.peer_access.iter())
+            .find(|&&(a, b)| {
+                !wiring.gpus[a].model.pcie_peer_access && wiring.nvlinks_between(a, b) == 0
+            })
+            .map(|&(a, _)| wiring.gpus[a].model.key);
+        if let Some(key) = forced {
+            self.assumptions.add(
+                Topic::PeerAccess,
+                format!(
+                    "--p2p all turns on peer access over PCIe, which the stock driver denies the {key}."
+                ),
+            );
+        } else if pairs == PeerAccess::NvLink && wiring.peer_access.is_empty() {
+            self.assumptions.add(
+                Topic::PeerAccess,
+                "--p2p nvlink leaves no pair with peer access, because NVLink joins none.",
+            );
+        }
+    }
+}

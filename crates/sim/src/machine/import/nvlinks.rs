@@ -1,0 +1,71 @@
+//! Tells an NVSwitch from direct links, which a matrix prints alike.
+
+use super::matrix::Row;
+use crate::machine::Machine;
+use crate::machine::assumptions::Topic;
+use crate::machine::model::Model;
+
+/// The NVLinks that a matrix calls for on its busiest GPU.
+pub(super) struct Demand {
+    /// If every link runs straight to another GPU.
+    pub direct: u32,
+    /// The widest single pair, which is all that a GPU needs behind an NVSwitch.
+    pub widest: u32,
+    /// Each GPU's links to an NVSwitch, if one would print this matrix.
+    pub switched: Option<Vec<u32>>,
+}
+
+impl Demand {
+    pub fn of(rows: &[Row]) -> Self {
+        let widest: Vec<u32> = rows.iter().map(|row| row.nvlinks().max().unwrap_or(0)).collect();
+        let like_a_switch = rows.iter().enumerate().all(|(a, row)| {
+            row.nvlinks().enumerate().all(|(b, links)| a == b || links == widest[a].min(widest[b]))
+        });
+        Self {
+            direct: rows.iter().map(|row| row.nvlinks().sum()).max().unwrap_or(0),
+            widest: widest.iter().copied().max().unwrap_or(0),
+            switched: like_a_switch.then_some(widest),
+        }
+    }
+
+    pub fn check_fits(&self, model: &'static Model) -> Result<&'static Model, String> {
+        if model.nvlink_budget >= self.widest {
+            return Ok(model);
+        }
+        let able = Model::all().iter().filter(|model| model.nvlink_budget >= self.widest);
+        let choices: String = able.map(|model| format!(" {}", model.key)).collect();
+        Err(format!(
+            "the matrix shows NV{}, but the {} has {} NVLinks; leave out --gpu{}{choices}",
+            self.widest,
+            model.key,
+            model.nvlink_budget,
+            if choices.is_empty() { "" } else { ", or choose one of:" },
+        ))
+    }
+}
+
+pub(super) fn wire(machine: &mut Machine, rows: &[Row], demand: &Demand) {
+    let Model { key, nvlink_budget: budget, .. } = *machine.wiring.gpus[0].model;
+    let direct = demand.direct;
+    let sentence = match &demand.switched {
+        _ if direct == 0 => return,
+        Some(switched) if direct > budget && direct > demand.widest => {
+            for (gpu, &links) in machine.wiring.gpus.iter_mut().zip(switched) {
+                gpu.nvswitch_links = links;
+            }
+            format!(
+                "The NVLinks are taken to go through an NVSwitch, because a mesh would need {direct} on a GPU and the {key} has {budget}; --gpu decides this."
+            )
+        }
+        _ => {
+            for (a, row) in rows.iter().enumerate() {
+                let linked = row.nvlinks().enumerate().filter(|&(b, links)| a < b && links > 0);
+                machine.wiring.nvlinks.extend(linked.map(|(b, links)| ((a, b), links)));
+            }
+            format!(
+                "The NVLinks are taken to be a mesh of direct links, which needs {direct} on a GPU where the {key} has {budget}; --gpu decides this."
+            )
+        }
+    };
+    machine.assumptions.add(Topic::Other, sentence);
+}
