@@ -116,6 +116,8 @@ fn a_wrong_file_is_refused_with_its_line_and_cause() {
         let message = Machine::parse(&text, &Hints::default()).expect_err(start).to_string();
         assert!(message.starts_with(start), "{message}");
     }
+    let copied = Machine::parse(&VERSION_1.replace(" =", "\u{a0}="), &Hints::default());
+    assert!(copied.unwrap_err().to_string().contains("non-breaking spaces"));
     let empty = Machine::parse("format_version = 1", &Hints::default()).unwrap_err();
     assert!(empty.to_string().contains("no GPU"), "{empty}");
 }

@@ -212,3 +212,10 @@ fn the_largest_machine_is_read_and_an_endless_file_is_not() {
     let error = Machine::read(std::io::repeat(b' '), &Hints::default()).unwrap_err();
     assert!(error.to_string().contains("4 MiB"), "{error}");
 }
+
+#[test]
+fn a_paste_of_very_many_headers_or_matrices_is_read_in_linear_time() {
+    assert!(Machine::parse(&"GPU0 GPU1\n".repeat(200_000), &Hints::default()).is_err());
+    let single = "GPU0 CPU Affinity\nGPU0 X 0-8191\n";
+    assert_eq!(read(&single.repeat(50_000)), read(single));
+}

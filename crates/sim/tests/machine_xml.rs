@@ -71,6 +71,10 @@ fn what_the_file_leaves_open_is_guessed_and_said() {
         assert!(assumes(&hint_file, words), "{words}");
     }
 
+    let with_matrix = read(&format!("{}{DUMP}", include_str!("fixtures/bridged-pair.txt")));
+    assert_eq!(with_matrix.wiring(), read(DUMP).wiring());
+    assert!(assumes(&with_matrix, "the matrix beside it"));
+
     let lost_targets = read(&DUMP.replace("target=\"0000", "target=\"0009"));
     assert!(lost_targets.wiring().nvlinks.is_empty() && assumes(&lost_targets, "left out"));
 }

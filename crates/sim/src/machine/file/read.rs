@@ -41,10 +41,20 @@ fn deserialize<T: DeserializeOwned>(text: &str) -> Result<T, MachineError> {
     toml::from_str(text).map_err(|error| {
         let problem = format!("{}; correct the machine file", printable(error.message()));
         match error.span() {
+            // Web pages put these in, and the parser's own words would point at nothing visible.
+            Some(span) if line_around(text, span.start).contains('\u{a0}') => {
+                let problem = format!("{problem}, and retype this line's non-breaking spaces");
+                MachineError::at_offset(text, span.start, problem)
+            }
             Some(span) => MachineError::at_offset(text, span.start, problem),
             None => MachineError::invalid(problem),
         }
     })
+}
+
+fn line_around(text: &str, offset: usize) -> &str {
+    let breaks = text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+    text.lines().nth(breaks).unwrap_or_default()
 }
 
 /// Comes first, because a newer file's unknown keys are not its fault.

@@ -43,7 +43,8 @@ fn by_nvlinks(demand: &Demand) -> &'static Model {
         .or_else(|| first(&|budget| demand.switched.is_some() && budget == demand.widest))
         .or_else(|| first(&|budget| budget >= demand.direct))
         .or_else(|| first(&|budget| budget >= demand.widest))
-        .map_or_else(|| known("b200"), |model| model)
+        .copied()
+        .unwrap_or_else(|| known("b200"))
 }
 
 /// The models that a bug report names, the most frequent first. A brand must come before the

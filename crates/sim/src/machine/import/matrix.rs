@@ -15,7 +15,6 @@ pub(super) enum Cell {
 }
 
 /// What a matrix says of one GPU.
-#[derive(Debug, PartialEq)]
 pub(super) struct Row {
     /// Symmetric, with [`Cell::Itself`] on the diagonal only.
     pub to_gpus: Vec<Cell>,
@@ -47,14 +46,17 @@ struct Header {
 /// The link matrices, leaving out those of `topo -p2p` and prose that lists GPUs.
 pub(super) fn find(lines: &[Line]) -> Vec<Block<'_>> {
     let mut blocks = Vec::new();
-    let mut end = lines.len();
+    let (mut end, mut first_row) = (lines.len(), None);
     for (at, line) in lines.iter().enumerate().rev() {
+        if line.is_gpu_row() {
+            first_row = Some(line);
+            continue;
+        }
         let Some(header) = Header::of(line) else { continue };
-        let body = &lines[at + 1..end];
-        let first_row = body.iter().find(|line| line.is_gpu_row());
         if header.affinities == 0 && first_row.is_none() {
             continue;
         }
+        let (body, first_row) = (&lines[at + 1..end], first_row.take());
         end = at;
         let is_status = |word: &&str| ["OK", "NS", "CNS", "GNS", "TNS", "DR", "U"].contains(word);
         if header.affinities > 0 || !first_row.is_some_and(|row| row.words().iter().any(is_status))
@@ -68,7 +70,7 @@ pub(super) fn find(lines: &[Line]) -> Vec<Block<'_>> {
 
 impl Header {
     fn of(line: &Line) -> Option<Self> {
-        if !line.text.contains("GPU") || line.is_gpu_row() {
+        if !line.text.contains("GPU") {
             return None;
         }
         // A log's prefix or a prompt may hold a host called gpu1, so the longest rising run wins.
@@ -113,6 +115,11 @@ impl Block<'_> {
         }
         self.check_last_row_is_whole(&lines)?;
         Ok(rows)
+    }
+
+    /// The GPUs' rows as pasted, by which a repeated matrix is known without reading it again.
+    pub fn row_texts(&self) -> Option<Vec<&str>> {
+        Some(self.row_lines().ok()?.into_iter().map(|line| line.text.as_str()).collect())
     }
 
     /// One line for each GPU of the header. Other lines may come between them, as in a log.

@@ -14,6 +14,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+use super::assumptions::Topic;
 use super::hints::CheckedHints;
 use super::{Machine, MachineError, file};
 
@@ -45,7 +46,13 @@ pub(super) fn any_format(text: &str, hints: &CheckedHints) -> Result<Machine, Ma
     if pattern!(r"<system\s+version\b|<cpu\s+(?:numaid|host_hash)\b").is_match(text)
         || (text.contains("<system") && text.contains("<cpu"))
     {
-        return nccl_xml::read(text, hints);
+        let mut machine = nccl_xml::read(text, hints)?;
+        if text.contains("CPU Affinity") {
+            let sentence =
+                "The XML is read and the matrix beside it is not; remove the XML to read that.";
+            machine.assumptions.add(Topic::Other, sentence);
+        }
+        return Ok(machine);
     }
     if let Some(machine) = smi::read(text, hints)? {
         return Ok(machine);

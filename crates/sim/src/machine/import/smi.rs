@@ -22,7 +22,8 @@ pub(super) fn read(text: &str, hints: &CheckedHints) -> Result<Option<Machine>, 
     };
     let rows = first.rows()?;
     let mut machine = Machine::from_wiring(Wiring::default());
-    if let Some(other) = others.iter().find(|other| other.rows().ok().as_ref() != Some(&rows)) {
+    let pasted = first.row_texts();
+    if let Some(other) = others.iter().find(|other| other.row_texts() != pasted) {
         machine.assumptions.add(
             Topic::Other,
             format!(
