@@ -22,7 +22,7 @@ mod simulator;
 mod visible;
 
 pub use fault::{Call, Fault, MemoryKind, ParseFaultError, Part, Target};
-pub use machine::{Machine, MachineError};
+pub use machine::{Hints, Machine, MachineError, PeerAccess};
 pub use model::hazard::{Hazard, HazardKind};
 pub use model::scheduler::Schedule;
 pub use simulator::{Options, Simulator, Usage};
