@@ -242,6 +242,10 @@ pub(crate) trait Nccl: Send + Sync {
     fn init_rank(&self, id: &UniqueId, size: usize, rank: usize) -> NcclStatus<RankHandle>;
     fn post(&self, message: Message) -> NcclStatus;
     fn is_ready(&self, rank: RankHandle) -> NcclStatus<bool>;
+    /// Starts to flush what is outstanding. Once the rank is ready again, it can be destroyed.
+    fn finalize(&self, rank: RankHandle) -> NcclStatus;
+    /// May block.
+    fn destroy(&self, rank: RankHandle) -> NcclStatus;
     /// May block.
     fn abort(&self, rank: RankHandle) -> NcclStatus;
 }

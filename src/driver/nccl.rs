@@ -39,6 +39,8 @@ c_functions! {
         ncclGetUniqueId(*mut Id);
         ncclCommInitRankConfig(*mut RankHandle, c_int, Id, c_int, *mut Config);
         ncclCommGetAsyncError(RankHandle, *mut c_int);
+        ncclCommFinalize(RankHandle);
+        ncclCommDestroy(RankHandle);
         ncclCommAbort(RankHandle);
         ncclGroupStart();
         ncclGroupEnd();
@@ -146,6 +148,14 @@ impl Nccl for Api {
         let mut state = 0;
         call!(self.ncclCommGetAsyncError(rank, &mut state))?;
         self.check(state).map(|()| state != NCCL_IN_PROGRESS)
+    }
+
+    fn finalize(&self, rank: RankHandle) -> NcclStatus {
+        call!(self.ncclCommFinalize(rank))
+    }
+
+    fn destroy(&self, rank: RankHandle) -> NcclStatus {
+        call!(self.ncclCommDestroy(rank))
     }
 
     fn abort(&self, rank: RankHandle) -> NcclStatus {

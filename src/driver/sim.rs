@@ -362,6 +362,14 @@ impl Nccl for Sim {
         }
     }
 
+    fn finalize(&self, rank: RankHandle) -> NcclStatus {
+        self.is_ready(rank).map(drop)
+    }
+
+    fn destroy(&self, rank: RankHandle) -> NcclStatus {
+        self.abort(rank)
+    }
+
     fn abort(&self, rank: RankHandle) -> NcclStatus {
         self.0.nccl_abort(rank.0).map_err(failure)
     }

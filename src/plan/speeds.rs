@@ -1,4 +1,198 @@
-//! Speeds.
-pub(crate) fn assumed_generation(_: &crate::Gpu) -> u32 {
-    4
+//! First guesses at what each link carries, from its properties and never from a GPU's name.
+//!
+//! These are deliberately not the simulator's numbers: the planner must do well without knowing
+//! the truth, and a measurement overrides them.
+
+use smallvec::SmallVec;
+
+use super::Planner;
+use super::path::{Hop, Method, Path, Site};
+use super::request::Place;
+use crate::topology::{Gpu, Link};
+
+const GB: f64 = 1e9;
+/// Far above any link, which is all that matters of it.
+const WITHIN_A_GPU: f64 = 700.0 * GB;
+/// A few cores copying together.
+const CPU_COPY: f64 = 30.0 * GB;
+/// NCCL moves bytes with kernels, which get less from a link than copy engines do.
+const NCCL_EFFICIENCY: f64 = 0.65;
+
+/// Something that hops can contend for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Resource {
+    Up(usize),
+    Down(usize),
+    NodeOut(u32),
+    NodeIn(u32),
+    NvLink(usize, usize),
+    SwitchOut(usize),
+    SwitchIn(usize),
+    /// A limit of one hop's own.
+    Between(Site, Site),
+}
+
+/// The resources that a hop uses, each with its capacity in bytes a second.
+pub(super) type Claims = SmallVec<[(Resource, f64); 8]>;
+
+pub(super) fn slowest(claims: &Claims) -> f64 {
+    claims.iter().map(|claim| claim.1).fold(f64::INFINITY, f64::min)
+}
+
+/// The PCIe generation that GPUs of this one's age usually have.
+pub(crate) fn assumed_generation(gpu: &Gpu) -> u32 {
+    match gpu.compute_capability().0 {
+        ..=7 => 3,
+        8 => 4,
+        _ => 5,
+    }
+}
+
+fn pcie_rate(generation: u32, width: u32) -> f64 {
+    let x16 = match generation {
+        ..=3 => 12.0 * 2f64.powi(generation as i32 - 3),
+        4 => 26.0,
+        _ => 54.0 * 2f64.powi(generation.min(8) as i32 - 5),
+    };
+    x16 * f64::from(width) / 16.0 * GB
+}
+
+/// Each link from a GPU up to its root port: its number, and its rate.
+fn pcie_links(gpu: &Gpu) -> impl DoubleEndedIterator<Item = (usize, f64)> {
+    gpu.pcie_path().iter().map(|link| {
+        (
+            link.id(),
+            pcie_rate(
+                link.generation().unwrap_or(assumed_generation(gpu)),
+                link.width().unwrap_or(16),
+            ),
+        )
+    })
+}
+
+/// What the narrowest link between a GPU and the host should carry.
+pub(crate) fn host_link_rate(gpu: &Gpu) -> f64 {
+    pcie_links(gpu).map(|link| link.1).fold(f64::INFINITY, f64::min)
+}
+
+/// One NVLink, whose version goes with the architecture.
+fn nvlink_rate(gpu: &Gpu) -> f64 {
+    GB * match gpu.compute_capability() {
+        (..=6, _) => 18.0,
+        (7, _) => 24.0,
+        (8, 0) => 23.0,
+        (8, _) => 13.0,
+        (9, _) => 21.0,
+        _ => 42.0,
+    }
+}
+
+/// The share of the host link that the driver's own copy gets. It is far lower on one architecture.
+fn driver_efficiency(gpu: &Gpu) -> f64 {
+    if gpu.compute_capability() == (8, 6) { 0.45 } else { 0.8 }
+}
+
+impl Planner<'_> {
+    pub(super) fn node(&self, gpu: usize) -> Option<u32> {
+        self.topology.gpus()[gpu].numa_node()
+    }
+
+    fn over_pcie(&self, from: Site, to: Site) -> Claims {
+        let gpu =
+            |site| if let Site::Gpu(gpu) = site { Some(&self.topology.gpus()[gpu]) } else { None };
+        let node = |site| match site {
+            Site::Gpu(gpu) => self.node(gpu),
+            Site::Host(node) => node,
+        };
+        let links = |site| gpu(site).into_iter().flat_map(pcie_links);
+        // Traffic between two GPUs turns round at their lowest common switch.
+        let is_shared = |id, other| links(other).any(|link| link.0 == id);
+        let up = links(from)
+            .filter(|link| !is_shared(link.0, to))
+            .map(|(id, rate)| (Resource::Up(id), rate));
+        let down = links(to)
+            .filter(|link| !is_shared(link.0, from))
+            .map(|(id, rate)| (Resource::Down(id), rate));
+        let mut claims: Claims = up.chain(down).collect();
+        // Sockets are known to carry one full link between them, and no more is counted on.
+        if let Some((out, into)) = node(from).zip(node(to)).filter(|(out, into)| out != into) {
+            let rate = self.topology.gpus().iter().map(host_link_rate).fold(0.0, f64::max);
+            claims.extend([(Resource::NodeOut(out), rate), (Resource::NodeIn(into), rate)]);
+        }
+        claims
+    }
+
+    fn over_peer_link(&self, from: usize, to: usize) -> Claims {
+        let gpus = self.topology.gpus();
+        let rate = |links: u32| f64::from(links) * nvlink_rate(&gpus[from]);
+        match (self.topology.link(from, to), self.topology.direct_nvlinks(from, to)) {
+            (Some(Link::NvLink(_)), 0) => [
+                (Resource::SwitchOut(from), rate(gpus[from].nvswitch_links())),
+                (Resource::SwitchIn(to), rate(gpus[to].nvswitch_links())),
+            ]
+            .into_iter()
+            .collect(),
+            (Some(Link::NvLink(_)), links) => {
+                [(Resource::NvLink(from, to), rate(links))].into_iter().collect()
+            }
+            _ => self.over_pcie(Site::Gpu(from), Site::Gpu(to)),
+        }
+    }
+
+    /// A copy engine's way between two sites, at its measured rate where the profile has one.
+    pub(super) fn between(&self, from: Site, to: Site) -> Claims {
+        let mut claims = match (from, to) {
+            (Site::Gpu(a), Site::Gpu(b)) if a != b => self.over_peer_link(a, b),
+            (Site::Gpu(_), Site::Gpu(_)) => Claims::new(),
+            _ => self.over_pcie(from, to),
+        };
+        let place = |site| if let Site::Gpu(gpu) = site { Place::Gpu(gpu) } else { Place::Pinned };
+        if let Some(rate) = self
+            .knowledge
+            .measurements
+            .as_ref()
+            .and_then(|measured| measured.link_rate(place(from), place(to)))
+        {
+            claims.iter_mut().for_each(|claim| claim.1 = claim.1.max(rate));
+            claims.push((Resource::Between(from, to), rate));
+        }
+        if claims.is_empty() {
+            claims.push((Resource::Between(from, to), WITHIN_A_GPU));
+        }
+        claims
+    }
+
+    fn through_host(&self, from: usize, to: usize) -> Claims {
+        let host = Site::Host(self.node(to));
+        self.between(Site::Gpu(from), host)
+            .into_iter()
+            .chain(self.between(host, Site::Gpu(to)))
+            .collect()
+    }
+
+    pub(super) fn claims(&self, path: &Path, hop: &Hop) -> Claims {
+        let (from, to) = (path.site(hop.from), path.site(hop.to));
+        let (mut claims, efficiency) = match (hop.method, path.pair(hop)) {
+            (Method::Cpu, _) => {
+                return [(Resource::Between(from, to), CPU_COPY)].into_iter().collect();
+            }
+            (Method::Driver, Some((a, b))) => {
+                (self.through_host(a, b), driver_efficiency(&self.topology.gpus()[a]))
+            }
+            (Method::Nccl(Some(bridge)), _) => (
+                self.between(from, Site::Gpu(bridge))
+                    .into_iter()
+                    .chain(self.between(Site::Gpu(bridge), to))
+                    .collect(),
+                NCCL_EFFICIENCY,
+            ),
+            (Method::Nccl(None), Some((a, b))) if !self.topology.peer_access(a, b) => {
+                (self.through_host(a, b), NCCL_EFFICIENCY)
+            }
+            (Method::Nccl(None), _) => (self.between(from, to), NCCL_EFFICIENCY),
+            _ => return self.between(from, to),
+        };
+        claims.push((Resource::Between(from, to), slowest(&claims) * efficiency));
+        claims
+    }
 }

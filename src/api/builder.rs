@@ -1,0 +1,184 @@
+//! Settings that hold for a whole instance.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Ferry;
+use crate::driver::Driver;
+use crate::driver::cuda::Cuda;
+use crate::error::{Error, Result};
+use crate::exec::{Choices, Engine};
+use crate::memory::RingPool;
+use crate::plan::knowledge::Knowledge;
+use crate::plan::{Profile, Route};
+use crate::runtime::Runtime;
+use crate::topology::Topology;
+
+/// Long enough to mean "for ever", and short enough to add to any clock.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// The settings of a [`Ferry`].
+///
+/// Two environment variables add to them, so that a program can be changed without rebuilding it:
+/// `GPUFERRY_DISABLE`, a comma-separated list of routes, and `GPUFERRY_VERIFY`, which is `1` or `0`.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    timeout: Duration,
+    probe_timeout: Duration,
+    pinned_limit: usize,
+    memory_limits: Vec<(usize, usize)>,
+    verify: bool,
+    disabled: Vec<Route>,
+    grant_pool_access: bool,
+    profile: Option<Profile>,
+    #[cfg(feature = "sim")]
+    simulator: Option<crate::sim::Simulator>,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self {
+            timeout: Duration::from_secs(30),
+            probe_timeout: Duration::from_secs(2),
+            pinned_limit: 256 << 20,
+            memory_limits: Vec::new(),
+            verify: false,
+            disabled: Vec::new(),
+            grant_pool_access: false,
+            profile: None,
+            #[cfg(feature = "sim")]
+            simulator: None,
+        }
+    }
+}
+
+impl Builder {
+    /// The deadline of every wait that is not given its own. The default is 30 seconds. A copy's
+    /// wait includes the kernels that it is ordered after.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: timeout.min(LONGEST_TIMEOUT), ..self }
+    }
+
+    /// How long a probe's copy may take before its route is left unproven. The default is 2 seconds.
+    pub fn probe_timeout(self, timeout: Duration) -> Self {
+        Self { probe_timeout: timeout.min(LONGEST_TIMEOUT), ..self }
+    }
+
+    /// The most host memory to pin for rings, in all: at least 64 KiB, and by default 256 MiB.
+    /// Below 64 MiB the rings are smaller, and staged copies slower.
+    pub fn pinned_limit(self, bytes: usize) -> Self {
+        Self { pinned_limit: bytes, ..self }
+    }
+
+    /// The most memory to hold on `gpu`, in buffers, rings and probes together.
+    pub fn memory_limit(mut self, gpu: usize, bytes: usize) -> Self {
+        self.memory_limits.push((gpu, bytes));
+        self
+    }
+
+    /// Reads both ends of every copy back and compares them, and if they differ rules the route
+    /// out and takes the next. It is the only guard against a link that goes bad after its probe.
+    /// Copies then block, and are several times slower. A [`Group`](crate::Group)'s are not checked.
+    pub fn verify(self, verify: bool) -> Self {
+        Self { verify, ..self }
+    }
+
+    /// Rules a route out. Without [`Route::Direct`], no route of ours uses a peer link.
+    pub fn disable(mut self, route: Route) -> Self {
+        self.disabled.push(route);
+        self
+    }
+
+    /// Lets gpuferry open the caller's memory pools to peer GPUs, which saves two hops on each
+    /// peer copy of a cudarc slice. The grant is probed, and taken back if that fails. It is off
+    /// by default, since it changes a pool that is not ours.
+    pub fn grant_pool_access(self, grant: bool) -> Self {
+        Self { grant_pool_access: grant, ..self }
+    }
+
+    /// Follows measured times in place of guesses.
+    pub fn profile(self, profile: Profile) -> Self {
+        Self { profile: Some(profile), ..self }
+    }
+
+    /// Runs on a simulated machine in place of the real GPUs. Deadlines are then in virtual time.
+    #[cfg(feature = "sim")]
+    pub fn simulator(self, simulator: &crate::sim::Simulator) -> Self {
+        Self { simulator: Some(simulator.clone()), ..self }
+    }
+
+    /// Opens the driver and discovers the machine, without creating any context.
+    ///
+    /// # Errors
+    /// [`Error::NoDriver`], [`Error::BadProfile`], [`Error::UnknownGpu`], or [`Error::Invalid`]
+    /// for a setting or an environment variable that makes no sense.
+    pub fn build(&self) -> Result<Ferry> {
+        if self.pinned_limit < RingPool::SMALLEST_LIMIT {
+            return Err(Error::invalid(format!(
+                "a pinned limit of {} bytes leaves no room for a ring; allow at least 64 KiB",
+                self.pinned_limit
+            )));
+        } else if self.timeout.is_zero() || self.probe_timeout.is_zero() {
+            return Err(Error::invalid(
+                "with a timeout of zero nothing could finish; allow some time",
+            ));
+        }
+        let variable =
+            |name| std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
+        let disabled = [routes(&variable("GPUFERRY_DISABLE"))?, self.disabled.clone()].concat();
+        let verify = switch(&variable("GPUFERRY_VERIFY"))? || self.verify;
+
+        let driver = self.open()?;
+        let topology = Topology::discover(&*driver)?;
+        let mut memory_limits = vec![None; topology.gpus().len()];
+        for &(gpu, bytes) in &self.memory_limits {
+            memory_limits[topology.gpu(gpu)?.ordinal()] = Some(bytes);
+        }
+        let rings = RingPool::new(self.pinned_limit);
+        let knowledge = Knowledge {
+            disabled,
+            has_batch_copy: driver.has_batch_copy(),
+            may_grant_pools: self.grant_pool_access,
+            slot_bytes: rings.slot_bytes(),
+            measurements: self
+                .profile
+                .as_ref()
+                .map(|profile| profile.apply_to(&topology))
+                .transpose()?,
+            ..Knowledge::default()
+        };
+        let runtime = Runtime::new(driver, self.timeout, memory_limits);
+        Ok(Ferry {
+            choices: Choices::default(),
+            engine: Engine::new(runtime, topology, knowledge, rings, verify, self.probe_timeout),
+        })
+    }
+
+    fn open(&self) -> Result<Arc<dyn Driver>> {
+        #[cfg(feature = "sim")]
+        if let Some(simulator) = &self.simulator {
+            return Ok(Arc::new(crate::driver::sim::Sim::open(simulator)?));
+        }
+        Ok(Arc::new(Cuda::open()?))
+    }
+}
+
+fn routes(list: &str) -> Result<Vec<Route>> {
+    let names =
+        list.split(',').filter(|name| !name.trim().is_empty() && switch(name).ok() != Some(false));
+    names
+        .map(|name| {
+            name.parse().map_err(|error| Error::invalid(format!("GPUFERRY_DISABLE: {error}")))
+        })
+        .collect()
+}
+
+/// Read by value, so that `0` means off.
+fn switch(value: &str) -> Result<bool> {
+    match value.trim().to_lowercase().as_str() {
+        "" | "0" | "false" | "no" | "off" | "none" => Ok(false),
+        "1" | "true" | "yes" | "on" => Ok(true),
+        _ => Err(Error::invalid(format!("GPUFERRY_VERIFY is {value:?}; set it to 1 or 0"))),
+    }
+}

@@ -1,0 +1,265 @@
+//! Transfers between processes and hosts. NCCL does the moving, and the caller does the meeting.
+
+use std::fmt;
+use std::sync::{Arc, mpsc};
+
+use bytemuck::Pod;
+use parking_lot::Mutex;
+
+use super::{Ferry, Receipt, Transfer};
+use crate::driver::UniqueId;
+use crate::error::{Error, Result};
+use crate::exec::Conversation;
+use crate::memory::{Destination, Lender, Region, Source};
+use crate::plan::Route;
+use crate::runtime::spawn;
+
+/// The last byte is the version of what ranks say to each other.
+const MAGIC: &[u8; 8] = b"gpuferr1";
+
+/// What the members of a [`Group`] must all have. One process makes it with [`Ferry::ticket`], and
+/// passes its bytes to the others by any means: MPI, a torch store, a file. It serves one group,
+/// and its maker must stay alive until that has formed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ticket(UniqueId);
+
+impl Ticket {
+    /// Its bytes.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        [&MAGIC[..], &self.0].concat()
+    }
+
+    /// Reads what [`Ticket::to_bytes`] gave.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if that is not what these bytes are.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let id = bytes.strip_prefix(MAGIC).and_then(|id| id.try_into().ok());
+        id.map(Self).ok_or_else(|| Error::invalid(format!("these {} bytes are not a ticket; pass on all that `Ticket::to_bytes` gives, unchanged", bytes.len())))
+    }
+}
+
+type Task = Box<dyn FnOnce() + Send>;
+
+/// One rank of a set of processes that send device memory to each other, from [`Ferry::join`].
+///
+/// Messages between two ranks match in order, with no tags, and a rank handles its own in the order
+/// that they were made. Nothing is buffered, so ranks that all send first wait for each other until
+/// the deadline: use [`Group::exchange`] for that.
+///
+/// The two ends agree on the length before any payload moves. If they differ, both get
+/// [`Error::LengthMismatch`] and the group goes on. A dead peer or a missed deadline ends the
+/// group: every later call gives that error.
+pub struct Group {
+    ferry: Ferry,
+    rank: usize,
+    size: usize,
+    conversation: Arc<Mutex<Conversation>>,
+    /// To the thread that agrees on the messages which must not block the caller.
+    tasks: mpsc::Sender<Task>,
+    has_tasks: bool,
+}
+
+impl Ferry {
+    fn check_nccl(&self) -> Result<()> {
+        self.engine.nccl_failure().map_or(Ok(()), |reason| Err(Error::Unavailable { reason }))
+    }
+
+    /// A ticket for a new group.
+    ///
+    /// # Errors
+    /// [`Error::Unavailable`] without NCCL, or a failure of NCCL's.
+    pub fn ticket(&self) -> Result<Ticket> {
+        self.check_nccl()?;
+        let nccl =
+            self.engine.runtime.driver.nccl().map_err(|reason| Error::Unavailable { reason })?;
+        nccl.unique_id().map(Ticket).map_err(Error::nccl(None, "making a ticket"))
+    }
+
+    /// Becomes rank `rank` of `size`, on `gpu`, and blocks until all have joined. The group's
+    /// messages are ordered with this handle's streams.
+    ///
+    /// # Errors
+    /// [`Error::Timeout`] if some rank does not come, [`Error::Unavailable`] without NCCL,
+    /// [`Error::Invalid`] for a rank that is out of range, or a failure of NCCL's.
+    pub fn join(&self, ticket: &Ticket, rank: usize, size: usize, gpu: usize) -> Result<Group> {
+        const MOST_RANKS: usize = 1 << 20;
+        if rank >= size || size > MOST_RANKS {
+            return Err(Error::invalid(format!(
+                "there is no rank {rank} in a group of {size}; ranks count from 0, and a group has at most {MOST_RANKS}"
+            )));
+        }
+        self.check_nccl()?;
+        let conversation =
+            Arc::new(Mutex::new(Conversation::open(&self.engine, ticket.0, rank, size, gpu)?));
+        let (tasks, queued) = mpsc::channel::<Task>();
+        spawn(&self.engine.runtime.driver, move || queued.into_iter().for_each(|task| task()))?;
+        Ok(Group { ferry: self.clone(), rank, size, conversation, tasks, has_tasks: false })
+    }
+}
+
+type Leg<'a> = Option<(usize, Region<'a>)>;
+
+fn talk(
+    ferry: &Ferry,
+    conversation: &Mutex<Conversation>,
+    lender: &Lender,
+    send: Leg,
+    recv: Leg,
+    holds_streams: bool,
+) -> Result<Receipt> {
+    let fence = conversation.lock().talk(
+        &lender.binding,
+        send.as_ref(),
+        recv.as_ref(),
+        &ferry.choices.streams,
+        holds_streams,
+    )?;
+    Ok(ferry.receipt(Some(Route::Nccl), Some(fence)))
+}
+
+impl Group {
+    /// This process's rank.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Waits until the messages that were started earlier have been queued, or have failed.
+    fn take_turn(&mut self) {
+        if std::mem::take(&mut self.has_tasks) {
+            let (reached, wait) = mpsc::channel::<()>();
+            _ = self.tasks.send(Box::new(move || drop(reached)));
+            _ = wait.recv();
+        }
+    }
+
+    /// Sends `src` to rank `to`. It blocks until that rank is receiving, and returns once the
+    /// payload is queued, ordered as [`Ferry::copy`] is.
+    ///
+    /// # Errors
+    /// [`Error::LengthMismatch`]; [`Error::Invalid`] for a bad rank, memory that is not on the
+    /// group's GPU, or a peer that is not receiving; and whatever has ended the group.
+    pub fn send<T: Pod>(&mut self, to: usize, src: &impl Source<T>) -> Result<Receipt> {
+        self.take_turn();
+        let lender = self.ferry.lender();
+        talk(&self.ferry, &self.conversation, &lender, Some((to, src.lend(&lender)?)), None, true)
+    }
+
+    /// Receives into `dst` from rank `from`, as [`Group::send`] sends.
+    ///
+    /// # Errors
+    /// As [`Group::send`].
+    pub fn recv<T: Pod>(&mut self, from: usize, dst: &mut impl Destination<T>) -> Result<Receipt> {
+        self.take_turn();
+        let lender = self.ferry.lender();
+        talk(
+            &self.ferry,
+            &self.conversation,
+            &lender,
+            None,
+            Some((from, dst.lend_mut(&lender)?)),
+            true,
+        )
+    }
+
+    /// Sends and receives at once, so that a pair or a ring of ranks can all do so together. If
+    /// `to` and `from` are the same rank, that one must be exchanging too.
+    ///
+    /// # Errors
+    /// As [`Group::send`]. If only one of two peers disagrees, the other's message still moves.
+    pub fn exchange<T: Pod>(
+        &mut self,
+        to: usize,
+        src: &impl Source<T>,
+        from: usize,
+        dst: &mut impl Destination<T>,
+    ) -> Result<Receipt> {
+        self.take_turn();
+        let lender = self.ferry.lender();
+        let (src, dst) = (src.lend(&lender)?, dst.lend_mut(&lender)?);
+        if super::copies::touch(&src, &dst) {
+            return Err(Error::Overlap { what: "the source and the destination".into() });
+        }
+        talk(&self.ferry, &self.conversation, &lender, Some((to, src)), Some((from, dst)), true)
+    }
+
+    fn post<B: Send + 'static>(
+        &mut self,
+        queue: impl FnOnce(&Ferry, &Mutex<Conversation>) -> Result<Transfer<B>> + Send + 'static,
+    ) -> Transfer<B> {
+        let (ferry, conversation, (sender, queued)) =
+            (self.ferry.clone(), self.conversation.clone(), oneshot::channel());
+        self.has_tasks = true;
+        _ = self.tasks.send(Box::new(move || {
+            let outcome = queue(&ferry, &conversation);
+            // Let go first, so that whoever drops the group after this message is its last owner.
+            drop((conversation, ferry));
+            _ = sender.send(outcome);
+        }));
+        Transfer::posted(queued)
+    }
+
+    /// [`Group::send`] for async code: it owns `src` and does not block. Errors come from the
+    /// transfer. If that is dropped, the message is still sent.
+    pub fn start_send<T: Pod, S: Source<T> + Send + 'static>(
+        &mut self,
+        to: usize,
+        src: S,
+    ) -> Transfer<S> {
+        self.post(move |ferry, conversation| {
+            let lender = ferry.lender();
+            let receipt =
+                talk(ferry, conversation, &lender, Some((to, src.lend(&lender)?)), None, false)?;
+            drop(lender);
+            Ok(Transfer::flying(
+                ferry,
+                receipt,
+                src,
+                |src, lender| Ok((Some(src.lend(lender)?), None)),
+                S::IS_TRACKED,
+            ))
+        })
+    }
+
+    /// [`Group::recv`] for async code: it owns `dst` and does not block. Errors come from the
+    /// transfer. If that is dropped, the message is still taken, so later ones stay aligned.
+    pub fn start_recv<T: Pod, D: Destination<T> + Send + 'static>(
+        &mut self,
+        from: usize,
+        mut dst: D,
+    ) -> Transfer<D> {
+        self.post(move |ferry, conversation| {
+            let lender = ferry.lender();
+            let receipt = talk(
+                ferry,
+                conversation,
+                &lender,
+                None,
+                Some((from, dst.lend_mut(&lender)?)),
+                false,
+            )?;
+            drop(lender);
+            Ok(Transfer::flying(
+                ferry,
+                receipt,
+                dst,
+                |dst, lender| Ok((None, Some(dst.lend_mut(lender)?))),
+                D::IS_TRACKED,
+            ))
+        })
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group")
+            .field("rank", &self.rank)
+            .field("size", &self.size)
+            .finish_non_exhaustive()
+    }
+}

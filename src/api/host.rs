@@ -1,0 +1,130 @@
+//! Copies to and from ordinary memory, readers and writers. They borrow, so they block.
+
+use std::io::{Read, Write};
+
+use bytemuck::Pod;
+
+use super::Ferry;
+use super::copies::{lend_all, validate};
+#[cfg(doc)]
+use crate::error::Error;
+use crate::error::Result;
+use crate::exec::Choices;
+use crate::exec::host::Host;
+use crate::memory::{Destination, Lender, Region, Source};
+
+/// `cast_slice` panics on elements of no size.
+fn as_bytes<T: Pod>(elements: &[T]) -> &[u8] {
+    bytemuck::try_cast_slice(elements).unwrap_or_default()
+}
+
+impl Ferry {
+    pub(super) fn with_host(
+        &self,
+        lender: &Lender,
+        src: &Region,
+        dsts: &[Region],
+        host: Host,
+    ) -> Result<()> {
+        let layout = validate(src, dsts, None)?;
+        if layout.bytes() > 0 {
+            let choices = Choices {
+                route: self.choices.route.filter(|_| dsts.len() > 1),
+                ..self.choices.clone()
+            };
+            self.engine.submit_with_host(
+                &lender.binding,
+                &choices,
+                self.job(src, dsts, layout),
+                host,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn upload_all<T: Pod>(
+        &self,
+        host: Host,
+        bytes: Option<usize>,
+        dsts: &mut [impl Destination<T>],
+    ) -> Result<()> {
+        let lender = self.lender();
+        let dsts = lend_all(&lender, dsts)?;
+        let bytes = bytes.or(dsts.first().map(|dst| dst.bytes)).unwrap_or(0);
+        self.with_host(&lender, &Region::pageable(bytes), &dsts, host)
+    }
+
+    fn download_one<T: Pod>(
+        &self,
+        src: &impl Source<T>,
+        host: Host,
+        bytes: Option<usize>,
+    ) -> Result<()> {
+        let lender = self.lender();
+        let src = src.lend(&lender)?;
+        self.with_host(&lender, &src, &[Region::pageable(bytes.unwrap_or(src.bytes))], host)
+    }
+
+    /// Copies ordinary memory to a GPU, and blocks until it is there. The CPU fills a pinned ring,
+    /// on several threads, while the GPU empties it.
+    ///
+    /// # Errors
+    /// As [`Ferry::copy`], and [`Error::Timeout`].
+    pub fn upload<T: Pod>(&self, src: &[T], dst: &mut impl Destination<T>) -> Result<()> {
+        self.broadcast_from_host(src, std::slice::from_mut(dst))
+    }
+
+    /// As [`Ferry::upload`], to several GPUs. The CPU reads `src` once, and pins none of it.
+    ///
+    /// # Errors
+    /// As [`Ferry::upload`].
+    pub fn broadcast_from_host<T: Pod>(
+        &self,
+        src: &[T],
+        dsts: &mut [impl Destination<T>],
+    ) -> Result<()> {
+        self.upload_all(Host::From(as_bytes(src)), Some(size_of_val(src)), dsts)
+    }
+
+    /// Fills `dst` from a reader, in constant memory, reading while the GPU takes what was read.
+    /// It reads exactly as many bytes as `dst` has. Deadlines do not cover the reader itself.
+    ///
+    /// # Errors
+    /// [`Error::Io`], which says how far it got, if the reader fails or ends early; otherwise as
+    /// [`Ferry::upload`].
+    pub fn upload_from<T: Pod>(
+        &self,
+        mut src: impl Read,
+        dst: &mut impl Destination<T>,
+    ) -> Result<()> {
+        self.upload_all(Host::Reader(&mut src), None, std::slice::from_mut(dst))
+    }
+
+    /// Copies from a GPU to ordinary memory, and blocks until it is there.
+    ///
+    /// # Errors
+    /// As [`Ferry::upload`], and the failure of an earlier copy into `src`.
+    pub fn download<T: Pod>(&self, src: &impl Source<T>, dst: &mut [T]) -> Result<()> {
+        let dst: &mut [u8] = bytemuck::try_cast_slice_mut(dst).unwrap_or_default();
+        let bytes = dst.len();
+        self.download_one(src, Host::To(dst), Some(bytes))
+    }
+
+    /// Writes all of `src` to a writer, in constant memory, and does not flush it.
+    ///
+    /// # Errors
+    /// [`Error::Io`], which says how far it got, if the writer fails; otherwise as
+    /// [`Ferry::download`].
+    pub fn download_to<T: Pod>(&self, src: &impl Source<T>, mut dst: impl Write) -> Result<()> {
+        self.download_one(src, Host::Writer(&mut dst), None)
+    }
+
+    /// As [`Ferry::download`], into a new vector.
+    ///
+    /// # Errors
+    /// As [`Ferry::download`].
+    pub fn to_vec<T: Pod>(&self, src: &impl Source<T>) -> Result<Vec<T>> {
+        let mut elements = bytemuck::zeroed_vec(src.element_count());
+        self.download(src, &mut elements).map(|()| elements)
+    }
+}

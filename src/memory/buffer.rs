@@ -1,0 +1,197 @@
+//! Typed, owned buffers.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+use std::ptr::NonNull;
+
+use bytemuck::Pod;
+
+use super::region::sealed;
+use super::{Allocation, AsStream, CallerStream, Lender, Region, View, ViewMut};
+use crate::error::Result;
+use crate::runtime::{Fence, Watches};
+
+/// Memory on a GPU, from [`Ferry::alloc`](crate::Ferry::alloc) or
+/// [`Ferry::adopt`](crate::Ferry::adopt).
+///
+/// It can be dropped at any time: the memory is kept until every copy that uses it is over.
+pub struct DeviceBuffer<T> {
+    allocation: Box<Allocation>,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+/// Pinned host memory, which GPUs copy to and from at full speed, from
+/// [`Ferry::alloc_pinned`](crate::Ferry::alloc_pinned).
+///
+/// It can be dropped at any time: the memory is kept until every copy that uses it is over.
+pub struct PinnedBuffer<T> {
+    allocation: Box<Allocation>,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+macro_rules! common_to_buffers {
+    ($($buffer:ident),*) => {$(
+        impl<T: Pod> $buffer<T> {
+            pub(crate) fn new(allocation: Allocation, len: usize) -> Self {
+                debug_assert_eq!(allocation.bytes, len * size_of::<T>());
+                Self { allocation: Box::new(allocation), len, element: PhantomData }
+            }
+
+            fn whole(&self) -> View<'_, T> {
+                View::whole(&self.allocation, self.len)
+            }
+
+            /// How many elements it has.
+            pub fn len(&self) -> usize {
+                self.len
+            }
+
+            /// Whether it has none.
+            pub fn is_empty(&self) -> bool {
+                self.len == 0
+            }
+
+            /// A range of its elements, to copy from.
+            ///
+            /// # Errors
+            /// [`Error::OutOfRange`](crate::Error::OutOfRange) unless the range lies within it.
+            pub fn view(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
+                self.whole().view(range)
+            }
+
+            /// A range of its elements, to copy to.
+            ///
+            /// # Errors
+            /// [`Error::OutOfRange`](crate::Error::OutOfRange) unless the range lies within it.
+            pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
+                self.view(range).map(ViewMut::exclusive)
+            }
+
+            /// The elements before `middle`, and the rest, to copy from.
+            ///
+            /// # Errors
+            /// [`Error::OutOfRange`](crate::Error::OutOfRange) if `middle` is past its end.
+            pub fn split_at(&self, middle: usize) -> Result<(View<'_, T>, View<'_, T>)> {
+                self.whole().split_at(middle)
+            }
+
+            /// The elements before `middle`, and the rest, to copy to.
+            ///
+            /// # Errors
+            /// [`Error::OutOfRange`](crate::Error::OutOfRange) if `middle` is past its end.
+            pub fn split_at_mut(&mut self, middle: usize) -> Result<(ViewMut<'_, T>, ViewMut<'_, T>)> {
+                self.split_at(middle).map(|(before, after)| (ViewMut::exclusive(before), ViewMut::exclusive(after)))
+            }
+        }
+
+        impl<T: Pod> sealed::Source<T> for $buffer<T> {
+            const IS_TRACKED: bool = true;
+
+            fn element_count(&self) -> usize {
+                self.len
+            }
+
+            fn lend<'a>(&'a self, lender: &Lender<'a>) -> Result<Region<'a>> {
+                self.whole().region(lender)
+            }
+        }
+
+        impl<T: Pod> sealed::Destination<T> for $buffer<T> {
+            fn lend_mut<'a>(&'a mut self, lender: &Lender<'a>) -> Result<Region<'a>> {
+                self.whole().region(lender)
+            }
+        }
+
+        impl<T: Pod> fmt::Debug for $buffer<T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_tuple(stringify!($buffer)).field(&self.whole()).finish()
+            }
+        }
+    )*};
+}
+common_to_buffers!(DeviceBuffer, PinnedBuffer);
+
+impl<T: Pod> DeviceBuffer<T> {
+    /// The ordinal of its GPU.
+    pub fn gpu(&self) -> usize {
+        self.allocation.context.gpu
+    }
+
+    /// Lends its device pointer to `queue_work`, which may queue kernels that read or write it on
+    /// `stream`. That work runs after earlier copies, and before later ones and the buffer's free.
+    /// The stream's context is current during the call.
+    ///
+    /// # Errors
+    /// If the stream is another instance's or is being captured, or the driver fails.
+    pub fn use_on<R>(
+        &mut self,
+        stream: &impl AsStream,
+        queue_work: impl FnOnce(u64) -> R,
+    ) -> Result<R> {
+        let allocation = &*self.allocation;
+        let lender = Lender::new(&allocation.runtime);
+        let (stream, binding) = (CallerStream::of(stream, &lender)?, &lender.binding);
+        let mut watches = Watches::new();
+        for fence in allocation.fences(true) {
+            fence.hand_down(&mut watches);
+            stream.follow(binding, &fence)?;
+        }
+        stream.context.call(binding, "switching context", |_| Ok(()))?;
+        // Work may be queued before a panic, and must be noted all the same.
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            queue_work(allocation.address)
+        }));
+        binding.forget();
+        let noted = stream
+            .fence(binding, watches)
+            .map(|fence| allocation.note(binding, allocation.range(), true, &fence))
+            .inspect_err(|error| {
+                let salvaged = Fence::salvage(
+                    binding,
+                    &stream.context,
+                    stream.handle,
+                    error,
+                    allocation.runtime.timeout,
+                );
+                salvaged
+                    .iter()
+                    .for_each(|fence| allocation.note_unordered(allocation.range(), true, fence));
+            });
+        let result = outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        noted.map(|()| result)
+    }
+}
+
+impl<T: Pod> PinnedBuffer<T> {
+    fn settled(&self, write: bool) -> Result<NonNull<[T]>> {
+        let Allocation { runtime, address, bytes, .. } = &*self.allocation;
+        self.allocation.settle(&runtime.binding(), write, runtime.timeout)?;
+        runtime.driver.host_touches(*address, *bytes, write, 0);
+        Ok(NonNull::slice_from_raw_parts(
+            NonNull::new(*address as *mut T).unwrap_or(NonNull::dangling()),
+            self.len,
+        ))
+    }
+
+    /// Its elements, once every copy into it has finished.
+    ///
+    /// # Errors
+    /// If such a copy fails, or does not finish in time.
+    pub fn as_slice(&self) -> Result<&[T]> {
+        // SAFETY: the memory is zeroed at first, aligned (`alloc_pinned` checks) and ours; any
+        // bytes are a valid `T`; no copy is writing it, and none can start while it is borrowed.
+        self.settled(false).map(|elements| unsafe { elements.as_ref() })
+    }
+
+    /// Its elements, once every copy from or into it has finished.
+    ///
+    /// # Errors
+    /// If such a copy does not finish in time.
+    pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
+        // SAFETY: as for `as_slice`, and no copy is reading it either.
+        self.settled(true).map(|mut elements| unsafe { elements.as_mut() })
+    }
+}

@@ -1,0 +1,69 @@
+//! Test bytes that depend on their offset, and are never the same twice.
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pattern {
+    seed: u64,
+    inverted: bool,
+}
+
+impl Pattern {
+    pub fn fresh() -> Self {
+        Self::seeded(fastrand::u64(..))
+    }
+
+    pub fn seeded(seed: u64) -> Self {
+        Self { seed, inverted: false }
+    }
+
+    /// Differs from this one in every byte, so that no lost write can go unseen.
+    pub fn inverse(self) -> Self {
+        Self { inverted: !self.inverted, ..self }
+    }
+
+    pub fn word(self, index: usize) -> [u8; 8] {
+        let mixed = (self.seed.wrapping_add(index as u64)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let mixed = (mixed ^ (mixed >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);
+        (mixed ^ (mixed >> 32) ^ if self.inverted { u64::MAX } else { 0 }).to_le_bytes()
+    }
+
+    /// Writes the pattern's bytes from `offset` on.
+    pub fn write(self, offset: usize, out: &mut [u8]) {
+        let (head, rest) = out.split_at_mut(out.len().min(offset.wrapping_neg() % 8));
+        head.copy_from_slice(&self.word(offset / 8)[offset % 8..][..head.len()]);
+        let (words, tail) = rest.as_chunks_mut::<8>();
+        let first = offset.div_ceil(8);
+        words.iter_mut().zip(first..).for_each(|(word, index)| *word = self.word(index));
+        tail.copy_from_slice(&self.word(first + words.len())[..tail.len()]);
+    }
+
+    pub fn to_vec(self, offset: usize, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        self.write(offset, &mut bytes);
+        bytes
+    }
+}
+
+/// Where two runs of bytes first differ.
+pub(crate) fn first_difference(a: &[u8], b: &[u8]) -> Option<usize> {
+    if a == b { None } else { Some(a.iter().zip(b).take_while(|(a, b)| a == b).count()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Pattern;
+
+    #[test]
+    fn any_part_is_the_same_as_that_part_of_the_whole() {
+        let pattern = Pattern::fresh();
+        let whole = pattern.to_vec(0, 40);
+        for (start, end) in (0..=40).flat_map(|end| (0..=end).map(move |start| (start, end))) {
+            assert_eq!(pattern.to_vec(start, end - start), whole[start..end]);
+        }
+        assert!(
+            whole
+                .iter()
+                .zip(pattern.inverse().to_vec(0, 40))
+                .all(|(byte, inverse)| *byte != inverse)
+        );
+    }
+}

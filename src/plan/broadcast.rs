@@ -1,0 +1,148 @@
+//! Grows the tree along which one source reaches many GPUs.
+
+use foldhash::HashMap;
+
+use super::path::{Method, Path, Site, Stop};
+use super::request::End;
+use super::speeds::{Claims, Resource};
+use super::{Planner, Refusal, Route};
+
+/// A way to reach one more destination.
+struct Branch {
+    /// An index into the stops that hold the bytes.
+    from: usize,
+    to: usize,
+    through_host: bool,
+    claims: Claims,
+}
+
+struct Tree {
+    path: Path,
+    /// Where the bytes are so far. The source comes first.
+    holders: Vec<Stop>,
+    /// Where they are in pinned memory, once they are.
+    pinned: Option<Stop>,
+    host: Site,
+    uses: HashMap<Resource, f64>,
+}
+
+impl Planner<'_> {
+    /// `direct` forwards from GPU to GPU, `staged` (or from the host, `local`) feeds every GPU
+    /// from one copy in pinned memory, and `relay` mixes the two.
+    pub(super) fn broadcast(&self, route: Route) -> Result<Path, Refusal> {
+        let from_gpu = self.request.src.gpu().is_some();
+        let (over_peers, through_host) = match route {
+            Route::Direct if from_gpu => (true, false),
+            Route::Staged if from_gpu => (false, true),
+            Route::Local if !from_gpu => (false, true),
+            Route::Relay => (true, !from_gpu || !self.knowledge.disabled.contains(&Route::Staged)),
+            _ => return Err("this broadcast cannot use it".into()),
+        };
+        let mut tree = self.seedling();
+        let mut unreached: Vec<usize> = (0..self.request.dsts.len()).collect();
+        while !unreached.is_empty() {
+            let branches =
+                unreached.iter().flat_map(|&to| self.branches(&tree, to, over_peers, through_host));
+            let merit = |branch: &Branch| {
+                let rate = branch.claims.iter().map(|(resource, capacity)| {
+                    capacity / (tree.uses.get(resource).unwrap_or(&0.0) + 1.0)
+                });
+                // The source is read once, unless nothing else will do.
+                let rereads = branch.from == 0
+                    && !(branch.through_host && tree.pinned.is_some())
+                    && !tree.path.hops.is_empty();
+                (
+                    !rereads,
+                    rate.fold(f64::INFINITY, f64::min) as u64,
+                    std::cmp::Reverse(branch.claims.len()),
+                )
+            };
+            let best = branches
+                .rev()
+                .max_by_key(merit)
+                .ok_or("some of the GPUs have no sound peer link from the others")?;
+            unreached.retain(|&index| index != best.to);
+            tree.grow(best);
+        }
+        Ok(tree.path)
+    }
+
+    fn seedling(&self) -> Tree {
+        let nodes: Vec<Option<u32>> = self
+            .request
+            .dsts
+            .iter()
+            .filter_map(|end| end.gpu())
+            .map(|gpu| self.node(gpu))
+            .collect();
+        let commonest =
+            nodes.iter().max_by_key(|node| nodes.iter().filter(|other| other == node).count());
+        let mut path = Path::new(self.request.src, &self.request.dsts);
+        let (host, pinned) = match (self.request.src, Site::Host(commonest.copied().flatten())) {
+            (End::Gpu(..), host) => (host, None),
+            (End::Pinned(node), _) => (Site::Host(node), Some(Stop::Source)),
+            (End::Pageable, host) => {
+                (host, Some(path.hop_to_ring(Stop::Source, Method::Cpu, host)))
+            }
+        };
+        Tree { path, holders: vec![Stop::Source], pinned, host, uses: HashMap::default() }
+    }
+
+    fn branches(
+        &self,
+        tree: &Tree,
+        to: usize,
+        over_peers: bool,
+        through_host: bool,
+    ) -> Vec<Branch> {
+        let target = tree.path.site(Stop::Destination(to));
+        let mut branches = Vec::new();
+        for (from, &stop) in tree.holders.iter().enumerate() {
+            let site = tree.path.site(stop);
+            let is_sound = |a, b| {
+                self.topology.peer_access(a, b)
+                    && self.knowledge.allows(&Path::peer_link(a, b), self.topology).is_ok()
+            };
+            if site == target
+                || matches!((site, target), (Site::Gpu(a), Site::Gpu(b)) if over_peers && is_sound(a, b))
+            {
+                branches.push(Branch {
+                    from,
+                    to,
+                    through_host: false,
+                    claims: self.between(site, target),
+                });
+            }
+            if through_host && (from == 0 || tree.pinned.is_none()) {
+                let mut claims = self.between(tree.host, target);
+                if tree.pinned.is_none() {
+                    claims.extend(self.between(site, tree.host));
+                }
+                branches.push(Branch { from, to, through_host: true, claims });
+            }
+        }
+        branches
+    }
+}
+
+impl Tree {
+    fn grow(&mut self, branch: Branch) {
+        branch
+            .claims
+            .iter()
+            .for_each(|(resource, _)| *self.uses.entry(*resource).or_default() += 1.0);
+        let (path, from, to) =
+            (&mut self.path, self.holders[branch.from], Stop::Destination(branch.to));
+        let holder = if branch.through_host {
+            let pinned =
+                *self.pinned.get_or_insert_with(|| path.hop_to_ring(from, Method::Copy, self.host));
+            path.hop(pinned, Method::Copy, to)
+        } else if path.site(from) == path.site(to) {
+            path.hop(from, Method::Copy, to)
+        } else {
+            self.holders[branch.from] = path.in_reach_of_peers(from);
+            path.deliver(self.holders[branch.from], Method::Peer, to)
+        };
+        self.holders.push(holder);
+    }
+}

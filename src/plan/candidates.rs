@@ -1,0 +1,230 @@
+//! The paths that each route could take for a request, and the best of them.
+
+use super::path::{Method, Mover, Path, Site, Stop};
+use super::request::{End, Memory};
+use super::{Offer, Planner, Refusal, Route, Strand};
+use crate::topology::Link;
+
+const DESTINATION: Stop = Stop::Destination(0);
+const NO_VIA: &str = "no other GPU may carry traffic; allow some with `via`";
+
+impl Path {
+    /// Peer access does not reach pool memory, so such bytes first hop to a ring of ours.
+    pub(super) fn in_reach_of_peers(&mut self, at: Stop) -> Stop {
+        if self.memory(at) == Memory::Plain {
+            at
+        } else {
+            self.hop_to_ring(at, Method::Copy, self.site(at))
+        }
+    }
+
+    /// Hops over a peer link into a destination, through a ring if that is out of a peer's reach.
+    /// Returns where the bytes can be forwarded from.
+    pub(super) fn deliver(&mut self, from: Stop, method: Method, to: Stop) -> Stop {
+        if self.memory(to) == Memory::Plain {
+            return self.hop(from, method, to);
+        }
+        let ring = self.hop_to_ring(from, method, self.site(to));
+        self.hop(ring, Method::Copy, to);
+        ring
+    }
+}
+
+impl Planner<'_> {
+    pub(super) fn offer(&self, route: Route) -> Result<Offer, Refusal> {
+        if self.knowledge.disabled.contains(&route) {
+            return Err("it is disabled, by an option or by GPUFERRY_DISABLE".into());
+        }
+        let mut offer = match route {
+            _ if self.request.dsts.len() > 1 => self.best_of(vec![self.broadcast(route)?])?,
+            Route::Multipath => self.multipath()?,
+            _ => self.best_of(self.paths(route)?)?,
+        };
+        offer.seconds =
+            self.knowledge.measured_seconds(self.request, route).unwrap_or(offer.seconds);
+        Ok(offer)
+    }
+
+    /// The quickest of those that nothing speaks against, or else what speaks against the first.
+    pub(super) fn best_of(&self, paths: Vec<Path>) -> Result<Offer, Refusal> {
+        let offer = |path: Path| {
+            self.knowledge.allows(&path, self.topology)?;
+            let estimate = self.estimate(&path, self.request.bytes, self.steady_rate(&path), 1);
+            Ok(Offer {
+                strands: vec![Strand { path, share: 1.0, chunk: estimate.chunk }],
+                seconds: estimate.seconds,
+            })
+        };
+        let better =
+            |best: Result<Offer, Refusal>, next: Result<Offer, Refusal>| match (&best, &next) {
+                (Ok(best), Ok(offer)) if offer.seconds < best.seconds => next,
+                (Err(_), Ok(_)) => next,
+                _ => best,
+            };
+        let offers = paths.into_iter().flat_map(|path| self.with_each_mover(path)).map(offer);
+        offers
+            .reduce(better)
+            .unwrap_or_else(|| Err("no allowed GPU has a peer link on the way".into()))
+    }
+
+    fn with_each_mover(&self, path: Path) -> Vec<Path> {
+        let scatter = self
+            .request
+            .scatter
+            .filter(|_| path.hops.iter().all(|hop| hop.method != Method::Driver));
+        let fits_a_slot =
+            |block_bytes| path.rings.is_empty() || block_bytes <= self.knowledge.slot_bytes;
+        let movers = [
+            (Mover::Loop, true),
+            (Mover::Batch, scatter.is_some() && self.knowledge.has_batch_copy),
+            (
+                Mover::Kernel,
+                scatter
+                    .is_some_and(|scatter| scatter.fits_kernel && fits_a_slot(scatter.block_bytes)),
+            ),
+        ];
+        movers
+            .into_iter()
+            .filter(|(_, usable)| *usable)
+            .map(|(mover, _)| Path { mover, ..path.clone() })
+            .collect()
+    }
+
+    fn start(&self) -> Path {
+        Path::new(self.request.src, &self.request.dsts)
+    }
+
+    /// With both ends on one GPU, any route can be forced, so that one GPU can test them all.
+    pub(super) fn paths(&self, route: Route) -> Result<Vec<Path>, Refusal> {
+        let (src, dst) = (self.request.src, self.request.dsts[0]);
+        let pair = src.gpu().zip(dst.gpu());
+        let is_local = pair.is_none_or(|(from, to)| from == to);
+        match (route, pair) {
+            (Route::Local, _) if is_local => Ok(vec![self.local()]),
+            (Route::Local, _) => Err("the ends are on different GPUs".into()),
+            (_, Some(_)) if is_local && self.request.route.is_none() => {
+                Err("both ends are on one GPU".into())
+            }
+            (Route::Relay, _) => self.relays(),
+            (_, None) => Err("one end is in host memory".into()),
+            (Route::Direct, Some((from, to))) => self.direct(from, to),
+            (Route::Driver, Some((from, to))) => self.driver(from, to),
+            (Route::Nccl, Some((from, to))) => self.nccl(from, to),
+            (_, Some((_, to))) => Ok(vec![self.staged(to)]),
+        }
+    }
+
+    fn local(&self) -> Path {
+        let (first, second, gpu) = match (self.request.src, self.request.dsts[0]) {
+            (End::Pageable, End::Gpu(gpu, _)) => (Method::Cpu, Method::Copy, gpu),
+            (End::Gpu(gpu, _), End::Pageable) => (Method::Copy, Method::Cpu, gpu),
+            (src, dst) => return Path::straight(src, dst, Method::Copy),
+        };
+        let mut path = self.start();
+        let ring = path.hop_to_ring(Stop::Source, first, Site::Host(self.node(gpu)));
+        path.hop(ring, second, DESTINATION);
+        path
+    }
+
+    /// The ring is on the receiver's node, so that it is writes that cross between sockets.
+    fn staged(&self, to: usize) -> Path {
+        let mut path = self.start();
+        let ring = path.hop_to_ring(Stop::Source, Method::Copy, Site::Host(self.node(to)));
+        path.hop(ring, Method::Copy, DESTINATION);
+        path
+    }
+
+    fn direct(&self, from: usize, to: usize) -> Result<Vec<Path>, Refusal> {
+        if from != to && !self.topology.peer_access(from, to) {
+            return Err(
+                format!("the driver reports no peer access from GPU {from} to GPU {to}").into()
+            );
+        }
+        let mut path = self.start();
+        let source = path.in_reach_of_peers(Stop::Source);
+        path.deliver(source, Method::Peer, DESTINATION);
+        let grantable = |stop| path.memory(stop) != Memory::Other;
+        let may_grant = self.knowledge.may_grant_pools
+            && self.topology.peer_access(to, from)
+            && grantable(Stop::Source)
+            && grantable(DESTINATION);
+        let granted = may_grant.then(|| Path::straight(path.src, path.dsts[0], Method::Peer));
+        Ok([path].into_iter().chain(granted).collect())
+    }
+
+    /// It is the same call as `direct`, and takes the peer link as soon as anyone enables that.
+    fn driver(&self, from: usize, to: usize) -> Result<Vec<Path>, Refusal> {
+        let pairs = [(from, to), (to, from)];
+        if pairs.iter().any(|pair| self.knowledge.peers.contains(pair)) {
+            Err("peer access is enabled, so the driver would take the peer link".into())
+        } else if self.request.route != Some(Route::Driver)
+            && pairs.iter().any(|&(a, b)| self.topology.peer_access(a, b))
+        {
+            Err("the driver would take the peer link as soon as anyone enabled it".into())
+        } else {
+            Ok(vec![Path::straight(self.request.src, self.request.dsts[0], Method::Driver)])
+        }
+    }
+
+    fn nccl(&self, from: usize, to: usize) -> Result<Vec<Path>, Refusal> {
+        if let Some(reason) = &self.knowledge.nccl_failure {
+            return Err(reason.clone().into());
+        }
+        let path = |bridge| {
+            // NCCL takes one contiguous range, and may reach into it from the other GPU.
+            let mut path = self.start();
+            let gathered = self.request.scatter.is_some();
+            let source = if gathered {
+                path.hop_to_ring(Stop::Source, Method::Copy, Site::Gpu(from))
+            } else {
+                path.in_reach_of_peers(Stop::Source)
+            };
+            if gathered {
+                let ring = path.hop_to_ring(source, Method::Nccl(bridge), Site::Gpu(to));
+                path.hop(ring, Method::Copy, DESTINATION);
+            } else {
+                path.deliver(source, Method::Nccl(bridge), DESTINATION);
+            }
+            path
+        };
+        // It bridges only through a GPU that is a rank of the same communicator.
+        let nvlinked = |a, b| {
+            matches!(self.topology.link(a, b), Some(Link::NvLink(_)))
+                && self.topology.peer_access(a, b)
+        };
+        let bridges = self.request.relays().filter(|&bridge| {
+            from != to && !nvlinked(from, to) && nvlinked(from, bridge) && nvlinked(bridge, to)
+        });
+        Ok([None].into_iter().chain(bridges.map(Some)).map(path).collect())
+    }
+
+    fn relays(&self) -> Result<Vec<Path>, Refusal> {
+        let (src, dst) = (self.request.src, self.request.dsts[0]);
+        if [src, dst].contains(&End::Pageable) {
+            return Err("ordinary host memory is no faster than the CPU can copy it".into());
+        }
+        let relays: Vec<usize> = match src.gpu().filter(|_| src.gpu() == dst.gpu()) {
+            Some(only) => vec![only],
+            None => self.request.relays().collect(),
+        };
+        if relays.is_empty() {
+            return Err(NO_VIA.into());
+        }
+        let reaches = |from: Option<usize>, to: Option<usize>| {
+            from.zip(to).is_none_or(|(from, to)| from == to || self.topology.peer_access(from, to))
+        };
+        let path = |relay| {
+            let method = |end: End| if end.gpu().is_some() { Method::Peer } else { Method::Copy };
+            let mut path = self.start();
+            let source = path.in_reach_of_peers(Stop::Source);
+            let ring = path.hop_to_ring(source, method(src), Site::Gpu(relay));
+            path.deliver(ring, method(dst), DESTINATION);
+            path
+        };
+        Ok(relays
+            .into_iter()
+            .filter(|&relay| reaches(src.gpu(), Some(relay)) && reaches(Some(relay), dst.gpu()))
+            .map(path)
+            .collect())
+    }
+}

@@ -1,0 +1,128 @@
+//! Splits one copy over the paths that add bandwidth.
+
+use foldhash::HashMap;
+
+use super::path::Path;
+use super::speeds::Resource;
+use super::{Offer, Planner, Refusal, Route, Strand};
+
+/// Past this, one thread cannot queue chunks as fast as the paths take them.
+const MOST_PATHS: usize = 8;
+/// A path that adds less than this fraction is not worth its streams and rings.
+const LEAST_GAIN: f64 = 0.04;
+/// Queuing a path's first chunk, and joining its last, delays the others by about this long.
+const PATH_OVERHEAD: f64 = 7e-6;
+/// Copies this small stay on one path, whatever the estimates say.
+const SMALL: usize = 256 << 10;
+
+/// A path, and the rate that is left for it.
+type Allotment = (Path, f64);
+
+impl Planner<'_> {
+    pub(super) fn multipath(&self) -> Result<Offer, Refusal> {
+        let relays = self.paths(Route::Relay)?;
+        let on_one_gpu = self.request.src.gpu() == self.request.dsts[0].gpu();
+        let enabled = |route: &Route| !self.knowledge.disabled.contains(route);
+        let choices = |route| {
+            if enabled(&route) { self.paths(route).unwrap_or_default() } else { Vec::new() }
+        };
+        let mut groups = vec![choices(Route::Local), choices(Route::Direct)];
+        groups
+            .extend(relays.into_iter().filter(|_| enabled(&Route::Relay)).map(|relay| vec![relay]));
+        let staged = choices(Route::Staged);
+        let usable = |group| Some(self.best_of(group).ok()?.strands.pop()?.path);
+        let (mut paths, staged): (Vec<Path>, _) =
+            (groups.into_iter().filter_map(usable).collect(), usable(staged));
+
+        if on_one_gpu {
+            // Forced, as a test: nothing is gained, so every path gets the same.
+            paths.extend(staged);
+            let allotments: Vec<Allotment> = paths.into_iter().map(|path| (path, 1e10)).collect();
+            return self.best_split(&allotments, allotments.len());
+        }
+        let mut spare = HashMap::default();
+        let mut allotments = Vec::new();
+        self.allot(paths, &mut allotments, &mut spare);
+        // The host's links are used only alongside another GPU's, which is what the caller allowed.
+        let uses_a_relay = allotments.iter().any(|(path, _)| {
+            self.request.relays().any(|relay| path.gpus().any(|gpu| gpu == relay))
+        });
+        if uses_a_relay || allotments.is_empty() {
+            self.allot(staged.into_iter().collect(), &mut allotments, &mut spare);
+        }
+        match self.best_split(&allotments, 1)? {
+            offer if offer.strands.len() == 1 && self.request.route != Some(Route::Multipath) => {
+                Err("a second path would gain nothing, on these links at this size".into())
+            }
+            offer => Ok(offer),
+        }
+    }
+
+    /// Gives each path, the fastest first, what the ones before it have left of its links.
+    fn allot(
+        &self,
+        mut paths: Vec<Path>,
+        allotments: &mut Vec<Allotment>,
+        spare: &mut HashMap<Resource, f64>,
+    ) {
+        while allotments.len() < MOST_PATHS {
+            let left = |path: &Path| {
+                let rates = self.load(path).into_iter().map(|(resource, (uses, capacity))| {
+                    spare.get(&resource).unwrap_or(&capacity) / uses
+                });
+                rates.fold(f64::INFINITY, f64::min)
+            };
+            let fastest =
+                paths.iter().map(left).enumerate().rev().max_by(|a, b| a.1.total_cmp(&b.1));
+            let total: f64 = allotments.iter().map(|allotment| allotment.1).sum();
+            let Some((index, rate)) = fastest.filter(|&(_, rate)| rate > total * LEAST_GAIN) else {
+                return;
+            };
+            let path = paths.remove(index);
+            for (resource, (uses, capacity)) in self.load(&path) {
+                *spare.entry(resource).or_insert(capacity) -= rate * uses;
+            }
+            allotments.push((path, rate));
+        }
+    }
+
+    /// The quickest split over the first few paths, at least `fewest` of them.
+    fn best_split(&self, allotments: &[Allotment], fewest: usize) -> Result<Offer, Refusal> {
+        let most = allotments.len().min(if self.request.bytes <= SMALL { 1 } else { MOST_PATHS });
+        let splits = (fewest.min(most).max(1)..=most).map(|count| self.split(&allotments[..count]));
+        splits
+            .min_by(|a, b| a.seconds.total_cmp(&b.seconds))
+            .ok_or_else(|| "none of its paths can be used".into())
+    }
+
+    /// Moves shares toward the paths that would finish early, until all finish together.
+    fn split(&self, allotments: &[Allotment]) -> Offer {
+        let mut weights: Vec<f64> = allotments.iter().map(|allotment| allotment.1).collect();
+        let mut offer = Offer { strands: Vec::new(), seconds: 0.0 };
+        for _ in 0..6 {
+            let total: f64 = weights.iter().sum();
+            offer = Offer { strands: Vec::new(), seconds: 0.0 };
+            for ((path, rate), weight) in allotments.iter().zip(&mut weights) {
+                let share = *weight / total;
+                let estimate = self.estimate(
+                    path,
+                    (self.request.bytes as f64 * share) as usize,
+                    *rate,
+                    allotments.len(),
+                );
+                offer.seconds = offer
+                    .seconds
+                    .max(estimate.seconds + PATH_OVERHEAD * (allotments.len() - 1) as f64);
+                // A path of one hop takes its share whole, however the rounding falls.
+                let chunk = if path.hops.len() == 1 {
+                    self.estimate(path, self.request.bytes, *rate, 1).chunk
+                } else {
+                    estimate.chunk
+                };
+                offer.strands.push(Strand { path: path.clone(), share, chunk });
+                *weight = share / estimate.seconds;
+            }
+        }
+        offer
+    }
+}

@@ -1,0 +1,224 @@
+//! A path: hops that copy chunks from the source, through rings, to the destinations.
+
+use smallvec::{SmallVec, smallvec};
+
+use super::request::{End, Memory};
+use crate::topology::{Link, Topology};
+
+/// Where a hop reads or writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Stop {
+    Source,
+    Destination(usize),
+    Ring(usize),
+}
+
+/// Where some memory is: on a GPU, or on a NUMA node of the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Site {
+    Gpu(usize),
+    Host(Option<u32>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Method {
+    /// Within a GPU, or between it and pinned memory.
+    Copy,
+    /// The peer call, with access enabled.
+    Peer,
+    /// The peer call, without.
+    Driver,
+    /// With a third rank, if NCCL is to bridge through it.
+    Nccl(Option<usize>),
+    /// The CPU fills or empties a ring.
+    Cpu,
+}
+
+/// How a hop copies scattered blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Mover {
+    Loop,
+    Batch,
+    Kernel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Hop {
+    pub from: Stop,
+    pub to: Stop,
+    pub method: Method,
+    /// The GPU whose stream runs it. The CPU's hops name the GPU that they serve.
+    pub by: usize,
+}
+
+impl Hop {
+    /// Whether it reads or writes one of the caller's buffers, where blocks are scattered.
+    pub fn touches_an_end(&self) -> bool {
+        !matches!((self.from, self.to), (Stop::Ring(_), Stop::Ring(_)))
+    }
+}
+
+/// A chain of hops, or for a broadcast a tree. A hop comes after the one that feeds it.
+///
+/// It says nothing of sizes, so it is also the key under which a probe's verdict is kept.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Path {
+    pub src: End,
+    pub dsts: SmallVec<[End; 1]>,
+    pub rings: Vec<Site>,
+    pub hops: Vec<Hop>,
+    pub mover: Mover,
+}
+
+impl Path {
+    pub fn new(src: End, dsts: &[End]) -> Self {
+        Self { src, dsts: dsts.into(), rings: Vec::new(), hops: Vec::new(), mover: Mover::Loop }
+    }
+
+    /// One hop, straight from end to end.
+    pub fn straight(src: End, dst: End, method: Method) -> Self {
+        let mut path = Self::new(src, &[dst]);
+        path.hop(Stop::Source, method, Stop::Destination(0));
+        path
+    }
+
+    /// The path whose probe proves a GPU's host link, since a probe also reads its bytes back.
+    pub fn host_leg(gpu: usize) -> Self {
+        Self::straight(End::Pinned(None), End::plain(gpu), Method::Copy)
+    }
+
+    /// The path whose probe proves a peer link.
+    pub fn peer_link(from: usize, to: usize) -> Self {
+        Self::straight(End::plain(from), End::plain(to), Method::Peer)
+    }
+
+    pub fn ring(&mut self, site: Site) -> Stop {
+        self.rings.push(site);
+        Stop::Ring(self.rings.len() - 1)
+    }
+
+    /// Adds a hop, and returns where it leads. A GPU pushes, since writes cross a link faster
+    /// than reads.
+    pub fn hop(&mut self, from: Stop, method: Method, to: Stop) -> Stop {
+        let ends = self.dsts.iter().chain([&self.src]).map(|end| end.gpu());
+        let by = [self.gpu_at(from), self.gpu_at(to)].into_iter().chain(ends).flatten().next();
+        self.hops.push(Hop { from, to, method, by: by.expect("a request has a GPU at one end") });
+        to
+    }
+
+    /// Adds a hop to a new ring.
+    pub fn hop_to_ring(&mut self, from: Stop, method: Method, site: Site) -> Stop {
+        let ring = self.ring(site);
+        self.hop(from, method, ring)
+    }
+
+    pub fn end(&self, stop: Stop) -> Option<End> {
+        match stop {
+            Stop::Source => Some(self.src),
+            Stop::Destination(index) => Some(self.dsts[index]),
+            Stop::Ring(_) => None,
+        }
+    }
+
+    pub fn site(&self, stop: Stop) -> Site {
+        match (stop, self.end(stop)) {
+            (Stop::Ring(index), _) => self.rings[index],
+            (_, Some(End::Gpu(gpu, _))) => Site::Gpu(gpu),
+            (_, Some(End::Pinned(node))) => Site::Host(node),
+            _ => Site::Host(None),
+        }
+    }
+
+    pub fn gpu_at(&self, stop: Stop) -> Option<usize> {
+        if let Site::Gpu(gpu) = self.site(stop) { Some(gpu) } else { None }
+    }
+
+    pub fn memory(&self, stop: Stop) -> Memory {
+        if let Some(End::Gpu(_, memory)) = self.end(stop) { memory } else { Memory::Plain }
+    }
+
+    /// The two different GPUs that a hop joins.
+    pub fn pair(&self, hop: &Hop) -> Option<(usize, usize)> {
+        self.gpu_at(hop.from).zip(self.gpu_at(hop.to)).filter(|(from, to)| from != to)
+    }
+
+    /// The peer links that a hop may send bytes over. NCCL also signals in the other direction.
+    pub fn peer_links(&self, hop: &Hop, topology: &Topology) -> SmallVec<[(usize, usize); 4]> {
+        let Some((from, to)) = self.pair(hop) else { return smallvec![] };
+        let mut links: SmallVec<[(usize, usize); 4]> = match hop.method {
+            Method::Peer => return smallvec![(from, to)],
+            Method::Nccl(Some(bridge)) => {
+                smallvec![(from, bridge), (bridge, to), (to, bridge), (bridge, from)]
+            }
+            Method::Nccl(None) => smallvec![],
+            _ => return smallvec![],
+        };
+        links.extend([(from, to), (to, from)]);
+        links.retain(|(from, to)| topology.peer_access(*from, *to));
+        links
+    }
+
+    /// Every GPU that gets a context for this path.
+    pub fn gpus(&self) -> impl Iterator<Item = usize> {
+        let bridge = |hop: &Hop| if let Method::Nccl(bridge) = hop.method { bridge } else { None };
+        self.hops
+            .iter()
+            .flat_map(move |hop| [self.gpu_at(hop.from), self.gpu_at(hop.to), bridge(hop)])
+            .flatten()
+    }
+
+    /// What must pass a probe before this path is trusted, in the order to probe it. The parts
+    /// come before the whole, so that a failure names the link at fault and rules out every other
+    /// path over it.
+    pub fn proofs(&self, topology: &Topology) -> Vec<Path> {
+        let links = self
+            .hops
+            .iter()
+            .flat_map(|hop| self.peer_links(hop, topology))
+            .map(|(from, to)| Self::peer_link(from, to));
+        let mut proofs: Vec<Path> = Vec::new();
+        // The CPU's own copying needs no proof, and the rest of such a path is among the parts.
+        let whole = self.hops.iter().all(|hop| hop.method != Method::Cpu).then(|| self.clone());
+        for proof in self.gpus().map(Self::host_leg).chain(links).chain(whole) {
+            if !proofs.contains(&proof) {
+                proofs.push(proof);
+            }
+        }
+        proofs
+    }
+
+    pub fn describe(&self, topology: &Topology) -> String {
+        let name = |stop| match self.site(stop) {
+            Site::Gpu(gpu) if matches!(stop, Stop::Ring(_)) => format!("a ring on GPU {gpu}"),
+            Site::Host(Some(node)) if matches!(stop, Stop::Ring(_)) => {
+                format!("a pinned ring on NUMA node {node}")
+            }
+            _ => self.end(stop).map_or("a pinned ring".into(), |end| end.to_string()),
+        };
+        let mut text = String::new();
+        let mut at = None;
+        for hop in &self.hops {
+            if at != Some(hop.from) {
+                text += &format!("{}{}", if at.is_some() { ", " } else { "" }, name(hop.from));
+            }
+            let how =
+                match (hop.method, self.pair(hop).and_then(|(from, to)| topology.link(from, to))) {
+                    (Method::Peer, Some(Link::NvLink(_))) => " over NVLink".into(),
+                    (Method::Peer, Some(_)) => " over PCIe".into(),
+                    (Method::Driver, _) => " by the driver's own copy through the host".into(),
+                    (Method::Nccl(Some(bridge)), _) => {
+                        format!(" by NCCL, over NVLink through GPU {bridge}")
+                    }
+                    (Method::Nccl(None), _) => " by NCCL".into(),
+                    _ => String::new(),
+                };
+            text += &format!(" -> {}{how}", name(hop.to));
+            at = Some(hop.to);
+        }
+        text + match self.mover {
+            Mover::Loop => "",
+            Mover::Batch => ", with the batch call",
+            Mover::Kernel => ", with the copy kernel",
+        }
+    }
+}

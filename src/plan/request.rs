@@ -1,0 +1,118 @@
+//! What a plan is asked to do. A request is also the key under which its plan is remembered.
+
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::Route;
+
+/// Where one end of a copy is, for planning without buffers. An ordinal converts into it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Place {
+    /// The GPU with this CUDA ordinal.
+    Gpu(usize),
+    /// Pinned host memory, on the NUMA node of the GPU at the other end.
+    Pinned,
+    /// Ordinary host memory.
+    Pageable,
+}
+
+impl From<usize> for Place {
+    fn from(ordinal: usize) -> Self {
+        Self::Gpu(ordinal)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Gpu(ordinal) => write!(f, "GPU {ordinal}"),
+            Self::Pinned => f.write_str("pinned host memory"),
+            Self::Pageable => f.write_str("ordinary host memory"),
+        }
+    }
+}
+
+/// How device memory was allocated, which decides whether a peer can reach it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Memory {
+    /// Enabling peer access covers it.
+    Plain,
+    /// From the pool with this handle, which has access rules of its own.
+    Pool(u64),
+    /// Mapped by hand, or otherwise of unknown reach.
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum End {
+    Gpu(usize, Memory),
+    Pinned(Option<u32>),
+    Pageable,
+}
+
+impl End {
+    pub fn plain(gpu: usize) -> Self {
+        Self::Gpu(gpu, Memory::Plain)
+    }
+
+    pub fn gpu(self) -> Option<usize> {
+        if let Self::Gpu(gpu, _) = self { Some(gpu) } else { None }
+    }
+
+    pub fn place(self) -> Place {
+        match self {
+            Self::Gpu(gpu, _) => Place::Gpu(gpu),
+            Self::Pinned(_) => Place::Pinned,
+            Self::Pageable => Place::Pageable,
+        }
+    }
+}
+
+impl fmt::Display for End {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.place().fmt(f)
+    }
+}
+
+/// The shape of a block list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Scatter {
+    pub block_bytes: usize,
+    /// The size class of the average run of neighbouring blocks.
+    pub run_bytes: usize,
+    /// Whether every block's number fits the kernel's 32 bits.
+    pub fits_kernel: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Request {
+    pub src: End,
+    pub dsts: SmallVec<[End; 1]>,
+    /// A size class.
+    pub bytes: usize,
+    pub scatter: Option<Scatter>,
+    pub route: Option<Route>,
+    /// The other GPUs that may carry traffic, in order.
+    pub via: Arc<[usize]>,
+}
+
+impl Request {
+    pub fn destinations(&self) -> String {
+        self.dsts.iter().map(End::to_string).collect::<Vec<_>>().join(", ")
+    }
+
+    /// The GPUs that may carry traffic and are not ends.
+    pub fn relays(&self) -> impl Iterator<Item = usize> {
+        let is_end = |gpu| self.dsts.iter().chain([&self.src]).any(|end| end.gpu() == Some(gpu));
+        self.via.iter().copied().filter(move |&gpu| !is_end(gpu))
+    }
+}
+
+/// Rounds up to one of four sizes an octave, so that a few plans serve every size.
+pub(crate) fn size_class(bytes: usize) -> usize {
+    let bytes = bytes.max(64);
+    bytes.checked_next_multiple_of(1 << (bytes.ilog2() - 2)).unwrap_or(usize::MAX)
+}

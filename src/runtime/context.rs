@@ -1,0 +1,141 @@
+//! A GPU's primary context, and the streams and events that are kept for reuse in it.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::fence::FenceState;
+use super::queue::Channel;
+use crate::driver::{
+    Binding, Code, ContextHandle, Driver, KernelHandle, Patience, Status, StreamHandle,
+};
+use crate::error::{Error, Result};
+
+pub(crate) struct Context {
+    pub driver: Arc<dyn Driver>,
+    pub gpu: usize,
+    pub handle: ContextHandle,
+    /// The device memory that we hold here.
+    pub allocated: AtomicUsize,
+    /// A wait here has timed out, so shutting down should not wait long again.
+    pub(super) has_hung: AtomicBool,
+    pub(super) spare_fences: Mutex<Vec<Arc<FenceState>>>,
+    /// Every stream that we have made here. They last as long as the context.
+    pub(super) streams: Mutex<Vec<StreamHandle>>,
+    pub(super) spare_channels: Mutex<Vec<Channel>>,
+    nccl_stream: OnceLock<StreamHandle>,
+    kernel: OnceLock<KernelHandle>,
+}
+
+impl Context {
+    pub(super) fn retain(driver: Arc<dyn Driver>, gpu: usize) -> Result<Arc<Self>> {
+        let handle =
+            driver.retain_primary(gpu).map_err(Error::cuda(Some(gpu), "creating a context"))?;
+        Ok(Arc::new(Self {
+            driver,
+            gpu,
+            handle,
+            allocated: AtomicUsize::new(0),
+            has_hung: AtomicBool::new(false),
+            spare_fences: Mutex::default(),
+            streams: Mutex::default(),
+            spare_channels: Mutex::default(),
+            nccl_stream: OnceLock::new(),
+            kernel: OnceLock::new(),
+        }))
+    }
+
+    /// Calls the driver with this context current.
+    pub fn call<T>(
+        &self,
+        binding: &Binding,
+        operation: &'static str,
+        call: impl FnOnce(&dyn Driver) -> Status<T>,
+    ) -> Result<T> {
+        binding.bind(self.handle).and_then(call).map_err(Error::cuda(Some(self.gpu), operation))
+    }
+
+    pub(super) fn create_stream(&self, binding: &Binding) -> Result<StreamHandle> {
+        let stream = self.call(binding, "creating a stream", |driver| driver.create_stream())?;
+        self.streams.lock().push(stream);
+        Ok(stream)
+    }
+
+    /// All of this process's NCCL copies on a GPU share a stream: communicators that run side by
+    /// side on one GPU can deadlock.
+    pub fn nccl_stream(&self, binding: &Binding) -> Result<StreamHandle> {
+        once(&self.nccl_stream, || self.create_stream(binding))
+    }
+
+    pub fn kernel(&self, binding: &Binding) -> Result<KernelHandle> {
+        once(&self.kernel, || {
+            self.call(binding, "loading the copy kernel", |driver| driver.load_kernel())
+        })
+    }
+
+    /// Whether all of our streams here have finished their work, within the patience given.
+    pub fn is_idle(&self, binding: &Binding, patience: Patience) -> Result<bool> {
+        let (streams, started) = (self.streams.lock().clone(), self.driver.now());
+        for stream in streams {
+            let left = match patience {
+                Patience::Wait(timeout) => {
+                    Patience::Wait(timeout.saturating_sub(self.driver.now() - started))
+                }
+                other => other,
+            };
+            if !self.call(binding, "waiting for its streams", |driver| {
+                driver.stream_is_idle(stream, left)
+            })? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Refuses a caller's stream that is being captured, before any call can break the capture.
+    pub fn check_not_capturing(&self, binding: &Binding, stream: StreamHandle) -> Result<()> {
+        // The legacy stream gives an error while any stream that it synchronises with is captured.
+        let ask = |driver: &dyn Driver| {
+            driver
+                .is_capturing(stream)
+                .or_else(|code| (code == Code::CAPTURE_IMPLICIT).then_some(true).ok_or(code))
+        };
+        match self.call(binding, "asking whether a stream is captured", ask)? {
+            true => Err(Error::Capturing { gpu: self.gpu }),
+            false => Ok(()),
+        }
+    }
+
+    /// The error for a wait here that has run out.
+    pub fn timed_out(&self, operation: &'static str, after: std::time::Duration) -> Error {
+        self.has_hung.store(true, Ordering::Relaxed);
+        Error::Timeout { gpu: Some(self.gpu), operation, after }
+    }
+}
+
+fn once<T: Copy>(slot: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<T> {
+    match slot.get() {
+        Some(made) => Ok(*made),
+        None => make().map(|made| *slot.get_or_init(|| made)),
+    }
+}
+
+/// The runtime leaks a context that is still busy, so none of this waits on the GPU.
+impl Drop for Context {
+    fn drop(&mut self) {
+        let binding = Binding::new(&*self.driver);
+        _ = binding.bind(self.handle);
+        let fences = self.spare_fences.get_mut().iter().filter_map(|fence| fence.event);
+        for event in
+            fences.chain(self.spare_channels.get_mut().iter().map(|channel| channel.checkpoint))
+        {
+            _ = self.driver.destroy_event(event);
+        }
+        for &stream in self.streams.get_mut().iter() {
+            _ = self.driver.destroy_stream(stream);
+        }
+        drop(binding);
+        _ = self.driver.release_primary(self.gpu);
+    }
+}
