@@ -1,6 +1,6 @@
 //! The real machine, as far as it can be seen without CUDA.
 
-use super::{NvmlFacts, System};
+use super::{DeviceFacts, DeviceOrder, NvmlFacts, System};
 
 pub(crate) struct Linux;
 
@@ -27,5 +27,25 @@ impl System for Linux {
 
     fn cpu_count(&self) -> usize {
         std::thread::available_parallelism().map_or(1, usize::from)
+    }
+
+    fn allowed_cpus(&self) -> std::io::Result<Vec<u32>> {
+        super::affinity::allowed()
+    }
+
+    fn device_order(&self) -> DeviceOrder {
+        match std::env::var_os("CUDA_DEVICE_ORDER") {
+            Some(order) if order == "PCI_BUS_ID" => DeviceOrder::PciBusId,
+            Some(order) if order != "FASTEST_FIRST" => DeviceOrder::Unknown,
+            _ => DeviceOrder::FastestFirst,
+        }
+    }
+
+    fn started_cuda_devices(&self) -> Option<Vec<DeviceFacts>> {
+        super::cuda::child::devices_if_started()
+    }
+
+    fn cuda_devices_of_a_child(&self) -> Result<Vec<DeviceFacts>, String> {
+        super::cuda::child::devices()
     }
 }

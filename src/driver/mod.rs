@@ -3,6 +3,7 @@
 //! Nothing is validated here. The layers above see to it that every address and handle is alive
 //! for as long as queued work can use it, and that the right context is current.
 
+pub(crate) mod affinity;
 mod binding;
 pub(crate) mod codes;
 pub(crate) mod cuda;
@@ -39,7 +40,7 @@ impl StreamHandle {
 }
 
 /// What CUDA says of a GPU, with no context.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct DeviceFacts {
     pub name: String,
     pub uuid: [u8; 16],
@@ -63,6 +64,9 @@ pub(crate) struct NvmlGpu {
     pub name: Option<String>,
     pub uuid: Option<String>,
     pub pci: Option<String>,
+    pub memory_bytes: Option<u64>,
+    /// It is split into MIG slices, which CUDA shows in its place.
+    pub mig: bool,
     pub pcie_generation: Option<u32>,
     pub pcie_width: Option<u32>,
     /// It may drop while the GPU is idle.
@@ -103,6 +107,15 @@ pub(crate) struct Piece {
     pub bytes: usize,
 }
 
+/// How CUDA numbers GPUs before any mask is applied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum DeviceOrder {
+    PciBusId,
+    /// By the driver's own idea of speed, and equal GPUs by address.
+    FastestFirst,
+    Unknown,
+}
+
 /// What can be learned of a machine without initialising CUDA.
 pub(crate) trait System: Send + Sync {
     fn is_simulated(&self) -> bool;
@@ -114,6 +127,13 @@ pub(crate) trait System: Send + Sync {
     fn visible_devices(&self) -> Option<String>;
     /// How many cores this process may use.
     fn cpu_count(&self) -> usize;
+    /// Which cores this process may use: at least one.
+    fn allowed_cpus(&self) -> std::io::Result<Vec<u32>>;
+    fn device_order(&self) -> DeviceOrder;
+    /// CUDA's GPUs, if it has already been initialised in this process.
+    fn started_cuda_devices(&self) -> Option<Vec<DeviceFacts>>;
+    /// The GPUs that CUDA shows a child process. The error says why it shows none.
+    fn cuda_devices_of_a_child(&self) -> Result<Vec<DeviceFacts>, String>;
 }
 
 /// An initialised CUDA driver.

@@ -39,6 +39,8 @@ pub(super) fn facts() -> Result<NvmlFacts, String> {
             name: device.name().ok(),
             uuid: device.uuid().ok(),
             pci: device.pci_info().ok().map(|pci| pci.bus_id),
+            memory_bytes: device.memory_info().ok().map(|it| it.total.saturating_sub(it.reserved)),
+            mig: device.mig_mode().is_ok_and(|mode| mode.current != 0),
             pcie_generation: device.max_pcie_link_gen().ok(),
             pcie_width: device.max_pcie_link_width().ok(),
             current_pcie_width: device.current_pcie_link_width().ok(),

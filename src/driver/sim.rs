@@ -8,9 +8,9 @@ use gpuferry_sim::{Part, Simulator};
 use super::codes::NCCL_IN_PROGRESS;
 use super::kernel::{self, KernelArguments};
 use super::{
-    Code, ContextHandle, DeviceFacts, Driver, EventHandle, KernelHandle, Message, Nccl,
-    NcclFailure, NcclStatus, NvmlFacts, NvmlGpu, Patience, Piece, Pinned, PointerFacts, PoolHandle,
-    RankHandle, Status, StreamHandle, System, UniqueId,
+    Code, ContextHandle, DeviceFacts, DeviceOrder, Driver, EventHandle, KernelHandle, Message,
+    Nccl, NcclFailure, NcclStatus, NvmlFacts, NvmlGpu, Patience, Piece, Pinned, PointerFacts,
+    PoolHandle, RankHandle, Status, StreamHandle, System, UniqueId,
 };
 use crate::error::{Error, Result};
 
@@ -40,6 +40,8 @@ impl Sim {
             name: nvml.nvml_query(index, |gpu| gpu.name).ok(),
             uuid: nvml.nvml_query(index, |gpu| format!("GPU-{}", gpu.uuid)).ok(),
             pci: nvml.nvml_query(index, |gpu| gpu.pci.to_string()).ok(),
+            memory_bytes: nvml.nvml_query(index, |gpu| gpu.memory_bytes).ok(),
+            mig: nvml.nvml_query(index, |gpu| gpu.mig).unwrap_or(false),
             pcie_generation: nvml.nvml_query(index, |gpu| gpu.pcie.generation).ok(),
             pcie_width: nvml.nvml_query(index, |gpu| gpu.pcie.width).ok(),
             current_pcie_width: nvml.nvml_current_width(index).ok(),
@@ -105,6 +107,29 @@ impl System for Sim {
 
     fn cpu_count(&self) -> usize {
         self.0.cpu_count() as usize
+    }
+
+    fn allowed_cpus(&self) -> std::io::Result<Vec<u32>> {
+        Ok((0..self.0.cpu_count().max(1)).collect())
+    }
+
+    fn device_order(&self) -> DeviceOrder {
+        // A machine file may put even equal GPUs in any order.
+        if self.0.was_asked_for_pci_order() {
+            DeviceOrder::PciBusId
+        } else if self.0.has_equal_gpus_in_pci_order() {
+            DeviceOrder::FastestFirst
+        } else {
+            DeviceOrder::Unknown
+        }
+    }
+
+    fn started_cuda_devices(&self) -> Option<Vec<DeviceFacts>> {
+        self.0.is_initialized().then(|| self.devices().ok())?
+    }
+
+    fn cuda_devices_of_a_child(&self) -> Result<Vec<DeviceFacts>, String> {
+        Ok(self.0.devices_of_a_child().into_iter().map(device_facts).collect())
     }
 }
 

@@ -32,6 +32,12 @@ impl Options {
         Self { visible_devices: Some(mask.into()), ..self }
     }
 
+    /// Numbers GPUs as `CUDA_DEVICE_ORDER=PCI_BUS_ID` would.
+    #[must_use]
+    pub fn pci_bus_order(self) -> Self {
+        Self { pci_bus_order: true, ..self }
+    }
+
     /// Obeys this process's `CUDA_VISIBLE_DEVICES` and `CUDA_DEVICE_ORDER`.
     #[must_use]
     pub fn obey_environment(self) -> Self {

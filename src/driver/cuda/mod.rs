@@ -1,6 +1,7 @@
 //! The seam on NVIDIA's driver.
 
 pub(super) mod api;
+pub(super) mod child;
 pub(super) mod open;
 mod pinned;
 

@@ -85,6 +85,7 @@ impl std::fmt::Debug for Driver {
 pub(crate) struct State {
     wiring: Arc<Wiring>,
     mask: Option<String>,
+    pci_bus_order: bool,
     /// Each ordinal's place in the wiring.
     visible: Vec<usize>,
     fabric: Fabric,
@@ -124,6 +125,7 @@ impl Driver {
             visible::ordinals(&wiring, options.visible_devices.as_deref(), options.pci_bus_order);
         let state = State {
             mask: options.visible_devices.clone(),
+            pci_bus_order: options.pci_bus_order,
             fabric: Fabric::new(wiring.clone()),
             scheduler: Scheduler::new(options.schedule),
             hardware: Hardware::new(),
@@ -166,6 +168,17 @@ impl Driver {
     /// The value of `CUDA_VISIBLE_DEVICES` that the machine started under.
     pub fn visible_devices(&self) -> Option<String> {
         self.lock().mask.clone()
+    }
+
+    /// Whether it started under `CUDA_DEVICE_ORDER=PCI_BUS_ID`.
+    pub fn was_asked_for_pci_order(&self) -> bool {
+        self.lock().pci_bus_order
+    }
+
+    /// Whether its description lists GPUs of the same name by address, as a real driver does.
+    pub fn has_equal_gpus_in_pci_order(&self) -> bool {
+        let gpus = &self.lock().wiring.gpus;
+        gpus.windows(2).all(|pair| pair[0].name != pair[1].name || pair[0].pci <= pair[1].pci)
     }
 
     pub fn cpu_count(&self) -> u32 {

@@ -22,6 +22,8 @@ pub struct NvmlDevice {
     pub name: String,
     pub uuid: Uuid,
     pub pci: PciAddress,
+    pub memory_bytes: u64,
+    pub mig: bool,
     pub pcie: Pcie,
     pub cpus: Vec<u32>,
     pub numa_node: Option<u32>,
@@ -81,6 +83,8 @@ impl State {
             // NVML lists a MIG slice's parent, whose UUID CUDA never shows.
             uuid: if gpu.mig { Uuid::from_u128(!gpu.uuid.as_u128()) } else { gpu.uuid },
             pci: gpu.pci,
+            memory_bytes: gpu.memory_bytes,
+            mig: gpu.mig,
             pcie: gpu.pcie,
             cpus: gpu.cpus.clone(),
             numa_node: gpu.numa_node,

@@ -1,10 +1,13 @@
-//! The parts of `/sys` that describe the PCI tree.
+//! The parts of `/sys` that describe the PCI tree and the NUMA nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Driver;
 use crate::Part;
 use crate::machine::wiring::{PciAddress, Pcie, Wiring};
 
 const DEVICES: &str = "/sys/bus/pci/devices/";
+const NODES: &str = "/sys/devices/system/node/";
 
 /// Bridges get made-up addresses, in domains that no GPU has. The low half says whose it is.
 const PORT_ABOVE_GPU: u32 = 0xfff1_0000;
@@ -55,9 +58,42 @@ fn device_attribute(wiring: &Wiring, address: &str, name: &str) -> Option<String
     }
 }
 
+/// The nodes are those that have a GPU. Nodes of one domain are nearer each other than the rest.
+fn node_attribute(wiring: &Wiring, path: &str) -> Option<String> {
+    let domains: BTreeMap<u32, u32> =
+        wiring.gpus.iter().filter_map(|gpu| Some((gpu.numa_node?, gpu.domain))).collect();
+    let list = |numbers: Vec<u32>, separator| {
+        Some(numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(separator))
+    };
+    if path == "online" {
+        return list(domains.into_keys().collect(), ",");
+    }
+    let (node, name) = path.strip_prefix("node")?.split_once('/')?;
+    let (&node, domain) = domains.get_key_value(&node.parse().ok()?)?;
+    match name {
+        "cpulist" => {
+            let gpus = wiring.gpus.iter().filter(|gpu| gpu.numa_node == Some(node));
+            let cpus: BTreeSet<u32> = gpus.flat_map(|gpu| gpu.cpus.iter().copied()).collect();
+            list(cpus.into_iter().collect(), ",")
+        }
+        "distance" => {
+            let distance = |(&other, its_domain)| match other == node {
+                true => 10,
+                false if its_domain == domain => 12,
+                false => 32,
+            };
+            list(domains.iter().map(distance).collect(), " ")
+        }
+        _ => None,
+    }
+}
+
 impl Driver {
     pub fn read_sysfs(&self, path: &str) -> Option<String> {
         let state = Some(self.lock()).filter(|state| !state.faults.is_missing(Part::Sysfs))?;
+        if let Some(path) = path.strip_prefix(NODES) {
+            return node_attribute(&state.wiring, path).map(|text| text + "\n");
+        }
         let (address, name) = path.strip_prefix(DEVICES)?.split_once('/')?;
         device_attribute(&state.wiring, address, name).map(|text| text + "\n")
     }

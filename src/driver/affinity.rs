@@ -1,0 +1,39 @@
+//! The cores that a thread may run on.
+
+use std::ffi::c_ulong;
+use std::io;
+
+/// Room for 65,536 cores. `cpu_set_t` has 1024, and a kernel with more refuses it.
+type Mask = [c_ulong; (1 << 16) / c_ulong::BITS as usize];
+const EMPTY: Mask = [0; size_of::<Mask>() / size_of::<c_ulong>()];
+
+fn word_and_bit(cpu: u32) -> (usize, c_ulong) {
+    ((cpu / c_ulong::BITS) as usize, 1 << (cpu % c_ulong::BITS))
+}
+
+/// The main thread's, so that every thread gets the same answer.
+pub(super) fn allowed() -> io::Result<Vec<u32>> {
+    let (mut mask, process) = (EMPTY, std::process::id() as libc::pid_t);
+    // SAFETY: the call writes at most the size that it is given, which is that of `mask`.
+    if unsafe { libc::sched_getaffinity(process, size_of::<Mask>(), mask.as_mut_ptr().cast()) } != 0
+    {
+        return Err(io::Error::last_os_error());
+    }
+    let is_set = |&cpu: &u32| {
+        let (word, bit) = word_and_bit(cpu);
+        mask[word] & bit != 0
+    };
+    Ok((0..mask.len() as u32 * c_ulong::BITS).filter(is_set).collect())
+}
+
+pub(crate) fn bind_this_thread(cpus: &[u32]) -> io::Result<()> {
+    let mut mask = EMPTY;
+    for (word, bit) in cpus.iter().copied().map(word_and_bit) {
+        *mask.get_mut(word).ok_or(io::ErrorKind::InvalidInput)? |= bit;
+    }
+    // SAFETY: the call reads at most the size that it is given, which is that of `mask`.
+    match unsafe { libc::sched_setaffinity(0, size_of::<Mask>(), mask.as_ptr().cast()) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
