@@ -2,6 +2,7 @@
 
 mod driver;
 mod error;
+pub mod placement;
 mod plan;
 mod topology;
 

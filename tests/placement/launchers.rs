@@ -1,0 +1,94 @@
+//! From a launcher's variables to a rank and a GPU.
+
+use super::*;
+
+fn numbers(rank: Result<Rank, PlacementError>) -> (usize, Option<usize>, Option<usize>) {
+    let rank = rank.unwrap();
+    (rank.local(), rank.workers(), rank.global())
+}
+
+#[test]
+fn each_launcher_gives_the_rank_and_the_innermost_wins() {
+    let mut environment = Vars::new();
+    let outermost_first = [
+        ("", (0, Some(1), Some(0))),
+        ("SLURM_LOCALID=2 SLURM_PROCID=10", (2, None, Some(10))),
+        ("SLURM_STEP_TASKS_PER_NODE=4(x2),3 SLURM_NODEID=1", (2, Some(4), Some(10))),
+        ("SLURM_NODEID=2", (2, Some(3), Some(10))),
+        ("MV2_COMM_WORLD_LOCAL_RANK=4 MV2_COMM_WORLD_LOCAL_SIZE=5", (4, Some(5), None)),
+        ("MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 PMI_RANK=7", (1, Some(2), Some(7))),
+        ("OMPI_COMM_WORLD_LOCAL_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=6", (5, Some(6), None)),
+        ("OMPI_COMM_WORLD_RANK=17 LOCAL_RANK=", (5, Some(6), Some(17))),
+        ("LOCAL_RANK=3 LOCAL_WORLD_SIZE=8 RANK=19", (3, Some(8), Some(19))),
+    ];
+    for (more, expected) in outermost_first {
+        environment.extend(vars(more));
+        assert_eq!(numbers(Rank::from_vars(environment.clone())), expected, "{more}");
+    }
+}
+
+#[test]
+fn junk_in_a_launchers_variables_is_named() {
+    for (environment, words) in [
+        ("LOCAL_RANK=-1", "LOCAL_RANK=\"-1\""),
+        ("LOCAL_RANK=99999999999999999999999", "LOCAL_RANK"),
+        ("LOCAL_RANK=18446744073709551615", "LOCAL_RANK"),
+        ("LOCAL_RANK=4 LOCAL_WORLD_SIZE=4", "no rank 4 among 4 workers"),
+        ("MPI_LOCALRANKID=0 MPI_LOCALNRANKS=0", "MPI_LOCALNRANKS"),
+        ("SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=4(x", "SLURM_STEP_TASKS_PER_NODE"),
+        ("SLURM_LOCALID=0 SLURM_TASKS_PER_NODE=4 SLURM_NODEID=1", "SLURM_TASKS_PER_NODE"),
+        ("RANK=3", "nothing gives the rank within this host"),
+    ] {
+        assert_invalid(Rank::from_vars(vars(environment)), words);
+    }
+}
+
+#[test]
+fn host_names_give_the_rank_in_any_order() {
+    let hosts = ["b", "a", "b", "c", "a", "b"];
+    for (global, (local, workers)) in
+        [(0, 3), (0, 2), (1, 3), (0, 1), (1, 2), (2, 3)].into_iter().enumerate()
+    {
+        let rank = Rank::from_host_names(global, &hosts);
+        assert_eq!(numbers(rank), (local, Some(workers), Some(global)));
+    }
+    assert_invalid(Rank::from_host_names(6, &hosts), "none for rank 6");
+    assert_invalid(Rank::from_host_names(0, &["a", ""]), "none for rank 1");
+}
+
+#[test]
+fn a_worker_gets_the_same_whether_it_sees_one_gpu_or_all() {
+    for rank in 0..8 {
+        let launcher = format!("SLURM_LOCALID={rank} SLURM_STEP_TASKS_PER_NODE=8");
+        let of_all = plain_worker(EIGHT, &launcher).unwrap();
+        let of_one =
+            plain_worker(EIGHT, &format!("{launcher} CUDA_VISIBLE_DEVICES={rank}")).unwrap();
+        assert_eq!((of_all.cuda_ordinal(), of_one.cuda_ordinal()), (Some(rank), Some(0)));
+        assert_eq!((of_all.uuid(), of_all.cores()), (of_one.uuid(), of_one.cores()));
+    }
+}
+
+#[test]
+fn one_visible_gpu_is_a_workers_own_only_if_the_host_may_have_enough() {
+    let fits = |name, environment: &str| match plain_worker(name, environment) {
+        Err(PlacementError::DoesNotFit { .. }) => false,
+        placed => placed.unwrap().cuda_ordinal() == Some(0),
+    };
+    assert!(fits(EIGHT, "LOCAL_RANK=3 CUDA_VISIBLE_DEVICES=5"));
+    assert!(!fits(EIGHT, "LOCAL_RANK=3 CUDA_VISIBLE_DEVICES=5,9,6,7"));
+    assert!(!fits("1xh100", "LOCAL_RANK=3 CUDA_VISIBLE_DEVICES=0"));
+    assert!(!fits("1xh100", "LOCAL_RANK=0 LOCAL_WORLD_SIZE=2"));
+    // SLURM's cgroups make a host look as if it had one GPU.
+    let slurm = "SLURM_LOCALID=3 SLURM_STEP_TASKS_PER_NODE=4 CUDA_VISIBLE_DEVICES=0";
+    assert!(fits("1xh100", slurm));
+    assert!(!fits("1xh100", &format!("{slurm} SLURM_GPUS_ON_NODE=1")));
+    assert!(fits("1xh100", &format!("{slurm} SLURM_GPUS_ON_NODE=1 SLURM_GPUS_PER_TASK=1")));
+}
+
+#[test]
+fn workers_that_do_not_know_their_number_do_not_overlap() {
+    let host = host("4xa100-mesh");
+    let place = |local| Placement::new(&host, &Rank::new(local), &Policy::default());
+    assert_eq!(cores(&[0, 1, 2, 3].map(|local| place(local).unwrap())), cores(&one_each(&host)));
+    assert_refused(place(4), "5 workers");
+}
