@@ -5,6 +5,7 @@ mod driver;
 mod error;
 mod exec;
 mod memory;
+pub mod placement;
 mod plan;
 mod runtime;
 mod topology;
