@@ -1,6 +1,7 @@
 //! Moves data between GPUs.
 
 mod api;
+pub mod diagnostics;
 mod driver;
 mod error;
 mod exec;

@@ -174,7 +174,8 @@ impl Ferry {
         let (context, gates) =
             (runtime.context(gpu)?, Gates::new(None, std::slice::from_ref(dst), streams));
         let _queuing = runtime.queuing();
-        let fill = |stream, _: &mut _| {
+        let fill = |queue: &mut Queue, _: &mut _| {
+            let stream = queue.admit(binding, runtime.timeout)?;
             context.call(binding, "queuing a fill", |driver| {
                 driver.fill(dst.address, dst.bytes, word, stream)
             })

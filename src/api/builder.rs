@@ -102,6 +102,10 @@ impl Builder {
         Self { profile: Some(profile), ..self }
     }
 
+    pub(crate) fn without_profile(self) -> Self {
+        Self { profile: None, ..self }
+    }
+
     /// Runs on a simulated machine in place of the real GPUs. Deadlines are then in virtual time.
     #[cfg(feature = "sim")]
     pub fn simulator(self, simulator: &crate::sim::Simulator) -> Self {

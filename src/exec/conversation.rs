@@ -253,7 +253,8 @@ fn post<'a>(
 ) -> Result<Fence> {
     let (timeout, (_, rank)) = (engine.runtime.timeout, communicator.rank_on(queue.context.gpu));
     let _queuing = engine.runtime.queuing();
-    gates.around(binding, queue, timeout, |stream, watches| {
+    gates.around(binding, queue, timeout, |queue, watches| {
+        let stream = queue.admit(binding, timeout)?;
         watches.push(communicator.clone());
         let messages: Vec<Message> = legs
             .map(|(sends, peer, region)| Message {

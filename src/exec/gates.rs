@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use crate::driver::{Binding, StreamHandle};
 use crate::error::{Error, Result};
 use crate::memory::{CallerStream, Region};
-use crate::runtime::{Context, Fence, Watches};
+use crate::runtime::{Context, Fence, Queue, Watches};
 
 /// The ends of one operation, and the caller's streams that it is to be ordered with.
 #[derive(Clone, Copy)]
@@ -151,14 +151,14 @@ impl<'a> Gates<'a> {
     pub fn around(
         &self,
         binding: &Binding,
-        queue: &mut crate::runtime::Queue,
+        queue: &mut Queue,
         timeout: Duration,
-        work: impl FnOnce(StreamHandle, &mut Watches) -> Result<()>,
+        work: impl FnOnce(&mut Queue, &mut Watches) -> Result<()>,
     ) -> Result<Fence> {
         let mut entry = self.enter(binding)?;
         let queued = (|| {
             entry.fences.iter().try_for_each(|(_, fence)| queue.follow(binding, fence))?;
-            work(queue.admit(binding, timeout)?, &mut entry.watches)?;
+            work(queue, &mut entry.watches)?;
             queue.fence(binding, std::mem::take(&mut entry.watches))
         })();
         match &queued {

@@ -178,6 +178,15 @@ impl Engine {
         self.lanes.lock().remove(path);
     }
 
+    /// Gives back what NCCL holds. Only for an engine that no other thread uses, and that has no
+    /// NCCL copy in flight.
+    pub fn close_communicators(&self) -> Result<()> {
+        self.ready.write().clear();
+        self.lanes.lock().retain(|_, lane| lane.communicator.is_none());
+        self.runtime.nccl_turn()?.drain(..).for_each(|communicator| communicator.close());
+        Ok(())
+    }
+
     /// Forgets every verdict, and every stream that a hung copy may be blocking.
     pub fn forget(&self) {
         let _setup = self.setup.lock();

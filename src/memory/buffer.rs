@@ -40,6 +40,10 @@ macro_rules! common_to_buffers {
                 Self { allocation: Box::new(allocation), len, element: PhantomData }
             }
 
+            pub(crate) fn region(&self) -> Region<'_> {
+                Region::of(&self.allocation)
+            }
+
             fn whole(&self) -> View<'_, T> {
                 View::whole(&self.allocation, self.len)
             }

@@ -3,7 +3,6 @@
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Pattern {
     seed: u64,
-    inverted: bool,
 }
 
 impl Pattern {
@@ -12,18 +11,13 @@ impl Pattern {
     }
 
     pub fn seeded(seed: u64) -> Self {
-        Self { seed, inverted: false }
-    }
-
-    /// Differs from this one in every byte, so that no lost write can go unseen.
-    pub fn inverse(self) -> Self {
-        Self { inverted: !self.inverted, ..self }
+        Self { seed }
     }
 
     pub fn word(self, index: usize) -> [u8; 8] {
         let mixed = (self.seed.wrapping_add(index as u64)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let mixed = (mixed ^ (mixed >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);
-        (mixed ^ (mixed >> 32) ^ if self.inverted { u64::MAX } else { 0 }).to_le_bytes()
+        (mixed ^ (mixed >> 32)).to_le_bytes()
     }
 
     /// Writes the pattern's bytes from `offset` on.

@@ -187,19 +187,21 @@ impl Path {
         proofs
     }
 
+    pub fn name(&self, stop: Stop) -> String {
+        match (self.end(stop), self.site(stop)) {
+            (Some(end), _) => end.to_string(),
+            (None, Site::Gpu(gpu)) => format!("a ring on GPU {gpu}"),
+            (None, Site::Host(Some(node))) => format!("a pinned ring on NUMA node {node}"),
+            (None, Site::Host(None)) => "a pinned ring".into(),
+        }
+    }
+
     pub fn describe(&self, topology: &Topology) -> String {
-        let name = |stop| match self.site(stop) {
-            Site::Gpu(gpu) if matches!(stop, Stop::Ring(_)) => format!("a ring on GPU {gpu}"),
-            Site::Host(Some(node)) if matches!(stop, Stop::Ring(_)) => {
-                format!("a pinned ring on NUMA node {node}")
-            }
-            _ => self.end(stop).map_or("a pinned ring".into(), |end| end.to_string()),
-        };
         let mut text = String::new();
         let mut at = None;
         for hop in &self.hops {
             if at != Some(hop.from) {
-                text += &format!("{}{}", if at.is_some() { ", " } else { "" }, name(hop.from));
+                text += &format!("{}{}", if at.is_some() { ", " } else { "" }, self.name(hop.from));
             }
             let how =
                 match (hop.method, self.pair(hop).and_then(|(from, to)| topology.link(from, to))) {
@@ -212,7 +214,7 @@ impl Path {
                     (Method::Nccl(None), _) => " by NCCL".into(),
                     _ => String::new(),
                 };
-            text += &format!(" -> {}{how}", name(hop.to));
+            text += &format!(" -> {}{how}", self.name(hop.to));
             at = Some(hop.to);
         }
         text + match self.mover {

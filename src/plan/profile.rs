@@ -15,7 +15,7 @@ const LARGEST_FILE: u64 = 64 << 20;
 const HOST: &str = "host";
 
 /// How long each route really takes on one machine, for the planner to follow in place of its
-/// guesses. [`Ferry::tune`](crate::Ferry::tune) makes one, and
+/// guesses. [`tune`](crate::diagnostics::tune) makes one, and
 /// [`Builder::profile`](crate::Builder::profile) takes it.
 ///
 /// It holds times only. Routes are probed whatever it says.
@@ -215,20 +215,29 @@ impl Measurements {
                 (Some((small, quick)), Some((large, slow))) => {
                     quick + (slow - quick) * (bytes - small) / (large - small)
                 }
-                (Some((largest, seconds)), None) => seconds * bytes / largest,
+                (Some((largest, seconds)), None) => seconds + (bytes - largest) / top_rate(samples),
                 (None, smallest) => smallest?.1,
             },
         )
     }
 
-    /// The best rate seen on the link itself, from which paths over it can be estimated.
+    /// The rate of the link itself, from which paths over it can be estimated.
     pub(super) fn link_rate(&self, from: Place, to: Place) -> Option<f64> {
         let samples = [Route::Direct, Route::Local]
             .iter()
             .find_map(|&route| self.curves.get(&(from, to, route)))?;
-        samples
-            .iter()
-            .map(|&(bytes, nanoseconds)| bytes as f64 / nanoseconds as f64 * 1e9)
-            .reduce(f64::max)
+        Some(top_rate(samples))
+    }
+}
+
+/// The rate of the bytes that the largest sample adds, which leaves the fixed costs out. Noise
+/// can make that absurd, so it is held near the sample's own rate.
+fn top_rate(samples: &[(u64, u64)]) -> f64 {
+    let rate = |bytes: u64, nanoseconds: u64| bytes as f64 / nanoseconds as f64 * 1e9;
+    match *samples {
+        [.., (small, quick), (large, slow)] => rate(large - small, slow.saturating_sub(quick))
+            .clamp(rate(large, slow), 1.5 * rate(large, slow)),
+        [(bytes, nanoseconds)] => rate(bytes, nanoseconds),
+        [] => unreachable!("a curve has samples"),
     }
 }

@@ -1,18 +1,43 @@
-//! Why the command failed.
+//! Why a command ends with a status other than zero.
 
 use std::fmt::Display;
 
+use gpuferry::Error;
+
 pub struct Failure {
-    pub status: i32,
+    pub status: u8,
     pub message: String,
+    /// The command has printed its report, which already tells of it.
+    pub is_reported: bool,
 }
 
 impl Failure {
+    /// The job failed, or does not fit.
     pub fn job(message: impl Display) -> Self {
-        Self { status: 1, message: message.to_string() }
+        Self { status: 1, message: message.to_string(), is_reported: false }
     }
 
+    /// Bad arguments, or a bad file.
     pub fn usage(message: impl Display) -> Self {
-        Self { status: 2, message: message.to_string() }
+        Self { status: 2, ..Self::job(message) }
+    }
+
+    /// For the end of a command that has printed its report.
+    pub fn unless(is_well: bool, message: impl Display) -> Result<(), Self> {
+        if is_well { Ok(()) } else { Err(Self { is_reported: true, ..Self::job(message) }) }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::UnknownGpu { .. } | Error::Invalid { .. } | Error::BadProfile { .. } => {
+                Self::usage(error)
+            }
+            Error::NoDriver { .. } => Self::job(format!(
+                "{error}\nTo use a simulated machine instead, give --machine, such as --machine dual-socket-8x3090."
+            )),
+            _ => Self::job(error),
+        }
     }
 }

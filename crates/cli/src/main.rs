@@ -1,43 +1,67 @@
 //! The `gpuferry` command.
 
-mod commands {
-    pub mod place;
-    pub mod run;
-}
+mod arguments;
+mod commands;
 mod failure;
+mod pictures;
 mod session;
 mod table;
 
+use std::process::ExitCode;
+
 use clap::Parser;
 
+use commands::{bench, copy, doctor, place, plan, run, selftest, topo, tune};
+use session::Session;
+
+/// Shows how GPUs are wired, and plans, checks and times copies between them
 #[derive(Parser)]
+#[command(name = "gpuferry", version = gpuferry::diagnostics::BUILD, after_help = arguments::HELP)]
 struct Cli {
-    #[arg(long, global = true)]
-    machine: Option<String>,
-    #[arg(long, global = true)]
-    json: bool,
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    options: session::Options,
 }
 
 #[derive(clap::Subcommand)]
 enum Command {
+    /// Show the GPUs, their links, and the route between each pair
+    Topo(topo::Args),
+    /// Explain the choice of route, and copy nothing
+    Plan(plan::Args),
+    /// Copy random bytes, check every one, and time a warm copy
+    Copy(copy::Args),
+    /// Run the conformance suite on the GPUs at hand
+    Selftest(selftest::Args),
+    /// Probe every pair, and name faults with their remedies
+    Doctor,
+    /// Compare every route with plain driver calls
+    Bench(bench::Args),
+    /// Measure the routes, and write a profile for the planner
+    Tune(tune::Args),
     /// Give each worker a GPU and cores
-    Place(commands::place::Args),
+    Place(place::Args),
     /// Start a command with its own rank's GPU and cores
-    Run(commands::run::Args),
+    Run(run::Args),
 }
 
-fn main() {
-    let cli = Cli::parse();
-    let result = session::Session::new(cli.machine.as_deref(), cli.json).and_then(|session| {
-        match &cli.command {
-            Command::Place(args) => commands::place::run(args, &session),
-            Command::Run(args) => commands::run::run(args, &session),
-        }
-    });
-    if let Err(failure) = result {
-        eprintln!("error: {}", failure.message);
-        std::process::exit(failure.status);
-    }
+fn main() -> ExitCode {
+    let Cli { command, options } = Cli::parse();
+    let session = match Session::new(&options) {
+        Ok(session) => session,
+        Err(failure) => return options.fail(&failure),
+    };
+    let outcome = match &command {
+        Command::Topo(args) => topo::run(args, &session),
+        Command::Plan(args) => plan::run(args, &session),
+        Command::Copy(args) => copy::run(args, &session),
+        Command::Selftest(args) => selftest::run(args, &session),
+        Command::Doctor => doctor::run(&session),
+        Command::Bench(args) => bench::run(args, &session),
+        Command::Tune(args) => tune::run(args, &session),
+        Command::Place(args) => place::run(args, &session),
+        Command::Run(args) => run::run(args, &session),
+    };
+    outcome.map_or_else(|failure| options.fail(&failure), |()| ExitCode::SUCCESS)
 }

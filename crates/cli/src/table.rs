@@ -1,5 +1,9 @@
-//! Rows as text.
+//! Tables for the terminal.
 
+/// Columns lined up under a header, with no rules.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    rows.into_iter().fold(header.join("\t"), |text, row| text + "\n" + &row.join("\t"))
+    let mut table = comfy_table::Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
 }

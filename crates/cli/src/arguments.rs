@@ -1,0 +1,134 @@
+//! Arguments that several commands take.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use gpuferry::{Builder, Ferry, Link, Place, Plan, Profile, Route, Topology};
+use serde_json::{Value, json};
+
+use crate::failure::Failure;
+
+pub const HELP: &str = "A GPU is a CUDA ordinal, a UUID or its unique prefix, a PCI address, or smi:N. Sizes read like 4096, \
+64KiB or 1.5GB. GB/s is 10^9 bytes a second.\nPresets: dual-socket-8x3090, 2x3090-nvlink, dual-socket-4x6000ada, dgx1-v100, \
+4xa100-mesh, hgx-8xh100, cloud-4xl4, 1xh100.";
+
+pub fn size(text: &str) -> Result<usize, String> {
+    let bytes =
+        text.parse::<ByteSize>().map_err(|_| "write a size like 4096, 64KiB or 1.5GB")?.as_u64();
+    usize::try_from(bytes)
+        .ok()
+        .filter(|&bytes| bytes < 1 << 50)
+        .ok_or_else(|| "that is more than any GPU holds; give less than 1PiB".into())
+}
+
+pub fn show_size(bytes: usize) -> String {
+    ByteSize(bytes as u64).to_string()
+}
+
+/// A GPU, `host` or `pageable`.
+pub fn place(topology: &Topology, name: &str) -> Result<Place, Failure> {
+    Ok(match name {
+        "host" => Place::Pinned,
+        "pageable" => Place::Pageable,
+        _ => Place::Gpu(topology.find(name)?.ordinal()),
+    })
+}
+
+pub fn place_json(place: Place) -> Value {
+    match place {
+        Place::Gpu(ordinal) => ordinal.into(),
+        Place::Pageable => "pageable".into(),
+        _ => "host".into(),
+    }
+}
+
+/// `all`, `none`, or names with commas between them.
+pub fn gpus(topology: &Topology, list: &str) -> Result<Vec<usize>, Failure> {
+    match list {
+        "all" => Ok((0..topology.gpus().len()).collect()),
+        "none" => Ok(Vec::new()),
+        _ => list.split(',').map(|name| Ok(topology.find(name)?.ordinal())).collect(),
+    }
+}
+
+/// The two GPUs that are furthest apart, or the only one twice.
+pub fn most_distant(topology: &Topology) -> (usize, usize) {
+    let pairs =
+        (0..topology.gpus().len()).flat_map(|from| (0..from).rev().map(move |to| (from, to)));
+    let distance = |&(from, to): &(usize, usize)| {
+        (!matches!(topology.link(from, to), Some(Link::NvLink(_))), topology.pcie_link(from, to))
+    };
+    pairs.max_by_key(distance).unwrap_or((0, 0))
+}
+
+#[derive(Clone, Copy)]
+struct Choice(Option<Route>);
+
+fn choice(name: &str) -> Result<Choice, String> {
+    if name == "auto" {
+        Ok(Choice(None))
+    } else {
+        name.parse().map(|route| Choice(Some(route))).map_err(|error| format!("{error}, or auto"))
+    }
+}
+
+/// What the planner may use.
+#[derive(clap::Args)]
+pub struct Reach {
+    /// The other GPUs that may carry traffic: all, or a list such as 1,4
+    #[arg(long, value_name = "GPUS", default_value = "none")]
+    via: String,
+    /// Follow a profile from `gpuferry tune`
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
+}
+
+impl Reach {
+    pub fn open(&self, mut builder: Builder) -> Result<Ferry, Failure> {
+        if let Some(path) = &self.profile {
+            let file = File::open(path).map_err(|error| {
+                Failure::usage(format!(
+                    "cannot open {}: {error}; make a profile with `gpuferry tune --save`",
+                    path.display()
+                ))
+            })?;
+            builder = builder.profile(Profile::read(file)?);
+        }
+        let ferry = builder.build()?;
+        Ok(ferry.with_via(gpus(ferry.topology(), &self.via)?)?)
+    }
+}
+
+/// One copy.
+#[derive(clap::Args)]
+pub struct Trip {
+    /// A GPU, `host` (pinned memory) or `pageable`
+    pub src: String,
+    /// A GPU, `host` or `pageable`; for `copy`, also a list of GPUs to broadcast to
+    pub dst: String,
+    /// How much to copy
+    #[arg(long, value_parser = size, default_value = "256MiB")]
+    pub size: usize,
+    /// Force a route: local, direct, driver, staged, nccl, relay or multipath
+    #[arg(long, value_parser = choice, default_value = "auto")]
+    route: Choice,
+    #[command(flatten)]
+    reach: Reach,
+}
+
+impl Trip {
+    pub fn open(&self, builder: Builder) -> Result<Ferry, Failure> {
+        let ferry = self.reach.open(builder)?;
+        Ok(self.route.0.map_or_else(|| ferry.clone(), |route| ferry.with_route(route)))
+    }
+}
+
+pub fn plan_json(plan: &Plan) -> Value {
+    let rejected: Vec<Value> = plan
+        .rejected()
+        .iter()
+        .map(|rejection| json!({ "route": rejection.route().name(), "reason": rejection.reason() }))
+        .collect();
+    json!({ "route": plan.route().name(), "reason": plan.reason(), "predicted_gbs": plan.predicted_gbs(), "rejected": rejected })
+}

@@ -1,0 +1,106 @@
+//! `gpuferry copy`.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use gpuferry::diagnostics::Trial;
+use gpuferry::{Place, Topology};
+
+use crate::arguments::{self, Trip, show_size};
+use crate::failure::Failure;
+use crate::pictures;
+use crate::session::{Session, check_writable, write_file};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    trip: Trip,
+    /// Copy in both directions at once, and add the two speeds
+    #[arg(long)]
+    both_ways: bool,
+    /// Copy the size as this many scattered blocks
+    #[arg(long, value_name = "N")]
+    blocks: Option<usize>,
+    /// Write a timeline of the chunks, which ui.perfetto.dev opens
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+}
+
+fn trial(args: &Args, topology: &Topology) -> Result<(Trial, String), Failure> {
+    let Trip { dst, size, .. } = &args.trip;
+    let src = arguments::place(topology, &args.trip.src)?;
+    let (trial, to) = if dst.contains(',') || dst == "all" {
+        if args.both_ways {
+            return Err(Failure::usage(
+                "--both-ways is for one destination; a broadcast goes one way",
+            ));
+        }
+        let mut gpus = arguments::gpus(topology, dst)?;
+        gpus.retain(|&gpu| dst != "all" || Place::Gpu(gpu) != src);
+        (Trial::broadcast(src, &gpus, *size), format!("to GPUs {gpus:?}"))
+    } else {
+        let dst = arguments::place(topology, dst)?;
+        let one_way = Trial::new(src, dst, *size);
+        if args.both_ways {
+            (one_way.alongside(dst, src), format!("to {dst}, and back at the same time"))
+        } else {
+            (one_way, format!("to {dst}"))
+        }
+    };
+    Ok((args.blocks.into_iter().fold(trial, Trial::blocks), format!("from {src} {to}")))
+}
+
+pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
+    args.trace.as_deref().map_or(Ok(()), check_writable)?;
+    let ferry = args.trip.open(session.builder())?;
+    let (trial, journey) = trial(args, ferry.topology())?;
+    let (measured, stats) = (trial.run(&ferry)?, ferry.stats());
+    if let Some(path) = &args.trace {
+        write_file(
+            path,
+            pictures::trace(&trial.timeline(&ferry)?, &session.provenance()).to_string(),
+        )?;
+    }
+    // Shutting down can have hazards of its own.
+    drop(ferry);
+    let hazards = session.simulator().map(|simulator| simulator.hazards());
+
+    let plan = measured.plan.as_ref().expect("only a baseline has no plan");
+    let mut json = arguments::plan_json(plan);
+    json["bytes"] = measured.bytes.into();
+    json["verified"] = measured.verified.into();
+    json["seconds"] = measured.time.as_secs_f64().into();
+    json["gbs"] = measured.gbs().into();
+    json["contexts"] = stats.contexts.clone().into();
+    json["pinned_bytes"] = stats.pinned_bytes.into();
+    json["setup_seconds"] = stats.setup_time.as_secs_f64().into();
+    json["probe_seconds"] = stats.probe_time.as_secs_f64().into();
+
+    let blocks = args.blocks.map_or(String::new(), |count| {
+        format!(" in {count} blocks of {} bytes", measured.bytes / count)
+    });
+    let mut text = format!(
+        "{}{blocks} {journey}: {:.2} GB/s ({:.1?}), {}\n{plan}\nContexts on GPUs {:?}; {} pinned. Setting up took {:.1?}, and probing {:.1?}.",
+        show_size(measured.bytes),
+        measured.gbs(),
+        measured.time,
+        if measured.verified { "every byte verified" } else { "WRONG BYTES" },
+        stats.contexts,
+        show_size(stats.pinned_bytes),
+        stats.setup_time,
+        stats.probe_time,
+    );
+    if let Some(hazards) = &hazards {
+        json["hazards"] = hazards.len().into();
+        hazards.iter().for_each(|hazard| _ = write!(text, "\nHazard: {hazard}"));
+    }
+    session.report(json, text)?;
+    Failure::unless(
+        measured.verified,
+        "the route passed its probe and then delivered wrong bytes; run `gpuferry doctor`, and set GPUFERRY_VERIFY=1",
+    )?;
+    Failure::unless(
+        hazards.is_none_or(|hazards| hazards.is_empty()),
+        "the simulator found hazards; please report this",
+    )
+}

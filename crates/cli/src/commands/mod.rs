@@ -1,0 +1,11 @@
+//! One file for each command.
+
+pub mod bench;
+pub mod copy;
+pub mod doctor;
+pub mod place;
+pub mod plan;
+pub mod run;
+pub mod selftest;
+pub mod topo;
+pub mod tune;

@@ -1,0 +1,39 @@
+//! `gpuferry tune`.
+
+use std::path::PathBuf;
+
+use gpuferry::diagnostics;
+use serde_json::json;
+
+use crate::arguments;
+use crate::failure::Failure;
+use crate::session::{Session, check_writable, show_progress, write_file};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to write the profile
+    #[arg(long, value_name = "FILE")]
+    save: PathBuf,
+    /// The GPUs to measure between: all, or a list such as 0,7
+    #[arg(long, value_name = "GPUS", default_value = "all")]
+    gpus: String,
+    /// The other GPUs that may carry traffic, as the profile's users will give it
+    #[arg(long, value_name = "GPUS", default_value = "none")]
+    via: String,
+}
+
+pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
+    check_writable(&args.save)?;
+    let topology = session.builder().build()?.topology().clone();
+    let (gpus, via) =
+        (arguments::gpus(&topology, &args.gpus)?, arguments::gpus(&topology, &args.via)?);
+    let profile = diagnostics::tune(&session.builder(), &gpus, &via, show_progress())?;
+    write_file(&args.save, profile.to_json())?;
+    let saved = args.save.display();
+    session.report(
+        json!({ "saved": saved.to_string(), "gpus": gpus }),
+        format_args!(
+            "Measured the routes of GPUs {gpus:?}, and wrote {saved}. Use it with --profile."
+        ),
+    )
+}

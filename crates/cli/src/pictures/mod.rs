@@ -1,0 +1,9 @@
+//! Files to look at: a machine, a plot of bandwidth, and a timeline.
+
+mod machine;
+mod plot;
+mod trace;
+
+pub use machine::topology;
+pub use plot::plot;
+pub use trace::trace;

@@ -1,0 +1,134 @@
+//! Runs programs on the stand-in.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::{FAULTS, MACHINE};
+
+const NAMES: [&str; 4] = ["libcuda.so.1", "libcuda.so", "libnccl.so.2", "libnvidia-ml.so.1"];
+const BATCH_CALLS: [&str; 2] = ["cuMemcpyBatchAsync", "cuMemcpyBatchAsync_v2"];
+
+/// A folder in which the stand-in goes by NVIDIA's names, and the machine that it is to be.
+pub struct StandIn {
+    folder: TempDir,
+    machine: String,
+    faults: Vec<String>,
+}
+
+/// Cargo leaves it beside a test or a benchmark, whose dependency it is.
+fn built_library() -> PathBuf {
+    std::env::current_exe().expect("the test's own path").with_file_name("libgpuferry_standin.so")
+}
+
+impl StandIn {
+    /// `machine` is a preset's name, or the text of a description.
+    pub fn new(machine: &str) -> Self {
+        let standin = Self {
+            folder: TempDir::new().expect("a temporary folder"),
+            machine: machine.into(),
+            faults: Vec::new(),
+        };
+        for (name, target) in NAMES
+            .map(|name| (name, standin.library()))
+            .into_iter()
+            .chain([("standin", built_library())])
+        {
+            std::os::unix::fs::symlink(target, standin.folder().join(name))
+                .expect("a link in a new folder");
+        }
+        standin
+    }
+
+    /// Where the libraries are.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    fn library(&self) -> PathBuf {
+        self.folder().join("standin")
+    }
+
+    /// Adds a fault, as `--fault` spells it.
+    #[must_use]
+    pub fn fault(mut self, fault: &str) -> Self {
+        self.faults.push(fault.into());
+        self
+    }
+
+    /// Makes one of the libraries unloadable, and hides any real one behind it.
+    #[must_use]
+    pub fn without_library(self, name: &str) -> Self {
+        let path = self.folder().join(name);
+        std::fs::remove_file(&path)
+            .and_then(|()| std::fs::write(&path, ""))
+            .expect("one of the stand-in's names");
+        self
+    }
+
+    /// Takes a function out, by misspelling it in a copy's table of symbols.
+    #[must_use]
+    pub fn without_symbol(self, symbol: &str) -> Self {
+        let (mut image, entry) =
+            (std::fs::read(self.library()).expect("the built stand-in"), format!("\0{symbol}\0"));
+        let at = image
+            .windows(entry.len())
+            .position(|bytes| bytes == entry.as_bytes())
+            .expect("the stand-in has that symbol");
+        image[at + 1] = b'_';
+        std::fs::remove_file(self.library())
+            .and_then(|()| std::fs::write(self.library(), image))
+            .expect("a copy in our own folder");
+        self
+    }
+
+    /// Has the version and the symbols of the driver for this CUDA release, such as 12020 for 12.2.
+    #[must_use]
+    pub fn posing_as(self, version: u32) -> Self {
+        let newer =
+            BATCH_CALLS.into_iter().zip([12_080, 13_000]).filter(|&(_, since)| version < since);
+        newer
+            .fold(self, |standin, (symbol, _)| standin.without_symbol(symbol))
+            .fault(&format!("answer:cuDriverGetVersion={version}"))
+    }
+
+    /// A command that will find the stand-in in place of NVIDIA's libraries.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command
+            .env("LD_LIBRARY_PATH", self.folder())
+            .env(MACHINE, &self.machine)
+            .env(FAULTS, self.faults.join(" "));
+        for inherited in ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "GPUFERRY_NCCL_LIBRARY"] {
+            command.env_remove(inherited);
+        }
+        command
+    }
+
+    /// Whether this process was started by [`StandIn::command`].
+    pub fn is_inside() -> bool {
+        std::env::var_os(MACHINE).is_some()
+    }
+
+    /// Runs the test called `name` again in a process on the stand-in, where it runs `body`.
+    /// A loader reads its search path once, so it cannot be done in this one.
+    ///
+    /// # Panics
+    /// If `body` does.
+    pub fn test(name: &str, standin: impl FnOnce() -> Self, body: impl FnOnce()) {
+        if Self::is_inside() {
+            return body();
+        }
+        let standin = standin();
+        let output = standin
+            .command(std::env::current_exe().expect("the test's own path"))
+            .args([name, "--exact", "--nocapture"])
+            .output()
+            .expect("the test starts");
+        let said =
+            String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && said.contains("1 passed"), "{said}");
+    }
+}

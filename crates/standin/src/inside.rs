@@ -1,0 +1,65 @@
+//! What a program that runs on the stand-in can ask of it.
+
+use std::ffi::{CStr, c_char, c_int};
+
+/// Totals since the program started, and what it holds.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Counts {
+    /// Calls into the stand-in. Exact only while one thread makes them.
+    pub calls: u64,
+    /// Events created.
+    pub events_created: u64,
+    /// Bytes queued to cross an NVLink.
+    pub nvlink_bytes: u64,
+    /// Device memory allocated now.
+    pub device_bytes: u64,
+}
+
+/// A function of the loaded copy, and not of the one that is linked into this program.
+///
+/// # Safety
+/// `F` is its type.
+unsafe fn loaded<F: Copy>(name: &str) -> F {
+    // SAFETY: the library has no initialisers, and is never closed.
+    unsafe {
+        let library = std::mem::ManuallyDrop::new(
+            libloading::Library::new("libcuda.so.1").expect("the stand-in is installed"),
+        );
+        *library.get(name).expect("libcuda is the stand-in")
+    }
+}
+
+/// The simulator's hazards so far, a line each.
+pub fn hazards() -> String {
+    let mut text = vec![0u8; 1 << 16];
+    // SAFETY: that is its type, and the buffer is as long as it is told.
+    unsafe {
+        loaded::<unsafe extern "C" fn(*mut c_char, usize) -> c_int>("gpuferry_standin_hazards")(
+            text.as_mut_ptr().cast(),
+            text.len(),
+        )
+    };
+    CStr::from_bytes_until_nul(&text).expect("it is terminated").to_string_lossy().into_owned()
+}
+
+/// The counts so far.
+pub fn counts() -> Counts {
+    let mut counts = Counts { calls: 0, events_created: 0, nvlink_bytes: 0, device_bytes: 0 };
+    // SAFETY: that is its type, with the four numbers named.
+    unsafe {
+        loaded::<unsafe extern "C" fn(*mut Counts) -> c_int>("gpuferry_standin_counts")(&mut counts)
+    };
+    counts
+}
+
+/// From now on the calls that queue or query work return at once, so that only the caller's own
+/// time is left to measure. Set everything up first: probes need real bytes.
+pub fn do_nothing(nothing: bool) {
+    // SAFETY: that is its type.
+    unsafe {
+        loaded::<unsafe extern "C" fn(c_int) -> c_int>("gpuferry_standin_do_nothing")(
+            nothing.into(),
+        )
+    };
+}

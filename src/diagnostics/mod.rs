@@ -1,0 +1,21 @@
+//! Checking and measuring a machine. The `gpuferry` command is built on this.
+
+mod baseline;
+mod conformance;
+mod doctor;
+mod experiments;
+mod flow;
+mod selftest;
+mod timeline;
+mod trial;
+mod tune;
+
+pub use baseline::Baseline;
+pub use doctor::{Finding, Severity, doctor};
+pub use selftest::{Check, Outcome, selftest};
+pub use timeline::TimelineSpan;
+pub use trial::{Measurement, Trial};
+pub use tune::tune;
+
+/// The library's version, target and build profile, for reports.
+pub const BUILD: &str = env!("GPUFERRY_BUILD");

@@ -1,0 +1,121 @@
+//! Runs the conformance suite over whatever GPUs there are.
+
+use super::conformance::{self, Verdict};
+use super::experiments;
+use crate::api::{Builder, Ferry};
+use crate::error::{Error, Result};
+use crate::plan::Route;
+
+/// How a [`Check`] ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It held.
+    Passed,
+    /// It did not.
+    Failed,
+    /// This machine cannot show it.
+    Skipped,
+}
+
+/// One check of [`selftest`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Check {
+    /// What was checked.
+    pub name: String,
+    /// How it ended.
+    pub outcome: Outcome,
+    /// What was seen, or why it failed or was skipped.
+    pub reason: String,
+}
+
+/// Checks every route over sizes, offsets, both directions at once, a slow producer, blocks and
+/// buffers dropped in flight; then host copies, and the driver's behaviour where gpuferry relies on
+/// what its manual leaves open. `report` gets each check as it ends.
+///
+/// With one GPU, every route is forced with both ends on it. Every GPU may get a context.
+///
+/// # Errors
+/// Only if the machine cannot be opened.
+pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()> {
+    let ferry = settings.build()?;
+    let count = ferry.topology().gpus().len();
+    let mut conclude = |name: String, verdict: Verdict| {
+        let (outcome, reason) = match verdict {
+            Ok(seen) => (Outcome::Passed, seen),
+            Err(error @ Error::Unavailable { .. }) => (Outcome::Skipped, error.to_string()),
+            Err(error) => (Outcome::Failed, error.to_string()),
+        };
+        report(Check { name, outcome, reason });
+    };
+
+    // First, since a hung route would leave nothing idle to experiment on.
+    experiments::ALL.iter().for_each(|(name, experiment)| {
+        conclude(format!("driver rule: {name}"), experiment(&ferry))
+    });
+    let (near, far) = extreme_pairs(&ferry);
+    for gpu in [far.0, far.1].into_iter().take(count) {
+        conformance::ON_A_GPU
+            .iter()
+            .for_each(|(name, check)| conclude(format!("GPU {gpu}: {name}"), check(&ferry, gpu)));
+    }
+
+    // The driver's own copy goes before anything enables peer access.
+    let routes = [Route::Driver]
+        .into_iter()
+        .chain(Route::ALL.iter().copied().filter(|&route| route != Route::Driver));
+    let everywhere = ferry.with_via(0..count)?;
+    for route in routes {
+        let forced = everywhere.with_route(route);
+        let pairs = if route == Route::Local {
+            vec![(far.0, far.0)]
+        } else {
+            [far, near].into_iter().take(if near == far { 1 } else { 2 }).collect()
+        };
+        for (from, to) in pairs {
+            let name = |check: &str| format!("{route} {from}->{to}: {check}");
+            let possible = forced
+                .plan(from, to, 1)
+                .map_err(|error| Error::Unavailable { reason: error.to_string() });
+            let probed = possible
+                .and_then(|_| forced.prepare(from, to, 1))
+                .map(|plan| plan.reason().to_owned());
+            let is_sound = probed.is_ok();
+            conclude(name("probe"), probed);
+            conformance::ON_A_ROUTE
+                .iter()
+                .filter(|_| is_sound)
+                .for_each(|(check, run)| conclude(name(check), run(&forced, from, to)));
+        }
+    }
+    conclude("broadcast".into(), conformance::broadcast(&ferry));
+    conclude("cudarc slices".into(), conformance::cudarc_slices(&ferry, far.0, far.1));
+    if count == 1 {
+        for uncovered in [
+            "enabling peer access, and pool access",
+            "a real link's bytes and speed",
+            "ordering between two GPUs",
+            "NCCL's transports",
+        ] {
+            conclude(
+                uncovered.into(),
+                Err(Error::Unavailable {
+                    reason: "it needs two GPUs; every route ran with both ends on one".into(),
+                }),
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The closest pair of GPUs, and the most distant.
+fn extreme_pairs(ferry: &Ferry) -> ((usize, usize), (usize, usize)) {
+    let count = ferry.topology().gpus().len();
+    let pairs = (0..count).flat_map(|from| (0..from).rev().map(move |to| (from, to)));
+    let distance = |&(from, to): &(usize, usize)| ferry.topology().link(from, to);
+    (
+        pairs.clone().min_by_key(distance).unwrap_or((0, 0)),
+        pairs.max_by_key(distance).unwrap_or((0, 0)),
+    )
+}
