@@ -7,7 +7,7 @@
 
 typedef unsigned long long u64;
 
-// `KernelArguments` in src/driver/kernel.rs has the same layout.
+// `KernelArguments` in src/driver/kernel_arguments.rs has the same layout.
 struct Arguments {
     u64 dst;
     u64 src;

@@ -4,15 +4,12 @@ use std::fmt;
 
 use super::flow::{Flow, Held};
 use crate::api::Ferry;
-use crate::driver::{Driver, Piece, StreamHandle};
+use crate::driver::{Driver, LONGEST_BATCH, Piece, StreamHandle};
 use crate::error::{Error, Result};
 use crate::exec::Gates;
 use crate::memory::{PinnedBuffer, Region};
 use crate::plan::Route;
 use crate::runtime::{Fence, Queue};
-
-/// Longer batches have crashed drivers.
-const LONGEST_BATCH: usize = 4096;
 
 /// Plain driver calls on one stream, for a [`Trial`](super::Trial) to time in place of gpuferry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use super::conformance::{self, Verdict};
 use super::experiments;
-use crate::api::{Builder, Ferry};
+use crate::api::Builder;
 use crate::error::{Error, Result};
 use crate::plan::Route;
 
@@ -54,7 +54,12 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
     experiments::ALL.iter().for_each(|(name, experiment)| {
         conclude(format!("driver rule: {name}"), experiment(&ferry))
     });
-    let (near, far) = extreme_pairs(&ferry);
+    let far = ferry.topology().most_distant_pair();
+    let near = ferry
+        .topology()
+        .distances()
+        .min_by_key(|(_, distance)| *distance)
+        .map_or(far, |(pair, _)| pair);
     for gpu in [far.0, far.1].into_iter().take(count) {
         conformance::ON_A_GPU
             .iter()
@@ -107,15 +112,4 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
         }
     }
     Ok(())
-}
-
-/// The closest pair of GPUs, and the most distant.
-fn extreme_pairs(ferry: &Ferry) -> ((usize, usize), (usize, usize)) {
-    let count = ferry.topology().gpus().len();
-    let pairs = (0..count).flat_map(|from| (0..from).rev().map(move |to| (from, to)));
-    let distance = |&(from, to): &(usize, usize)| ferry.topology().link(from, to);
-    (
-        pairs.clone().min_by_key(distance).unwrap_or((0, 0)),
-        pairs.max_by_key(distance).unwrap_or((0, 0)),
-    )
 }

@@ -8,6 +8,7 @@ mod binding;
 pub(crate) mod codes;
 pub(crate) mod cuda;
 pub(crate) mod kernel;
+mod kernel_arguments;
 pub(crate) mod linux;
 mod nccl;
 mod nvml;
@@ -98,6 +99,9 @@ pub(crate) struct Pinned {
     /// We mapped it and the driver only registered it.
     pub registered: bool,
 }
+
+/// Drivers have crashed on batches of tens of thousands. Short ones also start moving sooner.
+pub(crate) const LONGEST_BATCH: usize = 512;
 
 /// One contiguous copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,15 +4,12 @@ use std::sync::Arc;
 
 use super::flight::Flight;
 use crate::driver::kernel::{KernelArguments, MOVES_A_LAUNCH};
-use crate::driver::{Driver, Message, Piece, Status, StreamHandle};
+use crate::driver::{Driver, LONGEST_BATCH, Message, Piece, Status, StreamHandle};
 use crate::error::Result;
 use crate::memory::{Layout, Region, Span};
 use crate::plan::path::{Method, Mover, Site, Stop};
 use crate::plan::steps::Step;
 use crate::runtime::{Context, Fence, Watches};
-
-/// Drivers have crashed on batches of tens of thousands. Short ones also start moving sooner.
-const LONGEST_BATCH: usize = 512;
 
 /// One side of a hop for one chunk: a base address, and how a span is found from it.
 #[derive(Clone, Copy)]

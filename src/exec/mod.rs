@@ -190,7 +190,10 @@ impl Engine {
     /// Forgets every verdict, and every stream that a hung copy may be blocking.
     pub fn forget(&self) {
         let _setup = self.setup.lock();
-        self.knowledge.write().verdicts.clear();
+        let mut knowledge = self.knowledge.write();
+        knowledge.verdicts.clear();
+        knowledge.nccl_failure = None;
+        drop(knowledge);
         self.ready.write().clear();
         self.lanes.lock().clear();
     }

@@ -30,15 +30,17 @@ impl Engine {
             Err("gpuferry was built without its `nccl` feature".into())
         };
         let failure = match library.map(|nccl| nccl.version()) {
-            Ok(Ok(OLDEST_NCCL..)) => return None,
+            Ok(Ok(OLDEST_NCCL..)) => None,
             Ok(Ok(version)) => {
-                format!("NCCL is too old (version code {version}); install 2.18 or later")
+                Some(format!("NCCL is too old (version code {version}); install 2.18 or later"))
             }
-            Ok(Err(failure)) => Error::nccl(None, "asking for NCCL's version")(failure).to_string(),
-            Err(reason) => reason,
+            Ok(Err(failure)) => {
+                Some(Error::nccl(None, "asking for NCCL's version")(failure).to_string())
+            }
+            Err(reason) => Some(reason),
         };
-        self.knowledge.write().nccl_failure = Some(failure.clone());
-        Some(failure)
+        self.knowledge.write().nccl_failure.clone_from(&failure);
+        failure
     }
 
     /// Blocks the first time that a kind of request is seen.

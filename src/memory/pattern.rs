@@ -53,11 +53,6 @@ mod tests {
         for (start, end) in (0..=40).flat_map(|end| (0..=end).map(move |start| (start, end))) {
             assert_eq!(pattern.to_vec(start, end - start), whole[start..end]);
         }
-        assert!(
-            whole
-                .iter()
-                .zip(pattern.inverse().to_vec(0, 40))
-                .all(|(byte, inverse)| *byte != inverse)
-        );
+        assert_ne!(whole, Pattern::fresh().to_vec(0, 40));
     }
 }

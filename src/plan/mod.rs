@@ -2,7 +2,7 @@
 
 mod broadcast;
 mod candidates;
-#[cfg(test)]
+#[cfg(all(test, feature = "sim"))]
 mod check;
 mod estimate;
 pub(crate) mod knowledge;
@@ -30,6 +30,8 @@ use request::Request;
 
 /// A simpler route is kept unless another promises to be this much faster.
 const WORTH_A_CHANGE: f64 = 1.02;
+/// NCCL takes seconds to start and much memory to keep, which a close guess does not justify.
+const WORTH_STARTING_NCCL: f64 = 1.25;
 
 /// The route that a copy takes, why, and why not the others.
 ///
@@ -97,11 +99,18 @@ pub(crate) fn plan(
     let mut offers: Vec<(Route, Result<Offer, Refusal>)> =
         Route::ALL.iter().map(|&route| (route, planner.offer(route))).collect();
 
+    let margin = |route| {
+        if route == Route::Nccl && knowledge.measured_seconds(request, route).is_none() {
+            WORTH_STARTING_NCCL
+        } else {
+            WORTH_A_CHANGE
+        }
+    };
     let mut best: Option<(usize, f64)> = None;
     for (index, (route, offer)) in offers.iter().enumerate() {
         if let Ok(offer) = offer
             && request.route.is_none_or(|forced| forced == *route)
-            && best.is_none_or(|(_, seconds)| offer.seconds * WORTH_A_CHANGE < seconds)
+            && best.is_none_or(|(_, seconds)| offer.seconds * margin(*route) < seconds)
         {
             best = Some((index, offer.seconds));
         }
@@ -130,7 +139,7 @@ pub(crate) fn plan(
                 format!("another route was forced; it predicts {}", speed(&offer)).into()
             }
             Ok(offer) => {
-                format!("no faster: it predicts {} against {}", speed(&offer), speed(&chosen))
+                format!("no better: it predicts {} against {}", speed(&offer), speed(&chosen))
                     .into()
             }
         };

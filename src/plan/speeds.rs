@@ -87,9 +87,13 @@ fn nvlink_rate(gpu: &Gpu) -> f64 {
     }
 }
 
-/// The share of the host link that the driver's own copy gets. It is far lower on one architecture.
+/// The share of the host link that the driver's own copy gets, which goes with the architecture.
 fn driver_efficiency(gpu: &Gpu) -> f64 {
-    if gpu.compute_capability() == (8, 6) { 0.45 } else { 0.8 }
+    match gpu.compute_capability() {
+        (..=7, _) => 0.9,
+        (8, 6) => 0.45,
+        _ => 0.8,
+    }
 }
 
 impl Planner<'_> {

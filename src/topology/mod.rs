@@ -161,6 +161,22 @@ impl Topology {
         self.pair(from, to).is_some_and(|pair| pair.peer_access)
     }
 
+    /// Every two GPUs, the later first, with how far apart they are.
+    pub(crate) fn distances(&self) -> impl Iterator<Item = ((usize, usize), (bool, Option<Link>))> {
+        let pairs = (0..self.gpus.len()).flat_map(|from| (0..from).rev().map(move |to| (from, to)));
+        pairs.map(|(from, to)| {
+            (
+                (from, to),
+                (!matches!(self.link(from, to), Some(Link::NvLink(_))), self.pcie_link(from, to)),
+            )
+        })
+    }
+
+    /// The ordinals of the two GPUs that are furthest apart, or of the only one twice.
+    pub fn most_distant_pair(&self) -> (usize, usize) {
+        self.distances().max_by_key(|(_, distance)| *distance).map_or((0, 0), |(pair, _)| pair)
+    }
+
     /// The NVLinks that run straight between two GPUs.
     pub(crate) fn direct_nvlinks(&self, a: usize, b: usize) -> u32 {
         self.pair(a, b).map_or(0, |pair| pair.nvlinks)

@@ -71,7 +71,8 @@ impl Driver {
             ..Victim::default()
         };
         let mut state = self.cuda_for(Call::MemcpyPeer, costs::COPY_CALL, victim)?;
-        let stream = state.stream_for_work(stream)?;
+        // This one call does not need its stream's context to be current.
+        let stream = state.uncaptured_stream(stream)?;
         for (address, context) in [dst, src].into_iter().filter(|_| len > 0) {
             let named = state.context(context)?;
             if !matches!(state.home_of(address, len)?, Home::Device { gpu, .. } if gpu == named) {
@@ -367,11 +368,11 @@ impl State {
         mut segments: Vec<Segment>,
         ranks: Vec<usize>,
     ) {
-        let Way { mut course, engine, mut startup, struck } = way;
-        let mut stuck = None;
+        let Way { mut course, engine, startup, struck } = way;
+        let (mut stuck, mut delay) = (None, 0.0);
         for action in &struck {
             match *action {
-                Action::Delay(delay) => startup += delay.as_secs_f64(),
+                Action::Delay(time) => delay += time.as_secs_f64(),
                 Action::Rate(gbs) => course = course.limited_to((gbs * GB).max(1.0)),
                 Action::Hang => stuck = stuck.or(Some(Stuck::Alone)),
                 Action::Stall => stuck = Some(Stuck::WithItsGpu),
@@ -381,6 +382,18 @@ impl State {
         let bytes = segments.iter().map(|segment| segment.len as f64).sum();
         if !self.moves_bytes {
             segments.clear();
+        }
+        if delay > 0.0 {
+            // An operation of its own, so that no copy engine is held meanwhile.
+            let pause = Transit {
+                course: course.clone(),
+                bytes: 0.0,
+                startup: delay,
+                engine: None,
+                stuck: None,
+                effect: Effect::Nothing,
+            };
+            self.push(stream, Work::Transit(pause));
         }
         let effect = Effect::Copy { segments, struck, ranks };
         self.push(stream, Work::Transit(Transit { course, bytes, startup, engine, stuck, effect }));

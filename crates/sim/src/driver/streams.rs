@@ -198,18 +198,24 @@ impl State {
 
     /// A stream that may be given work: its context is current, and it is not being captured.
     pub(super) fn stream_for_work(&mut self, handle: u64) -> Status<usize> {
-        let stream = self.stream(handle)?;
+        let stream = self.uncaptured_stream(handle)?;
         let gpu = self.streams[stream].gpu;
         if self.current_gpu() != Ok(gpu) {
-            self.misuse(
+            return self.misuse(
                 INVALID_CONTEXT,
                 format!("work was queued on GPU {gpu} while its context was not current"),
-            )
-        } else if self.streams[stream].capturing {
-            self.misuse(CAPTURE_UNSUPPORTED, "work was queued on a stream that is being captured")
-        } else {
-            Ok(stream)
+            );
         }
+        Ok(stream)
+    }
+
+    pub(super) fn uncaptured_stream(&mut self, handle: u64) -> Status<usize> {
+        let stream = self.stream(handle)?;
+        if self.streams[stream].capturing {
+            return self
+                .misuse(CAPTURE_UNSUPPORTED, "work was queued on a stream that is being captured");
+        }
+        Ok(stream)
     }
 
     pub(super) fn event(&mut self, handle: u64) -> Status<&mut Event> {

@@ -1,0 +1,188 @@
+//! What gpuferry itself costs the CPU, on a stand-in driver that does nothing.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::hint::black_box;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use gpuferry::cudarc::driver::{CudaContext, result, sys};
+use gpuferry::{BlockMap, DeviceBuffer, Ferry, Route};
+use gpuferry_standin::{StandIn, inside};
+
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+const MIB: usize = 1 << 20;
+
+static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
+
+struct Counting;
+
+// SAFETY: it only passes each call on.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: as the caller promises.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as the caller promises.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Of one call.
+struct Cost {
+    nanoseconds: f64,
+    driver_calls: f64,
+    events: f64,
+    allocations: f64,
+}
+
+/// The median of several batches.
+fn cost(batch: u32, mut call: impl FnMut()) -> Cost {
+    const BATCHES: usize = 15;
+    (0..3).for_each(|_| call());
+    let (before, mut times) = (inside::counts(), [0.0; BATCHES]);
+    let allocated = ALLOCATIONS.load(Ordering::Relaxed);
+    for time in &mut times {
+        let started = Instant::now();
+        (0..batch).for_each(|_| call());
+        *time = started.elapsed().as_nanos() as f64 / f64::from(batch);
+    }
+    let (allocations, after) = (ALLOCATIONS.load(Ordering::Relaxed) - allocated, inside::counts());
+    let each = |total: u64| total as f64 / f64::from(batch) / BATCHES as f64;
+    Cost {
+        nanoseconds: *times.select_nth_unstable_by(BATCHES / 2, f64::total_cmp).1,
+        driver_calls: each(after.calls - before.calls),
+        events: each(after.events_created - before.events_created),
+        allocations: each(allocations),
+    }
+}
+
+fn show(name: &str, Cost { nanoseconds, driver_calls, events, allocations }: &Cost) {
+    println!(
+        "{name:<34}{nanoseconds:>7.0} ns {driver_calls:>6.1} driver calls {events:>4.1} events created {allocations:>6.3} allocations"
+    );
+}
+
+fn warm_direct_copy(ferry: &Ferry) -> Outcome<bool> {
+    const BATCH: u32 = 20_000;
+    let (src, mut dst) = (ferry.alloc::<u8>(0, MIB)?, ferry.alloc::<u8>(1, MIB)?);
+    let (here, there) = (CudaContext::new(0)?.new_stream()?, CudaContext::new(1)?.new_stream()?);
+    let (theirs, mut landing) = (here.alloc_zeros::<u8>(MIB)?, there.alloc_zeros::<u8>(MIB)?);
+    let event = here.context().new_event(None)?;
+    ferry.copy(&theirs, &mut landing)?.wait()?;
+    assert_eq!(ferry.copy(&src, &mut dst)?.route(), Some(Route::Direct));
+    there.context().bind_to_thread()?;
+
+    inside::do_nothing(true);
+    let (from, to) = (here.context().cu_ctx(), there.context().cu_ctx());
+    // SAFETY: the handles are alive, and the stand-in does not look at the addresses.
+    let raw = cost(BATCH, || unsafe {
+        let callers = result::ctx::get_current().expect("a context").expect("one is current");
+        black_box((
+            sys::cuCtxSetCurrent(from),
+            sys::cuMemcpyPeerAsync(0, to, 0, from, MIB, here.cu_stream()),
+        ));
+        black_box((
+            sys::cuEventRecord(event.cu_event(), here.cu_stream()),
+            sys::cuCtxSetCurrent(callers),
+        ));
+    });
+    let ours = cost(BATCH, || drop(ferry.copy(&src, &mut dst).expect("a copy")));
+    show("the same raw calls", &raw);
+    show("gpuferry, its own buffers", &ours);
+    show(
+        "gpuferry, cudarc's slices",
+        &cost(BATCH, || drop(ferry.copy(&theirs, &mut landing).expect("a copy"))),
+    );
+    show(
+        "cudarc's memcpy_dtod",
+        &cost(BATCH, || there.memcpy_dtod(&theirs, &mut landing).expect("a copy")),
+    );
+    println!(
+        "gpuferry over the raw calls: {:.0} ns (target: at most 1000)",
+        ours.nanoseconds - raw.nanoseconds
+    );
+    Ok(ours.allocations == 0.0
+        && ours.events == 0.0
+        && (ours.driver_calls - raw.driver_calls).abs() < 0.1)
+}
+
+fn scaling(ferry: &Ferry) -> Outcome {
+    const BLOCK: usize = 4096;
+    let staged = ferry.with_route(Route::Staged);
+    let (src, mut dst): (DeviceBuffer<u8>, _) =
+        (ferry.alloc(0, 4000 * MIB)?, ferry.alloc(1, 4000 * MIB)?);
+    let blocks = |dst: &mut DeviceBuffer<u8>, count: usize| {
+        let map = BlockMap::new(BLOCK, (0..count).map(|block| (2 * block, block * 7919 % count)))
+            .expect("a permutation");
+        drop(ferry.copy_blocks(&src, dst, &map).expect("a copy"));
+    };
+    let bytes = |dst: &mut DeviceBuffer<u8>, len: usize| {
+        drop(
+            staged
+                .copy(
+                    &src.view(..len).expect("in range"),
+                    &mut dst.view_mut(..len).expect("in range"),
+                )
+                .expect("a copy"),
+        )
+    };
+    blocks(&mut dst, 10_000);
+    bytes(&mut dst, 400 * MIB);
+    ferry.synchronize()?;
+
+    inside::do_nothing(true);
+    let pinned = ferry.stats().pinned_bytes;
+    let [few, many] =
+        [10_000, 100_000].map(|count| cost(5, || blocks(&mut dst, count)).nanoseconds);
+    println!(
+        "mapping and queuing 10,000 blocks: {:.0} µs; 100,000: {:.0} µs; {:.1} times",
+        few / 1e3,
+        many / 1e3,
+        many / few
+    );
+    let [short, long] =
+        [400 * MIB, 4000 * MIB].map(|len| cost(20, || bytes(&mut dst, len)).nanoseconds);
+    println!(
+        "queuing 400 MiB staged: {:.0} µs; 4000 MiB: {:.0} µs; {:.1} times",
+        short / 1e3,
+        long / 1e3,
+        long / short
+    );
+    println!(
+        "pinned memory: {} MiB before, {} MiB after",
+        pinned / MIB,
+        ferry.stats().pinned_bytes / MIB
+    );
+    Ok(())
+}
+
+fn main() -> Outcome {
+    if !StandIn::is_inside() {
+        let standin = StandIn::new("2x3090-nvlink");
+        let status = standin.command(std::env::current_exe()?).status()?;
+        return if status.success() {
+            Ok(())
+        } else {
+            Err("the benchmark failed on the stand-in".into())
+        };
+    }
+    println!("This CPU, on a stand-in driver that does nothing:");
+    let ferry = Ferry::new()?;
+    let is_lean = warm_direct_copy(&ferry)?;
+    // What was queued meanwhile never reached the simulator, which must not judge it.
+    std::mem::forget(ferry);
+    inside::do_nothing(false);
+    scaling(&Ferry::new()?)?;
+    if is_lean {
+        Ok(())
+    } else {
+        Err("a warm copy allocated, created an event, or made more calls than the raw ones".into())
+    }
+}

@@ -1,0 +1,157 @@
+//! Groups. Each rank is a thread with a machine of its own, as if on another host.
+
+use std::time::Duration;
+
+use gpuferry::sim::{Fault, Part, Schedule, Target};
+use gpuferry::{Error, Group, Ticket};
+
+use crate::support::*;
+
+fn message(rank: usize, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed((rank + len) as u64).fill(&mut bytes);
+    bytes
+}
+
+fn outgoing(rig: &Rig, rank: usize, len: usize) -> gpuferry::DeviceBuffer<u8> {
+    let mut buffer = rig.alloc(1, len).unwrap();
+    rig.upload(&message(rank, len), &mut buffer).unwrap();
+    buffer
+}
+
+fn with_ranks(size: usize, timeout: Duration, play: impl Fn(&Rig, Group) + Sync) {
+    let ticket = Rig::new(NVLINK).ticket().unwrap().to_bytes();
+    std::thread::scope(|scope| {
+        for rank in 0..size {
+            let (ticket, play) = (&ticket, &play);
+            scope.spawn(move || {
+                let rig = Rig::with(NVLINK, Schedule::Late, small().timeout(timeout), []);
+                play(&rig, rig.join(&Ticket::from_bytes(ticket).unwrap(), rank, size, 1).unwrap());
+                rig.assert_nothing_leaks();
+            });
+        }
+    });
+}
+
+const AMPLE: Duration = Duration::from_secs(30);
+
+#[test]
+fn rings_of_any_size_exchange() {
+    for size in [1, 2, 3] {
+        with_ranks(size, AMPLE, |rig, mut group| {
+            let (next, previous) = ((group.rank() + 1) % size, (group.rank() + size - 1) % size);
+            for len in [MIB + 1, 0, 1] {
+                let mut dst = rig.alloc::<u8>(1, len).unwrap();
+                group
+                    .exchange(next, &outgoing(rig, group.rank(), len), previous, &mut dst)
+                    .unwrap();
+                assert!(rig.to_vec(&dst).unwrap() == message(previous, len));
+            }
+        });
+    }
+}
+
+#[test]
+fn ends_that_disagree_both_get_an_error_and_stay_in_step() {
+    with_ranks(2, AMPLE, |rig, mut group| {
+        let (rank, mut dst) = (group.rank(), rig.alloc::<u8>(1, 100).unwrap());
+        let mismatch =
+            if rank == 0 { group.send(1, &outgoing(rig, 0, 101)) } else { group.recv(0, &mut dst) };
+        assert!(
+            matches!(mismatch, Err(Error::LengthMismatch { src_bytes: 101, dst_bytes: 100, .. })),
+            "{mismatch:?}"
+        );
+        assert!(
+            matches!(group.send(1 - rank, &outgoing(rig, rank, 100)), Err(Error::Invalid { .. })),
+            "both are sending"
+        );
+        assert_eq!(rig.to_vec(&dst).unwrap(), [0; 100]);
+        group.exchange(1 - rank, &outgoing(rig, rank, 100), 1 - rank, &mut dst).unwrap();
+        assert_eq!(rig.to_vec(&dst).unwrap(), message(1 - rank, 100));
+    });
+}
+
+#[test]
+fn a_dropped_receive_still_takes_its_message() {
+    with_ranks(2, AMPLE, |rig, mut group| {
+        if group.rank() == 0 {
+            let sends = [10, 20, 30].map(|len| group.start_send(1, outgoing(rig, 0, len)));
+            return sends.into_iter().for_each(|send| _ = pollster::block_on(send).unwrap());
+        }
+        drop(group.start_recv(0, rig.alloc::<u8>(1, 10).unwrap()));
+        let (second, mut third) =
+            (group.start_recv(0, rig.alloc::<u8>(1, 20).unwrap()), rig.alloc::<u8>(1, 30).unwrap());
+        group.recv(0, &mut third).unwrap();
+        assert_eq!(
+            (rig.to_vec(&second.join().unwrap()).unwrap(), rig.to_vec(&third).unwrap()),
+            (message(0, 20), message(0, 30))
+        );
+    });
+}
+
+#[test]
+fn a_peer_that_has_gone_is_an_error_for_good() {
+    with_ranks(2, AMPLE, |rig, mut group| {
+        if group.rank() == 1 {
+            let error = group.start_recv(0, rig.alloc::<u8>(1, 9).unwrap()).wait().unwrap_err();
+            assert!(matches!(error, Error::Nccl { code: 6, .. }), "{error}");
+            assert!(matches!(
+                group.send(0, &outgoing(rig, 1, 9)),
+                Err(Error::Nccl { code: 6, .. })
+            ));
+        }
+    });
+}
+
+#[test]
+fn a_peer_that_is_silent_or_never_comes_is_a_timeout() {
+    let done = std::sync::Barrier::new(2);
+    with_ranks(2, Duration::from_secs(2), |rig, mut group| {
+        let outcome =
+            (group.rank() == 1).then(|| group.recv(0, &mut rig.alloc::<u8>(1, 9).unwrap()));
+        done.wait();
+        assert!(matches!(outcome, None | Some(Err(Error::Timeout { .. }))), "{outcome:?}");
+    });
+    let rig = Rig::with(NVLINK, Schedule::Late, small().timeout(Duration::from_millis(300)), []);
+    assert!(matches!(rig.join(&rig.ticket().unwrap(), 0, 2, 0), Err(Error::Timeout { .. })));
+    rig.assert_nothing_leaks();
+}
+
+#[test]
+fn a_link_that_corrupts_is_found_before_any_payload() {
+    for fault in [Fault::garble(Target::Nccl), Fault::drop(Target::Nccl)] {
+        with_ranks(2, AMPLE, |rig, mut group| {
+            rig.sim.inject(fault.clone());
+            let outcome = group.exchange(
+                1 - group.rank(),
+                &outgoing(rig, 0, 9),
+                1 - group.rank(),
+                &mut rig.alloc::<u8>(1, 9).unwrap(),
+            );
+            assert!(
+                matches!(outcome, Err(Error::Corrupted { .. } | Error::Nccl { code: 6, .. })),
+                "{outcome:?}"
+            );
+        });
+    }
+}
+
+#[test]
+fn bad_arguments_are_refused() {
+    assert!(matches!(Ticket::from_bytes(&[7; 136]), Err(Error::Invalid { .. })));
+    assert!(matches!(
+        Rig::faulty(NVLINK, [Fault::missing(Part::Nccl)]).ticket(),
+        Err(Error::Unavailable { .. })
+    ));
+    with_ranks(1, AMPLE, |rig, mut group| {
+        assert!(matches!(rig.join(&rig.ticket().unwrap(), 2, 2, 0), Err(Error::Invalid { .. })));
+        let (here, mut elsewhere) = (outgoing(rig, 0, 9), rig.alloc::<u8>(0, 9).unwrap());
+        for outcome in [
+            group.send(1, &here),
+            group.send(0, &here),
+            group.exchange(0, &here, 0, &mut elsewhere),
+        ] {
+            assert!(matches!(outcome, Err(Error::Invalid { .. })), "{outcome:?}");
+        }
+    });
+}

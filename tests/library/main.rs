@@ -1,0 +1,33 @@
+//! The library on the simulator, through its public API.
+
+mod bad_input;
+mod checker;
+mod conformance;
+mod discovery;
+mod failures;
+mod groups;
+mod hangs;
+mod many;
+mod ordering;
+mod peers;
+mod profiles;
+#[path = "../support/mod.rs"]
+mod support;
+mod trust;
+mod waiting;
+
+use gpuferry::DeviceBuffer;
+use support::Rig;
+
+/// Pool memory, as cudarc allocates it, with random bytes. It is never freed.
+fn pooled(rig: &Rig, gpu: usize, len: usize) -> (DeviceBuffer<u8>, Vec<u8>) {
+    let driver = rig.sim.driver();
+    driver.set_current_context(driver.retain_primary(gpu).unwrap()).unwrap();
+    let address = driver.allocate_async(len as u64, 0).unwrap();
+    // SAFETY: the memory is never freed, and is used only through this buffer and the null stream.
+    let mut buffer =
+        unsafe { rig.adopt(gpu, address, len, Some(std::ptr::null_mut()), ()) }.unwrap();
+    let bytes = support::random(len);
+    rig.upload(&bytes, &mut buffer).unwrap();
+    (buffer, bytes)
+}

@@ -1,0 +1,291 @@
+//! The real CUDA, NCCL and NVML back end, and real cudarc, on the stand-in libraries.
+
+mod support;
+
+use std::sync::Arc;
+
+use gpuferry::cudarc::driver::{CudaContext, CudaSlice, CudaStream, sys};
+use gpuferry::diagnostics::{Outcome, Trial, selftest};
+use gpuferry::{Error, Ferry, Link, Place, Route};
+use gpuferry_standin::{StandIn, inside};
+use support::*;
+
+/// A test whose body runs in a process on the given stand-in.
+macro_rules! on {
+    ($standin:expr, fn $name:ident() $body:block) => {
+        #[test]
+        fn $name() {
+            StandIn::test(stringify!($name), || $standin, || $body);
+        }
+    };
+}
+
+fn passes_selftest() -> Vec<String> {
+    let mut checks = Vec::new();
+    selftest(&small(), |check| checks.push(check)).unwrap();
+    let failed: Vec<_> = checks.iter().filter(|check| check.outcome == Outcome::Failed).collect();
+    assert!(failed.is_empty(), "{failed:#?}");
+    assert_eq!(inside::hazards(), "");
+    checks
+        .into_iter()
+        .filter(|check| check.outcome == Outcome::Passed)
+        .map(|check| check.name)
+        .collect()
+}
+
+fn has(passed: &[String], name: &str) -> bool {
+    passed.iter().any(|passed| passed.contains(name))
+}
+
+on! { StandIn::new("dgx1-v100"), fn the_conformance_suite_passes_on_every_route() {
+    let passed = passes_selftest();
+    assert!(Route::ALL.iter().all(|route| passed.iter().any(|name| name.starts_with(route.name()) && name.ends_with("sizes"))));
+    assert!(has(&passed, "cudarc") && has(&passed, "batch call") && has(&passed, "copy kernel"));
+}}
+
+on! { StandIn::new("1xh100"), fn the_conformance_suite_passes_on_one_gpu() {
+    assert!(has(&passes_selftest(), "nccl 0->0: sizes"));
+}}
+
+on! { StandIn::new(NVLINK).posing_as(12_020), fn the_same_binary_works_on_a_cuda_12_2_driver() {
+    let passed = passes_selftest();
+    assert!(has(&passed, "direct 1->0: blocks") && !has(&passed, "batch call"));
+}}
+
+on! { StandIn::new("1xh100").posing_as(12_080).fault("fail:cuModuleLoadData=222"), fn the_older_batch_call_is_used_where_it_is_the_only_one() {
+    let measured = Trial::new(Place::Pinned, 0, MIB).blocks(2000).run(&small().build().unwrap()).unwrap();
+    assert!(measured.verified && measured.plan.unwrap().reason().contains("batch"));
+}}
+
+on! { StandIn::new("1xh100").posing_as(11_080), fn a_driver_before_cuda_12_is_refused() {
+    assert!(Ferry::new().unwrap_err().to_string().contains("11.8"));
+}}
+
+on! { StandIn::new("hgx-8xh100"), fn nvml_is_read_through_its_real_binding() {
+    let ferry = Ferry::new().unwrap();
+    let (topology, gpu) = (ferry.topology(), &ferry.topology().gpus()[7]);
+    assert!(!topology.is_simulated());
+    assert_eq!((topology.link(0, 7), topology.pcie_link(0, 1)), (Some(Link::NvLink(18)), Some(Link::Node)));
+    assert_eq!((gpu.smi_index(), gpu.numa_node(), gpu.cpus()[0], gpu.pcie_path()[0].generation()), (Some(7), Some(1), 96, Some(5)));
+    assert_eq!(gpuferry::placement::Host::discover().unwrap().gpu_count(), 8);
+}}
+
+on! { StandIn::new(NVLINK).without_library("libnccl.so.2").without_library("libnvidia-ml.so.1"), fn nccl_and_nvml_are_optional() {
+    let ferry = small().build().unwrap();
+    assert_eq!(checked_copy(&ferry, 0, 1, MIB).unwrap(), Route::Direct);
+    let error = checked_copy(&ferry.with_route(Route::Nccl), 0, 1, MIB).unwrap_err().to_string();
+    assert!(error.contains("NCCL is missing") && error.contains("libnccl.so.2"), "{error}");
+}}
+
+on! { StandIn::new(NVLINK).without_library("libcuda.so.1").without_library("libcuda.so"), fn no_driver_is_an_error() {
+    assert!(matches!(Ferry::new(), Err(Error::NoDriver { reason, .. }) if reason.contains("install the NVIDIA driver")));
+}}
+
+on! { StandIn::new(NVLINK).fault("fail:cuInit=34"), fn the_toolkits_stub_is_named_with_its_path() {
+    let error = Ferry::new().unwrap_err().to_string();
+    assert!(error.contains("stub") && error.contains(&std::env::var("LD_LIBRARY_PATH").unwrap()), "{error}");
+}}
+
+on! { StandIn::new(NVLINK).fault("fail:cuMemAlloc=54321"), fn a_code_that_nobody_knows_is_reported_as_it_is() {
+    assert!(matches!(Ferry::new().unwrap().alloc::<u8>(0, 1), Err(Error::Cuda { code: 54321, .. })));
+}}
+
+#[test]
+fn each_missing_symbol_is_an_error_or_a_route_ruled_out() {
+    const NAME: &str = "each_missing_symbol_is_an_error_or_a_route_ruled_out";
+    if StandIn::is_inside() {
+        let outcome = small().build().and_then(|ferry| {
+            checked_copy(&ferry, 0, 1, 9).and(checked_copy(&ferry.with_route(Route::Nccl), 0, 1, 9))
+        });
+        return println!("{outcome:?}");
+    }
+    let sources =
+        [include_str!("../src/driver/cuda/api.rs"), include_str!("../src/driver/nccl.rs")];
+    let declared = sources.into_iter().flat_map(|source| {
+        source
+            .split("optional {")
+            .nth(usize::from(source.contains("macro_rules! c_functions")))
+            .unwrap()
+            .lines()
+    });
+    let symbols: Vec<&str> = declared
+        .filter_map(|line| line.trim().split_once('(').map(|(name, _)| name))
+        .filter(|name| name.starts_with("cu") || name.starts_with("nccl"))
+        .collect();
+    assert!(symbols.len() > 50, "{symbols:?}");
+    for symbol in symbols {
+        let standin = StandIn::new(NVLINK).without_symbol(symbol);
+        let output = standin
+            .command(std::env::current_exe().unwrap())
+            .args([NAME, "--exact", "--nocapture"])
+            .output()
+            .unwrap();
+        assert!(
+            output.status.success()
+                && String::from_utf8_lossy(&output.stdout).contains(&format!("has no {symbol};")),
+            "{symbol}: {output:?}"
+        );
+    }
+}
+
+#[test]
+fn environment_switches_are_read_by_value() {
+    const NAME: &str = "environment_switches_are_read_by_value";
+    if StandIn::is_inside() {
+        return println!("{:?}", small().build().and_then(|ferry| checked_copy(&ferry, 0, 1, MIB)));
+    }
+    let standin = StandIn::new(NVLINK);
+    for (variable, value, said) in [
+        ("GPUFERRY_DISABLE", "direct, NCCL", "Ok(Staged)"),
+        ("GPUFERRY_DISABLE", "", "Ok(Direct)"),
+        ("GPUFERRY_DISABLE", "0", "Ok(Direct)"),
+        ("GPUFERRY_DISABLE", "p2p", "is not a route"),
+        ("GPUFERRY_VERIFY", "false", "Ok(Direct)"),
+        ("GPUFERRY_VERIFY", "1", "Ok(Direct)"),
+        ("GPUFERRY_VERIFY", "maybe", "set it to 1 or 0"),
+    ] {
+        let output = standin
+            .command(std::env::current_exe().unwrap())
+            .env(variable, value)
+            .args([NAME, "--exact", "--nocapture"])
+            .output()
+            .unwrap();
+        assert!(
+            String::from_utf8_lossy(&output.stdout).contains(said),
+            "{variable}={value}: {output:?}"
+        );
+    }
+}
+
+fn created_streams() -> [Arc<CudaStream>; 2] {
+    [0, 1].map(|gpu| CudaContext::new(gpu).unwrap().new_stream().unwrap())
+}
+
+// If a later cudarc orders this copy, the checker needs another independent race to find.
+on! { StandIn::new(NVLINK), fn cudarcs_own_copy_races_with_the_drop_of_its_source() {
+    assert!(include_str!("../Cargo.lock").contains("name = \"cudarc\"\nversion = \"0.19.10\""), "this test is about cudarc 0.19.10");
+    let [here, there] = created_streams();
+    let src = here.clone_htod(&random(MIB)).unwrap();
+    let _dst = there.clone_dtod(&src).unwrap();
+    assert_eq!(inside::hazards(), "");
+    drop(src);
+    assert!(inside::hazards().contains("race on bytes 0..1048576") && inside::hazards().contains("a free"), "{}", inside::hazards());
+}}
+
+on! { StandIn::new(NVLINK), fn the_same_program_through_gpuferry_is_clean() {
+    let ([here, there], sent) = (created_streams(), random(MIB));
+    let (src, mut dst) = (here.clone_htod(&sent).unwrap(), there.alloc_zeros::<u8>(MIB).unwrap());
+    let ferry = Ferry::new().unwrap();
+    ferry.copy(&src, &mut dst).unwrap();
+    drop(src);
+    assert!(there.clone_dtoh(&dst).unwrap() == sent);
+    assert_eq!(inside::hazards(), "");
+}}
+
+on! { StandIn::new(NVLINK), fn slices_are_ordered_on_every_kind_of_stream_with_tracking_on_or_off() {
+    let ferry = small().build().unwrap();
+    for (kind, tracks, route) in (0..3).flat_map(|kind| [true, false].into_iter().flat_map(move |tracks| [Route::Direct, Route::Staged, Route::Nccl].map(|route| (kind, tracks, route)))) {
+        let [here, there] = [0, 1].map(|gpu| {
+            let context = CudaContext::new(gpu).unwrap();
+            if !tracks {
+                // SAFETY: each slice is used on its own stream only.
+                unsafe { context.disable_event_tracking() };
+            }
+            if kind == 0 { context.new_stream().unwrap() } else if kind == 1 { context.default_stream() } else { context.per_thread_stream() }
+        });
+        let (forced, sent) = (ferry.with_route(route), random(MIB));
+        let (input, mut src, mut dst) = (here.clone_htod(&sent).unwrap(), here.alloc_zeros::<u8>(MIB).unwrap(), there.alloc_zeros::<u8>(MIB).unwrap());
+        forced.copy(&src, &mut dst).unwrap();
+        let crossed = inside::counts().nvlink_bytes;
+        here.memcpy_dtod(&input, &mut src).unwrap();
+        there.memset_zeros(&mut dst).unwrap();
+        there.context().bind_to_thread().unwrap();
+        forced.copy(&src.slice(1..), &mut dst.slice_mut(..MIB - 1)).unwrap();
+        assert_eq!(gpuferry::cudarc::driver::result::ctx::get_current().unwrap(), Some(there.context().cu_ctx()));
+        assert_eq!(inside::counts().nvlink_bytes - crossed, if route == Route::Staged { 0 } else { MIB as u64 - 1 });
+        here.memset_zeros(&mut src).unwrap();
+        assert!(there.clone_dtoh(&dst).unwrap()[..MIB - 1] == sent[1..]);
+        // cudarc frees a default stream's slice in whichever context is current.
+        drop(dst);
+        here.context().bind_to_thread().unwrap();
+        drop((input, src));
+        assert_eq!(inside::hazards(), "", "stream kind {kind}, tracking {tracks}, {route}");
+    }
+}}
+
+on! { StandIn::new(NVLINK), fn a_per_thread_slice_can_be_dropped_on_another_thread() {
+    let ([here, there], ferry, sent) = ([0, 1].map(|gpu| CudaContext::new(gpu).unwrap().per_thread_stream()), small().build().unwrap(), random(MIB));
+    let (src, mut dst) = (here.clone_htod(&sent).unwrap(), there.alloc_zeros::<u8>(MIB).unwrap());
+    ferry.copy(&src, &mut dst).unwrap();
+    let elsewhere = std::thread::spawn(move || {
+        here.context().bind_to_thread().unwrap();
+        drop(src);
+        there.clone_dtoh(&dst).unwrap()
+    });
+    assert!(elsewhere.join().unwrap() == sent);
+    assert_eq!(inside::hazards(), "");
+}}
+
+on! { StandIn::new(NVLINK), fn other_streams_are_covered_by_cudarcs_events_or_by_being_named() {
+    let ferry = small().build().unwrap();
+    for tracks in [true, false] {
+        let [here, there] = created_streams();
+        let (producer, consumer, sent) = (here.context().new_stream().unwrap(), there.context().new_stream().unwrap(), random(MIB));
+        let (input, mut src, mut dst) = (here.clone_htod(&sent).unwrap(), here.alloc_zeros::<u8>(MIB).unwrap(), there.alloc_zeros::<u8>(MIB).unwrap());
+        here.synchronize().and(there.synchronize()).unwrap();
+        let link = if tracks { ferry.clone() } else { ferry.with_stream(&producer).unwrap().with_stream(&consumer).unwrap() };
+        // SAFETY: the only uses on other streams are ordered by the copy, which names them.
+        [&here, &there].into_iter().filter(|_| !tracks).for_each(|stream| unsafe { stream.context().disable_event_tracking() });
+        producer.memcpy_dtod(&input, &mut src).unwrap();
+        let (_src, dst) = if tracks { link.start(src, dst).unwrap().join().unwrap() } else { link.copy(&src, &mut dst).map(|_| (src, dst)).unwrap() };
+        assert!(consumer.clone_dtoh(&dst).unwrap() == sent);
+    }
+    assert_eq!(inside::hazards(), "");
+}}
+
+on! { StandIn::new(GEFORCE), fn a_detached_transfer_frees_its_slices_after_the_copy() {
+    let ([here, there], ferry) = ([7, 0].map(|gpu| CudaContext::new(gpu).unwrap().default_stream()), small().build().unwrap());
+    let slice = |stream: &Arc<CudaStream>| -> CudaSlice<u8> { stream.alloc_zeros(64 * MIB).unwrap() };
+    drop(ferry.start(slice(&here), slice(&there)).unwrap());
+    assert!(eventually(|| here.synchronize().and(there.synchronize()).is_ok() && inside::counts().device_bytes == 0));
+    assert_eq!(inside::hazards(), "");
+}}
+
+on! { StandIn::new(NVLINK), fn a_cudarc_stream_that_is_being_captured_is_refused() {
+    let ferry = small().build().unwrap();
+    let context = CudaContext::new(0).unwrap();
+    for stream in [context.new_stream().unwrap(), context.per_thread_stream()] {
+        let (src, mut dst) = (stream.alloc_zeros::<u8>(9).unwrap(), ferry.alloc::<u8>(1, 9).unwrap());
+        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+        assert!(matches!(ferry.copy(&src, &mut dst), Err(Error::Capturing { gpu: 0, .. })));
+        // SAFETY: the stream is being captured.
+        unsafe { gpuferry::cudarc::driver::result::stream::end_capture(stream.cu_stream()) }.unwrap();
+        ferry.copy(&src, &mut dst).unwrap();
+    }
+    assert_eq!(inside::hazards(), "");
+    assert!(matches!(Rig::new(NVLINK).with_stream(&context.default_stream()), Err(Error::WrongInstance { .. })));
+}}
+
+on! { StandIn::new(NVLINK).fault("hang:direct"), fn waiting_sleeps_and_keeps_a_real_deadline() {
+    let ferry = small().probe_timeout(std::time::Duration::from_millis(500)).build().unwrap();
+    let before = inside::counts().calls;
+    assert_eq!(checked_copy(&ferry, 0, 1, MIB).unwrap(), Route::Staged);
+    // Half a second of spinning would be hundreds of thousands of queries.
+    assert!(inside::counts().calls - before < 20_000);
+}}
+
+on! { StandIn::new(NVLINK), fn a_child_forked_after_cuda_started_is_told_so() {
+    let _parents = Ferry::new().unwrap();
+    // SAFETY: no other thread is at work in this process, and the child leaves by `_exit`.
+    let status = unsafe {
+        match libc::fork() {
+            0 => libc::_exit(i32::from(!Ferry::new().is_err_and(|error| error.to_string().contains("forked")))),
+            child => {
+                let mut status = -1;
+                libc::waitpid(child, &mut status, 0);
+                status
+            }
+        }
+    };
+    assert_eq!(status, 0);
+}}
