@@ -6,6 +6,7 @@ mod failure;
 mod pictures;
 mod session;
 mod table;
+mod wording;
 
 use std::process::ExitCode;
 

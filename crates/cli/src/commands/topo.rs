@@ -10,6 +10,7 @@ use crate::failure::Failure;
 use crate::pictures;
 use crate::session::{Session, write_file};
 use crate::table::table;
+use crate::wording::{self, known};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,10 +25,6 @@ pub struct Args {
     size: usize,
     #[command(flatten)]
     reach: Reach,
-}
-
-fn known(value: Option<u32>) -> String {
-    value.map_or("?".into(), |value| value.to_string())
 }
 
 fn gpu_json(gpu: &Gpu) -> Value {
@@ -47,15 +44,11 @@ fn gpu_json(gpu: &Gpu) -> Value {
 }
 
 fn gpu_row(gpu: &Gpu) -> Vec<String> {
-    let links: Vec<String> = gpu
-        .pcie_path()
-        .iter()
-        .map(|link| format!("Gen{} x{}", known(link.generation()), known(link.width())))
-        .collect();
+    let links: Vec<String> = gpu.pcie_path().iter().map(wording::pcie).collect();
     vec![
         gpu.ordinal().to_string(),
         known(gpu.smi_index()),
-        gpu.name().into(),
+        wording::model(gpu).into(),
         gpu.pci().to_string(),
         known(gpu.numa_node()),
         links.join(" > "),

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::arguments::{self, Reach, show_size};
 use crate::failure::Failure;
-use crate::pictures;
+use crate::pictures::{self, Line};
 use crate::session::{Session, check_writable, progress_bar, write_file};
 use crate::table::table;
 use cases::{Case, Method, Scope, Work};
@@ -41,6 +41,9 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     args.svg.as_deref().map_or(Ok(()), check_writable)?;
     if args.sizes.contains(&0) {
         return Err(Failure::usage("an empty copy has no speed; take 0 out of --sizes"));
+    }
+    if args.svg.is_some() && !args.only.is_empty() && !args.only.contains(&Work::OneWay) {
+        return Err(Failure::usage("--svg plots the one-way copies; add one-way to --only"));
     }
     let ferry = args.reach.open(session.builder())?;
     let topology = ferry.topology();
@@ -98,15 +101,8 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     });
 
     if let Some(path) = &args.svg {
-        let sweep =
-            rows.iter().filter(|(case, measured)| case.work == Work::OneWay && measured.verified);
-        let points: Vec<(String, usize, f64)> = sweep
-            .map(|(case, measured)| (case.method.name(), case.bytes, measured.gbs()))
-            .collect();
-        write_file(
-            path,
-            pictures::plot(&format!("GPU {src} to GPU {dst}"), &session.provenance(), &points)?,
-        )?;
+        let title = format!("GPU {src} to GPU {dst}, one way");
+        write_file(path, pictures::plot(&title, &session.provenance(), &sweep(&rows))?)?;
     }
     let ratios = ratios(&rows, dst);
     let json = json!({
@@ -134,6 +130,29 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     )
 }
 
+/// A line for each way of making the one-way copies.
+fn sweep(rows: &[Row]) -> Vec<Line> {
+    let rows =
+        || rows.iter().filter(|(case, measured)| case.work == Work::OneWay && measured.verified);
+    let line = |method: Method| Line {
+        name: method.name(),
+        stands_out: method == Method::Auto,
+        points: (rows().filter(|(case, _)| case.method == method))
+            .map(|(case, measured)| (case.bytes, measured.gbs()))
+            .collect(),
+    };
+    methods(rows()).into_iter().map(line).collect()
+}
+
+/// Each once, in the order in which they first appear.
+fn methods<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<Method> {
+    let mut methods = Vec::new();
+    for (case, _) in rows {
+        methods.extend((!methods.contains(&case.method)).then_some(case.method));
+    }
+    methods
+}
+
 fn row_json((case, measured): &Row) -> Value {
     json!({
         "work": case.work.name(),
@@ -151,10 +170,7 @@ fn row_json((case, measured): &Row) -> Value {
 
 /// One kind of work: a line for each copy, and a column for each way of making it.
 fn section(rows: &[Row]) -> String {
-    let (work, mut methods) = (rows[0].0.work, Vec::new());
-    for (case, _) in rows {
-        methods.extend((!methods.contains(&case.method)).then_some(case.method));
-    }
+    let (work, methods) = (rows[0].0.work, methods(rows));
     let cell = |(case, measured): &Row| {
         let figure =
             if work == Work::Latency { measured.time.as_secs_f64() * 1e6 } else { measured.gbs() };

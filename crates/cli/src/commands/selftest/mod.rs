@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use crate::failure::Failure;
 use crate::session::{Session, progress_bar};
 use crate::table::table;
+use crate::wording;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,13 +54,12 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         with(outcome).map(move |(name, _, reason)| vec![word.into(), name.clone(), reason.clone()])
     });
     let [passed, skipped, failed] = kinds.map(|(outcome, _)| with(outcome).count());
-    let names: Vec<&str> = topology.gpus().iter().map(|gpu| gpu.name()).collect();
     session.report(
         json,
         format_args!(
             "gpuferry {} on {}\n{}\n\n{passed} passed, {failed} failed, {skipped} skipped",
             diagnostics::BUILD,
-            names.join(", "),
+            wording::models(&topology),
             table(&["", "Check", "What was seen"], rows)
         ),
     )?;
