@@ -1,5 +1,6 @@
 //! `gpuferry topo`.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use gpuferry::{Gpu, Plan};
@@ -57,7 +58,7 @@ fn gpu_row(gpu: &Gpu) -> Vec<String> {
 }
 
 /// A square table with a row and a column for each GPU.
-fn matrix(count: usize, cell: impl Fn(usize, usize) -> String) -> String {
+fn matrix(count: usize, mut cell: impl FnMut(usize, usize) -> String) -> String {
     let names: Vec<String> = (0..count).map(|gpu| format!("GPU{gpu}")).collect();
     let header: Vec<&str> = [""].into_iter().chain(names.iter().map(String::as_str)).collect();
     let row = |from: usize| {
@@ -67,6 +68,21 @@ fn matrix(count: usize, cell: impl Fn(usize, usize) -> String) -> String {
             .collect()
     };
     table(&header, (0..count).map(row))
+}
+
+/// Past eight GPUs the routes' names are cut, so that a row still fits a terminal.
+fn routes(plans: &[Vec<Option<Plan>>]) -> String {
+    let (is_crowded, mut key) = (plans.len() > 8, BTreeSet::new());
+    let routes = matrix(plans.len(), |from, to| {
+        let Some(plan) = &plans[from][to] else { return "none".into() };
+        let (mut name, gbs) = (plan.route().name(), plan.predicted_gbs());
+        if is_crowded {
+            key.insert(format!("\n{}: {name}", &name[..2]));
+            name = &name[..2];
+        }
+        format!("{name} {gbs:.*}", usize::from(gbs < 9.95))
+    });
+    routes + &String::from_iter(key)
 }
 
 pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
@@ -83,7 +99,11 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         )?;
     }
     if let Some(path) = &args.svg {
-        write_file(path, pictures::topology(topology, &session.provenance()))?;
+        let mut provenance = session.provenance();
+        if session.machine().is_some_and(|machine| !machine.assumptions().is_empty()) {
+            provenance += " Partly assumed, as `gpuferry topo` lists.";
+        }
+        write_file(path, pictures::topology(topology, &provenance))?;
     }
 
     let count = topology.gpus().len();
@@ -115,15 +135,10 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         let links = matrix(count, |from, to| {
             link(from, to) + if topology.peer_access(from, to) { "*" } else { "" }
         });
-        let route = |from: usize, to: usize| {
-            plans[from][to].as_ref().map_or("none".into(), |plan| {
-                format!("{} {:.0}", plan.route(), plan.predicted_gbs())
-            })
-        };
         text += &format!(
             "\n\nLinks (* the driver offers peer access)\n{links}\n\nRoute and predicted GB/s for {}, from row to column, before any probe\n{}",
             arguments::show_size(args.size),
-            matrix(count, route)
+            routes(&plans)
         );
     }
     session.report(json, text)

@@ -51,7 +51,7 @@ impl Canvas {
 
     /// A caption that hides the line behind it.
     pub fn tag(&mut self, (x, y): (i32, i32), lines: &[String], size: i32, colour: &str) {
-        let across = lines.iter().map(|line| label::width(line, size)).max().unwrap_or(0) / 2 + 1;
+        let across = lines.iter().map(|line| label::width(line, size)).max().unwrap_or(0) / 2 + 2;
         let down = lines.len() as i32 * (size + 1) / 2 + 1;
         self.boxes.append(rectangle(x - across..x + across, y - down..y + down, "white"));
         self.caption((x, y), lines, size, colour);

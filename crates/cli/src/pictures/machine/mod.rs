@@ -151,7 +151,7 @@ impl<'a> Picture<'a> {
             Kind::Switch => self.bar(x, top, ["PCIe switch", "Switch"], SWITCH),
             Kind::Gpu(gpu) => {
                 top = self.gpu_top;
-                let size = if room > 70 { 14 } else { SMALL };
+                let (size, model_size) = if room > 70 { (14, SMALL) } else { (11, 11) };
                 let style = [("fill", INK), ("font-weight", "bold"), ("text-anchor", "middle")];
                 self.canvas.text(
                     (centre, top + 15),
@@ -159,8 +159,8 @@ impl<'a> Picture<'a> {
                     size,
                     &style,
                 );
-                let model = label::two_lines(wording::model(gpu), size - 2, room);
-                self.canvas.caption((centre, top + 39), &model, size - 2, INK);
+                let model = label::two_lines(wording::model(gpu), model_size, room);
+                self.canvas.caption((centre, top + 39), &model, model_size, INK);
                 self.canvas.block(x, top..top + GPU_HEIGHT, GPU);
             }
         }
@@ -206,7 +206,7 @@ impl<'a> Picture<'a> {
                 let place =
                     ports[column].iter().take_while(|&&other| other != index).count() as i32;
                 self.centre(column)
-                    + (2 * place + 1 - count) * (self.column_width - 28) / (2 * count)
+                    + (2 * place + 1 - count) * (self.column_width - 36) / (2 * count)
             });
             let y = top + (bracket.lane as i32 + 1) * LANE_HEIGHT;
             let points = [(left, top), (left, y), (right, y), (right, top)];
@@ -244,7 +244,7 @@ impl<'a> Picture<'a> {
         let entries = [
             (true, "PCIe generation and lanes", PCIE),
             (self.layout.cpus().count() > 1, "Link between NUMA nodes", CPU.1),
-            (has_nvlinks, "NV#: so many NVLinks", NVLINK.1),
+            (has_nvlinks, "NVLinks and their count", NVLINK.1),
         ];
         let mut x = MARGIN;
         for (_, meaning, colour) in entries.into_iter().filter(|entry| entry.0) {
