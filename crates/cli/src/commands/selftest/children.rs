@@ -32,9 +32,11 @@ impl Drop for Running {
 
 fn start(session: &Session, part: &[&str], environment: &[(&str, &str)]) -> io::Result<Running> {
     let mut command = Command::new(std::env::current_exe()?);
+    // A fault may name a GPU that the child's own mask hides.
+    let is_masked = environment.iter().any(|(name, _)| *name == "CUDA_VISIBLE_DEVICES");
     command
         .arg("selftest")
-        .args(session.flags_for_a_child())
+        .args(session.flags_for_a_child().filter(|_| !is_masked))
         .args(session.machine().map(|_| "--machine=-"))
         .arg("--as-child")
         .args(part);

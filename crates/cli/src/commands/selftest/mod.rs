@@ -65,6 +65,6 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     )?;
     Failure::unless(
         failed == 0,
-        format_args!("{failed} checks failed; `gpuferry doctor` may say why"),
+        format_args!("{failed} of the checks failed; `gpuferry doctor` may say why"),
     )
 }
