@@ -35,6 +35,14 @@ pub fn place(topology: &Topology, name: &str) -> Result<Place, Failure> {
     })
 }
 
+/// The two ends of a copy, each a GPU, `host` or `pageable`.
+pub fn ends(topology: &Topology, src: &str, dst: &str) -> Result<(Place, Place), Failure> {
+    match (place(topology, src)?, place(topology, dst)?) {
+        ends @ ((Place::Gpu(_), _) | (_, Place::Gpu(_))) => Ok(ends),
+        _ => Err(Failure::usage("both ends are in host memory; make one of them a GPU")),
+    }
+}
+
 pub fn place_json(place: Place) -> Value {
     match place {
         Place::Gpu(ordinal) => ordinal.into(),
@@ -48,7 +56,14 @@ pub fn gpus(topology: &Topology, list: &str) -> Result<Vec<usize>, Failure> {
     match list {
         "all" => Ok((0..topology.gpus().len()).collect()),
         "none" => Ok(Vec::new()),
-        _ => list.split(',').map(|name| Ok(topology.find(name)?.ordinal())).collect(),
+        _ => list.split(',').try_fold(Vec::new(), |mut gpus, name| {
+            let gpu = topology.find(name)?.ordinal();
+            if gpus.contains(&gpu) {
+                return Err(Failure::usage(format!("{list} names GPU {gpu} twice; name it once")));
+            }
+            gpus.push(gpu);
+            Ok(gpus)
+        }),
     }
 }
 
@@ -118,6 +133,10 @@ pub struct Trip {
 }
 
 impl Trip {
+    pub fn is_broadcast(&self) -> bool {
+        self.dst.contains(',') || self.dst == "all"
+    }
+
     pub fn open(&self, builder: Builder) -> Result<Ferry, Failure> {
         let ferry = self.reach.open(builder)?;
         Ok(self.route.0.map_or_else(|| ferry.clone(), |route| ferry.with_route(route)))

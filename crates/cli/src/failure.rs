@@ -9,12 +9,14 @@ pub struct Failure {
     pub message: String,
     /// The command has printed its report, which already tells of it.
     pub is_reported: bool,
+    /// A simulated machine would get round it.
+    pub has_no_gpu: bool,
 }
 
 impl Failure {
     /// The job failed, or does not fit.
     pub fn job(message: impl Display) -> Self {
-        Self { status: 1, message: message.to_string(), is_reported: false }
+        Self { status: 1, message: message.to_string(), is_reported: false, has_no_gpu: false }
     }
 
     /// Bad arguments, or a bad file.
@@ -34,9 +36,7 @@ impl From<Error> for Failure {
             Error::UnknownGpu { .. } | Error::Invalid { .. } | Error::BadProfile { .. } => {
                 Self::usage(error)
             }
-            Error::NoDriver { .. } => Self::job(format!(
-                "{error}\nTo use a simulated machine instead, give --machine, such as --machine dual-socket-8x3090."
-            )),
+            Error::NoDriver { .. } => Self { has_no_gpu: true, ..Self::job(error) },
             _ => Self::job(error),
         }
     }

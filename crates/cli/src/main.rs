@@ -48,7 +48,10 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Cli { command, options } = Cli::parse();
+    let Cli { command, options } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(refusal) => session::refuse(&refusal),
+    };
     let session = match Session::new(&options) {
         Ok(session) => session,
         Err(failure) => return options.fail(&failure),

@@ -67,6 +67,34 @@ fn print(text: impl Display) -> Result<(), Failure> {
     }
 }
 
+/// Names come from files and the environment, and must not be able to steer a terminal.
+fn printable(text: &str) -> String {
+    let escape = |letter: char| match letter {
+        '\n' => letter.into(),
+        _ if letter.is_control() => letter.escape_default().to_string(),
+        _ => letter.into(),
+    };
+    text.chars().map(escape).collect()
+}
+
+/// Ends on arguments that could not be read. A script that asked for JSON still gets its object.
+pub fn refuse(refusal: &clap::Error) -> ! {
+    let is_given = |flag: &str| {
+        let mut ours = std::env::args_os().take_while(|word| word != "--");
+        ours.any(|word| word.to_string_lossy().split('=').next() == Some(flag))
+    };
+    if refusal.use_stderr() && is_given("--json") {
+        let text = refusal.to_string();
+        let cause = text.trim_start_matches("error: ").split("\n\n").next();
+        _ = print(json!({ "source": source(is_given("--machine")), "error": cause }));
+    }
+    refusal.exit()
+}
+
+fn source(is_simulated: bool) -> &'static str {
+    if is_simulated { "simulated" } else { "hardware" }
+}
+
 pub fn write_file(path: &Path, contents: impl AsRef<[u8]>) -> Result<(), Failure> {
     std::fs::write(path, contents).map_err(|error| {
         Failure::usage(format!("cannot write {}: {error}; choose another path", path.display()))
@@ -105,13 +133,17 @@ pub fn show_progress() -> impl FnMut(usize, usize) {
 
 impl Options {
     fn source(&self) -> &'static str {
-        if self.machine.is_some() { "simulated" } else { "hardware" }
+        source(self.machine.is_some())
     }
 
     pub fn fail(&self, failure: &Failure) -> ExitCode {
-        _ = writeln!(io::stderr(), "error: {}", failure.message);
+        let mut message = failure.message.clone();
+        if failure.has_no_gpu && self.machine.is_none() {
+            message += "\nTo use a simulated machine instead, give --machine, such as --machine dual-socket-8x3090.";
+        }
+        _ = writeln!(io::stderr(), "error: {}", printable(&message));
         if self.json && !failure.is_reported {
-            _ = print(json!({ "source": self.source(), "error": failure.message }));
+            _ = print(json!({ "source": self.source(), "error": message }));
         }
         ExitCode::from(failure.status)
     }
@@ -148,7 +180,8 @@ impl Options {
                 &hints,
             ),
         };
-        machine.map(Some).map_err(|error| Failure::usage(format!("{}: {error}", path.display())))
+        let name = if path.as_os_str() == "-" { Path::new("standard input") } else { path };
+        machine.map(Some).map_err(|error| Failure::usage(format!("{}: {error}", name.display())))
     }
 }
 
@@ -234,6 +267,6 @@ impl<'a> Session<'a> {
         }
         let assumed: String =
             assumptions.iter().map(|assumption| format!("\nAssumed: {assumption}")).collect();
-        print(format_args!("{}{assumed}\n\n{}", self.provenance(), text.to_string().trim_end()))
+        print(printable(format!("{}{assumed}\n\n{text}", self.provenance()).trim_end()))
     }
 }

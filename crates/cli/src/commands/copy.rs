@@ -26,28 +26,37 @@ pub struct Args {
     trace: Option<PathBuf>,
 }
 
+/// The copy to make, and its ends in words.
 fn trial(args: &Args, topology: &Topology) -> Result<(Trial, String), Failure> {
-    let Trip { dst, size, .. } = &args.trip;
-    let src = arguments::place(topology, &args.trip.src)?;
-    let (trial, to) = if dst.contains(',') || dst == "all" {
-        if args.both_ways {
-            return Err(Failure::usage(
-                "--both-ways is for one destination; a broadcast goes one way",
-            ));
-        }
-        let mut gpus = arguments::gpus(topology, dst)?;
-        gpus.retain(|&gpu| dst != "all" || Place::Gpu(gpu) != src);
-        (Trial::broadcast(src, &gpus, *size), format!("to GPUs {gpus:?}"))
-    } else {
-        let dst = arguments::place(topology, dst)?;
-        let one_way = Trial::new(src, dst, *size);
-        if args.both_ways {
-            (one_way.alongside(dst, src), format!("to {dst}, and back at the same time"))
-        } else {
-            (one_way, format!("to {dst}"))
-        }
-    };
-    Ok((args.blocks.into_iter().fold(trial, Trial::blocks), format!("from {src} {to}")))
+    if args.trip.is_broadcast() {
+        return broadcast(args, topology);
+    }
+    let (src, dst) = arguments::ends(topology, &args.trip.src, &args.trip.dst)?;
+    if args.blocks.is_some() && [src, dst].contains(&Place::Pageable) {
+        return Err(Failure::usage("--blocks needs pinned memory; give host in place of pageable"));
+    }
+    let (mut trial, mut journey) =
+        (Trial::new(src, dst, args.trip.size), format!("from {src} to {dst}"));
+    if args.both_ways {
+        trial = trial.alongside(dst, src);
+        journey += ", and back at the same time";
+    }
+    Ok((args.blocks.into_iter().fold(trial, Trial::blocks), journey))
+}
+
+fn broadcast(args: &Args, topology: &Topology) -> Result<(Trial, String), Failure> {
+    let Trip { src, dst, size, .. } = &args.trip;
+    if args.both_ways || args.blocks.is_some() {
+        return Err(Failure::usage("--both-ways and --blocks are for one destination, not a list"));
+    }
+    let (src, mut gpus) = (arguments::place(topology, src)?, arguments::gpus(topology, dst)?);
+    gpus.retain(|&gpu| dst != "all" || Place::Gpu(gpu) != src);
+    if gpus.is_empty() {
+        return Err(Failure::usage(
+            "there is no other GPU to broadcast to; copy from host instead",
+        ));
+    }
+    Ok((Trial::broadcast(src, &gpus, *size), format!("from {src} to GPUs {gpus:?}")))
 }
 
 pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {

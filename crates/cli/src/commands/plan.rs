@@ -14,11 +14,11 @@ pub struct Args {
 }
 
 pub fn run(Args { trip, probe }: &Args, session: &Session) -> Result<(), Failure> {
+    if trip.is_broadcast() {
+        return Err(Failure::usage("plan takes one destination; `copy` explains a broadcast"));
+    }
     let ferry = trip.open(session.builder())?;
-    let (src, dst) = (
-        arguments::place(ferry.topology(), &trip.src)?,
-        arguments::place(ferry.topology(), &trip.dst)?,
-    );
+    let (src, dst) = arguments::ends(ferry.topology(), &trip.src, &trip.dst)?;
     let plan =
         if *probe { ferry.prepare(src, dst, trip.size) } else { ferry.plan(src, dst, trip.size) }?;
     let caveat = if *probe {

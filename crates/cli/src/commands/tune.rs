@@ -27,6 +27,9 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let topology = session.builder().build()?.topology().clone();
     let (gpus, via) =
         (arguments::gpus(&topology, &args.gpus)?, arguments::gpus(&topology, &args.via)?);
+    if gpus.is_empty() {
+        return Err(Failure::usage("there is nothing to measure; give --gpus at least one GPU"));
+    }
     let profile = diagnostics::tune(&session.builder(), &gpus, &via, show_progress())?;
     write_file(&args.save, profile.to_json())?;
     let saved = args.save.display();

@@ -2,6 +2,7 @@
 
 mod cases;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use gpuferry::diagnostics::{self, Baseline, Measurement};
@@ -62,7 +63,7 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         src,
         dst,
         gpu_count: topology.gpus().len(),
-        sizes: args.sizes.clone(),
+        sizes: BTreeSet::from_iter(args.sizes.iter().copied()).into_iter().collect(),
         pageable_bytes,
     });
     cases.retain(|case| args.only.is_empty() || args.only.contains(&case.work));
@@ -144,12 +145,17 @@ fn sweep(rows: &[Row]) -> Vec<Line> {
     methods(rows()).into_iter().map(line).collect()
 }
 
-/// Each once, in the order in which they first appear.
+/// Each once: the routes, `auto`, and then the baselines.
 fn methods<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<Method> {
     let mut methods = Vec::new();
     for (case, _) in rows {
         methods.extend((!methods.contains(&case.method)).then_some(case.method));
     }
+    methods.sort_by_key(|method| match method {
+        Method::Forced(_) => 0,
+        Method::Auto => 1,
+        Method::Plain(_) => 2,
+    });
     methods
 }
 
