@@ -1,41 +1,16 @@
 //! `gpuferry place` and `gpuferry run`, as a user runs them.
 
+pub mod support;
+
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
-use serde_json::{Value, json};
+use serde_json::json;
+use support::{command, outputs, report};
 
-const GPUFERRY: &str = env!("CARGO_BIN_EXE_gpuferry");
 const FOUR: &str = "--machine 4xa100-mesh";
-
-/// Reads `line` as a shell would, if it had no quotes. Only its own variables are set.
-fn command(line: &str) -> Command {
-    let mut words = line.split_whitespace().peekable();
-    let mut command = Command::new(GPUFERRY);
-    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-    while let Some((name, value)) = words.peek().and_then(|word| word.split_once('=')) {
-        command.env(name, value);
-        words.next();
-    }
-    command.args(words.map(|word| if word == "gpuferry" { GPUFERRY } else { word }));
-    command
-}
-
-/// Standard output and standard error, given that it exits with `status`.
-#[track_caller]
-fn outputs(line: &str, status: i32) -> (String, String) {
-    let output = command(line).output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    let (out, errors) = (text(output.stdout), text(output.stderr));
-    assert_eq!(output.status.code(), Some(status), "{line}: {errors}");
-    (out, errors)
-}
-
-fn place(line: &str) -> Value {
-    serde_json::from_str(&outputs(&format!("{line} --json"), 0).0).unwrap()
-}
 
 fn child_env(line: &str) -> HashMap<String, String> {
     let (out, _) = outputs(&format!("{line} -- env"), 0);
@@ -45,16 +20,16 @@ fn child_env(line: &str) -> HashMap<String, String> {
 
 /// The mask that shows these of the four GPUs.
 fn mask(gpus: &[usize]) -> String {
-    let report = place(&format!("place {FOUR} --workers 4"));
-    let uuid = |&gpu: &usize| report["workers"][gpu]["uuid"].as_str().unwrap();
+    let placed = report(&format!("place {FOUR} --workers 4"));
+    let uuid = |&gpu: &usize| placed["workers"][gpu]["uuid"].as_str().unwrap();
     gpus.iter().map(uuid).collect::<Vec<_>>().join(",")
 }
 
 #[test]
 fn place_lists_every_worker() {
-    let report = place(&format!("place {FOUR} --workers 5 --cpu-workers 1 --cpu-share 2"));
-    let (third, last) = (&report["workers"][2], &report["workers"][4]);
-    assert_eq!(report["source"], "simulated");
+    let placed = report(&format!("place {FOUR} --workers 5 --cpu-workers 1 --cpu-share 2"));
+    let (third, last) = (&placed["workers"][2], &placed["workers"][4]);
+    assert_eq!(placed["source"], "simulated");
     assert_eq!(json!([third["rank"], third["gpu"], third["cpus"]]), json!([2, 2, [32, 33]]));
     assert_eq!(json!([last["gpu"], last["uuid"], last["cpus"]]), json!([null, null, [4, 5]]));
 
@@ -71,7 +46,7 @@ fn what_does_not_fit_exits_1_with_the_sum() {
         ("--machine hgx-8xh100 --gpu-share 0.18", "8 x 5 = 40"),
         ("--machine 1xh100 --gpu-share 0.01 --cpus 38 --cpu-share 0.95", "38.95"),
     ] {
-        assert_eq!(place(&format!("place {shares} --workers 40"))["workers"][39]["rank"], 39);
+        assert_eq!(report(&format!("place {shares} --workers 40"))["workers"][39]["rank"], 39);
         let (_, errors) = outputs(&format!("place {shares} --workers 41"), 1);
         assert!(errors.contains(sum), "{errors}");
     }

@@ -1,0 +1,104 @@
+//! `gpuferry plan` and `gpuferry copy`. Every speed here is on the simulator's clock.
+
+pub mod support;
+
+use serde_json::{Value, json};
+use support::{items, number, report, text};
+
+const EIGHT: &str = "--machine dual-socket-8x3090";
+
+#[track_caller]
+fn sound_copy(arguments: &str) -> Value {
+    let copied = report(&format!("copy {arguments}"));
+    assert_eq!(json!([copied["verified"], copied["hazards"]]), json!([true, 0]), "{arguments}");
+    copied
+}
+
+fn why_not<'a>(plan: &'a Value, route: &str) -> &'a str {
+    text(&items(&plan["rejected"]).iter().find(|other| other["route"] == route).unwrap()["reason"])
+}
+
+#[test]
+fn plan_explains_its_choice() {
+    let plan = report(&format!("plan 7 0 --size 1.5GB {EIGHT}"));
+    assert_eq!(json!([plan["route"], plan["bytes"]]), json!(["staged", 1_500_000_000]));
+    assert!(number(&plan["predicted_gbs"]) > 0.0);
+    assert!(why_not(&plan, "direct").contains("peer access"));
+}
+
+#[test]
+fn other_gpus_carry_traffic_only_when_allowed() {
+    let speeds = ["", "--via 2", "--via all"].map(|via| {
+        let plan = report(&format!("plan 0 1 --size 1GiB --machine 4xa100-mesh {via}"));
+        assert_eq!(plan["route"], if via.is_empty() { "direct" } else { "multipath" });
+        number(&plan["predicted_gbs"])
+    });
+    assert!(speeds.is_sorted_by(|a, b| a < b), "{speeds:?}");
+}
+
+#[test]
+fn copy_reports_what_it_used() {
+    let copied = sound_copy(&format!("7 0 --size 4MiB {EIGHT}"));
+    assert_eq!(
+        json!([copied["route"], copied["bytes"], copied["contexts"]]),
+        json!(["staged", 4 << 20, [0, 7]])
+    );
+    assert!((1.0..=f64::from(64 << 20)).contains(&number(&copied["pinned_bytes"])));
+    assert!(why_not(&copied, "direct").contains("peer access"));
+}
+
+#[test]
+fn every_route_can_be_forced() {
+    for route in ["direct", "staged", "nccl", "relay", "multipath"] {
+        let line = format!("0 1 --size 4MiB --machine 4xa100-mesh --via all --route {route}");
+        assert_eq!(sound_copy(&line)["route"], route);
+    }
+    for (ends, route) in [("0 1", "driver"), ("3 3", "local")] {
+        assert_eq!(
+            sound_copy(&format!("{ends} --size 4097 {EIGHT} --route {route}"))["route"],
+            route
+        );
+    }
+}
+
+#[test]
+fn the_speed_counts_every_direction_and_destination() {
+    for (shape, copies) in [
+        ("host 0", 1.0),
+        ("0 host", 1.0),
+        ("pageable 0", 1.0),
+        ("0 pageable", 1.0),
+        ("0 7 --blocks 64", 1.0),
+        ("host 7 --blocks 64", 1.0),
+        ("0 7 --both-ways", 2.0),
+        ("0 1,4,5", 3.0),
+        ("0 all", 7.0),
+        ("host all", 8.0),
+    ] {
+        let copied = sound_copy(&format!("{shape} --size 256KiB {EIGHT}"));
+        let moved = number(&copied["gbs"]) * 1e9 * number(&copied["seconds"]);
+        assert_eq!(copied["bytes"], 256 << 10);
+        assert_eq!(moved.round(), copies * f64::from(256 << 10), "{shape}");
+    }
+    assert_eq!(sound_copy(&format!("0 1 --size 0 {EIGHT}"))["gbs"], 0.0);
+}
+
+#[test]
+fn a_broken_peer_link_is_gone_round_in_its_own_direction() {
+    let line = "0 1 --size 1MiB --machine 2x3090-nvlink --fault";
+    for (action, symptom) in
+        [("drop", "wrong bytes"), ("garble", "wrong bytes"), ("hang", "timed out")]
+    {
+        let copied = sound_copy(&format!("{line} {action}:direct:0-1"));
+        assert_eq!(copied["route"], "staged");
+        assert!(why_not(&copied, "direct").contains(symptom), "{copied}");
+        assert_eq!(sound_copy(&format!("{line} {action}:direct:1-0"))["route"], "direct");
+    }
+}
+
+#[test]
+fn a_copy_makes_do_with_little() {
+    let faults = "--fault limit:pinned=4MiB --fault missing:nccl --fault missing:nvml";
+    let copied = sound_copy(&format!("7 0 --size 16MiB {EIGHT} {faults}"));
+    assert!(number(&copied["pinned_bytes"]) <= f64::from(4 << 20), "{copied}");
+}
