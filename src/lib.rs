@@ -1,4 +1,45 @@
-//! Moves data between GPUs.
+//! Moves data between GPUs by the fastest route that it has seen deliver the right bytes.
+//!
+//! ```
+//! use gpuferry::Ferry;
+//! use gpuferry::sim::{Machine, Simulator};
+//!
+//! // On real GPUs this is `Ferry::new()?`.
+//! let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dual-socket-8x3090")?))?;
+//! let numbers: Vec<u32> = (0..1 << 20).collect();
+//! let (mut src, mut dst) = (ferry.alloc(7, numbers.len())?, ferry.alloc(0, numbers.len())?);
+//! ferry.upload(&numbers, &mut src)?;
+//! let receipt = ferry.copy(&src, &mut dst)?; // returns once the work is queued
+//! assert_eq!(receipt.route(), Some(gpuferry::Route::Staged));
+//! assert_eq!(ferry.to_vec(&dst)?, numbers); // ordered after the copy
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | copy between gpuferry's buffers, or cudarc's slices and views | [`Ferry::copy`] |
+//! | overlap a copy with kernels, or await it | [`Ferry::start`] |
+//! | order copies with streams of your own | [`Ferry::with_stream`] |
+//! | copy memory that something else allocated | [`Ferry::adopt`] |
+//! | move many scattered blocks | [`Ferry::copy_blocks`] |
+//! | send one buffer to many GPUs | [`Ferry::broadcast`], [`Ferry::broadcast_from_host`] |
+//! | read from, or write to, the host | [`Ferry::upload`], [`Ferry::download`], [`Ferry::upload_from`] |
+//! | see or choose the route | [`Ferry::plan`], [`Ferry::with_route`], [`Ferry::with_via`] |
+//! | reach another process or host | [`Ferry::join`], [`placement`] |
+//! | check and measure a machine | [`diagnostics`] |
+//! | test with no GPU, or with a broken one | `sim` |
+//!
+//! It runs on Linux, with a driver for CUDA 12.0 or later. CUDA, NCCL and NVML are loaded at run
+//! time, so building needs none of them, and only CUDA is needed to run.
+//!
+//! # Features
+//!
+//! All are on by default.
+//!
+//! - `cuda-auto` lets cudarc build with no toolkit. Without it, turn on one of cudarc's `cuda-*`
+//!   version features; any version will do.
+//! - `nccl` allows the `nccl` route and [`Group`]s. It links nothing.
+//! - `sim` adds the simulator.
 
 mod api;
 pub mod diagnostics;
@@ -21,3 +62,22 @@ pub use memory::{
 };
 pub use plan::{Place, Plan, Profile, Rejection, Route};
 pub use topology::{Gpu, GpuUuid, Link, PciAddress, PcieLink, Topology};
+
+/// Compiles the manual's snippets, and runs those that need no GPU.
+#[cfg(all(doctest, feature = "sim"))]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident $path:literal)*) => {$(
+            #[doc = include_str!($path)]
+            mod $name {}
+        )*};
+    }
+    pages! {
+        readme "../README.md"
+        machines "../docs/machines.md"
+        ownership "../docs/ownership.md"
+        processes "../docs/processes.md"
+        routes "../docs/routes.md"
+        simulator "../docs/simulator.md"
+    }
+}

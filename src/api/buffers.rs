@@ -129,7 +129,9 @@ impl Ferry {
             .zip(word.iter().cycle())
             .take(4 * element.len())
             .all(|(byte, repeated)| byte == repeated);
-        if repeats_word && (word == [word[0]; 4] || (dst.address | dst.bytes as u64) % 4 == 0) {
+        if repeats_word
+            && (word == [word[0]; 4] || (dst.address | dst.bytes as u64).is_multiple_of(4))
+        {
             return Ok(self.receipt(
                 Some(Route::Local),
                 self.fill_with_word(&lender, &dst, word, &self.choices.streams)?,

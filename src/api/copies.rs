@@ -8,6 +8,8 @@ use crate::error::{Error, Result};
 use crate::exec::Job;
 use crate::memory::{BlockMap, Destination, Layout, Lender, Region, Source};
 
+type Started<B> = Result<Transfer<B>, StartError<B>>;
+
 pub(super) fn both_on_the_host() -> Error {
     Error::invalid(
         "this call needs a GPU, and was given only host memory; use the pinned buffer's slice instead",
@@ -164,11 +166,7 @@ impl Ferry {
     ///
     /// # Errors
     /// As [`Ferry::copy`], and the error gives the buffers back.
-    pub fn start<T: Pod, S, D>(
-        &self,
-        src: S,
-        dst: D,
-    ) -> Result<Transfer<(S, D)>, StartError<(S, D)>>
+    pub fn start<T: Pod, S, D>(&self, src: S, dst: D) -> Started<(S, D)>
     where
         S: Source<T> + Send + 'static,
         D: Destination<T> + Send + 'static,
@@ -180,12 +178,7 @@ impl Ferry {
     ///
     /// # Errors
     /// As [`Ferry::copy_blocks`], and the error gives the buffers back.
-    pub fn start_blocks<T: Pod, S, D>(
-        &self,
-        src: S,
-        dst: D,
-        map: &BlockMap,
-    ) -> Result<Transfer<(S, D)>, StartError<(S, D)>>
+    pub fn start_blocks<T: Pod, S, D>(&self, src: S, dst: D, map: &BlockMap) -> Started<(S, D)>
     where
         S: Source<T> + Send + 'static,
         D: Destination<T> + Send + 'static,
@@ -193,12 +186,7 @@ impl Ferry {
         self.start_one(src, dst, Some(map))
     }
 
-    fn start_one<T: Pod, S, D>(
-        &self,
-        src: S,
-        mut dst: D,
-        map: Option<&BlockMap>,
-    ) -> Result<Transfer<(S, D)>, StartError<(S, D)>>
+    fn start_one<T: Pod, S, D>(&self, src: S, mut dst: D, map: Option<&BlockMap>) -> Started<(S, D)>
     where
         S: Source<T> + Send + 'static,
         D: Destination<T> + Send + 'static,

@@ -86,7 +86,7 @@ pub fn doctor(settings: &Builder, mut progress: impl FnMut(usize, usize)) -> Res
         notes.add(
             Severity::Info,
             rates.len(),
-            "Every link that was probed, on {} GPUs, delivered the right bytes.",
+            "Every link that was probed delivered the right bytes (GPUs examined: {}).",
         );
     }
     Ok(notes

@@ -4,8 +4,8 @@ use std::io::{self, Read, Write};
 
 use crate::api::Ferry;
 use crate::error::{Error, Result};
-use crate::exec::Job;
 use crate::exec::host::Host;
+use crate::exec::{Job, Observer};
 use crate::memory::pattern::Pattern;
 use crate::memory::{BlockMap, DeviceBuffer, Layout, PinnedBuffer, Region};
 use crate::plan::Place;
@@ -168,7 +168,10 @@ impl Flow {
         self.dsts.iter_mut().try_for_each(|dst| match dst {
             Held::Device(buffer) => ferry.fill(buffer, 0).map(drop),
             Held::Pinned(buffer) => buffer.as_mut_slice().map(|bytes| bytes.fill(0)),
-            Held::Pageable(bytes) => Ok(bytes.fill(0)),
+            Held::Pageable(bytes) => {
+                bytes.fill(0);
+                Ok(())
+            }
         })
     }
 
@@ -192,11 +195,7 @@ impl Flow {
     }
 
     /// Queues it as the library's own calls do.
-    pub fn queue(
-        &mut self,
-        ferry: &Ferry,
-        observer: Option<&dyn Fn(crate::exec::Moment) -> Result<()>>,
-    ) -> Result<Option<Fence>> {
+    pub fn queue(&mut self, ferry: &Ferry, observer: Option<&Observer>) -> Result<Option<Fence>> {
         let mut landing = if let [Held::Pageable(bytes)] = &mut self.dsts[..] {
             Some(std::mem::take(bytes))
         } else {

@@ -71,6 +71,8 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
         .into_iter()
         .chain(Route::ALL.iter().copied().filter(|&route| route != Route::Driver));
     let everywhere = ferry.with_via(0..count)?;
+    // It never probes, so it tells a route that cannot exist from one that has been ruled out.
+    let untried = settings.build()?.with_via(0..count)?;
     for route in routes {
         let forced = everywhere.with_route(route);
         let pairs = if route == Route::Local {
@@ -80,7 +82,8 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
         };
         for (from, to) in pairs {
             let name = |check: &str| format!("{route} {from}->{to}: {check}");
-            let possible = forced
+            let possible = untried
+                .with_route(route)
                 .plan(from, to, 1)
                 .map_err(|error| Error::Unavailable { reason: error.to_string() });
             let probed = possible

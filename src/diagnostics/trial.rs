@@ -81,7 +81,8 @@ impl Trial {
         }
     }
 
-    /// Adds another copy of the same size, which runs at the same time.
+    /// Adds another copy of the same size, which runs at the same time. One with a pageable end
+    /// blocks the thread that queues it, so later ones start only when it is over.
     pub fn alongside(mut self, src: impl Into<Place>, dst: impl Into<Place>) -> Self {
         self.flows.push((src.into(), vec![dst.into()]));
         self

@@ -1,5 +1,6 @@
 //! Queues one copy. This is the one place where a plan's dependencies become records and waits.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -19,6 +20,8 @@ const OPERATION: &str = "a copy";
 
 /// Fills or empties a slot, given where its bytes lie in the whole copy.
 pub(crate) type HostSide<'a> = dyn Fn(usize, &Region) -> Result<()> + 'a;
+
+pub(crate) type Observer<'a> = dyn Fn(Moment) -> Result<()> + 'a;
 
 /// Just before or just after a step is queued, for those who time steps.
 pub(crate) struct Moment<'a> {
@@ -44,7 +47,7 @@ pub(crate) struct Job<'a> {
     pub host: Option<&'a HostSide<'a>>,
     /// Makes the call block until the copy is over.
     pub progress: Option<&'a Progress>,
-    pub observer: Option<&'a dyn Fn(Moment) -> Result<()>>,
+    pub observer: Option<&'a Observer<'a>>,
 }
 
 impl<'a> Job<'a> {
@@ -119,17 +122,17 @@ pub(super) struct Flight<'a> {
 
 impl Engine {
     /// With no fence, the copy is over already.
-    pub(super) fn fly<'a>(
+    pub(super) fn fly(
         &self,
         binding: &Binding,
-        legs: impl Iterator<Item = (&'a Strand, &'a Lane)>,
         strands: &[Strand],
+        lanes: &[Arc<Lane>],
         job: Job,
     ) -> Result<Option<Fence>> {
         let mut tracks = SmallVec::new();
-        for ((strand, lane), bytes) in legs
-            .zip(steps::shares(strands, job.layout.bytes(), job.layout.unit()))
-            .filter(|(_, bytes)| !bytes.is_empty())
+        let shares = steps::shares(strands, job.layout.bytes(), job.layout.unit());
+        for ((strand, lane), bytes) in
+            strands.iter().zip(lanes).zip(shares).filter(|(_, bytes)| !bytes.is_empty())
         {
             let lend = |site: &Site| {
                 self.rings.lend(
@@ -137,7 +140,7 @@ impl Engine {
                     binding,
                     *site,
                     lane.path.hops[0].by,
-                    Some(std::ptr::from_ref(lane).addr()),
+                    Some(Arc::as_ptr(lane).addr()),
                 )
             };
             let rings: SmallVec<[Ring; 1]> =

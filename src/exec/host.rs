@@ -83,10 +83,12 @@ impl Host<'_> {
         let cores = (len / LEAST_A_CORE).clamp(1, cpu_count.clamp(1, MOST_CORES));
         match self {
             Self::From(src) => {
-                Ok(slot.write_on_host(cores, |slot| copy_on(cores, &src[part], slot)))
+                slot.write_on_host(cores, |slot| copy_on(cores, &src[part], slot));
+                Ok(())
             }
             Self::To(dst) => {
-                Ok(slot.read_on_host(cores, |slot| copy_on(cores, slot, &mut dst[part])))
+                slot.read_on_host(cores, |slot| copy_on(cores, slot, &mut dst[part]));
+                Ok(())
             }
             Self::Reader(reader) => slot.write_on_host(1, |slot| {
                 repeat(len, "it ended early", |done| reader.read(&mut slot[done..]))

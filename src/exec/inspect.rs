@@ -51,7 +51,7 @@ impl Engine {
             timeout,
             ..Job::new(self, src, std::slice::from_ref(dst), Layout::Contiguous(src.bytes))
         };
-        self.fly(binding, strands.iter().zip([&*lane]), &strands, job)?
+        self.fly(binding, &strands, &[lane], job)?
             .iter()
             .try_for_each(|fence| fence.wait(binding, OPERATION, timeout))
     }
@@ -65,7 +65,8 @@ impl Engine {
         timeout: Duration,
     ) -> Result<()> {
         if dst.end.gpu().is_none() {
-            return Ok(dst.write_on_host(1, |out| out.copy_from_slice(bytes)));
+            dst.write_on_host(1, |out| out.copy_from_slice(bytes));
+            return Ok(());
         }
         let slot = Region::of(staging).part(0..bytes.len());
         slot.write_on_host(1, |out| out.copy_from_slice(bytes));

@@ -18,7 +18,7 @@ use foldhash::HashMap;
 use parking_lot::{Mutex, ReentrantMutex, RwLock};
 
 pub(crate) use conversation::Conversation;
-pub(crate) use flight::{Job, Moment};
+pub(crate) use flight::{Job, Moment, Observer};
 pub(crate) use gates::Gates;
 use lane::Lane;
 
@@ -132,12 +132,7 @@ impl Engine {
                 continue;
             }
             let _span = tracing::debug_span!("copy", route = %ready.plan.route(), bytes = job.layout.bytes(), why = ready.plan.reason()).entered();
-            let fence = self.fly(
-                binding,
-                strands.iter().zip(ready.lanes.iter().map(|lane| &**lane)),
-                strands,
-                job,
-            )?;
+            let fence = self.fly(binding, strands, &ready.lanes, job)?;
             if self.verifies {
                 match self.verify(binding, &job, fence.as_ref()) {
                     // The copy is over, so its destination is safe to write again by another route.

@@ -1,15 +1,18 @@
 //! Sends fresh bytes along a path, with the very calls and kinds of memory that a copy would use.
 
+use std::sync::Arc;
+
 use super::lane::Lane;
 use super::{Engine, Job};
 use crate::driver::{Binding, Code, PoolHandle};
 use crate::error::{Error, Result};
 use crate::memory::pattern::{Pattern, first_difference};
 use crate::memory::{Allocation, BlockMap, Layout, Region};
-use crate::plan::Strand;
+use crate::plan::knowledge::Verdict;
 use crate::plan::path::{Method, Mover, Path};
 use crate::plan::request::{End, Memory};
 use crate::plan::steps::MOST_SLOTS;
+use crate::plan::{Route, Strand};
 use crate::topology::Topology;
 
 const ENABLING: &str = "enabling peer access";
@@ -70,7 +73,7 @@ impl Engine {
             let is_new = !knowledge.peers.contains(&(from, to));
             knowledge.peers.extend(is_new.then_some((from, to)));
             drop(knowledge);
-            self.ready.write().retain(|_, ready| ready.plan.route() != crate::Route::Driver);
+            self.ready.write().retain(|_, ready| ready.plan.route() != Route::Driver);
             match self
                 .runtime
                 .context(from)?
@@ -102,8 +105,7 @@ impl Engine {
                     };
                     let mut knowledge = self.knowledge.write();
                     knowledge.verdicts.retain(|other, verdict| {
-                        !(uses_pool(other)
-                            && matches!(verdict, crate::plan::knowledge::Verdict::Passed))
+                        !(uses_pool(other) && matches!(verdict, Verdict::Passed))
                     });
                     self.ready.write().clear();
                 }
@@ -131,7 +133,7 @@ impl Engine {
     }
 
     /// Tries a tiny size and a large one; for blocks, each alignment that the kernel tells apart.
-    fn climb(&self, binding: &Binding, lane: &Lane) -> Result<()> {
+    fn climb(&self, binding: &Binding, lane: &Arc<Lane>) -> Result<()> {
         let path = &lane.path;
         let large = self.staging(binding, path.hops[0].by, self.probe_timeout)?.bytes / 8;
         let scratch = |end: &End| match *end {
@@ -160,7 +162,7 @@ impl Engine {
     fn probe(
         &self,
         binding: &Binding,
-        lane: &Lane,
+        lane: &Arc<Lane>,
         ends: &[Option<Allocation>],
         layout: Layout,
     ) -> Result<()> {
@@ -199,7 +201,7 @@ impl Engine {
             };
             let strands = [Strand { path: path.clone(), share: 1.0, chunk }];
             let job = Job { timeout, ..Job::new(self, &regions[0], &regions[1..], layout) };
-            self.fly(binding, strands.iter().zip([lane]), &strands, job)?
+            self.fly(binding, &strands, std::slice::from_ref(lane), job)?
                 .iter()
                 .try_for_each(|fence| fence.wait(binding, "a probe", timeout))
         };

@@ -191,11 +191,11 @@ impl Drop for Runtime {
             };
             let drained = drains(patience);
             for communicator in &communicators {
-                _ = if drained {
-                    communicator.close()
+                if drained {
+                    communicator.close();
                 } else {
-                    drop(communicator.fail(contexts[0].timed_out("shutting down", patience)))
-                };
+                    communicator.fail(contexts[0].timed_out("shutting down", patience));
+                }
             }
             let drained = drained || drains(LAST_CHANCE);
             let is_due = |grave: &mut Grave| {

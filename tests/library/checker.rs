@@ -130,11 +130,8 @@ fn the_drivers_rules_on_contexts_are_enforced() {
     assert_eq!(raw.driver.fill(raw.memory, 4, [1; 4], raw.streams[0]), Err(201));
     let other = raw.driver.allocate(8).unwrap();
     // SAFETY: both ends are device memory.
-    assert_eq!(
-        unsafe { raw.driver.copy(other, raw.memory, 8, own_stream) },
-        Err(1),
-        "there is no mapping"
-    );
+    let unmapped = unsafe { raw.driver.copy(other, raw.memory, 8, own_stream) };
+    assert_eq!(unmapped, Err(1));
     raw.driver.set_current_context(raw.driver.retain_primary(0).unwrap()).unwrap();
     assert_eq!(raw.driver.record_event(foreign_event, raw.streams[0]), Err(400));
     assert_eq!(raw.driver.stream_wait_event(raw.streams[0], foreign_event), Ok(()));

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use gpuferry::{Builder, Ferry, Link, Place, Plan, Profile, Route, Topology};
+use gpuferry::{Builder, Ferry, Place, Plan, Profile, Route, Topology};
 use serde_json::{Value, json};
 
 use crate::failure::Failure;
@@ -65,16 +65,6 @@ pub fn gpus(topology: &Topology, list: &str) -> Result<Vec<usize>, Failure> {
             Ok(gpus)
         }),
     }
-}
-
-/// The two GPUs that are furthest apart, or the only one twice.
-pub fn most_distant(topology: &Topology) -> (usize, usize) {
-    let pairs =
-        (0..topology.gpus().len()).flat_map(|from| (0..from).rev().map(move |to| (from, to)));
-    let distance = |&(from, to): &(usize, usize)| {
-        (!matches!(topology.link(from, to), Some(Link::NvLink(_))), topology.pcie_link(from, to))
-    };
-    pairs.max_by_key(distance).unwrap_or((0, 0))
 }
 
 #[derive(Clone, Copy)]

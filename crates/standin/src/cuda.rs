@@ -1,11 +1,11 @@
 //! libcuda: what gpuferry calls, and what cudarc needs for contexts, streams and slices.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use gpuferry_sim::raw::Status;
+use gpuferry_sim::raw::{PointerFacts, Status};
 
 use crate::{EVENTS_CREATED, does_nothing, driver, exports, write_text};
 
@@ -18,6 +18,18 @@ const LOCATION_DEVICE: c_int = 1;
 thread_local! {
     /// The current context, for while the simulator is not being asked.
     static CURRENT: Cell<u64> = const { Cell::new(0) };
+    /// And what it has said of pointers.
+    static POINTERS: RefCell<Vec<(u64, Option<PointerFacts>)>> = const { RefCell::new(Vec::new()) };
+}
+
+fn pointer_facts(address: u64) -> Status<Option<PointerFacts>> {
+    if !does_nothing() {
+        return driver().pointer_facts(address);
+    }
+    POINTERS.with_borrow_mut(|known| match known.iter().find(|known| known.0 == address) {
+        Some((_, facts)) => Ok(*facts),
+        None => driver().pointer_facts(address).inspect(|facts| known.push((address, *facts))),
+    })
 }
 
 fn require(condition: bool) -> Status {
@@ -139,7 +151,7 @@ exports! {
     fn cuMemHostUnregister(address: u64) { work(|| driver().unpin(address))? }
     fn cuMemHostGetDevicePointer_v2(out: *mut u64, address: u64, flags: c_uint) { *out = require(flags == 0).map(|()| address)? }
     fn cuPointerGetAttributes(count: c_uint, attributes: *const c_int, slots: *const *mut c_void, address: u64) {
-        let facts = driver().pointer_facts(address)?;
+        let facts = pointer_facts(address)?;
         for index in 0..count as usize {
             let slot = *slots.add(index);
             match *attributes.add(index) {

@@ -154,7 +154,7 @@ impl Driver {
         let gpu = state.streams[stream].gpu;
         if len == 0 {
             return Ok(());
-        } else if word != [word[0]; 4] && (address | len) % 4 != 0 {
+        } else if word != [word[0]; 4] && !(address | len).is_multiple_of(4) {
             return state.misuse(INVALID_VALUE, "a 32-bit fill was not aligned");
         } else if !matches!(state.home_of(address, len)?, Home::Device { gpu: owner, .. } if owner == gpu)
         {
@@ -211,7 +211,8 @@ impl State {
     fn uses_peer_link(&self, from: usize, src: Home, to: usize, dst: Home) -> bool {
         let (pushes, pulls) = (self.maps(from, dst), self.maps(to, src));
         let pooled = |home| matches!(home, Home::Device { pooled: true, .. });
-        (pushes || pulls) && (pushes || !pooled(dst)) && (pulls || !pooled(src))
+        let is_out_of_reach = (pooled(dst) && !pushes) || (pooled(src) && !pulls);
+        (pushes || pulls) && !is_out_of_reach
     }
 
     fn way(&mut self, by: usize, src: Home, dst: Home, bytes: u64, method: Method) -> Status<Way> {

@@ -12,7 +12,10 @@ pub use parse::ParseFaultError;
 
 /// One misbehaviour: an action, a [`Target`], and optionally a narrower choice of victims.
 ///
-/// It also parses from the text that the command's `--fault` takes.
+/// It also parses from the text that the command's `--fault` takes, `ACTION:TARGET[:A-B][=VALUE]`.
+/// An action is a constructor's name, and a target is a [`Target`] in lower case or a [`Call`]'s C
+/// name: `stall:direct`, `delay:host:3=0.5` (seconds), `fail:cuMemAlloc=2`, `poison:nccl=700`,
+/// `answer:cuDeviceCanAccessPeer:0-1=1`, `missing:sysfs`, `limit:pinned=4MiB`, `limit:peers=3`.
 ///
 /// ```
 /// use gpuferry_sim::{Call, Fault, Target};

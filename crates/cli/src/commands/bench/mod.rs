@@ -50,7 +50,7 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let topology = ferry.topology();
     let (src, dst) = match args.src.as_ref().zip(args.dst.as_ref()) {
         Some((src, dst)) => (topology.find(src)?.ordinal(), topology.find(dst)?.ordinal()),
-        None => arguments::most_distant(topology),
+        None => topology.most_distant_pair(),
     };
     let largest = args.sizes.iter().copied().max().unwrap_or(0);
     // Large enough to defeat the CPU's caches, which a simulated one does not have.

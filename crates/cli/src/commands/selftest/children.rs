@@ -10,7 +10,6 @@ use gpuferry::{Error, Ticket, Topology};
 use wait_timeout::ChildExt;
 
 use super::Check;
-use crate::arguments::most_distant;
 use crate::failure::Failure;
 use crate::session::Session;
 
@@ -89,7 +88,7 @@ pub fn two_ranks(session: &Session, topology: &Topology) -> Check {
     {
         return (name, Outcome::Skipped, error.to_string());
     }
-    let (far, near) = most_distant(topology);
+    let (far, near) = topology.most_distant_pair();
     // NCCL refuses two ranks on one GPU, unless they seem to be on different hosts.
     let apart = |host| {
         if far == near {
