@@ -118,10 +118,12 @@ fn scaling(ferry: &Ferry) -> Outcome {
     let staged = ferry.with_route(Route::Staged);
     let (src, mut dst): (DeviceBuffer<u8>, _) =
         (ferry.alloc(0, 4000 * MIB)?, ferry.alloc(1, 4000 * MIB)?);
-    let blocks = |dst: &mut DeviceBuffer<u8>, count: usize| {
-        let map = BlockMap::new(BLOCK, (0..count).map(|block| (2 * block, block * 7919 % count)))
-            .expect("a permutation");
-        drop(ferry.copy_blocks(&src, dst, &map).expect("a copy"));
+    let map = |count: usize| {
+        BlockMap::new(BLOCK, (0..count).map(|block| (2 * block, block * 7919 % count)))
+            .expect("a permutation")
+    };
+    let blocks = |dst: &mut DeviceBuffer<u8>, map: &BlockMap| {
+        drop(ferry.copy_blocks(&src, dst, map).expect("a copy"))
     };
     let bytes = |dst: &mut DeviceBuffer<u8>, len: usize| {
         drop(
@@ -133,7 +135,7 @@ fn scaling(ferry: &Ferry) -> Outcome {
                 .expect("a copy"),
         )
     };
-    blocks(&mut dst, 10_000);
+    blocks(&mut dst, &map(10_000));
     bytes(&mut dst, 400 * MIB);
     ferry.synchronize()?;
 

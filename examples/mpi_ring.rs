@@ -50,7 +50,7 @@ fn run() -> Outcome {
     );
 
     let ferry = Ferry::builder().timeout(DEADLINE).build()?;
-    let mut group = ferry.join(&meet(&ferry, rank, file.as_ref())?, rank, size, gpu)?;
+    let mut group = ferry.join_group(&meet(&ferry, rank, file.as_ref())?, rank, size, gpu)?;
     println!("rank {rank} has joined on GPU {gpu}, as process {}", std::process::id());
     let (mut held, mut incoming) = (ferry.alloc(gpu, LEN)?, ferry.alloc(gpu, LEN)?);
     ferry.upload(&numbers_of(rank), &mut held)?;

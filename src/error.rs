@@ -45,7 +45,7 @@ pub enum Error {
 
     /// No visible GPU, or more than one, goes by this name.
     #[error(
-        "{name:?} does not name one of the {count} visible GPUs; give an ordinal, a UUID or its unique prefix, a PCI address or smi:N, and check CUDA_VISIBLE_DEVICES"
+        "{name:?} does not name one of the {count} visible GPUs; ordinals count from 0, any other name must fit just one GPU, and CUDA_VISIBLE_DEVICES may be hiding some"
     )]
     #[non_exhaustive]
     UnknownGpu { name: String, count: usize },
@@ -100,9 +100,19 @@ pub enum Error {
     Corrupted { src: String, dst: String, offset: usize },
 
     /// A reader or a writer failed, or a reader ended early, after `done` of `total` bytes.
-    #[error("the stream stopped after {done} of {total} bytes: {cause}")]
+    #[error("reading or writing stopped after {done} of {total} bytes: {cause}")]
     #[non_exhaustive]
-    Io { done: usize, total: usize, cause: Arc<std::io::Error> },
+    Io {
+        done: usize,
+        total: usize,
+        #[source]
+        cause: Arc<std::io::Error>,
+    },
+
+    /// A [`Group`](crate::Group) has been aborted, by this error or an earlier one.
+    #[error("the group has ended, so form a new one: {cause}")]
+    #[non_exhaustive]
+    GroupEnded { cause: Arc<Error> },
 
     /// A tuning profile is damaged, or was measured on another machine.
     #[error("this profile cannot be used: {reason}; make a new one with `gpuferry tune`")]
@@ -137,7 +147,11 @@ impl Error {
 
     /// Whether CUDA is unusable until the process restarts.
     pub fn is_fatal(&self) -> bool {
-        matches!(self, Self::Cuda { code, .. } if Code(*code).is_sticky())
+        match self {
+            Self::Cuda { code, .. } => Code(*code).is_sticky(),
+            Self::GroupEnded { cause } => cause.is_fatal(),
+            _ => false,
+        }
     }
 
     pub(crate) fn no_driver(reason: String) -> Self {

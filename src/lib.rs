@@ -25,7 +25,7 @@
 //! | send one buffer to many GPUs | [`Ferry::broadcast`], [`Ferry::broadcast_from_host`] |
 //! | read from, or write to, the host | [`Ferry::upload`], [`Ferry::download`], [`Ferry::upload_from`] |
 //! | see or choose the route | [`Ferry::plan`], [`Ferry::with_route`], [`Ferry::with_via`] |
-//! | reach another process or host | [`Ferry::join`], [`placement`] |
+//! | reach another process or host | [`Ferry::join_group`], [`placement`] |
 //! | check and measure a machine | [`diagnostics`] |
 //! | test with no GPU, or with a broken one | `sim` |
 //!
@@ -53,7 +53,6 @@ mod runtime;
 mod topology;
 
 pub use api::{Builder, Ferry, Group, Receipt, StartError, Stats, Ticket, Transfer};
-pub use cudarc;
 pub use error::{Error, Result};
 #[cfg(feature = "sim")]
 pub use gpuferry_sim as sim;
@@ -62,6 +61,7 @@ pub use memory::{
 };
 pub use plan::{Place, Plan, Profile, Rejection, Route};
 pub use topology::{Gpu, GpuUuid, Link, PciAddress, PcieLink, Topology};
+pub use {bytemuck, cudarc};
 
 /// Compiles the manual's snippets, and runs those that need no GPU.
 #[cfg(all(doctest, feature = "sim"))]

@@ -65,7 +65,7 @@ on! { StandIn::new("hgx-8xh100"), fn nvml_is_read_through_its_real_binding() {
     let ferry = Ferry::new().unwrap();
     let (topology, gpu) = (ferry.topology(), &ferry.topology().gpus()[7]);
     assert!(!topology.is_simulated());
-    assert_eq!((topology.link(0, 7), topology.pcie_link(0, 1)), (Some(Link::NvLink(18)), Some(Link::Node)));
+    assert_eq!((topology.link(0, 7), topology.link_without_nvlink(0, 1)), (Some(Link::NvLink(18)), Some(Link::Node)));
     assert_eq!((gpu.smi_index(), gpu.numa_node(), gpu.cpus()[0], gpu.pcie_path()[0].generation()), (Some(7), Some(1), 96, Some(5)));
     assert_eq!(gpuferry::placement::Host::discover().unwrap().gpu_count(), 8);
 }}
@@ -132,7 +132,10 @@ fn each_missing_symbol_is_an_error_or_a_route_ruled_out() {
 fn environment_switches_are_read_by_value() {
     const NAME: &str = "environment_switches_are_read_by_value";
     if StandIn::is_inside() {
-        return println!("{:?}", small().build().and_then(|ferry| checked_copy(&ferry, 0, 1, MIB)));
+        return println!(
+            "{:?}",
+            small().build().and_then(|ferry| ferry.ticket().and(checked_copy(&ferry, 0, 1, MIB)))
+        );
     }
     let standin = StandIn::new(NVLINK);
     for (variable, value, said) in [
@@ -140,6 +143,7 @@ fn environment_switches_are_read_by_value() {
         ("GPUFERRY_DISABLE", "", "Ok(Direct)"),
         ("GPUFERRY_DISABLE", "0", "Ok(Direct)"),
         ("GPUFERRY_DISABLE", "p2p", "is not a route"),
+        ("NCCL_COMM_BLOCKING", "1", "with no deadline"),
         ("GPUFERRY_VERIFY", "false", "Ok(Direct)"),
         ("GPUFERRY_VERIFY", "1", "Ok(Direct)"),
         ("GPUFERRY_VERIFY", "maybe", "set it to 1 or 0"),
@@ -264,6 +268,30 @@ on! { StandIn::new(NVLINK), fn a_cudarc_stream_that_is_being_captured_is_refused
     }
     assert_eq!(inside::hazards(), "");
     assert!(matches!(Rig::new(NVLINK).with_stream(&context.default_stream()), Err(Error::WrongInstance { .. })));
+}}
+
+on! { StandIn::new(NVLINK), fn a_checked_transfer_that_times_out_still_guards_its_slices() {
+    let ([here, there], ferry) = (created_streams(), small().verify(true).timeout(std::time::Duration::from_secs(1)).build().unwrap());
+    let ferry = ferry.with_route(Route::Direct);
+    let (src, mut dst) = (here.alloc_zeros::<u8>(KIB).unwrap(), there.alloc_zeros::<u8>(KIB).unwrap());
+    ferry.copy(&src, &mut dst).unwrap();
+    inside::inject("hang:direct");
+    assert!(matches!(ferry.start(src, dst).unwrap_err().error(), Error::Timeout { .. }));
+    assert_eq!(inside::hazards(), "");
+}}
+
+on! { StandIn::new(NVLINK), fn a_groups_failed_message_frees_its_slice_in_the_right_context() {
+    let (ferry, stream) = (small().build().unwrap(), CudaContext::new(1).unwrap().default_stream());
+    let mut group = ferry.join_group(&ferry.ticket().unwrap(), 0, 1, 1).unwrap();
+    assert!(matches!(group.start_recv(5, stream.alloc_zeros::<u8>(9).unwrap()).wait(), Err(Error::Invalid { .. })));
+    assert!(stream.context().check_err().is_ok());
+}}
+
+on! { StandIn::new(NVLINK), fn shutting_down_is_over_when_the_last_drop_returns() {
+    for _ in 0..40 {
+        checked_copy(&small().build().unwrap(), 0, 1, 9).unwrap();
+        assert_eq!(inside::counts().device_bytes, 0);
+    }
 }}
 
 on! { StandIn::new(NVLINK).fault("hang:direct"), fn waiting_sleeps_and_keeps_a_real_deadline() {

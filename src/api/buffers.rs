@@ -1,7 +1,8 @@
 //! Making and filling buffers.
 
+use std::ffi::c_void;
+
 use bytemuck::Pod;
-use cudarc::driver::sys;
 
 use super::{Ferry, Receipt};
 use crate::error::{Error, Result};
@@ -77,7 +78,7 @@ impl Ferry {
     /// `pointer`, on `gpu`. `keep_alive` is dropped, on any thread, once the buffer has been dropped
     /// and every copy that uses it is over.
     ///
-    /// If the owner uses the memory on a `stream`, copies are ordered with it as they are with a
+    /// If the owner uses the memory on a `stream` (a `CUstream`), copies are ordered with it as they are with a
     /// cudarc slice's.
     ///
     /// # Safety
@@ -92,9 +93,9 @@ impl Ferry {
     pub unsafe fn adopt<T: Pod>(
         &self,
         gpu: usize,
-        pointer: sys::CUdeviceptr,
+        pointer: u64,
         len: usize,
-        stream: Option<sys::CUstream>,
+        stream: Option<*mut c_void>,
         keep_alive: impl Send + 'static,
     ) -> Result<DeviceBuffer<T>> {
         let allocation = Allocation::adopt(
@@ -175,7 +176,7 @@ impl Ferry {
         let (runtime, binding) = (lender.runtime, &lender.binding);
         let (context, gates) =
             (runtime.context(gpu)?, Gates::new(None, std::slice::from_ref(dst), streams));
-        let _queuing = runtime.queuing();
+        let _no_frees = runtime.keep_frees_away(false);
         let fill = |queue: &mut Queue, _: &mut _| {
             let stream = queue.admit(binding, runtime.timeout)?;
             context.call(binding, "queuing a fill", |driver| {

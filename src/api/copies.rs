@@ -7,6 +7,7 @@ use super::{Ferry, Receipt, StartError, Transfer};
 use crate::error::{Error, Result};
 use crate::exec::Job;
 use crate::memory::{BlockMap, Destination, Layout, Lender, Region, Source};
+use crate::plan::Plan;
 
 type Started<B> = Result<Transfer<B>, StartError<B>>;
 
@@ -116,7 +117,7 @@ impl Ferry {
     /// Copies `src` to `dst` by the best route, and returns once the work is queued.
     ///
     /// The copy comes after earlier users of both buffers, and their later users and frees come
-    /// after it, so the receipt can be ignored. The first copy of its kind between two GPUs blocks
+    /// after it, so ordering needs no receipt. The first copy of its kind between two GPUs blocks
     /// while the route is set up and probed, unless [`Ferry::prepare`] has done that.
     ///
     /// # Errors
@@ -159,6 +160,23 @@ impl Ferry {
         self.queue(&lender, &src, &dsts, None, true)
     }
 
+    /// [`Ferry::prepare`] for a copy between these very buffers, or of these blocks of them. Other
+    /// kinds of memory than gpuferry's own, and blocks, have probes of their own.
+    ///
+    /// # Errors
+    /// As [`Ferry::copy`] and [`Ferry::prepare`].
+    pub fn prepare_for<T: Pod>(
+        &self,
+        src: &impl Source<T>,
+        dst: &impl Destination<T>,
+        blocks: Option<&BlockMap>,
+    ) -> Result<Plan> {
+        let lender = self.lender();
+        let (src, dsts) = (src.lend(&lender)?, [dst.lend(&lender)?]);
+        let layout = validate(&src, &dsts, blocks.map(|map| (map, size_of::<T>())))?;
+        self.make_ready(&self.choices.request_for(&self.job(&src, &dsts, layout)), layout.bytes())
+    }
+
     /// Starts a copy that owns its buffers until it is over, for overlap and for async code.
     ///
     /// Unlike [`Ferry::copy`], it does not hold up the buffers' streams or the named ones: they
@@ -191,8 +209,13 @@ impl Ferry {
         S: Source<T> + Send + 'static,
         D: Destination<T> + Send + 'static,
     {
-        // A progress callback could panic with the copy in flight, and the buffers held by nothing.
-        match self.queue_one(&src, &mut dst, map, self.choices.progress.is_some()) {
+        let silent = self
+            .choices
+            .progress
+            .as_ref()
+            .map(|_| self.choosing(|choices| choices.progress = None));
+        // Checking waits for the copy, and if that fails the buffers go back while it may be running.
+        match silent.as_ref().unwrap_or(self).queue_one(&src, &mut dst, map, self.engine.verifies) {
             Ok(receipt) => Ok(Transfer::of_pair(self, receipt, src, dst)),
             Err(error) => Err(StartError::new(error, (src, dst))),
         }

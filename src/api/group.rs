@@ -10,7 +10,7 @@ use super::{Ferry, Receipt, Transfer};
 use crate::driver::UniqueId;
 use crate::error::{Error, Result};
 use crate::exec::Conversation;
-use crate::memory::{Destination, Lender, Region, Source};
+use crate::memory::{Destination, Lender, Region, Source, Within};
 use crate::plan::Route;
 use crate::runtime::spawn;
 
@@ -41,7 +41,7 @@ impl Ticket {
 
 type Task = Box<dyn FnOnce() + Send>;
 
-/// One rank of a set of processes that send device memory to each other, from [`Ferry::join`].
+/// One rank of a set of processes that send device memory to each other, from [`Ferry::join_group`].
 ///
 /// Messages between two ranks match in order, with no tags, and a rank handles its own in the order
 /// that they were made. Nothing is buffered, so ranks that all send first wait for each other until
@@ -49,7 +49,8 @@ type Task = Box<dyn FnOnce() + Send>;
 ///
 /// The two ends agree on the length before any payload moves. If they differ, both get
 /// [`Error::LengthMismatch`] and the group goes on. A dead peer or a missed deadline ends the
-/// group: every later call gives that error.
+/// group, with [`Error::GroupEnded`]. That includes a receive whose sender is merely later than the
+/// [`Builder::timeout`](crate::Builder::timeout).
 pub struct Group {
     ferry: Ferry,
     rank: usize,
@@ -82,7 +83,13 @@ impl Ferry {
     /// # Errors
     /// [`Error::Timeout`] if some rank does not come, [`Error::Unavailable`] without NCCL,
     /// [`Error::Invalid`] for a rank that is out of range, or a failure of NCCL's.
-    pub fn join(&self, ticket: &Ticket, rank: usize, size: usize, gpu: usize) -> Result<Group> {
+    pub fn join_group(
+        &self,
+        ticket: &Ticket,
+        rank: usize,
+        size: usize,
+        gpu: usize,
+    ) -> Result<Group> {
         const MOST_RANKS: usize = 1 << 20;
         if rank >= size || size > MOST_RANKS {
             return Err(Error::invalid(format!(
@@ -93,7 +100,13 @@ impl Ferry {
         let conversation =
             Arc::new(Mutex::new(Conversation::open(&self.engine, ticket.0, rank, size, gpu)?));
         let (tasks, queued) = mpsc::channel::<Task>();
-        spawn(&self.engine.runtime.driver, move || queued.into_iter().for_each(|task| task()))?;
+        let context = self.engine.runtime.context(gpu)?.handle;
+        let driver = self.engine.runtime.driver.clone();
+        spawn(&self.engine.runtime.driver, move || {
+            // A failed message's cudarc slice is dropped here, and frees itself in this context.
+            _ = driver.set_current_context(context);
+            queued.into_iter().for_each(|task| task());
+        })?;
         Ok(Group { ferry: self.clone(), rank, size, conversation, tasks, has_tasks: false })
     }
 }
@@ -138,8 +151,8 @@ impl Group {
         }
     }
 
-    /// Sends `src` to rank `to`. It blocks until that rank is receiving, and returns once the
-    /// payload is queued, ordered as [`Ferry::copy`] is.
+    /// Sends `src` to rank `to`. It is ordered as [`Ferry::copy`] is, and blocks until that rank
+    /// is receiving and the bytes have left.
     ///
     /// # Errors
     /// [`Error::LengthMismatch`]; [`Error::Invalid`] for a bad rank, memory that is not on the
@@ -150,7 +163,8 @@ impl Group {
         talk(&self.ferry, &self.conversation, &lender, Some((to, src.lend(&lender)?)), None, true)
     }
 
-    /// Receives into `dst` from rank `from`, as [`Group::send`] sends.
+    /// Receives into `dst` from rank `from`. It is ordered as [`Ferry::copy`] is, blocks until that
+    /// rank is sending, and returns once the work is queued.
     ///
     /// # Errors
     /// As [`Group::send`].
@@ -205,7 +219,7 @@ impl Group {
     }
 
     /// [`Group::send`] for async code: it owns `src` and does not block. Errors come from the
-    /// transfer. If that is dropped, the message is still sent.
+    /// transfer, and `src` is then dropped. If the transfer is dropped, the message is still sent.
     pub fn start_send<T: Pod, S: Source<T> + Send + 'static>(
         &mut self,
         to: usize,
@@ -221,13 +235,14 @@ impl Group {
                 receipt,
                 src,
                 |src, lender| Ok((Some(src.lend(lender)?), None)),
-                S::IS_TRACKED,
+                S::is_tracked(Within),
             ))
         })
     }
 
     /// [`Group::recv`] for async code: it owns `dst` and does not block. Errors come from the
-    /// transfer. If that is dropped, the message is still taken, so later ones stay aligned.
+    /// transfer, and `dst` is then dropped. If the transfer is dropped, the message is still taken,
+    /// so later ones stay aligned.
     pub fn start_recv<T: Pod, D: Destination<T> + Send + 'static>(
         &mut self,
         from: usize,
@@ -249,7 +264,7 @@ impl Group {
                 receipt,
                 dst,
                 |dst, lender| Ok((None, Some(dst.lend_mut(lender)?))),
-                D::IS_TRACKED,
+                D::is_tracked(Within),
             ))
         })
     }

@@ -11,7 +11,7 @@ use crate::error::Error;
 use crate::error::Result;
 use crate::exec::Choices;
 use crate::exec::host::Host;
-use crate::memory::{Destination, Lender, Region, Source};
+use crate::memory::{Destination, Lender, Region, Source, Within};
 
 /// `cast_slice` panics on elements of no size.
 fn as_bytes<T: Pod>(elements: &[T]) -> &[u8] {
@@ -103,7 +103,7 @@ impl Ferry {
     /// Copies from a GPU to ordinary memory, and blocks until it is there.
     ///
     /// # Errors
-    /// As [`Ferry::upload`], and the failure of an earlier copy into `src`.
+    /// As [`Ferry::upload`], and for gpuferry's own buffers the failure of an earlier copy into `src`.
     pub fn download<T: Pod>(&self, src: &impl Source<T>, dst: &mut [T]) -> Result<()> {
         let dst: &mut [u8] = bytemuck::try_cast_slice_mut(dst).unwrap_or_default();
         let bytes = dst.len();
@@ -124,7 +124,7 @@ impl Ferry {
     /// # Errors
     /// As [`Ferry::download`].
     pub fn to_vec<T: Pod>(&self, src: &impl Source<T>) -> Result<Vec<T>> {
-        let mut elements = bytemuck::zeroed_vec(src.element_count());
+        let mut elements = bytemuck::zeroed_vec(src.element_count(Within));
         self.download(src, &mut elements).map(|()| elements)
     }
 }

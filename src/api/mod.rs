@@ -94,7 +94,7 @@ impl Ferry {
     }
 
     /// A handle whose copies may also pass through these GPUs, which takes some of their memory
-    /// and bandwidth. By default only a copy's own ends are touched.
+    /// and bandwidth. It replaces any earlier list; by default only a copy's own ends are touched.
     ///
     /// # Errors
     /// [`Error::UnknownGpu`] if one is not visible.
@@ -119,7 +119,8 @@ impl Ferry {
     }
 
     /// A handle whose copies, uploads, downloads and broadcasts block until they are over, and
-    /// meanwhile call `report` with the bytes that have arrived and the total.
+    /// meanwhile call `report` with the bytes that have arrived and the total. It is kept by the
+    /// handle, so move a clone of a progress bar into it. Transfers and groups ignore it.
     #[must_use]
     pub fn with_progress(&self, report: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
         self.choosing(|choices| choices.progress = Some(Arc::new(report)))
@@ -163,6 +164,7 @@ impl Ferry {
 
     /// Does ahead of time what the first such copy would block for: makes contexts, rings and
     /// communicators, and probes until a route holds. Routes left unproven get another chance.
+    /// For cudarc's slices, or for blocks, use [`Ferry::prepare_for`].
     ///
     /// # Errors
     /// As [`Ferry::plan`], and any failure of the driver.
@@ -172,10 +174,13 @@ impl Ferry {
         dst: impl Into<Place>,
         bytes: usize,
     ) -> Result<Plan> {
-        let request = self.request(src.into(), &[dst.into()], bytes)?;
-        self.engine.retry_unproven(&request);
-        self.engine.ready(&request)?;
-        self.explain(&request, bytes)
+        self.make_ready(&self.request(src.into(), &[dst.into()], bytes)?, bytes)
+    }
+
+    fn make_ready(&self, request: &Request, bytes: usize) -> Result<Plan> {
+        self.engine.retry_unproven(request);
+        self.engine.ready(request)?;
+        self.explain(request, bytes)
     }
 
     /// Forgets what every probe found, good or bad, so that each route is probed before its next

@@ -10,7 +10,7 @@ use bytemuck::Pod;
 use super::{Ferry, Receipt};
 use crate::error::{Error, Result};
 use crate::exec::Gates;
-use crate::memory::{CallerStream, Destination, Lender, Region, Source};
+use crate::memory::{CallerStream, Destination, Lender, Region, Source, Within};
 use crate::runtime::Remains;
 
 /// A copy in flight that owns its buffers, `B`, and gives them back when it is over: from
@@ -52,7 +52,13 @@ impl<S: Send + 'static, D: Send + 'static> Transfer<(S, D)> {
     {
         let lend: Lend<(S, D)> =
             |(src, dst), lender| Ok((Some(src.lend(lender)?), Some(dst.lend_mut(lender)?)));
-        Self::flying(ferry, receipt, (src, dst), lend, S::IS_TRACKED && D::IS_TRACKED)
+        Self::flying(
+            ferry,
+            receipt,
+            (src, dst),
+            lend,
+            S::is_tracked(Within) && D::is_tracked(Within),
+        )
     }
 }
 
@@ -197,10 +203,12 @@ impl<B: Send + 'static> fmt::Debug for Transfer<B> {
     }
 }
 
-/// Why a transfer could not start, with its buffers. `?` turns it into an [`Error`].
+/// Why a transfer could not start, with its buffers. `?` turns it into an [`Error`], and drops them;
+/// a boxed error would keep them, so use `map_err(Error::from)` before that.
 #[derive(thiserror::Error)]
-#[error("{error}")]
+#[error("a transfer could not start: {error}")]
 pub struct StartError<B> {
+    #[source]
     error: Error,
     buffers: Box<B>,
 }

@@ -128,7 +128,7 @@ fn review_setup(ferry: &Ferry, notes: &mut Notes) {
         }
         let has_pcie_peer = |other| {
             topology.peer_access(ordinal, other)
-                && topology.link(ordinal, other) == topology.pcie_link(ordinal, other)
+                && topology.link(ordinal, other) == topology.link_without_nvlink(ordinal, other)
         };
         if gpu.behind_iommu && (0..topology.gpus().len()).any(has_pcie_peer) {
             notes.add(Severity::Warning, ordinal, "The IOMMU translates DMA for GPUs {}. On bare metal that can corrupt PCIe peer copies silently, even after a good probe. Boot with iommu=pt or turn it off; until then set GPUFERRY_DISABLE=direct or GPUFERRY_VERIFY=1.");

@@ -18,9 +18,8 @@ use crate::runtime::{Queue, Watches};
 pub struct TimelineSpan {
     /// The hop, such as `GPU 7 -> a pinned ring on NUMA node 0`.
     pub hop: String,
-    /// Which copy of the trial, which path of that copy and which hop of that path it is on.
-    /// Spans with the same numbers never overlap.
-    pub track: (usize, usize, usize),
+    /// Numbers the hops of every path and copy. Spans on one track never overlap.
+    pub track: usize,
     /// The chunk's number along its path.
     pub chunk: usize,
     /// The chunk's size.
@@ -83,6 +82,7 @@ impl Drop for Events<'_> {
 pub(super) fn record(ferry: &Ferry, flows: &mut [Flow]) -> Result<Vec<TimelineSpan>> {
     let runtime = &ferry.engine.runtime;
     let events = RefCell::new(Events { ferry, spare: BTreeMap::new(), used: Vec::new() });
+    let tracks = RefCell::new(BTreeMap::new());
     let mut run = || -> Result<Vec<(TimelineSpan, [Stamp; 2])>> {
         let (spans, mut fences) =
             (RefCell::new(Vec::<(TimelineSpan, [Stamp; 2])>::new()), Vec::new());
@@ -92,12 +92,14 @@ pub(super) fn record(ferry: &Ferry, flows: &mut [Flow]) -> Result<Vec<TimelineSp
                 match spans.last_mut().filter(|_| !is_start) {
                     Some((_, stamps)) => stamps[1] = stamp,
                     None => {
+                        let mut tracks = tracks.borrow_mut();
+                        let next = tracks.len();
                         let hop = [path.hops[step.hop].from, path.hops[step.hop].to]
                             .map(|stop| path.name(stop))
                             .join(" -> ");
                         let span = TimelineSpan {
                             hop,
-                            track: (index, strand, step.hop),
+                            track: *tracks.entry((index, strand, step.hop)).or_insert(next),
                             chunk: step.chunk,
                             bytes,
                             start: Duration::ZERO,

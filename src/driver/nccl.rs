@@ -55,6 +55,11 @@ c_functions! {
 pub(super) fn load() -> Result<&'static Api, String> {
     static API: OnceLock<Result<Api, String>> = OnceLock::new();
     let loaded = API.get_or_init(|| {
+        if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim() == "1") {
+            return Err(
+                "NCCL_COMM_BLOCKING=1 makes NCCL's calls block with no deadline; unset it".into()
+            );
+        }
         let path = std::env::var_os(PATH_VARIABLE)
             .filter(|path| !path.is_empty())
             .unwrap_or_else(|| "libnccl.so.2".into());
@@ -67,7 +72,7 @@ pub(super) fn load() -> Result<&'static Api, String> {
         })?;
         // SAFETY: the signatures are those of nccl.h, and have not changed since 2.14.
         unsafe { Api::resolve(library) }
-            .map_err(|name| format!("this NCCL has no {name}; install NCCL 2.18 or later"))
+            .map_err(|name| format!("this NCCL has no {name}; install NCCL 2.27.3 or later"))
     });
     loaded.as_ref().map_err(Clone::clone)
 }

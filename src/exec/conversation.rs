@@ -116,7 +116,9 @@ impl Conversation {
         streams: &[CallerStream],
         holds_streams: bool,
     ) -> Result<Fence> {
-        self.communicator.failure().cloned().map_or(Ok(()), Err)?;
+        let communicator = self.communicator.clone();
+        let end = |error| Error::GroupEnded { cause: Arc::new(communicator.fail(error)) };
+        communicator.failure().map_or(Ok(()), |error| Err(end(error.clone())))?;
         let (gpu, peer_of) = (self.queue.context.gpu, |leg: Leg| leg.map(|(peer, _)| *peer));
         for (peer, region) in send.iter().chain(&recv) {
             if *peer >= self.size || (*peer == self.rank && peer_of(send) != peer_of(recv)) {
@@ -149,8 +151,7 @@ impl Conversation {
         let ours: Vec<(usize, Header)> = peers.iter().map(header).collect();
 
         // From here on a failure leaves the ends out of step, and so ends the group.
-        let communicator = self.communicator.clone();
-        let theirs = self.swap(binding, &ours).map_err(|error| communicator.fail(error))?;
+        let theirs = self.swap(binding, &ours).map_err(end)?;
         let verdicts: Vec<Result<()>> = ours
             .iter()
             .zip(theirs)
@@ -163,20 +164,55 @@ impl Conversation {
                     .zip(&verdicts)
                     .any(|(peer, verdict)| *peer == leg.0 && verdict.is_ok())
         };
-        let legs = [(true, send), (false, recv)].into_iter().filter_map(|(sends, leg)| {
-            leg.filter(is_agreed).map(|(peer, region)| (sends, *peer, region))
-        });
-        let dsts = recv.filter(is_agreed).map_or(&[][..], |leg| std::slice::from_ref(&leg.1));
-        let gates = Gates::new(send.filter(is_agreed).map(|leg| &leg.1), dsts, streams);
-        let fence = post(&self.engine, &communicator, &mut self.queue, binding, gates, legs)
-            .map_err(|error| communicator.fail(error))?;
+        let fence = self
+            .carry(binding, send.filter(is_agreed), recv.filter(is_agreed), streams)
+            .map_err(end)?;
         self.last = Some(fence.clone());
 
         let agreed: Result<()> = verdicts.into_iter().collect();
         if holds_streams || agreed.is_err() {
+            let gates = Gates::new(
+                send.map(|leg| &leg.1),
+                recv.map_or(&[], |leg| std::slice::from_ref(&leg.1)),
+                streams,
+            );
             gates.hold_streams(binding, &fence, self.engine.runtime.timeout)?;
         }
         agreed.map(|()| fence)
+    }
+
+    /// Moves the payloads, and then a trailer after each. A send that is aborted lets its receive
+    /// finish with stale bytes and no error, so the sender posts the trailer only once it has seen
+    /// the payload succeed, and the receiver's fence comes after that.
+    fn carry(
+        &mut self,
+        binding: &Binding,
+        send: Leg,
+        recv: Leg,
+        streams: &[CallerStream],
+    ) -> Result<Fence> {
+        let Self { engine, communicator, queue, headers, .. } = self;
+        let legs = || {
+            [(true, send), (false, recv)]
+                .into_iter()
+                .filter_map(|(sends, leg)| leg.map(|(peer, region)| (sends, *peer, region)))
+        };
+        let all = Region::of(headers);
+        let written: Vec<Region> = recv
+            .map(|leg| &leg.1)
+            .into_iter()
+            .chain([&all])
+            .map(|region| region.part(0..region.bytes))
+            .collect();
+        let gates = Gates::new(send.map(|leg| &leg.1), &written, streams);
+        let payloads = post(engine, communicator, queue, binding, gates, legs())?;
+        let trailers = [all.part(0..1), all.part(1..2)];
+        let sent = send.map_or(Ok(()), |_| {
+            payloads.wait(binding, "sending to another rank", engine.runtime.timeout)
+        });
+        let legs = legs().map(|(sends, peer, _)| (sends, peer, &trailers[usize::from(sends)]));
+        sent.and_then(|()| post(engine, communicator, queue, binding, gates, legs))
+            .inspect_err(|_| _ = gates.hold_streams(binding, &payloads, engine.runtime.timeout))
     }
 
     fn swap(&mut self, binding: &Binding, ours: &[(usize, Header)]) -> Result<Vec<Header>> {
@@ -252,7 +288,7 @@ fn post<'a>(
     legs: impl Iterator<Item = (bool, usize, &'a Region<'a>)>,
 ) -> Result<Fence> {
     let (timeout, (_, rank)) = (engine.runtime.timeout, communicator.rank_on(queue.context.gpu));
-    let _queuing = engine.runtime.queuing();
+    let _no_frees = engine.runtime.keep_frees_away(true);
     gates.around(binding, queue, timeout, |queue, watches| {
         let stream = queue.admit(binding, timeout)?;
         watches.push(communicator.clone());

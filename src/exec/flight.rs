@@ -71,6 +71,12 @@ impl<'a> Job<'a> {
         }
     }
 
+    /// One of the GPUs at its ends.
+    pub fn gpu(&self) -> usize {
+        let mut ends = self.dsts.iter().chain([self.src]);
+        ends.find_map(|region| region.end.gpu()).expect("a copy has a GPU at one end")
+    }
+
     fn gates(&self) -> Gates<'a> {
         Gates {
             writes_in_part: matches!(self.layout, Layout::Blocks { .. }),
@@ -82,7 +88,7 @@ impl<'a> Job<'a> {
 /// One path's part in a flight.
 pub(super) struct Track<'a> {
     pub lane: &'a Lane,
-    pub rings: SmallVec<[Ring<'a>; 1]>,
+    pub rings: SmallVec<[Ring<'a>; 3]>,
     pub table: Timetable,
     crew: Crew,
     round: usize,
@@ -143,7 +149,7 @@ impl Engine {
                     Some(Arc::as_ptr(lane).addr()),
                 )
             };
-            let rings: SmallVec<[Ring; 1]> =
+            let rings: SmallVec<[Ring; 3]> =
                 lane.path.rings.iter().map(lend).collect::<Result<_>>()?;
             let table = Timetable::new(
                 bytes,
@@ -159,7 +165,8 @@ impl Engine {
                 round: 0,
             });
         }
-        let _queuing = self.runtime.queuing();
+        let uses_nccl = lanes.iter().any(|lane| lane.communicator.is_some());
+        let _no_frees = self.runtime.keep_frees_away(uses_nccl);
         let mut entry = job.gates().enter(binding)?;
         entry
             .watches

@@ -36,7 +36,10 @@ fn copy_on(cores: usize, src: &[u8], dst: &mut [u8]) {
             .build()
             .ok()
     };
-    match (cores > 1).then(|| POOL.get_or_init(build).as_ref()).flatten() {
+    // A worker of the caller's own pool would run its other jobs while it waited for ours, with a
+    // ring in hand, until nested copies had taken every ring.
+    let is_parallel = cores > 1 && rayon::current_thread_index().is_none();
+    match is_parallel.then(|| POOL.get_or_init(build).as_ref()).flatten() {
         Some(pool) => {
             let share = src.len().div_ceil(cores);
             pool.install(|| {
@@ -129,12 +132,7 @@ impl Engine {
         }
 
         // A stream cannot be read twice, so each part rests in pinned memory until it is checked.
-        let gpu = job
-            .dsts
-            .iter()
-            .chain([job.src])
-            .find_map(|region| region.end.gpu())
-            .expect("a copy has a GPU at one end");
+        let gpu = job.gpu();
         let step = total.min(self.rings.slot_bytes() / 4);
         let pinned = Allocation::pinned(
             &self.runtime,

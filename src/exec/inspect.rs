@@ -1,12 +1,14 @@
 //! Writes and reads a buffer's bytes by the plainest means, to check other copies against.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::lane::Lane;
 use super::{Engine, Job};
 use crate::driver::Binding;
 use crate::error::{Error, Result};
 use crate::memory::pattern::{Pattern, first_difference};
-use crate::memory::{Allocation, Layout, Region, Ring};
+use crate::memory::{Allocation, Layout, Region, Ring, Span};
 use crate::plan::Strand;
 use crate::plan::path::{Method, Path, Site};
 use crate::plan::request::End;
@@ -32,7 +34,20 @@ impl Engine {
         ring.settle(binding, true, timeout).map(|()| ring)
     }
 
-    /// One copy, by a path that need not have been proved, and the wait for it.
+    /// Runs a job on one lane, which need not have been proved, and waits for it.
+    pub(super) fn run_alone(
+        &self,
+        binding: &Binding,
+        lane: &Arc<Lane>,
+        chunk: usize,
+        job: Job,
+        operation: &'static str,
+    ) -> Result<()> {
+        let strand = Strand { path: lane.path.clone(), share: 1.0, chunk };
+        let fence = self.fly(binding, &[strand], std::slice::from_ref(lane), job)?;
+        fence.iter().try_for_each(|fence| fence.wait(binding, operation, job.timeout))
+    }
+
     fn copy_plainly(
         &self,
         binding: &Binding,
@@ -41,19 +56,9 @@ impl Engine {
         timeout: Duration,
     ) -> Result<()> {
         let end = |region: &Region| region.end.gpu().map_or(End::Pinned(None), End::plain);
-        let strands = [Strand {
-            path: Path::straight(end(src), end(dst), Method::Copy),
-            share: 1.0,
-            chunk: src.bytes,
-        }];
-        let lane = self.lane(binding, &strands[0].path)?;
-        let job = Job {
-            timeout,
-            ..Job::new(self, src, std::slice::from_ref(dst), Layout::Contiguous(src.bytes))
-        };
-        self.fly(binding, &strands, &[lane], job)?
-            .iter()
-            .try_for_each(|fence| fence.wait(binding, OPERATION, timeout))
+        let lane = self.lane(binding, &Path::straight(end(src), end(dst), Method::Copy))?;
+        let job = Job::new(self, src, std::slice::from_ref(dst), Layout::Contiguous(src.bytes));
+        self.run_alone(binding, &lane, src.bytes, Job { timeout, ..job }, OPERATION)
     }
 
     pub(super) fn poke(
@@ -73,7 +78,7 @@ impl Engine {
         self.copy_plainly(binding, &slot, dst, timeout)
     }
 
-    pub(super) fn peek<R>(
+    fn peek<R>(
         &self,
         binding: &Binding,
         staging: &Allocation,
@@ -91,39 +96,39 @@ impl Engine {
         Ok(slot.read_on_host(1, read))
     }
 
+    /// Checks a part of one of the job's destinations, which starts `at` that offset of the whole.
+    pub(super) fn compare(
+        &self,
+        binding: &Binding,
+        staging: &Allocation,
+        job: &Job,
+        part: &Region,
+        expected: &[u8],
+        at: usize,
+    ) -> Result<()> {
+        match self
+            .peek(binding, staging, part, job.timeout, |found| first_difference(found, expected))?
+        {
+            Some(offset) => Err(Error::Corrupted {
+                src: job.src.end.to_string(),
+                dst: part.end.to_string(),
+                offset: at + offset,
+            }),
+            None => Ok(()),
+        }
+    }
+
     /// Waits for a copy, and compares every byte of its ends.
     pub(super) fn verify(&self, binding: &Binding, job: &Job, fence: Option<&Fence>) -> Result<()> {
         fence.iter().try_for_each(|fence| fence.wait(binding, "a copy", job.timeout))?;
-        let gpu = job
-            .dsts
-            .iter()
-            .chain([job.src])
-            .find_map(|region| region.end.gpu())
-            .expect("a copy has a GPU at one end");
-        let ring = self.staging(binding, gpu, job.timeout)?;
+        let ring = self.staging(binding, job.gpu(), job.timeout)?;
         let (total, step) = (job.layout.bytes(), ring.bytes / 2);
-        for span in (0..total)
-            .step_by(step)
-            .flat_map(|start| job.layout.spans(start..total.min(start + step)))
-        {
-            let sent = self.peek(
-                binding,
-                &ring,
-                &job.src.part(span.src..span.src + span.bytes),
-                job.timeout,
-                <[u8]>::to_vec,
-            )?;
-            for dst in job.dsts {
-                let landed = dst.part(span.dst..span.dst + span.bytes);
-                if let Some(offset) = self.peek(binding, &ring, &landed, job.timeout, |found| {
-                    first_difference(found, &sent)
-                })? {
-                    return Err(Error::Corrupted {
-                        src: job.src.end.to_string(),
-                        dst: dst.end.to_string(),
-                        offset: span.dst + offset,
-                    });
-                }
+        let parts = (0..total).step_by(step).map(|start| start..total.min(start + step));
+        for Span { src, dst, bytes, .. } in parts.flat_map(|part| job.layout.spans(part)) {
+            let source = job.src.part(src..src + bytes);
+            let sent = self.peek(binding, &ring, &source, job.timeout, <[u8]>::to_vec)?;
+            for whole in job.dsts {
+                self.compare(binding, &ring, job, &whole.part(dst..dst + bytes), &sent, dst)?;
             }
         }
         Ok(())

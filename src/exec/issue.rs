@@ -186,7 +186,8 @@ impl Flight<'_> {
                 stream: ends[1].1,
             },
         ];
-        communicator.post(binding, &messages, timeout)?;
+        // A pair's first message also connects it, which can take longer than a probe is given.
+        communicator.post(binding, &messages, timeout.max(self.engine.runtime.timeout))?;
         ends.iter().try_for_each(|(context, stream)| {
             queue.follow(binding, &Fence::record(binding, context, *stream, true, Watches::new())?)
         })

@@ -32,7 +32,7 @@ impl Engine {
         let failure = match library.map(|nccl| nccl.version()) {
             Ok(Ok(OLDEST_NCCL..)) => None,
             Ok(Ok(version)) => {
-                Some(format!("NCCL is too old (version code {version}); install 2.18 or later"))
+                Some(format!("NCCL is too old (version code {version}); install 2.27.3 or later"))
             }
             Ok(Err(failure)) => {
                 Some(Error::nccl(None, "asking for NCCL's version")(failure).to_string())

@@ -6,13 +6,13 @@ use super::lane::Lane;
 use super::{Engine, Job};
 use crate::driver::{Binding, Code, PoolHandle};
 use crate::error::{Error, Result};
-use crate::memory::pattern::{Pattern, first_difference};
+use crate::memory::pattern::Pattern;
 use crate::memory::{Allocation, BlockMap, Layout, Region};
+use crate::plan::Route;
 use crate::plan::knowledge::Verdict;
 use crate::plan::path::{Method, Mover, Path};
 use crate::plan::request::{End, Memory};
 use crate::plan::steps::MOST_SLOTS;
-use crate::plan::{Route, Strand};
 use crate::topology::Topology;
 
 const ENABLING: &str = "enabling peer access";
@@ -174,58 +174,30 @@ impl Engine {
         });
         let wrong: Vec<u8> = expected.iter().map(|byte| !byte).collect();
 
-        // A pinned end is the second half of the ring that the GPUs' ends are written and read
-        // through. A path without one may need that very ring, so it is given back meanwhile.
-        let staging = || self.staging(binding, path.hops[0].by, timeout);
-        let ring = staging()?;
-        let kept = ends
-            .iter()
-            .any(Option::is_none)
-            .then(|| Region::of(&ring).part(ring.bytes / 2..ring.bytes));
-        let regions: Vec<Region> = ends
-            .iter()
-            .filter_map(|end| {
-                end.as_ref().map(Region::of).or_else(|| Some(kept.as_ref()?.part(0..bytes)))
-            })
-            .map(|end| end.part(0..bytes))
-            .collect();
-        // The wrong bytes go last, so that the ring is not left holding the right ones.
-        for (index, region) in regions.iter().enumerate() {
-            self.poke(binding, &ring, region, if index == 0 { &sent } else { &wrong }, timeout)?;
-        }
-        let run = |regions: &[Region]| {
-            let chunk = if path.hops.len() > 1 && bytes > TINY {
-                (bytes / (MOST_SLOTS + 2)).max(layout.unit())
-            } else {
-                bytes
-            };
-            let strands = [Strand { path: path.clone(), share: 1.0, chunk }];
-            let job = Job { timeout, ..Job::new(self, &regions[0], &regions[1..], layout) };
-            self.fly(binding, &strands, std::slice::from_ref(lane), job)?
-                .iter()
-                .try_for_each(|fence| fence.wait(binding, "a probe", timeout))
+        // The GPUs' ends are written and read through a ring. A pinned end is its second half, and
+        // keeps it. Any other path may need that very ring, so it is borrowed only for each use.
+        let borrow = || self.staging(binding, path.hops[0].by, timeout);
+        let kept = ends.iter().any(Option::is_none).then(borrow).transpose()?;
+        let with_ring = |work: &dyn Fn(&Allocation) -> Result<()>| match &kept {
+            Some(ring) => work(ring),
+            None => work(&*borrow()?),
         };
-        let compare = |ring: &Allocation, regions: &[Region]| {
-            regions[1..].iter().try_for_each(|dst| {
-                match self
-                    .peek(binding, ring, dst, timeout, |found| first_difference(found, &expected))?
-                {
-                    Some(offset) => Err(Error::Corrupted {
-                        src: path.src.to_string(),
-                        dst: dst.end.to_string(),
-                        offset,
-                    }),
-                    None => Ok(()),
-                }
-            })
-        };
-        if kept.is_some() {
-            return run(&regions).and_then(|()| compare(&ring, &regions));
-        }
-        drop((regions, kept));
-        drop(ring);
-        let regions: Vec<Region> =
-            ends.iter().flatten().map(|end| Region::of(end).part(0..bytes)).collect();
-        run(&regions).and_then(|()| compare(&*staging()?, &regions))
+        let pinned = || kept.as_ref().map(|ring| Region::of(ring).part(ring.bytes / 2..ring.bytes));
+        let wholes = ends.iter().filter_map(|end| end.as_ref().map(Region::of).or_else(pinned));
+        let regions: Vec<Region> = wholes.map(|whole| whole.part(0..bytes)).collect();
+        let (src, dsts) = (&regions[0], &regions[1..]);
+
+        with_ring(&|ring| {
+            self.poke(binding, ring, src, &sent, timeout)?;
+            // The wrong bytes go last, so that the ring is not left holding the right ones.
+            dsts.iter().try_for_each(|dst| self.poke(binding, ring, dst, &wrong, timeout))
+        })?;
+        let is_pipeline = path.hops.len() > 1 && bytes > TINY;
+        let chunk = if is_pipeline { (bytes / (MOST_SLOTS + 2)).max(layout.unit()) } else { bytes };
+        let job = Job { timeout, ..Job::new(self, src, dsts, layout) };
+        self.run_alone(binding, lane, chunk, job, "a probe")?;
+        with_ring(&|ring| {
+            dsts.iter().try_for_each(|dst| self.compare(binding, ring, &job, dst, &expected, 0))
+        })
     }
 }

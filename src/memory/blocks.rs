@@ -48,12 +48,13 @@ impl BlockMap {
                 "a block has no elements; give a block length of at least 1",
             ));
         }
-        let mut moves: Vec<(usize, usize)> = moves.into_iter().collect();
-        moves.sort_unstable_by_key(|&(_, to)| to);
-        let (mut runs, mut extents) = (Vec::<Run>::new(), (0, 0));
-        for (before, &(from, to)) in moves.iter().enumerate() {
-            if from
-                .max(to)
+        let mut runs: Vec<Run> =
+            moves.into_iter().map(|(from, to)| Run { from, to, count: 1, before: 0 }).collect();
+        runs.sort_unstable_by_key(|run| run.to);
+        let (len, mut extents) = (runs.len(), (0, 0));
+        for (index, Run { from, to, before, .. }) in runs.iter_mut().enumerate() {
+            if (*from)
+                .max(*to)
                 .checked_add(1)
                 .and_then(|blocks| blocks.checked_mul(block_len))
                 .is_none()
@@ -61,18 +62,17 @@ impl BlockMap {
                 return Err(Error::invalid(format!(
                     "the move from block {from} to block {to} lies beyond any buffer; check the block numbers"
                 )));
-            } else if to < extents.1 {
+            } else if *to < extents.1 {
                 return Err(Error::Overlap { what: format!("two moves to block {to}") });
             }
-            extents = (extents.0.max(from + 1), to + 1);
-            match runs.last_mut() {
-                Some(run) if (run.from + run.count, run.to + run.count) == (from, to) => {
-                    run.count += 1
-                }
-                _ => runs.push(Run { from, to, count: 1, before }),
-            }
+            (*before, extents) = (index, (extents.0.max(*from + 1), *to + 1));
         }
-        Ok(Self { block_len, runs, len: moves.len(), extents })
+        runs.dedup_by(|next, run| {
+            let are_neighbours = (run.from + run.count, run.to + run.count) == (next.from, next.to);
+            run.count += usize::from(are_neighbours);
+            are_neighbours
+        });
+        Ok(Self { block_len, runs, len, extents })
     }
 
     /// How many blocks it moves.

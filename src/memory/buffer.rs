@@ -92,9 +92,11 @@ macro_rules! common_to_buffers {
         }
 
         impl<T: Pod> sealed::Source<T> for $buffer<T> {
-            const IS_TRACKED: bool = true;
+            fn is_tracked(_: sealed::Within) -> bool {
+                true
+            }
 
-            fn element_count(&self) -> usize {
+            fn element_count(&self, _: sealed::Within) -> usize {
                 self.len
             }
 

@@ -76,7 +76,7 @@ impl<'a> Lender<'a> {
 macro_rules! readable {
     ($($slice:ty),*) => {$(
         impl<T: Pod> sealed::Source<T> for $slice {
-            fn element_count(&self) -> usize {
+            fn element_count(&self, _: sealed::Within) -> usize {
                 DeviceSlice::len(self)
             }
 

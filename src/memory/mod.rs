@@ -14,6 +14,7 @@ pub(crate) use allocation::Allocation;
 pub use blocks::BlockMap;
 pub(crate) use blocks::{Layout, Span};
 pub use buffer::{DeviceBuffer, PinnedBuffer};
+pub(crate) use region::sealed::Within;
 pub use region::{Destination, Source};
 pub(crate) use region::{Lender, Region};
 pub(crate) use ring::{Ring, RingPool};

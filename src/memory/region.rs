@@ -12,23 +12,36 @@ use crate::plan::request::End;
 use crate::runtime::{Context, Runtime};
 
 /// Memory that a copy can read: gpuferry's buffers and views, cudarc's slices and views, and any
-/// of those in an [`Arc`]. It cannot be implemented outside gpuferry; other memory comes in
+/// of those behind a reference or an [`Arc`]. It cannot be implemented outside gpuferry; other memory comes in
 /// through [`Ferry::adopt`](crate::Ferry::adopt).
+#[diagnostic::on_unimplemented(
+    note = "gpuferry copies from its own buffers and views, and from cudarc's slices and views; for a host slice use `upload`"
+)]
 pub trait Source<T>: sealed::Source<T> {}
+#[diagnostic::do_not_recommend]
 impl<T, S: sealed::Source<T>> Source<T> for S {}
 
 /// Memory that a copy can write: the buffers, slices and mutable views among the [`Source`]s.
+#[diagnostic::on_unimplemented(
+    note = "gpuferry copies to its own buffers and mutable views, and to cudarc's; for a host slice use `download`"
+)]
 pub trait Destination<T>: Source<T> + sealed::Destination<T> {}
+#[diagnostic::do_not_recommend]
 impl<T, D: sealed::Destination<T>> Destination<T> for D {}
 
-pub(super) mod sealed {
+/// Every method takes something that only this crate can make, so none can be called outside it.
+pub(crate) mod sealed {
     use super::{Lender, Region, Result};
+
+    pub struct Within;
 
     pub trait Source<T> {
         /// Whether it keeps its own memory alive when it is dropped with work in flight.
-        const IS_TRACKED: bool = false;
+        fn is_tracked(_: Within) -> bool {
+            false
+        }
 
-        fn element_count(&self) -> usize;
+        fn element_count(&self, _: Within) -> usize;
         fn lend<'a>(&'a self, lender: &Lender<'a>) -> Result<Region<'a>>;
     }
 
@@ -37,15 +50,28 @@ pub(super) mod sealed {
     }
 }
 
-impl<T, S: sealed::Source<T>> sealed::Source<T> for Arc<S> {
-    const IS_TRACKED: bool = S::IS_TRACKED;
+macro_rules! read_through {
+    ($($pointer:ty),*) => {$(
+        impl<T, S: sealed::Source<T>> sealed::Source<T> for $pointer {
+            fn is_tracked(within: sealed::Within) -> bool {
+                S::is_tracked(within)
+            }
 
-    fn element_count(&self) -> usize {
-        (**self).element_count()
-    }
+            fn element_count(&self, within: sealed::Within) -> usize {
+                (**self).element_count(within)
+            }
 
-    fn lend<'a>(&'a self, lender: &Lender<'a>) -> Result<Region<'a>> {
-        (**self).lend(lender)
+            fn lend<'a>(&'a self, lender: &Lender<'a>) -> Result<Region<'a>> {
+                (**self).lend(lender)
+            }
+        }
+    )*};
+}
+read_through!(Arc<S>, &S, &mut S);
+
+impl<T, D: sealed::Destination<T>> sealed::Destination<T> for &mut D {
+    fn lend_mut<'a>(&'a mut self, lender: &Lender<'a>) -> Result<Region<'a>> {
+        (**self).lend_mut(lender)
     }
 }
 
@@ -119,7 +145,7 @@ impl<'a> Region<'a> {
 
     /// Some of it, for as long as the whole stays lent.
     pub(crate) fn part(&self, bytes: Range<usize>) -> Self {
-        debug_assert!(bytes.start <= bytes.end && bytes.end <= self.bytes);
+        assert!(bytes.start <= bytes.end && bytes.end <= self.bytes);
         Self {
             address: self.address + bytes.start as u64,
             bytes: bytes.len(),

@@ -22,7 +22,7 @@ const FEWEST_HOST_RINGS: usize = 4;
 const USUAL_GPU_RINGS: usize = 4;
 
 struct Spare {
-    allocation: Allocation,
+    allocation: Box<Allocation>,
     site: Site,
     /// Who had it last. They can have it again while it is busy, at no cost to anyone else.
     user: usize,
@@ -122,7 +122,9 @@ impl RingPool {
                 self.make(&mut stock, runtime, binding, site, gpu, shared.is_some() || on_loan),
                 shared,
             ) {
-                (Ok(allocation), _) => break Spare { allocation, site, user: 0 },
+                (Ok(allocation), _) => {
+                    break Spare { allocation: Box::new(allocation), site, user: 0 };
+                }
                 (Err(error), Some(index)) if error.is_retryable() => {
                     break stock.spares.remove(index);
                 }

@@ -1,9 +1,10 @@
 //! Streams that a caller can name.
 
+use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaStream, sys};
+use cudarc::driver::CudaStream;
 
 use super::interop::{fenced_through, shared_context};
 use crate::driver::{Binding, StreamHandle};
@@ -32,10 +33,10 @@ impl Stream {
         self.queue.context.gpu
     }
 
-    /// Its handle, for launching kernels in the GPU's primary context. It stays gpuferry's to
+    /// Its `CUstream`, for launching kernels in the GPU's primary context. It stays gpuferry's to
     /// destroy.
-    pub fn as_raw(&self) -> sys::CUstream {
-        self.queue.stream().0 as sys::CUstream
+    pub fn as_raw(&self) -> *mut c_void {
+        self.queue.stream().0 as *mut c_void
     }
 }
 

@@ -125,7 +125,7 @@ impl<'a, T: Pod> ViewMut<'a, T> {
 }
 
 impl<T: Pod> sealed::Source<T> for View<'_, T> {
-    fn element_count(&self) -> usize {
+    fn element_count(&self, _: sealed::Within) -> usize {
         self.len()
     }
 
@@ -135,7 +135,7 @@ impl<T: Pod> sealed::Source<T> for View<'_, T> {
 }
 
 impl<T: Pod> sealed::Source<T> for ViewMut<'_, T> {
-    fn element_count(&self) -> usize {
+    fn element_count(&self, _: sealed::Within) -> usize {
         self.len()
     }
 

@@ -6,7 +6,7 @@ use super::{Offer, Planner, Refusal, Route, Strand};
 use crate::topology::Link;
 
 const DESTINATION: Stop = Stop::Destination(0);
-const NO_VIA: &str = "no other GPU may carry traffic; allow some with `via`";
+const NO_VIA: &str = "no other GPU may carry traffic; allow some with `--via` or `with_via`";
 
 impl Path {
     /// Peer access does not reach pool memory, so such bytes first hop to a ring of ours.

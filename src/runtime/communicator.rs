@@ -9,8 +9,9 @@ use super::Context;
 use crate::driver::{Binding, Driver, Message, Nccl, NcclStatus, RankHandle, UniqueId};
 use crate::error::{Error, Result};
 
-/// The first release in which non-blocking communicators send and receive reliably.
-pub(crate) const OLDEST_NCCL: u32 = 21_800;
+/// Before 2.27.3 a non-blocking group's state lived in the thread that ended it, so a communicator
+/// could not safely be used, or aborted, from another.
+pub(crate) const OLDEST_NCCL: u32 = 22_703;
 
 /// How long to wait for NCCL to let go of a communicator before leaving it to its threads.
 const PARTING: Duration = Duration::from_secs(3);

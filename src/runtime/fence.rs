@@ -1,7 +1,7 @@
 //! A point in a stream. Its event is reused once nothing refers to it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -29,6 +29,8 @@ pub(super) struct FenceState {
     pub event: Option<EventHandle>,
     /// Only one of ours: a caller's handle may come to mean another stream.
     stream: Option<StreamHandle>,
+    /// The last stream of ours that was made to wait for it, and so need not again.
+    follower: AtomicU64,
     progress: AtomicU8,
     watches: Watches,
     quarantine: Option<Box<Error>>,
@@ -53,6 +55,7 @@ impl Fence {
         let fresh = |event| FenceState {
             event,
             stream: ours.then_some(stream),
+            follower: AtomicU64::new(0),
             progress: AtomicU8::new(PENDING),
             watches,
             quarantine: None,
@@ -97,6 +100,7 @@ impl Fence {
         let state = FenceState {
             event: None,
             stream: None,
+            follower: AtomicU64::new(0),
             progress: AtomicU8::new(OVERDUE),
             watches: Watches::new(),
             quarantine: Some(Box::new(cause)),
@@ -159,6 +163,21 @@ impl Fence {
         }
         let event = self.event()?;
         context.call(binding, "making a stream wait", |driver| driver.stream_wait(stream, event))
+    }
+
+    /// The same for a stream that we made. A buffer that is read again and again is waited for once.
+    pub(super) fn order_before_ours(
+        &self,
+        binding: &Binding,
+        context: &Context,
+        stream: StreamHandle,
+    ) -> Result<()> {
+        let follower = &self.state().follower;
+        if follower.load(Ordering::Acquire) != stream.0 {
+            self.order_before(binding, context, stream)?;
+            follower.store(stream.0, Ordering::Release);
+        }
+        Ok(())
     }
 
     /// Whether the work before it is over, for better or worse, so that its memory is at rest.

@@ -4,14 +4,14 @@
 //! only leaves memory here, and a thread frees it at a moment when none of our streams has work.
 //! Until then a new buffer of about the same size can take it over.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use parking_lot::{Mutex, ReentrantMutex, RwLock, RwLockReadGuard};
 
 use super::{Context, Fence, Runtime, guarded, spawn};
-use crate::driver::{Binding, Patience, Pinned};
+use crate::driver::{Binding, Driver, Patience, Pinned};
 use crate::error::Result;
 
 const JANITOR_INTERVAL: Duration = Duration::from_millis(2);
@@ -35,11 +35,16 @@ struct Grave {
     context: Arc<Context>,
 }
 
+/// The janitor holds this and not the runtime, so that shutting down never falls to its thread.
 #[derive(Default)]
 pub(super) struct Graveyard {
     graves: Mutex<Vec<Grave>>,
+    /// Whose streams must be idle for a free.
+    pub contexts: Mutex<Vec<Arc<Context>>>,
     has_janitor: AtomicBool,
-    /// Shared by those who queue work, and exclusive while memory is freed.
+    /// Held while graves are out of the list and not yet released.
+    collecting: ReentrantMutex<()>,
+    /// Shared by those who keep frees away, and exclusive while memory is freed.
     gate: RwLock<()>,
 }
 
@@ -66,27 +71,31 @@ impl Grave {
 }
 
 impl Runtime {
-    /// Keeps frees away while work is queued. A free that is stuck holds nobody up for long.
-    pub fn queuing(&self) -> Option<RwLockReadGuard<'_, ()>> {
-        self.graveyard.gate.try_read().or_else(|| self.graveyard.gate.try_read_for(self.timeout))
+    /// To be held while work is queued. A free between one NCCL rank's launch and another's can
+    /// deadlock. Other work need not wait for a free, which can take as long as the caller's
+    /// kernels, except on a simulator: there a free runs on a thread that must not block.
+    pub fn keep_frees_away(&self, uses_nccl: bool) -> Option<RwLockReadGuard<'_, ()>> {
+        let is_needed = uses_nccl || self.driver.system().is_simulated();
+        is_needed.then(|| self.graveyard.gate.try_read_for(self.timeout)).flatten()
     }
 
-    pub fn bury(self: &Arc<Self>, context: &Arc<Context>, remains: Remains, fences: Vec<Fence>) {
+    pub fn bury(&self, context: &Arc<Context>, remains: Remains, fences: Vec<Fence>) {
         self.graveyard.graves.lock().push(Grave { remains, fences, context: context.clone() });
         self.tidy();
     }
 
     /// Sees to it that what can be freed will be.
-    pub fn tidy(self: &Arc<Self>) {
-        if self.graveyard.graves.lock().is_empty() {
+    pub fn tidy(&self) {
+        let graveyard = &self.graveyard;
+        if graveyard.graves.lock().is_empty() {
             // Nothing to do.
         } else if self.driver.system().is_simulated() {
             // A thread's calls would move the virtual clock at unrepeatable moments.
-            self.collect(Patience::Glance);
-        } else if !self.graveyard.has_janitor.swap(true, Ordering::SeqCst) {
-            let runtime = Arc::downgrade(self);
-            if spawn(&self.driver, move || janitor(&runtime)).is_err() {
-                self.graveyard.has_janitor.store(false, Ordering::SeqCst);
+            graveyard.collect(&*self.driver, Patience::Glance);
+        } else if !graveyard.has_janitor.swap(true, Ordering::SeqCst) {
+            let (shared, driver) = (graveyard.clone(), self.driver.clone());
+            if spawn(&self.driver, move || shared.tend(&*driver)).is_err() {
+                graveyard.has_janitor.store(false, Ordering::SeqCst);
             }
         }
     }
@@ -108,67 +117,71 @@ impl Runtime {
         Some(found)
     }
 
-    fn collect(&self, patience: Patience) {
-        let binding = self.binding();
-        let take = |foreign: bool| -> Vec<Grave> {
-            let is_due = |grave: &mut Grave| {
-                matches!(grave.remains, Remains::Foreign(_)) == foreign
-                    && grave.is_at_rest(&binding, patience)
-            };
-            self.graveyard.graves.lock().extract_if(.., is_due).collect()
-        };
-        take(true).into_iter().for_each(|grave| grave.release(&binding));
-        let is_idle =
-            || self.contexts().all(|context| context.is_idle(&binding, patience).unwrap_or(false));
-        // Asked twice, so that a busy machine's queuing is not held up for nothing.
-        if let Some(_gate) =
-            is_idle().then(|| self.graveyard.gate.try_write()).flatten().filter(|_| is_idle())
-        {
-            take(false).into_iter().for_each(|grave| grave.release(&binding));
-        }
-    }
-
     /// Waits for all of our work, and then frees what has been dropped.
-    pub fn synchronize(self: &Arc<Self>) -> Result<()> {
+    pub fn synchronize(&self) -> Result<()> {
         let binding = self.binding();
         for context in self.contexts() {
             if !context.is_idle(&binding, Patience::Wait(self.timeout))? {
                 return Err(context.timed_out("waiting for its streams", self.timeout));
             }
         }
-        // The janitor may be in the middle of freeing what the caller is about to need.
-        drop(self.queuing());
-        if self.graveyard.graves.lock().is_empty() {
-            return Ok(());
-        }
-        let runtime = self.clone();
+        let (graveyard, driver) = (self.graveyard.clone(), self.driver.clone());
         guarded(&self.driver, (None, "freeing memory"), self.timeout, move || {
-            runtime.collect(Patience::Glance);
-            drop(runtime.queuing());
+            graveyard.collect(&*driver, Patience::Glance);
             Ok(())
         })
     }
 }
 
-fn janitor(runtime: &Weak<Runtime>) {
-    while let Some(runtime) = runtime.upgrade() {
-        runtime.collect(Patience::Poll);
-        let graves = runtime.graveyard.graves.lock();
-        if graves.is_empty() {
-            return runtime.graveyard.has_janitor.store(false, Ordering::SeqCst);
+impl Graveyard {
+    fn collect(&self, driver: &dyn Driver, patience: Patience) {
+        let _collecting = self.collecting.lock();
+        if self.graves.lock().is_empty() {
+            return;
         }
-        drop(graves);
-        drop(runtime);
-        std::thread::sleep(JANITOR_INTERVAL);
+        let binding = Binding::new(driver);
+        let release = |foreign: bool| {
+            let is_due = |grave: &mut Grave| {
+                matches!(grave.remains, Remains::Foreign(_)) == foreign
+                    && grave.is_at_rest(&binding, patience)
+            };
+            let due: Vec<Grave> = self.graves.lock().extract_if(.., is_due).collect();
+            due.into_iter().for_each(|grave| grave.release(&binding));
+        };
+        release(true);
+        let contexts = self.contexts.lock().clone();
+        let is_idle =
+            || contexts.iter().all(|context| context.is_idle(&binding, patience).unwrap_or(false));
+        // Asked twice, so that a busy machine's queuing is not held up for nothing.
+        if let Some(_gate) =
+            is_idle().then(|| self.gate.try_write()).flatten().filter(|_| is_idle())
+        {
+            release(false);
+        }
+    }
+
+    /// The janitor's work, which ends when there is nothing left to free.
+    fn tend(&self, driver: &dyn Driver) {
+        loop {
+            self.collect(driver, Patience::Poll);
+            let graves = self.graves.lock();
+            if graves.is_empty() {
+                return self.has_janitor.store(false, Ordering::SeqCst);
+            }
+            drop(graves);
+            std::thread::sleep(JANITOR_INTERVAL);
+        }
     }
 }
 
 /// Whatever a GPU may still touch when the deadline comes is leaked, contexts included.
 impl Drop for Runtime {
     fn drop(&mut self) {
-        let contexts: Vec<Arc<Context>> =
-            self.contexts.iter_mut().filter_map(|slot| slot.take()).collect();
-        let graves = std::mem::take(self.graveyard.graves.get_mut());
+        let collecting = self.graveyard.collecting.try_lock_for(self.timeout);
+        self.contexts.clear();
+        let contexts = std::mem::take(&mut *self.graveyard.contexts.lock());
+        let graves = std::mem::take(&mut *self.graveyard.graves.lock());
+        drop(collecting);
         let communicators = std::mem::take(self.communicators.get_mut());
         let patience = if contexts.iter().any(|context| context.has_hung.load(Ordering::Relaxed)) {
             LAST_CHANCE

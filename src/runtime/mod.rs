@@ -35,7 +35,7 @@ pub(crate) struct Runtime {
     contexts: Vec<OnceLock<Arc<Context>>>,
     /// Held while NCCL work is queued, so that every GPU sees all communicators in one order.
     communicators: Mutex<Vec<Arc<Communicator>>>,
-    graveyard: Graveyard,
+    graveyard: Arc<Graveyard>,
     wakers: waker::Wakers,
     setup_nanoseconds: AtomicU64,
 }
@@ -80,7 +80,7 @@ impl Runtime {
         Arc::new(Self {
             contexts: memory_limits.iter().map(|_| OnceLock::new()).collect(),
             communicators: Mutex::default(),
-            graveyard: Graveyard::default(),
+            graveyard: Arc::default(),
             wakers: waker::Wakers::default(),
             setup_nanoseconds: AtomicU64::new(0),
             driver,
@@ -109,7 +109,10 @@ impl Runtime {
                 Context::retain(driver, gpu)
             })
         })?;
-        Ok(slot.get_or_init(|| context))
+        Ok(slot.get_or_init(|| {
+            self.graveyard.contexts.lock().push(context.clone());
+            context
+        }))
     }
 
     pub fn contexts(&self) -> impl Iterator<Item = &Arc<Context>> {

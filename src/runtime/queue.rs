@@ -94,7 +94,7 @@ impl Queue {
     }
 
     pub fn follow(&self, binding: &Binding, fence: &Fence) -> Result<()> {
-        fence.order_before(binding, &self.context, self.stream())
+        fence.order_before_ours(binding, &self.context, self.stream())
     }
 }
 

@@ -124,8 +124,9 @@ fn pcie_path(gpu: &Sources, all: &[Sources], ids: &mut LinkIds) -> Vec<PcieLink>
     path[0].width = lowest([path[0].width, gpu.nvml.and_then(|nvml| nvml.pcie_width)]);
 
     // With no tree to read, NVML's word that GPUs share a switch is enough to know of its uplink.
-    let neighbours =
-        all.iter().filter(|other| other.pci != gpu.pci && gpu.level(other) <= Link::Pxb);
+    let neighbours = all
+        .iter()
+        .filter(|other| other.pci != gpu.pci && matches!(gpu.level(other), Link::Pix | Link::Pxb));
     if let Some(first) =
         neighbours.map(|other| other.pci.min(gpu.pci)).min().filter(|_| gpu.chain.is_empty())
     {

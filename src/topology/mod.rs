@@ -67,7 +67,7 @@ pub struct PcieLink {
 }
 
 /// How two GPUs are joined, as `nvidia-smi topo -m` puts it and prints it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Link {
     /// By so many NVLinks, straight or through an NVSwitch.
@@ -82,6 +82,14 @@ pub enum Link {
     Node,
     /// By the link between NUMA nodes, which may or may not be sockets.
     Sys,
+}
+
+impl Link {
+    /// Larger for GPUs that are further apart.
+    pub(crate) fn distance(self) -> usize {
+        let levels = [Self::Pix, Self::Pxb, Self::Phb, Self::Node, Self::Sys];
+        levels.iter().position(|&level| level == self).map_or(0, |index| index + 1)
+    }
 }
 
 impl fmt::Display for Link {
@@ -151,7 +159,7 @@ impl Topology {
     }
 
     /// How two GPUs are joined by PCIe, whatever NVLinks they have.
-    pub fn pcie_link(&self, a: usize, b: usize) -> Option<Link> {
+    pub fn link_without_nvlink(&self, a: usize, b: usize) -> Option<Link> {
         self.pair(a, b).map(|pair| pair.level)
     }
 
@@ -162,14 +170,13 @@ impl Topology {
     }
 
     /// Every two GPUs, the later first, with how far apart they are.
-    pub(crate) fn distances(&self) -> impl Iterator<Item = ((usize, usize), (bool, Option<Link>))> {
+    pub(crate) fn distances(&self) -> impl Iterator<Item = ((usize, usize), impl Ord + Copy)> {
         let pairs = (0..self.gpus.len()).flat_map(|from| (0..from).rev().map(move |to| (from, to)));
-        pairs.map(|(from, to)| {
-            (
-                (from, to),
-                (!matches!(self.link(from, to), Some(Link::NvLink(_))), self.pcie_link(from, to)),
-            )
-        })
+        let distance = |from, to| {
+            [self.link(from, to), self.link_without_nvlink(from, to)]
+                .map(|link| link.map(Link::distance))
+        };
+        pairs.map(move |(from, to)| ((from, to), distance(from, to)))
     }
 
     /// The ordinals of the two GPUs that are furthest apart, or of the only one twice.

@@ -32,9 +32,11 @@ impl Topology {
             // A GPU joins the group of the first earlier one that is near enough.
             let root = gpu.pcie_path.last().map(|link| link.id);
             let earlier = || self.gpus[..gpu.ordinal].iter().zip(&wiring.gpus);
-            let within = |farthest| {
-                earlier()
-                    .find(|(other, _)| self.pcie_link(other.ordinal, gpu.ordinal) <= Some(farthest))
+            let within = |farthest: Link| {
+                earlier().find(|(other, _)| {
+                    self.link_without_nvlink(other.ordinal, gpu.ordinal)
+                        .is_some_and(|link| link.distance() <= farthest.distance())
+                })
             };
             let sibling = earlier()
                 .find(|(other, _)| other.pcie_path.last().map(|link| link.id) == root)
@@ -73,7 +75,7 @@ impl Topology {
             .fold(self.cpu_count as u32, u32::max);
         wiring.set_peer_access(|_, from, to| self.peer_access(from, to));
         for (a, b) in (0..self.gpus.len()).flat_map(|b| (0..b).map(move |a| (a, b))) {
-            let level = match self.pcie_link(a, b) {
+            let level = match self.link_without_nvlink(a, b) {
                 Some(Link::Pix) => Level::Pix,
                 Some(Link::Pxb) => Level::Pxb,
                 Some(Link::Node) => Level::Node,

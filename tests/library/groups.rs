@@ -26,11 +26,24 @@ fn with_ranks(size: usize, timeout: Duration, play: impl Fn(&Rig, Group) + Sync)
             let (ticket, play) = (&ticket, &play);
             scope.spawn(move || {
                 let rig = Rig::with(NVLINK, Schedule::Late, small().timeout(timeout), []);
-                play(&rig, rig.join(&Ticket::from_bytes(ticket).unwrap(), rank, size, 1).unwrap());
+                play(
+                    &rig,
+                    rig.join_group(&Ticket::from_bytes(ticket).unwrap(), rank, size, 1).unwrap(),
+                );
                 rig.assert_nothing_leaks();
             });
         }
     });
+}
+
+/// Why the group has ended, which is never worth a retry.
+fn cause<T: std::fmt::Debug>(outcome: gpuferry::Result<T>) -> Error {
+    match outcome {
+        Err(ref error @ Error::GroupEnded { ref cause, .. }) if !error.is_retryable() => {
+            (**cause).clone()
+        }
+        other => panic!("{other:?}"),
+    }
 }
 
 const AMPLE: Duration = Duration::from_secs(30);
@@ -93,11 +106,11 @@ fn a_dropped_receive_still_takes_its_message() {
 fn a_peer_that_has_gone_is_an_error_for_good() {
     with_ranks(2, AMPLE, |rig, mut group| {
         if group.rank() == 1 {
-            let error = group.start_recv(0, rig.alloc::<u8>(1, 9).unwrap()).wait().unwrap_err();
+            let error = cause(group.start_recv(0, rig.alloc::<u8>(1, 9).unwrap()).wait());
             assert!(matches!(error, Error::Nccl { code: 6, .. }), "{error}");
             assert!(matches!(
-                group.send(0, &outgoing(rig, 1, 9)),
-                Err(Error::Nccl { code: 6, .. })
+                cause(group.send(0, &outgoing(rig, 1, 9))),
+                Error::Nccl { code: 6, .. }
             ));
         }
     });
@@ -110,11 +123,24 @@ fn a_peer_that_is_silent_or_never_comes_is_a_timeout() {
         let outcome =
             (group.rank() == 1).then(|| group.recv(0, &mut rig.alloc::<u8>(1, 9).unwrap()));
         done.wait();
-        assert!(matches!(outcome, None | Some(Err(Error::Timeout { .. }))), "{outcome:?}");
+        assert!(matches!(outcome.map(cause), None | Some(Error::Timeout { .. })));
     });
     let rig = Rig::with(NVLINK, Schedule::Late, small().timeout(Duration::from_millis(300)), []);
-    assert!(matches!(rig.join(&rig.ticket().unwrap(), 0, 2, 0), Err(Error::Timeout { .. })));
+    assert!(matches!(rig.join_group(&rig.ticket().unwrap(), 0, 2, 0), Err(Error::Timeout { .. })));
     rig.assert_nothing_leaks();
+}
+
+#[test]
+fn a_send_that_is_aborted_does_not_pass_for_a_message() {
+    with_ranks(2, Duration::from_secs(2), |rig, mut group| {
+        let mut buffer = outgoing(rig, 0, 999);
+        rig.sim.inject(Fault::hang(Target::Nccl).sizes(999..=999));
+        if group.rank() == 0 {
+            return assert!(matches!(cause(group.send(1, &buffer)), Error::Timeout { .. }));
+        }
+        assert!(group.recv(0, &mut buffer).unwrap().wait_timeout(AMPLE).is_err());
+        assert!(rig.to_vec(&buffer).is_err());
+    });
 }
 
 #[test]
@@ -128,10 +154,10 @@ fn a_link_that_corrupts_is_found_before_any_payload() {
                 1 - group.rank(),
                 &mut rig.alloc::<u8>(1, 9).unwrap(),
             );
-            assert!(
-                matches!(outcome, Err(Error::Corrupted { .. } | Error::Nccl { code: 6, .. })),
-                "{outcome:?}"
-            );
+            assert!(matches!(
+                cause(outcome),
+                Error::Corrupted { .. } | Error::Nccl { code: 6, .. }
+            ));
         });
     }
 }
@@ -144,7 +170,10 @@ fn bad_arguments_are_refused() {
         Err(Error::Unavailable { .. })
     ));
     with_ranks(1, AMPLE, |rig, mut group| {
-        assert!(matches!(rig.join(&rig.ticket().unwrap(), 2, 2, 0), Err(Error::Invalid { .. })));
+        assert!(matches!(
+            rig.join_group(&rig.ticket().unwrap(), 2, 2, 0),
+            Err(Error::Invalid { .. })
+        ));
         let (here, mut elsewhere) = (outgoing(rig, 0, 9), rig.alloc::<u8>(0, 9).unwrap());
         for outcome in [
             group.send(1, &here),

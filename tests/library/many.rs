@@ -88,6 +88,23 @@ fn neighbouring_blocks_merge_into_one_call() {
 }
 
 #[test]
+fn preparing_for_blocks_of_pool_memory_leaves_nothing_to_probe() {
+    let rig = Rig::new(NVLINK);
+    let ((src, _), (mut dst, _)) = (pooled(&rig, 0, MIB), pooled(&rig, 1, MIB));
+    let map = BlockMap::new(KIB, (0..1024).rev().enumerate()).unwrap();
+    let (plan, probed) = (rig.prepare_for(&src, &dst, Some(&map)).unwrap(), rig.stats().probe_time);
+    assert_eq!(rig.copy_blocks(&src, &mut dst, &map).unwrap().route(), Some(plan.route()));
+    assert_eq!(rig.stats().probe_time, probed);
+
+    let ((mut first, _), (mut second, _)) = (filled(&rig, 0, MIB), filled(&rig, 1, MIB));
+    rig.broadcast(&src, &mut [&mut first, &mut second]).unwrap();
+    assert!(rig.to_vec(&second).unwrap() == rig.to_vec(&src).unwrap());
+    let (watched, reports) = with_reports(&rig);
+    assert!(!watched.start(first, second).unwrap().is_done().unwrap(), "a transfer never blocks");
+    assert!(reports.lock().unwrap().is_empty());
+}
+
+#[test]
 fn blocks_go_to_and_from_the_host_and_through_relays() {
     let rig = Rig::timed("hgx-8xh100");
     let everywhere = rig.with_via(0..8).unwrap();
@@ -146,6 +163,25 @@ fn a_reader_is_read_exactly_and_one_that_ends_early_says_how_far_it_got() {
     assert!(rig.stats().pinned_bytes <= MIB);
     drop(device);
     rig.assert_nothing_leaks();
+}
+
+#[test]
+fn uploads_can_run_in_the_callers_own_thread_pool() {
+    use rayon::prelude::*;
+    let rig = Rig::with(
+        "1xh100",
+        Default::default(),
+        Ferry::builder().timeout(std::time::Duration::from_secs(10)),
+        [Fault::pinned_limit(16 << 20)],
+    );
+    let (sent, mut buffers) =
+        (random(4 * MIB), [(); 24].map(|()| rig.alloc::<u8>(0, 4 * MIB).unwrap()));
+    buffers
+        .par_iter_mut()
+        .with_max_len(1)
+        .try_for_each(|buffer| rig.upload(&sent, buffer))
+        .unwrap();
+    assert!(rig.to_vec(&buffers[23]).unwrap() == sent);
 }
 
 #[test]

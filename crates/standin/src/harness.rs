@@ -32,7 +32,7 @@ impl StandIn {
             faults: Vec::new(),
         };
         for (name, target) in NAMES
-            .map(|name| (name, standin.library()))
+            .map(|name| (name, standin.target()))
             .into_iter()
             .chain([("standin", built_library())])
         {
@@ -47,7 +47,7 @@ impl StandIn {
         self.folder.path()
     }
 
-    fn library(&self) -> PathBuf {
+    fn target(&self) -> PathBuf {
         self.folder().join("standin")
     }
 
@@ -72,14 +72,14 @@ impl StandIn {
     #[must_use]
     pub fn without_symbol(self, symbol: &str) -> Self {
         let (mut image, entry) =
-            (std::fs::read(self.library()).expect("the built stand-in"), format!("\0{symbol}\0"));
+            (std::fs::read(self.target()).expect("the built stand-in"), format!("\0{symbol}\0"));
         let at = image
             .windows(entry.len())
             .position(|bytes| bytes == entry.as_bytes())
             .expect("the stand-in has that symbol");
         image[at + 1] = b'_';
-        std::fs::remove_file(self.library())
-            .and_then(|()| std::fs::write(self.library(), image))
+        std::fs::remove_file(self.target())
+            .and_then(|()| std::fs::write(self.target(), image))
             .expect("a copy in our own folder");
         self
     }

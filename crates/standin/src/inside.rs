@@ -43,6 +43,21 @@ pub fn hazards() -> String {
     CStr::from_bytes_until_nul(&text).expect("it is terminated").to_string_lossy().into_owned()
 }
 
+/// Adds a fault, as `--fault` spells it.
+///
+/// # Panics
+/// If it is misspelled.
+pub fn inject(fault: &str) {
+    let text = std::ffi::CString::new(fault).expect("it has no zero byte");
+    // SAFETY: that is its type, and the text is terminated.
+    let code = unsafe {
+        loaded::<unsafe extern "C" fn(*const c_char) -> c_int>("gpuferry_standin_inject")(
+            text.as_ptr(),
+        )
+    };
+    assert_eq!(code, 0, "{fault} is not a fault");
+}
+
 /// The counts so far.
 pub fn counts() -> Counts {
     let mut counts = Counts { calls: 0, events_created: 0, nvlink_bytes: 0, device_bytes: 0 };

@@ -80,6 +80,9 @@ exports! {
     fn gpuferry_standin_do_nothing(nothing: c_int) {
         DOES_NOTHING.store(nothing != 0, Ordering::Relaxed)
     }
+    fn gpuferry_standin_inject(fault: *const c_char) {
+        SIMULATOR.inject(std::ffi::CStr::from_ptr(fault).to_string_lossy().parse().map_err(|_| 1)?)
+    }
     fn gpuferry_standin_counts(out: *mut [u64; 4]) {
         let usage = SIMULATOR.usage();
         *out = [CALLS.load(Ordering::Relaxed), EVENTS_CREATED.load(Ordering::Relaxed), usage.nvlink_bytes, usage.device_bytes]

@@ -8,17 +8,16 @@ use serde_json::{Value, json};
 /// Each hop is a thread, so that the hops' overlap shows as rows.
 pub fn trace(spans: &[TimelineSpan], provenance: &str) -> Value {
     let hops: BTreeMap<_, _> = spans.iter().map(|span| (span.track, &span.hop)).collect();
-    let thread = |track| hops.keys().take_while(|&&other| other <= track).count();
     let process =
         json!({ "ph": "M", "name": "process_name", "pid": 1, "args": { "name": provenance } });
-    let threads = hops.iter().map(|(&track, hop)| json!({ "ph": "M", "name": "thread_name", "pid": 1, "tid": thread(track), "args": { "name": hop } }));
+    let threads = hops.iter().map(|(&track, hop)| json!({ "ph": "M", "name": "thread_name", "pid": 1, "tid": track + 1, "args": { "name": hop } }));
     let chunks = spans.iter().map(|span| {
         json!({
             "ph": "X",
             "name": format!("chunk {}", span.chunk),
             "cat": span.hop,
             "pid": 1,
-            "tid": thread(span.track),
+            "tid": span.track + 1,
             "ts": span.start.as_nanos() as f64 / 1e3,
             "dur": span.duration.as_nanos() as f64 / 1e3,
             "args": { "bytes": span.bytes },

@@ -288,6 +288,8 @@ impl State {
             let mut parts = Vec::new();
             for message in remote {
                 self.touch(message.address, message.len, !message.sends, Some(access));
+                let wire = self.hardware.communicators[message.rank].wire.as_ref();
+                wire.filter(|_| message.sends).inspect(|wire| wire.owe(message.peer));
                 let gpu = Some(self.streams[stream].gpu);
                 let victim = Victim {
                     targets: &[Target::Nccl],

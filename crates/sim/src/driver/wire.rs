@@ -26,6 +26,8 @@ struct Peer {
     socket: Option<TcpStream>,
     messages: VecDeque<Vec<u8>>,
     taken: usize,
+    /// Sends to it that are queued, and have not run.
+    owed: usize,
     gone: bool,
 }
 
@@ -74,6 +76,10 @@ impl Wire {
         self.0.lock().peers.iter().filter(|peer| peer.socket.is_none()).count() == 1
     }
 
+    pub fn owe(&self, peer: usize) {
+        self.0.lock().peers[peer].owed += 1;
+    }
+
     pub fn error(&self) -> Option<i32> {
         self.0.lock().error
     }
@@ -81,7 +87,10 @@ impl Wire {
 
 impl Drop for Wire {
     fn drop(&mut self) {
-        for socket in self.0.lock().peers.iter().filter_map(|peer| peer.socket.as_ref()) {
+        for Peer { socket, owed, .. } in &mut self.0.lock().peers {
+            let Some(socket) = socket else { continue };
+            // An aborted send moves nothing, and yet lets its receive finish.
+            _ = socket.write_all(&0u64.to_le_bytes().repeat(*owed));
             // Only the writing half, so that what was sent is still delivered.
             _ = socket.shutdown(Shutdown::Write);
         }
@@ -213,6 +222,9 @@ impl Exchange {
 
 /// A failure is left for the reading thread to notice.
 fn post(rank: &Rank, peer: usize, header: u64, bytes: &[u8]) {
+    if let Some(wire) = rank.wire.as_ref().filter(|_| header != TAKEN) {
+        wire.0.lock().peers[peer].owed -= 1;
+    }
     let socket = rank
         .wire
         .as_ref()

@@ -184,7 +184,7 @@ fn be_rank(session: &Session, gpu: usize, ticket: Option<Vec<u8>>) -> Result<(),
     let (ferry, rank) = (session.builder().build()?, usize::from(ticket.is_some()));
     let ticket = ticket.map_or_else(|| ferry.ticket(), |bytes| Ticket::from_bytes(&bytes))?;
     say(&serde_json::Value::from(ticket.to_bytes()).to_string())?;
-    let (mut group, peer) = (ferry.join(&ticket, rank, 2, gpu)?, 1 - rank);
+    let (mut group, peer) = (ferry.join_group(&ticket, rank, 2, gpu)?, 1 - rank);
     let message = |rank: usize| {
         let mut bytes = vec![0u8; MESSAGE_BYTES];
         fastrand::Rng::with_seed(rank as u64).fill(&mut bytes);

@@ -61,17 +61,20 @@ fn share_switch(a: &Gpu, b: &Gpu, level: usize) -> bool {
 
 impl<'a> Layout<'a> {
     pub fn new(topology: &'a Topology) -> Self {
-        let within = |level: Link| {
+        let nearer_than = |too_far: &'static [Link]| {
             move |a: &Gpu, b: &Gpu| {
-                share_switch(a, b, 0) || topology.pcie_link(a.ordinal(), b.ordinal()) <= Some(level)
+                share_switch(a, b, 0)
+                    || topology
+                        .link_without_nvlink(a.ordinal(), b.ordinal())
+                        .is_none_or(|link| !too_far.contains(&link))
             }
         };
         let mut layout = Self::default();
-        for near in groups(&topology.gpus().iter().collect::<Vec<_>>(), within(Link::Node)) {
+        for near in groups(&topology.gpus().iter().collect::<Vec<_>>(), nearer_than(&[Link::Sys])) {
             let node = near[0].numa_node();
             let node = node.filter(|_| near.iter().all(|gpu| gpu.numa_node() == node));
             layout.add(Kind::Cpu(node), near.len(), 0, None);
-            for bridged in groups(&near, within(Link::Phb)) {
+            for bridged in groups(&near, nearer_than(&[Link::Node, Link::Sys])) {
                 let is_shared = bridged[1..].iter().any(|gpu| !share_switch(bridged[0], gpu, 0));
                 if is_shared {
                     layout.add(Kind::HostBridge, bridged.len(), 1, None);
