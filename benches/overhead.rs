@@ -141,21 +141,19 @@ fn scaling(ferry: &Ferry) -> Outcome {
 
     inside::do_nothing(true);
     let pinned = ferry.stats().pinned_bytes;
-    let [few, many] =
-        [10_000, 100_000].map(|count| cost(5, || blocks(&mut dst, count)).nanoseconds);
-    println!(
-        "mapping and queuing 10,000 blocks: {:.0} µs; 100,000: {:.0} µs; {:.1} times",
-        few / 1e3,
-        many / 1e3,
-        many / few
+    let compare = |what: &str, [small, large]: [Cost; 2]| {
+        let [small, large] = [small, large].map(|cost| cost.nanoseconds / 1e3);
+        println!("{what}: {small:.0} µs and {large:.0} µs, {:.1} times", large / small);
+    };
+    let counts = [10_000, 100_000];
+    compare(
+        "making a map of 10,000 and 100,000 blocks",
+        counts.map(|count| cost(5, || drop(black_box(map(count))))),
     );
-    let [short, long] =
-        [400 * MIB, 4000 * MIB].map(|len| cost(20, || bytes(&mut dst, len)).nanoseconds);
-    println!(
-        "queuing 400 MiB staged: {:.0} µs; 4000 MiB: {:.0} µs; {:.1} times",
-        short / 1e3,
-        long / 1e3,
-        long / short
+    compare("queuing them", counts.map(map).map(|map| cost(5, || blocks(&mut dst, &map))));
+    compare(
+        "queuing 400 and 4,000 MiB, staged",
+        [400 * MIB, 4000 * MIB].map(|len| cost(20, || bytes(&mut dst, len))),
     );
     println!(
         "pinned memory: {} MiB before, {} MiB after",

@@ -106,6 +106,8 @@ exports! {
     fn cuDevicePrimaryCtxRelease_v2(device: c_int) { driver().release_primary(device as usize)? }
     fn cuCtxGetCurrent(out: *mut u64) { *out = if does_nothing() { CURRENT.get() } else { driver().current_context()? } }
     fn cuCtxSetCurrent(context: u64) { work(|| driver().set_current_context(context)).map(|()| CURRENT.set(context))? }
+    // A program that links cudarc needs it to be there. Only primary contexts exist here.
+    fn cuCtxDestroy_v2(_context: u64) { require(false)? }
     fn cuCtxSynchronize() { work(|| driver().synchronize(None))? }
     fn cuCtxEnablePeerAccess(peer: u64, flags: c_uint) { require(flags == 0).and_then(|()| driver().enable_peer_access(peer))? }
     fn cuCtxDisablePeerAccess(peer: u64) { driver().disable_peer_access(peer)? }
