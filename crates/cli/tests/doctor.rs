@@ -51,6 +51,18 @@ fn it_warns_of_a_narrow_slot() {
 }
 
 #[test]
+fn it_warns_of_a_link_that_trained_narrower_than_its_slot() {
+    let line = format!("{PAIR} --fault answer:nvmlDeviceGetCurrPcieLinkWidth=4");
+    finds(&Folder::default(), &line, "warning", &["narrow slot", "x4"]);
+}
+
+#[test]
+fn it_warns_of_a_slow_host_link() {
+    let line = format!("{PAIR} --fault rate:host=3");
+    finds(&Folder::default(), &line, "warning", &["host link is slow"]);
+}
+
+#[test]
 fn it_warns_of_missing_nccl() {
     finds(&Folder::default(), &format!("{PAIR} --fault missing:nccl"), "warning", &["NCCL"]);
 }
