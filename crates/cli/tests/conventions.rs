@@ -40,7 +40,7 @@ fn bad_arguments_exit_2_with_the_cause() {
     for (line, cause) in [
         ("plan 0", "<DST>"),
         ("plan 0 2", "2 visible GPUs"),
-        ("plan 0 GPU-", "unique prefix"),
+        ("plan 0 GPU-", "must fit just one GPU"),
         ("plan 0 0,1", "one destination"),
         ("plan 0 1 --size lots", "64KiB"),
         ("plan 0 1 --size 99999999999999999999999", "size"),
