@@ -60,17 +60,18 @@ fn time(criterion: &mut Criterion, ferry: &Ferry, work: &str, way: &str, trial: 
         Err(Error::NoRoute { .. } | Error::Unavailable { .. }) => return,
         outcome => outcome.expect("the copy works").total_bytes,
     };
+    let checked_time = || {
+        let measured = trial.run(ferry).expect("the copy works");
+        assert!(measured.verified, "wrong bytes");
+        measured.time
+    };
     let mut group = criterion
         .benchmark_group(format!("{}/{work}", if is_simulated { "simulated" } else { "hardware" }));
     group
         .throughput(Throughput::BytesDecimal(total_bytes as u64))
         .sampling_mode(SamplingMode::Flat)
         .bench_function(way, |bencher| {
-            bencher.iter_custom(|runs| {
-                let measured = trial.run(ferry).expect("the copy works");
-                assert!(measured.verified, "wrong bytes");
-                measured.time * runs as u32
-            });
+            bencher.iter_custom(|runs| (0..runs).map(|_| checked_time()).sum());
         });
 }
 
