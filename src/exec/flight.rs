@@ -6,7 +6,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::gates::{Entry, Gates};
-use super::lane::{Crew, Lane};
+use super::lane::{Crew, Hand, Lane};
 use super::{Engine, Progress};
 use crate::driver::Binding;
 use crate::error::{Error, Result};
@@ -77,6 +77,11 @@ impl<'a> Job<'a> {
         ends.find_map(|region| region.end.gpu()).expect("a copy has a GPU at one end")
     }
 
+    /// Waits for the fence that ends it. With none, it is over already.
+    pub(super) fn wait(&self, binding: &Binding, fence: Option<&Fence>) -> Result<()> {
+        fence.map_or(Ok(()), |fence| fence.wait(binding, OPERATION, self.timeout))
+    }
+
     fn gates(&self) -> Gates<'a> {
         Gates {
             writes_in_part: matches!(self.layout, Layout::Blocks { .. }),
@@ -96,11 +101,11 @@ pub(super) struct Track<'a> {
 
 impl Track<'_> {
     pub fn queue(&mut self, hop: usize) -> &mut Queue {
-        self.crew.hands[hop].0.as_mut().expect("only the CPU's hops have no stream")
+        self.crew.hands[hop].queue.as_mut().expect("only the CPU's hops have no stream")
     }
 
     fn mark(&self, step: Step) -> Option<&Fence> {
-        self.crew.hands[step.hop].1[step.chunk % self.table.slots].as_ref()
+        self.crew.hands[step.hop].marks[step.chunk % self.table.slots].as_ref()
     }
 
     /// The last steps of a chunk, other than the CPU's, which are over once they are reached.
@@ -192,7 +197,7 @@ impl Engine {
             job.gates().hold_streams(binding, fence, job.timeout)?;
         }
         if let Some(progress) = job.progress {
-            fence.iter().try_for_each(|fence| fence.wait(binding, OPERATION, job.timeout))?;
+            job.wait(binding, fence.as_ref())?;
             progress(job.layout.bytes() as u64, job.layout.bytes() as u64);
             binding.forget();
         }
@@ -221,7 +226,7 @@ impl Flight<'_> {
         }
         let Some((index, last)) = self.finisher else { return Ok(None) };
         let queue = self.tracks[index].crew.hands[last.hop]
-            .0
+            .queue
             .as_ref()
             .expect("the finisher is not the CPU");
         for track in &self.tracks {
@@ -234,7 +239,7 @@ impl Flight<'_> {
     fn step(&mut self, index: usize, step: Step) -> Result<()> {
         let (binding, timeout) = (self.binding, self.job.timeout);
         let track = &self.tracks[index];
-        let (path, queue) = (&track.lane.path, track.crew.hands[step.hop].0.as_ref());
+        let (path, queue) = (&track.lane.path, track.crew.hands[step.hop].queue.as_ref());
         let hop = path.hops[step.hop];
         let wait = |fence: &Fence| {
             queue.map_or_else(
@@ -273,7 +278,7 @@ impl Flight<'_> {
         let is_wanted = track.table.is_awaited(&track.lane.path, step)
             || is_joined
             || self.job.progress.is_some();
-        let (queue, marks) = &mut track.crew.hands[step.hop];
+        let Hand { queue, marks } = &mut track.crew.hands[step.hop];
         let mark = &mut marks[step.chunk % track.table.slots];
         // Dropped first, so that its event is the one that is recorded again.
         *mark = None;
@@ -289,7 +294,7 @@ impl Flight<'_> {
         let Some(observer) = self.job.observer else { return Ok(()) };
         let track = &self.tracks[strand];
         let (bytes, queue) =
-            (track.table.bytes_of(step.chunk).len(), track.crew.hands[step.hop].0.as_ref());
+            (track.table.bytes_of(step.chunk).len(), track.crew.hands[step.hop].queue.as_ref());
         observer(Moment { path: &track.lane.path, strand, step, bytes, queue, is_start })
     }
 
@@ -320,7 +325,7 @@ impl Flight<'_> {
                 .for_each(|ring| ring.note(self.binding, ring.range(), true, fence));
         }
         for Track { lane, mut crew, .. } in self.tracks.drain(..) {
-            crew.hands.iter_mut().flat_map(|(_, marks)| marks).for_each(|mark| *mark = None);
+            crew.hands.iter_mut().flat_map(|hand| &mut hand.marks).for_each(|mark| *mark = None);
             crew.last = fence.cloned();
             lane.return_crew(crew);
         }
@@ -345,7 +350,7 @@ impl Drop for Flight<'_> {
                 .crew
                 .hands
                 .iter()
-                .filter_map(|(queue, _)| queue.as_ref())
+                .filter_map(|hand| hand.queue.as_ref())
                 .map(|queue| (&queue.context, queue.stream()));
             let ranks = track
                 .lane

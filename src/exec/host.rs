@@ -122,10 +122,7 @@ impl Engine {
             host.borrow_mut().exchange(offset, slot, total, self.topology.cpu_count)
         };
         let wait = |(route, fence): (Route, Option<Fence>)| {
-            fence
-                .iter()
-                .try_for_each(|fence| fence.wait(binding, "a copy", job.timeout))
-                .map(|()| route)
+            job.wait(binding, fence.as_ref()).map(|()| route)
         };
         if !self.verifies {
             return wait(self.submit(binding, choices, Job { host: Some(&exchange), ..job })?);

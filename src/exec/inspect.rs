@@ -120,7 +120,7 @@ impl Engine {
 
     /// Waits for a copy, and compares every byte of its ends.
     pub(super) fn verify(&self, binding: &Binding, job: &Job, fence: Option<&Fence>) -> Result<()> {
-        fence.iter().try_for_each(|fence| fence.wait(binding, "a copy", job.timeout))?;
+        job.wait(binding, fence)?;
         let ring = self.staging(binding, job.gpu(), job.timeout)?;
         let (total, step) = (job.layout.bytes(), ring.bytes / 2);
         let parts = (0..total).step_by(step).map(|start| start..total.min(start + step));

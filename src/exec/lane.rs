@@ -20,10 +20,17 @@ pub(crate) struct Lane {
 }
 
 pub(super) struct Crew {
-    /// For each hop, its stream (the CPU has none) and where its latest chunks end.
-    pub hands: Vec<(Option<Queue>, [Option<Fence>; MOST_SLOTS])>,
+    /// One for each hop.
+    pub hands: Vec<Hand>,
     /// Where the last copy that it queued ends.
     pub last: Option<Fence>,
+}
+
+pub(super) struct Hand {
+    /// The CPU has no stream.
+    pub queue: Option<Queue>,
+    /// Where its latest chunks end, by slot.
+    pub marks: [Option<Fence>; MOST_SLOTS],
 }
 
 impl Lane {
@@ -42,10 +49,10 @@ impl Lane {
         }
         let queue = |gpu| Queue::idle(binding, engine.runtime.context(gpu)?);
         let hands = self.path.hops.iter().map(|hop| {
-            Ok((
-                (hop.method != Method::Cpu).then(|| queue(hop.by)).transpose()?,
-                Default::default(),
-            ))
+            Ok(Hand {
+                queue: (hop.method != Method::Cpu).then(|| queue(hop.by)).transpose()?,
+                marks: Default::default(),
+            })
         });
         Ok(Crew { hands: hands.collect::<Result<_>>()?, last: None })
     }

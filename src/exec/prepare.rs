@@ -57,7 +57,7 @@ impl Engine {
             }
             outcome => outcome?,
         };
-        for gpu in request.dsts.iter().chain([&request.src]).filter_map(|end| end.gpu()) {
+        for gpu in request.end_gpus() {
             self.runtime.context(gpu)?;
         }
         while let Some(failed) = self.prove_all(plan.strands.iter().map(|strand| &strand.path))? {
@@ -81,10 +81,7 @@ impl Engine {
     /// Gives another chance to the request's paths that a timeout or a shortage left unproven.
     pub fn retry_unproven(&self, request: &Request) {
         let _setup = self.setup.lock();
-        let is_named = |gpu| {
-            request.via.contains(&gpu)
-                || request.dsts.iter().chain([&request.src]).any(|end| end.gpu() == Some(gpu))
-        };
+        let is_named = |gpu| request.via.contains(&gpu) || request.end_gpus().any(|end| end == gpu);
         let mut knowledge = self.knowledge.write();
         let known = knowledge.verdicts.len();
         knowledge.verdicts.retain(|path, verdict| {

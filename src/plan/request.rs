@@ -100,6 +100,11 @@ pub(crate) struct Request {
 }
 
 impl Request {
+    /// The GPUs at its ends, destinations first.
+    pub fn end_gpus(&self) -> impl Iterator<Item = usize> {
+        self.dsts.iter().chain([&self.src]).filter_map(|end| end.gpu())
+    }
+
     pub fn destinations(&self) -> String {
         self.dsts.iter().map(End::to_string).collect::<Vec<_>>().join(", ")
     }
