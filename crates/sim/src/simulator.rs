@@ -1,8 +1,10 @@
 //! The handle that a test holds.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::driver::Driver;
+use crate::model::scales::Scales;
 use crate::{Fault, Hazard, Machine, Schedule};
 
 /// A running simulated machine. Clones are handles to the same one.
@@ -17,6 +19,10 @@ pub struct Options {
     pub(crate) schedule: Schedule,
     pub(crate) visible_devices: Option<String>,
     pub(crate) pci_bus_order: bool,
+    pub(crate) hardware_queues: Option<usize>,
+    pub(crate) launch_blocking: bool,
+    pub(crate) scales: Scales,
+    pub(crate) real_clock: bool,
 }
 
 impl Options {
@@ -38,12 +44,46 @@ impl Options {
         Self { pci_bus_order: true, ..self }
     }
 
-    /// Obeys this process's `CUDA_VISIBLE_DEVICES` and `CUDA_DEVICE_ORDER`.
+    /// Gives each GPU this many hardware queues, from 1 to 32, as `CUDA_DEVICE_MAX_CONNECTIONS`
+    /// would. The default is 8. Streams beyond that number share a queue, and take turns on it.
+    #[must_use]
+    pub fn hardware_queues(self, count: usize) -> Self {
+        Self { hardware_queues: Some(count.clamp(1, 32)), ..self }
+    }
+
+    /// Runs as under `CUDA_LAUNCH_BLOCKING=1`, where NCCL's kernels on two GPUs deadlock if one
+    /// thread launches both.
+    #[must_use]
+    pub fn launch_blocking(self) -> Self {
+        Self { launch_blocking: true, ..self }
+    }
+
+    /// Scales each of the model's rates and latencies by a factor of its own, from 0.5 to 2, which
+    /// `seed` repeats. The machine still reports the same topology, so whatever plans from that is
+    /// tested on speeds that it cannot know.
+    #[must_use]
+    pub fn random_costs(self, seed: u64) -> Self {
+        Self { scales: Scales::random(seed), ..self }
+    }
+
+    /// Moves the clock with real time, so that polling does not hurry work along. For measuring
+    /// how promptly a caller notices that work is over.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn real_clock(self) -> Self {
+        Self { real_clock: true, schedule: Schedule::Timed, ..self }
+    }
+
+    /// Obeys this process's `CUDA_VISIBLE_DEVICES`, `CUDA_DEVICE_ORDER`,
+    /// `CUDA_DEVICE_MAX_CONNECTIONS` and `CUDA_LAUNCH_BLOCKING`.
     #[must_use]
     pub fn obey_environment(self) -> Self {
         let variable =
             |name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+        let number = |name| variable(name)?.trim().parse::<usize>().ok();
         Self {
+            hardware_queues: number("CUDA_DEVICE_MAX_CONNECTIONS").map(|count| count.clamp(1, 32)),
+            launch_blocking: number("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value != 0),
             visible_devices: variable("CUDA_VISIBLE_DEVICES"),
             pci_bus_order: variable("CUDA_DEVICE_ORDER").is_some_and(|order| order == "PCI_BUS_ID"),
             ..self
@@ -63,8 +103,12 @@ pub struct Usage {
     pub device_bytes: u64,
     /// Host memory pinned now.
     pub pinned_bytes: u64,
+    /// The same, for each NUMA node that has any.
+    pub pinned_bytes_by_node: BTreeMap<u32, u64>,
     /// Streams alive now.
     pub streams: usize,
+    /// The same, for each ordinal.
+    pub streams_by_gpu: Vec<usize>,
     /// Events alive now.
     pub events: usize,
     /// NCCL communicators alive now, counting each rank.

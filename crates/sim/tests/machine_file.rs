@@ -34,6 +34,7 @@ fn a_version_1_file_opens_whole() {
         ..card(2, "h100")
     };
     let expected = Wiring {
+        host: Default::default(),
         name: "every key".into(),
         gpus: vec![a100(0), a100(1), slice],
         switches: vec![
@@ -83,7 +84,7 @@ fn the_documented_examples_are_machines() {
 fn a_wrong_file_is_refused_with_its_line_and_cause() {
     let edits = [
         ("format_version = 1", "", "the machine file has no format_version"),
-        ("format_version = 1", "format_version = 2\nnew = 1", "line 2: format_version is 2"),
+        ("format_version = 1", "format_version = 3\nnew = 1", "line 2: format_version is 3"),
         ("iommu", "iomu", "line 5: unknown field `iomu`"),
         ("numa_node", "numa", "line 21: unknown field `numa`"),
         ("every key\"", "\\u001b[2J\"", "line 3: name is"),

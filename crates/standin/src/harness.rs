@@ -6,7 +6,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{FAULTS, MACHINE};
+use crate::{FAULTS, MACHINE, REAL_CLOCK};
 
 const NAMES: [&str; 4] = ["libcuda.so.1", "libcuda.so", "libnccl.so.2", "libnvidia-ml.so.1"];
 const BATCH_CALLS: [&str; 2] = ["cuMemcpyBatchAsync", "cuMemcpyBatchAsync_v2"];
@@ -16,6 +16,7 @@ pub struct StandIn {
     folder: TempDir,
     machine: String,
     faults: Vec<String>,
+    real_clock: bool,
 }
 
 /// Cargo leaves it beside a test or a benchmark, whose dependency it is.
@@ -30,6 +31,7 @@ impl StandIn {
             folder: TempDir::new().expect("a temporary folder"),
             machine: machine.into(),
             faults: Vec::new(),
+            real_clock: false,
         };
         for (name, target) in NAMES
             .map(|name| (name, standin.target()))
@@ -56,6 +58,12 @@ impl StandIn {
     pub fn fault(mut self, fault: &str) -> Self {
         self.faults.push(fault.into());
         self
+    }
+
+    /// Makes work take as long in real time as the model says, however often it is polled.
+    #[must_use]
+    pub fn real_clock(self) -> Self {
+        Self { real_clock: true, ..self }
     }
 
     /// Makes one of the libraries unloadable, and hides any real one behind it.
@@ -101,7 +109,16 @@ impl StandIn {
             .env("LD_LIBRARY_PATH", self.folder())
             .env(MACHINE, &self.machine)
             .env(FAULTS, self.faults.join(" "));
-        for inherited in ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "GPUFERRY_NCCL_LIBRARY"] {
+        if self.real_clock {
+            command.env(REAL_CLOCK, "1");
+        }
+        for inherited in [
+            "CUDA_VISIBLE_DEVICES",
+            "CUDA_DEVICE_ORDER",
+            "CUDA_DEVICE_MAX_CONNECTIONS",
+            "CUDA_LAUNCH_BLOCKING",
+            "GPUFERRY_NCCL_LIBRARY",
+        ] {
             command.env_remove(inherited);
         }
         command

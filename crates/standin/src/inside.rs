@@ -1,6 +1,8 @@
 //! What a program that runs on the stand-in can ask of it.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::sync::OnceLock;
+use std::time::Duration;
 
 /// Totals since the program started, and what it holds.
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +58,22 @@ pub fn inject(fault: &str) {
         )
     };
     assert_eq!(code, 0, "{fault} is not a fault");
+}
+
+/// Removes every fault, and lets hung work go on.
+pub fn repair() {
+    // SAFETY: that is its type.
+    unsafe { loaded::<unsafe extern "C" fn() -> c_int>("gpuferry_standin_repair")() };
+}
+
+/// How long ago queued work last finished. It means something only with a real clock.
+pub fn since_last_finish() -> Duration {
+    // Looked up once, since the lookup would count as lateness.
+    static ASK: OnceLock<unsafe extern "C" fn(*mut u64) -> c_int> = OnceLock::new();
+    let mut nanoseconds = 0;
+    // SAFETY: that is its type, and it writes one number.
+    unsafe { ASK.get_or_init(|| loaded("gpuferry_standin_since_last_finish"))(&mut nanoseconds) };
+    Duration::from_nanos(nanoseconds)
 }
 
 /// The counts so far.

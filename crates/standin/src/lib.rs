@@ -19,15 +19,18 @@ pub use harness::StandIn;
 
 const MACHINE: &str = "GPUFERRY_STANDIN_MACHINE";
 const FAULTS: &str = "GPUFERRY_STANDIN_FAULTS";
+/// If set, work takes real time.
+const REAL_CLOCK: &str = "GPUFERRY_STANDIN_REAL_CLOCK";
 
 static SIMULATOR: LazyLock<Simulator> = LazyLock::new(|| {
     let description = std::env::var(MACHINE).expect("the stand-in's machine is set");
     let machine =
         Machine::preset(&description).or_else(|_| Machine::parse(&description, &Hints::default()));
-    let simulator = Simulator::with_options(
-        &machine.expect("a preset or a description"),
-        &Options::default().obey_environment().schedule(Schedule::Late),
-    );
+    let mut options = Options::default().obey_environment().schedule(Schedule::Late);
+    if std::env::var_os(REAL_CLOCK).is_some() {
+        options = options.real_clock();
+    }
+    let simulator = Simulator::with_options(&machine.expect("a preset or a description"), &options);
     for fault in std::env::var(FAULTS).unwrap_or_default().split_whitespace() {
         simulator.inject(fault.parse().expect("a fault"));
     }
@@ -83,6 +86,8 @@ exports! {
     fn gpuferry_standin_inject(fault: *const c_char) {
         SIMULATOR.inject(std::ffi::CStr::from_ptr(fault).to_string_lossy().parse().map_err(|_| 1)?)
     }
+    fn gpuferry_standin_repair() { SIMULATOR.repair() }
+    fn gpuferry_standin_since_last_finish(nanoseconds: *mut u64) { *nanoseconds = driver().since_last_finish().as_nanos() as u64 }
     fn gpuferry_standin_counts(out: *mut [u64; 4]) {
         let usage = SIMULATOR.usage();
         *out = [CALLS.load(Ordering::Relaxed), EVENTS_CREATED.load(Ordering::Relaxed), usage.nvlink_bytes, usage.device_bytes]

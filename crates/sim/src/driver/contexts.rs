@@ -1,6 +1,6 @@
 //! Start-up, devices, primary contexts and peer access.
 
-use super::{Driver, INVALID_CONTEXT, Kind, State, Status};
+use super::{Driver, INVALID_CONTEXT, Kind, State, Status, UNKNOWN};
 use crate::fault::set::Victim;
 use crate::machine::wiring::Gpu;
 use crate::model::costs;
@@ -84,7 +84,7 @@ impl Driver {
         }
         state.retains[ordinal] -= 1;
         if state.retains[ordinal] == 0 {
-            state.block_on_work(|gpu| gpu == ordinal, "the last release of a context");
+            state.block_on_work(|gpu| gpu == ordinal, "the last release of a context")?;
             state.peers.retain(|&(from, to)| from != ordinal && to != ordinal);
         }
         Ok(())
@@ -170,16 +170,18 @@ impl State {
         self.peers.contains(&(a, b)) || self.peers.contains(&(b, a))
     }
 
-    /// Blocks as a free does: until the chosen GPUs are idle, without ordering anything.
-    pub(super) fn block_on_work(&mut self, chosen: impl Fn(usize) -> bool, call: &str) {
+    /// Blocks as a free does: until the chosen GPUs are idle, without ordering anything. Where the
+    /// real call would never return, a background thread gets an error, and any other a hazard.
+    pub(super) fn block_on_work(&mut self, chosen: impl Fn(usize) -> bool, call: &str) -> Status {
         let streams: Vec<usize> =
             (0..self.streams.len()).filter(|&stream| chosen(self.streams[stream].gpu)).collect();
-        if !self.drain(&streams) && self.hardware.poison.is_none() {
-            self.report(
-                HazardKind::Deadlock,
-                0..0,
-                format!("{call} would block for ever, behind work that cannot finish"),
-            );
+        if self.drain(&streams) || self.hardware.poison.is_some() {
+            return Ok(());
+        } else if self.background_threads.contains(&std::thread::current().id()) {
+            return Err(UNKNOWN);
         }
+        let message = format!("{call} would block for ever, behind work that cannot finish");
+        self.report(HazardKind::Deadlock, 0..0, message);
+        Ok(())
     }
 }

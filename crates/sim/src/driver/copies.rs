@@ -5,9 +5,9 @@ use super::{Driver, INVALID_HANDLE, INVALID_VALUE, Kind, State, Status};
 use crate::fault::Action;
 use crate::fault::set::Victim;
 use crate::model::costs::{self, GB};
-use crate::model::fabric::Course;
 use crate::model::memory::{Home, Segment, is_device_address};
 use crate::model::scheduler::{Engine, Stuck, Transit, Work};
+use crate::model::sharing::Path;
 use crate::{Call, Target};
 
 const NOT_FOUND: i32 = 500;
@@ -22,10 +22,63 @@ enum Method {
     Kernel,
 }
 
+/// Between which kinds of memory a copy goes. GPUs are ordinals.
+#[derive(Clone, Copy)]
+enum Traffic {
+    Local,
+    Upload {
+        node: u32,
+    },
+    Download {
+        node: u32,
+    },
+    Peer {
+        from: usize,
+        to: usize,
+    },
+    /// The driver's own staging.
+    ThroughHost {
+        from: usize,
+        to: usize,
+    },
+}
+
+impl Traffic {
+    /// The GPUs that it leaves and reaches, when GPU `by` makes it.
+    fn ends(self, by: usize) -> (Option<usize>, Option<usize>) {
+        match self {
+            Self::Local => (Some(by), Some(by)),
+            Self::Upload { .. } => (None, Some(by)),
+            Self::Download { .. } => (Some(by), None),
+            Self::Peer { from, to } | Self::ThroughHost { from, to } => (Some(from), Some(to)),
+        }
+    }
+
+    fn targets(self) -> Vec<Target> {
+        match self {
+            Self::Local => vec![Target::Local],
+            Self::Upload { .. } => vec![Target::Host, Target::Duplex, Target::DuplexUpload],
+            Self::Download { .. } => vec![Target::Host, Target::Duplex, Target::DuplexDownload],
+            Self::Peer { .. } => vec![Target::Direct],
+            Self::ThroughHost { .. } => vec![Target::Host],
+        }
+    }
+
+    /// The share of a copy engine's rate that a kernel reaches.
+    fn kernel_share(self) -> f64 {
+        match self {
+            Self::Upload { .. } => costs::KERNEL_HOST_READ,
+            Self::Download { .. } => costs::KERNEL_HOST_WRITE,
+            Self::Peer { .. } => costs::KERNEL_PEER,
+            Self::Local | Self::ThroughHost { .. } => 1.0,
+        }
+    }
+}
+
 /// The way that some bytes go.
 pub(super) struct Way {
-    pub course: Course,
-    pub engine: Option<Engine>,
+    pub path: Path,
+    pub engines: Vec<(usize, Engine)>,
     pub startup: f64,
     pub struck: Vec<Action>,
 }
@@ -139,6 +192,9 @@ impl Driver {
                 "a kernel was launched outside the context that loaded it",
             );
         }
+        if len == 0 {
+            return state.launch_empty_kernel(stream);
+        }
         let segment = |&[from, to]: &[u32; 2]| Segment {
             dst: dst + u64::from(to) * len,
             src: src + u64::from(from) * len,
@@ -167,14 +223,15 @@ impl Driver {
         let effect =
             if state.moves_bytes { Effect::Fill { address, len, word } } else { Effect::Nothing };
         // A fill only writes, so it is half of a copy's traffic.
-        let (course, bytes) = (state.fabric.within(state.visible[gpu]), len as f64 / 2.0);
+        let (path, bytes) = (state.fabric.within(state.visible[gpu]), len as f64 / 2.0);
+        let startup = costs::COPY_STARTUP * state.scales.copy_startup;
         state.push(
             stream,
             Work::Transit(Transit {
-                course,
+                path,
                 bytes,
-                startup: costs::COPY_STARTUP,
-                engine: None,
+                startup,
+                engines: Vec::new(),
                 stuck: None,
                 effect,
             }),
@@ -187,12 +244,27 @@ impl State {
     /// Blocks while the stream's queue is full, and then starts its next operation.
     pub(super) fn make_room(&mut self, stream: usize) -> Status {
         let has_room = |scheduler: &crate::model::scheduler::Scheduler<Effect>| {
-            scheduler.pending_transits(stream) < costs::QUEUE_DEPTH
+            scheduler.pending_operations(stream) < costs::QUEUE_DEPTH
         };
         if !has_room(&self.scheduler) && !self.block_until(&[stream], has_room) {
             self.give_up("queuing on a full stream")?;
         }
         self.begin_work(stream);
+        Ok(())
+    }
+
+    /// A kernel that touches no memory. It takes a launch's time, and holds no copy engine.
+    pub(super) fn launch_empty_kernel(&mut self, stream: usize) -> Status {
+        self.make_room(stream)?;
+        let transit = Transit {
+            path: self.fabric.within(self.visible[self.streams[stream].gpu]),
+            bytes: 0.0,
+            startup: costs::COPY_STARTUP * costs::LAUNCH_FACTOR * self.scales.copy_startup,
+            engines: Vec::new(),
+            stuck: None,
+            effect: Effect::Nothing,
+        };
+        self.push(stream, Work::Transit(transit));
         Ok(())
     }
 
@@ -215,104 +287,125 @@ impl State {
         (pushes || pulls) && !is_out_of_reach
     }
 
-    fn way(&mut self, by: usize, src: Home, dst: Home, bytes: u64, method: Method) -> Status<Way> {
-        let wired = |gpu: usize| self.visible[gpu];
-        let mut startup = costs::COPY_STARTUP;
+    /// What kind of traffic a copy is that GPU `by` makes. `None` if it has no mapping of an end.
+    fn traffic(
+        &mut self,
+        by: usize,
+        src: Home,
+        dst: Home,
+        method: Method,
+    ) -> Status<Option<Traffic>> {
         let mapped = self.maps(by, src) && self.maps(by, dst);
-        let (target, ends, course, engine, kernel_rate) = match (src, dst) {
+        Ok(match (src, dst) {
             (Home::Device { gpu: from, .. }, Home::Device { gpu: to, .. })
                 if from != to && [from, to].contains(&by) =>
             {
-                let ends = (Some(from), Some(to));
-                if mapped && method != Method::PeerCopy
-                    || method == Method::PeerCopy && self.uses_peer_link(from, src, to, dst)
-                {
-                    let engine =
-                        match (self.wiring.nvlinks_between(wired(from), wired(to)) > 0, by == from)
-                        {
-                            (true, true) => Engine::NvLinkTo(to),
-                            (true, false) => Engine::NvLinkFrom(from),
-                            (false, true) => Engine::PcieOut,
-                            (false, false) => Engine::PcieIn,
-                        };
-                    (
-                        Target::Direct,
-                        ends,
-                        self.fabric.peer(wired(from), wired(to)),
-                        Some(engine),
-                        costs::KERNEL_PEER,
-                    )
-                } else if method == Method::PeerCopy {
-                    startup = costs::BOUNCE_STARTUP;
-                    (Target::Host, ends, self.fabric.bounce(wired(from), wired(to)), None, 1.0)
+                if method != Method::PeerCopy {
+                    mapped.then_some(Traffic::Peer { from, to })
+                } else if self.uses_peer_link(from, src, to, dst) {
+                    Some(Traffic::Peer { from, to })
                 } else {
-                    return self.unmapped(method);
+                    Some(Traffic::ThroughHost { from, to })
                 }
             }
-            _ if !mapped => return self.unmapped(method),
+            _ if !mapped => None,
             (Home::Device { gpu: from, .. }, Home::Device { gpu: to, .. })
                 if from == by && to == by =>
             {
-                (
-                    Target::Local,
-                    (Some(by), Some(by)),
-                    self.fabric.within(wired(by)),
-                    Some(Engine::Local),
-                    1.0,
-                )
+                Some(Traffic::Local)
             }
-            (Home::Device { gpu, .. }, Home::Pinned { node, .. }) if gpu == by => (
-                Target::Host,
-                (Some(by), None),
-                self.fabric.download(wired(by), node),
-                Some(Engine::PcieOut),
-                costs::KERNEL_HOST_WRITE,
-            ),
-            (Home::Pinned { node, .. }, Home::Device { gpu, .. }) if gpu == by => (
-                Target::Host,
-                (None, Some(by)),
-                self.fabric.upload(node, wired(by)),
-                Some(Engine::PcieIn),
-                costs::KERNEL_HOST_READ,
-            ),
+            (Home::Device { gpu, .. }, Home::Pinned { node, .. }) if gpu == by => {
+                Some(Traffic::Download { node })
+            }
+            (Home::Pinned { node, .. }, Home::Device { gpu, .. }) if gpu == by => {
+                Some(Traffic::Upload { node })
+            }
             _ => {
                 return self.misuse(
                     INVALID_VALUE,
                     "a copy was queued on a GPU that holds neither of its ends",
                 );
             }
-        };
-        if matches!(engine, Some(Engine::NvLinkTo(_) | Engine::NvLinkFrom(_))) {
+        })
+    }
+
+    /// The resources that the traffic uses, and the copy engines that it holds.
+    fn resources(&self, by: usize, traffic: Traffic) -> (Path, Vec<(usize, Engine)>) {
+        let wired = |gpu: usize| self.visible[gpu];
+        match traffic {
+            Traffic::Local => (self.fabric.within(wired(by)), vec![(by, Engine::Local)]),
+            Traffic::Upload { node } => {
+                (self.fabric.upload(node, wired(by)), vec![(by, Engine::PcieIn)])
+            }
+            Traffic::Download { node } => {
+                (self.fabric.download(wired(by), node), vec![(by, Engine::PcieOut)])
+            }
+            Traffic::ThroughHost { from, to } => (
+                self.fabric.driver_copy(wired(from), wired(to)),
+                vec![(from, Engine::PcieOut), (to, Engine::PcieIn)],
+            ),
+            Traffic::Peer { from, to } => {
+                let engine =
+                    match (self.wiring.nvlinks_between(wired(from), wired(to)) > 0, by == from) {
+                        (true, true) => Engine::NvLinkTo(to),
+                        (true, false) => Engine::NvLinkFrom(from),
+                        (false, true) => Engine::PcieOut,
+                        (false, false) => Engine::PcieIn,
+                    };
+                (self.fabric.peer(wired(from), wired(to)), vec![(by, engine)])
+            }
+        }
+    }
+
+    /// How a copy goes, with the faults that strike it. `homes` are its source's and destination's.
+    fn way(
+        &mut self,
+        by: usize,
+        traffic: Traffic,
+        homes: [Home; 2],
+        bytes: u64,
+        method: Method,
+    ) -> Way {
+        let (mut path, mut engines) = self.resources(by, traffic);
+        let (from, to) = traffic.ends(by);
+        if matches!(engines[..], [(_, Engine::NvLinkTo(_) | Engine::NvLinkFrom(_))]) {
             self.totals.nvlink_bytes += bytes;
         }
-        if let Some(from) = ends.0.filter(|_| ends.0 != ends.1) {
+        if let Some(from) = from.filter(|_| from != to) {
             self.totals.sent_bytes[from] += bytes;
         }
-        let mut targets = vec![target];
-        let (course, engine) = match method {
+        let mut targets = traffic.targets();
+        let mut startup = match traffic {
+            Traffic::ThroughHost { .. } => costs::BOUNCE_STARTUP * self.scales.driver_copy_startup,
+            _ => costs::COPY_STARTUP * self.scales.copy_startup,
+        };
+        match method {
             Method::Kernel => {
                 targets.push(Target::Kernel);
                 startup *= costs::LAUNCH_FACTOR;
-                (course.at(kernel_rate), None)
+                path = path.at(traffic.kernel_share());
+                engines.clear();
             }
-            Method::Batch => {
-                targets.push(Target::Batch);
-                (course, engine)
-            }
-            Method::Copy | Method::PeerCopy => (course, engine),
-        };
-        let memory = [self.memory_kind(src), self.memory_kind(dst)];
-        let struck = self.faults.strike(&Victim {
-            targets: &targets,
-            from: ends.0,
-            to: ends.1,
-            bytes,
-            memory,
-        });
-        Ok(Way { course, engine, startup, struck })
+            Method::Batch => targets.push(Target::Batch),
+            Method::Copy | Method::PeerCopy => {}
+        }
+        let memory = homes.map(|home| self.memory_kind(home));
+        let struck = self.faults.strike(&Victim { targets: &targets, from, to, bytes, memory });
+        Way { path, engines, startup, struck }
     }
 
-    fn unmapped(&mut self, method: Method) -> Status<Way> {
+    /// The most that a download to these segments can do, on a host with a write cache.
+    fn download_limit(&mut self, node: u32, segments: &[Segment]) -> f64 {
+        let Some(described) = self.wiring.host.write_cache else { return f64::INFINITY };
+        let cache = self.write_caches.entry(node).or_default();
+        let mut all_hit = true;
+        for segment in segments {
+            all_hit &= cache.write(segment.dst..segment.dst + segment.len, described.bytes);
+        }
+        if all_hit { f64::INFINITY } else { described.uncached_gbs * GB }
+    }
+
+    fn unmapped(&mut self, method: Method) -> Status {
         if method == Method::Kernel {
             self.hardware.poison = Some(ILLEGAL_ADDRESS);
         }
@@ -340,8 +433,15 @@ impl State {
         let Some((src, dst)) = homes else { return Ok(()) };
         self.make_room(stream)?;
         let bytes = segments.iter().map(|segment| segment.len).sum();
-        let mut way = self.way(self.streams[stream].gpu, src, dst, bytes, method)?;
-        way.course = way.course.limited_to(limit);
+        let by = self.streams[stream].gpu;
+        let Some(traffic) = self.traffic(by, src, dst, method)? else {
+            return self.unmapped(method);
+        };
+        let mut way = self.way(by, traffic, [src, dst], bytes, method);
+        way.path = way.path.limited_to(limit);
+        if let Traffic::Download { node } = traffic {
+            way.path = way.path.limited_to(self.download_limit(node, &segments));
+        }
         if method == Method::Batch {
             way.startup += segments.len() as f64 * costs::BATCH_STARTUP_EACH;
         }
@@ -352,11 +452,10 @@ impl State {
             self.touch(segment.src, segment.len, false, Some(access));
             self.touch(segment.dst, segment.len, true, Some(access));
         }
-        let bounces = way.startup == costs::BOUNCE_STARTUP;
         self.send(stream, way, segments, Vec::new());
-        if bounces {
+        if matches!(traffic, Traffic::ThroughHost { .. }) {
             // The first half is under way while the call goes on to queue the second.
-            self.now += costs::BOUNCE_CALL - costs::COPY_CALL;
+            self.now += (costs::BOUNCE_CALL - costs::COPY_CALL) * self.scales.call_time;
         }
         Ok(())
     }
@@ -369,12 +468,13 @@ impl State {
         mut segments: Vec<Segment>,
         ranks: Vec<usize>,
     ) {
-        let Way { mut course, engine, startup, struck } = way;
+        let Way { mut path, engines, startup, struck } = way;
         let (mut stuck, mut delay) = (None, 0.0);
         for action in &struck {
             match *action {
                 Action::Delay(time) => delay += time.as_secs_f64(),
-                Action::Rate(gbs) => course = course.limited_to((gbs * GB).max(1.0)),
+                Action::Rate(gbs) => path = path.limited_to((gbs * GB).max(1.0)),
+                Action::DuplexRate(gbs) => path = path.limited_in_duplex_to((gbs * GB).max(1.0)),
                 Action::Hang => stuck = stuck.or(Some(Stuck::Alone)),
                 Action::Stall => stuck = Some(Stuck::WithItsGpu),
                 _ => {}
@@ -387,16 +487,16 @@ impl State {
         if delay > 0.0 {
             // An operation of its own, so that no copy engine is held meanwhile.
             let pause = Transit {
-                course: course.clone(),
+                path: path.clone(),
                 bytes: 0.0,
                 startup: delay,
-                engine: None,
+                engines: Vec::new(),
                 stuck: None,
                 effect: Effect::Nothing,
             };
             self.push(stream, Work::Transit(pause));
         }
         let effect = Effect::Copy { segments, struck, ranks };
-        self.push(stream, Work::Transit(Transit { course, bytes, startup, engine, stuck, effect }));
+        self.push(stream, Work::Transit(Transit { path, bytes, startup, engines, stuck, effect }));
     }
 }

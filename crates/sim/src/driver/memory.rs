@@ -7,7 +7,7 @@ use crate::model::costs;
 use crate::model::hazard::Access;
 use crate::model::memory::Home;
 use crate::model::scheduler::Work;
-use crate::{Call, HazardKind, MemoryKind};
+use crate::{Call, HazardKind, MemoryKind, Part};
 
 const ALREADY_REGISTERED: i32 = 712;
 const NOT_REGISTERED: i32 = 713;
@@ -63,7 +63,7 @@ impl Driver {
             let reached: Vec<bool> = (0..state.visible.len())
                 .map(|other| other == gpu || state.are_connected(gpu, other))
                 .collect();
-            state.block_on_work(|other| reached[other], "a free");
+            state.block_on_work(|other| reached[other], "a free")?;
         }
         state.hardware.memory.remove(address);
         Ok(())
@@ -71,7 +71,9 @@ impl Driver {
 
     /// The stream may be another GPU's, as happens when a default stream's context is not current.
     pub fn free_async(&self, address: u64, stream: u64) -> Status {
-        let mut state = self.cuda(Call::MemFree, costs::COPY_CALL)?;
+        // It never waits for a kernel, unlike the other frees.
+        let mut state = self.enter(Call::MemFree, costs::COPY_CALL, Victim::default())?;
+        state.check_healthy()?;
         if address == 0 {
             return Ok(());
         }
@@ -85,7 +87,17 @@ impl Driver {
         Ok(())
     }
 
-    /// Without a node, it lands on the first GPU's, whichever GPU will use it.
+    /// Binds the calling thread to these cores, and so to their NUMA node.
+    pub fn bind_this_thread(&self, cpus: &[u32]) {
+        let mut state = self.lock();
+        let is_near = |gpu: &&crate::raw::Gpu| cpus.iter().all(|cpu| gpu.cpus.contains(cpu));
+        if let Some(node) = state.wiring.gpus.iter().find(is_near).and_then(|gpu| gpu.numa_node) {
+            state.thread_nodes.insert(std::thread::current().id(), node);
+        }
+    }
+
+    /// `node` is asked for with `mbind`. Without that, the memory lands on the calling thread's
+    /// node, which for a thread that is not bound is the first GPU's.
     pub fn allocate_pinned(&self, bytes: u64, node: Option<u32>, portable: bool) -> Status<u64> {
         let mut state = self.pinning(bytes)?;
         let mut block =
@@ -133,7 +145,7 @@ impl Driver {
             return state.misuse(INVALID_VALUE, "device memory was freed as host memory");
         };
         state.check_unused(address, len);
-        state.block_on_work(|_| true, "a free of pinned memory");
+        state.block_on_work(|_| true, "a free of pinned memory")?;
         state.hardware.memory.remove(address);
         state.host_blocks.remove(&address);
         Ok(())
@@ -221,7 +233,9 @@ impl State {
         portable: bool,
     ) -> Status {
         let gpu = self.current_gpu()?;
-        let node = node.unwrap_or_else(|| self.fabric.node(0));
+        let node = (node.filter(|_| !self.faults.is_missing(Part::Mbind)))
+            .or_else(|| self.thread_nodes.get(&std::thread::current().id()).copied())
+            .unwrap_or_else(|| self.fabric.node(0));
         self.hardware.memory.insert(
             address,
             bytes,

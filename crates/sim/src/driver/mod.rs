@@ -15,21 +15,25 @@ mod sysfs;
 mod waiting;
 mod wire;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::any::Any;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::ThreadId;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::fault::Action;
 use crate::fault::set::{FaultSet, Victim};
 use crate::machine::wiring::{Gpu, Wiring};
+use crate::model::costs;
 use crate::model::fabric::Fabric;
 use crate::model::hazard::{Clock, Hazard, HazardKind};
 use crate::model::memory::Home;
+use crate::model::scales::Scales;
 use crate::model::scheduler::Scheduler;
+use crate::model::write_cache::WriteCache;
 use crate::{Call, Options, Part, Target, Usage, visible};
 use effects::{Effect, Hardware};
 pub use memory::PointerFacts;
@@ -73,6 +77,7 @@ pub struct Driver(Arc<Shared>);
 struct Shared {
     state: Mutex<State>,
     repaired: Condvar,
+    client_state: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
 impl std::fmt::Debug for Driver {
@@ -86,9 +91,13 @@ pub(crate) struct State {
     wiring: Arc<Wiring>,
     mask: Option<String>,
     pci_bus_order: bool,
+    launch_blocking: bool,
+    scales: Scales,
     /// Each ordinal's place in the wiring.
     visible: Vec<usize>,
     fabric: Fabric,
+    /// By NUMA node.
+    write_caches: BTreeMap<u32, WriteCache>,
     scheduler: Scheduler<Effect>,
     hardware: Hardware,
     pub faults: FaultSet,
@@ -97,7 +106,13 @@ pub(crate) struct State {
 
     /// All of the host's threads share one time, and one knowledge of what has finished.
     now: f64,
+    /// With a real clock, when `now` was last brought up to it.
+    real_time: Option<Instant>,
     seen: Clock,
+    /// No wait or sleep moves the clock past this, since a background thread is due then.
+    alarm: f64,
+    /// Threads that the program can do without for a while.
+    background_threads: HashSet<ThreadId>,
     /// What faults did to the call in progress, other than fail, delay or block it.
     struck: Vec<Action>,
     repairs: u64,
@@ -106,6 +121,8 @@ pub(crate) struct State {
     initialized_by: Option<u32>,
     retains: Vec<u32>,
     current: HashMap<ThreadId, usize>,
+    /// The NUMA node of each thread that has been bound to one.
+    thread_nodes: HashMap<ThreadId, u32>,
     peers: BTreeSet<(usize, usize)>,
     /// The owner of a pool, and a GPU that may reach it.
     pool_grants: BTreeSet<(usize, usize)>,
@@ -126,19 +143,29 @@ impl Driver {
         let state = State {
             mask: options.visible_devices.clone(),
             pci_bus_order: options.pci_bus_order,
-            fabric: Fabric::new(wiring.clone()),
-            scheduler: Scheduler::new(options.schedule),
+            launch_blocking: options.launch_blocking,
+            scales: options.scales,
+            fabric: Fabric::new(wiring.clone(), options.scales),
+            write_caches: BTreeMap::new(),
+            scheduler: Scheduler::new(
+                options.schedule,
+                options.hardware_queues.unwrap_or(costs::HARDWARE_QUEUES),
+            ),
             hardware: Hardware::new(),
             faults: FaultSet::default(),
             hazards: Vec::new(),
             moves_bytes: true,
             now: 0.0,
+            real_time: options.real_clock.then(Instant::now),
             seen: Clock::default(),
+            alarm: f64::INFINITY,
+            background_threads: HashSet::new(),
             struck: Vec::new(),
             repairs: 0,
             initialized_by: None,
             retains: vec![0; visible.len()],
             current: HashMap::new(),
+            thread_nodes: HashMap::new(),
             peers: BTreeSet::new(),
             pool_grants: BTreeSet::new(),
             streams: Vec::new(),
@@ -150,11 +177,38 @@ impl Driver {
             wiring,
             visible,
         };
-        Self(Arc::new(Shared { state: Mutex::new(state), repaired: Condvar::new() }))
+        Self(Arc::new(Shared {
+            state: Mutex::new(state),
+            repaired: Condvar::new(),
+            client_state: OnceLock::new(),
+        }))
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.state.lock()
+        let mut state = self.0.state.lock();
+        if let Some(then) = state.real_time {
+            let real_time = Instant::now();
+            state.now += (real_time - then).as_secs_f64();
+            state.real_time = Some(real_time);
+        }
+        state
+    }
+
+    /// What a client would keep in a `static` on a real machine, where it has the process to
+    /// itself. Every caller must ask for the same type.
+    pub fn client_state<T: Any + Send + Sync + Default>(&self) -> &T {
+        let state = self.0.client_state.get_or_init(|| Box::new(T::default()));
+        state.downcast_ref().expect("a machine has one kind of client")
+    }
+
+    /// How long ago queued work last finished.
+    pub fn since_last_finish(&self) -> Duration {
+        let state = self.lock();
+        Duration::from_secs_f64((state.now - state.scheduler.last_finish()).max(0.0))
+    }
+
+    pub fn launches_block(&self) -> bool {
+        self.lock().launch_blocking
     }
 
     pub fn now(&self) -> Duration {
@@ -197,8 +251,7 @@ impl Driver {
     /// names a GPU, the call counts as the current context's.
     fn enter(&self, call: Call, cost: f64, victim: Victim) -> Status<MutexGuard<'_, State>> {
         let mut state = self.lock();
-        state.totals.calls += 1;
-        state.now += cost;
+        state.count_call(cost);
         let from = victim.from.or_else(|| state.current_gpu().ok());
         let mut struck = state.faults.strike(&Victim {
             targets: &[Target::Call(call), Target::AnyCall],
@@ -225,9 +278,15 @@ impl Driver {
 
     /// Starts a CUDA call that needs `cuInit` and a healthy process.
     fn cuda_for(&self, call: Call, cost: f64, victim: Victim) -> Status<MutexGuard<'_, State>> {
-        let state = self.enter(call, cost, victim)?;
-        state.check_initialized()?;
-        state.hardware.poison.map_or(Ok(()), Err)?;
+        let mut state = self.enter(call, cost, victim)?;
+        state.check_healthy()?;
+        if call.may_wait_for_kernels() && state.has_half_launched_group() {
+            let message = format!(
+                "{} may deadlock: NCCL has launched only some ranks of a group",
+                call.name()
+            );
+            state.report(HazardKind::Deadlock, 0..0, message);
+        }
         Ok(state)
     }
 
@@ -238,17 +297,32 @@ impl Driver {
     /// Starts a CUDA call that no fault strikes and that works after a sticky error.
     fn bookkeeping(&self) -> Status<MutexGuard<'_, State>> {
         let mut state = self.lock();
-        state.totals.calls += 1;
-        state.now += crate::model::costs::LIGHT_CALL;
+        state.count_call(costs::LIGHT_CALL);
         state.check_initialized()?;
         Ok(state)
     }
 }
 
 impl State {
+    /// With a real clock, a call costs the time that it really takes.
+    fn count_call(&mut self, cost: f64) {
+        self.totals.calls += 1;
+        if self.real_time.is_none() {
+            self.now += cost * self.scales.call_time;
+        }
+    }
+
     /// A child that was forked after `cuInit` counts as not initialised, for good.
     fn check_initialized(&self) -> Status {
         if self.initialized_by == Some(std::process::id()) { Ok(()) } else { Err(NOT_INITIALIZED) }
+    }
+
+    fn check_healthy(&self) -> Status {
+        self.check_initialized()?;
+        match self.hardware.poison {
+            Some(code) => Err(code),
+            None => Ok(()),
+        }
     }
 
     fn gpu(&self, ordinal: usize) -> Status<&Gpu> {
@@ -275,12 +349,18 @@ impl State {
 
     pub fn usage(&self) -> Usage {
         let memory = &self.hardware.memory;
+        let mut streams_by_gpu = vec![0; self.visible.len()];
+        for stream in self.streams.iter().filter(|stream| stream.is_created_and_alive()) {
+            streams_by_gpu[stream.gpu] += 1;
+        }
         Usage {
             contexts: (0..self.visible.len()).filter(|&gpu| self.retains[gpu] > 0).collect(),
             peers: self.peers.iter().copied().collect(),
             device_bytes: memory.bytes_where(|home| matches!(home, Home::Device { .. })),
             pinned_bytes: memory.bytes_where(|home| matches!(home, Home::Pinned { .. })),
-            streams: self.streams.iter().filter(|stream| stream.is_created_and_alive()).count(),
+            pinned_bytes_by_node: memory.pinned_bytes_by_node(),
+            streams: streams_by_gpu.iter().sum(),
+            streams_by_gpu,
             events: self.events.iter().flatten().count(),
             communicators: self.hardware.communicators.iter().filter(|rank| !rank.ended).count(),
             faults_fired: self.faults.fired,

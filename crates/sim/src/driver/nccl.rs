@@ -89,7 +89,8 @@ impl Driver {
         }
         let group = std::mem::take(state.group());
         group.error.map_or(Ok(()), Err)?;
-        state.now += costs::COPY_CALL * costs::LAUNCH_FACTOR;
+        state.now += costs::COPY_CALL * costs::LAUNCH_FACTOR * state.scales.call_time
+            + costs::NCCL_GROUP_THREAD * state.scales.nccl_group_thread;
         for &rank in
             group.new_ranks.iter().chain(group.messages.iter().map(|message| &message.rank))
         {
@@ -98,6 +99,13 @@ impl Driver {
         }
         for &rank in &group.new_ranks {
             state.connect(rank, &group.new_ranks, self);
+        }
+        if state.launch_blocking && state.spans_gpus(&group.messages) {
+            let message = "with CUDA_LAUNCH_BLOCKING=1, NCCL's first kernel waits for one that the same thread has yet to launch";
+            state.report(HazardKind::Deadlock, 0..0, message.into());
+            for message in &group.messages {
+                state.hardware.communicators[message.rank].busy_polls = u32::MAX;
+            }
         }
         if !group.messages.is_empty() {
             state.nccl.unlaunched.push(group.messages);
@@ -176,8 +184,8 @@ impl Driver {
 
     /// The code that `ncclCommGetAsyncError` gives.
     pub fn nccl_state(&self, communicator: u64) -> Status<i32> {
-        let mut state = self.lock();
-        state.now += costs::LIGHT_CALL;
+        let mut state =
+            self.enter(Call::NcclGetAsyncError, costs::LIGHT_CALL, Victim::default())?;
         let index = state.rank(communicator)?;
         state.catch_up();
         let rank = &mut state.hardware.communicators[index];
@@ -219,6 +227,16 @@ impl Driver {
 }
 
 impl State {
+    fn spans_gpus(&self, messages: &[Message]) -> bool {
+        let gpu = |message: &Message| self.hardware.communicators[message.rank].gpu;
+        messages.windows(2).any(|pair| gpu(&pair[0]) != gpu(&pair[1]))
+    }
+
+    /// Whether a kernel of NCCL's may be spinning on one GPU for a partner not yet launched on another.
+    pub(super) fn has_half_launched_group(&self) -> bool {
+        self.nccl.unlaunched.iter().any(|group| self.spans_gpus(group))
+    }
+
     fn group(&mut self) -> &mut Group {
         self.nccl.groups.entry(std::thread::current().id()).or_default()
     }
@@ -315,7 +333,7 @@ impl State {
         let (src, dst) =
             (self.home_of(send.address, send.len)?, self.home_of(receive.address, receive.len)?);
         let way = self.nccl_way(send, receive, src, dst);
-        self.begin_work(send.stream);
+        self.make_room(send.stream)?;
         let arrived = self.mark(send.stream);
         self.make_room(receive.stream)?;
         self.follow_after(0.0, receive.stream, &arrived);
@@ -350,13 +368,13 @@ impl State {
             .iter()
             .map(|&(a, b)| self.fabric.peer(wired(a), wired(b)))
             .reduce(|first, second| first.then(second));
-        let (course, targets) = match over_peers {
-            Some(course) => (course.at(costs::NCCL_PEER), vec![Target::Nccl]),
+        let (path, targets) = match over_peers {
+            Some(path) => (path.at(costs::NCCL_PEER * self.scales.nccl_rate), vec![Target::Nccl]),
             None if from == to => {
                 (self.fabric.within(wired(from)).at(costs::NCCL_PEER), vec![Target::Nccl])
             }
             None => (
-                self.fabric.through_host(wired(from), wired(to)).at(costs::KERNEL_HOST_READ),
+                self.fabric.nccl_through_host(wired(from), wired(to)),
                 vec![Target::Nccl, Target::Host],
             ),
         };
@@ -384,6 +402,7 @@ impl State {
         {
             struck.push(Action::Poison(ILLEGAL_ADDRESS));
         }
-        Way { course, engine: None, startup: costs::NCCL_STARTUP, struck }
+        let startup = costs::NCCL_STARTUP * self.scales.nccl_startup;
+        Way { path, engines: Vec::new(), startup, struck }
     }
 }

@@ -71,6 +71,7 @@ impl Driver {
             return state.misuse(INVALID_HANDLE, "a default stream was destroyed");
         }
         state.streams[stream].destroyed = true;
+        state.scheduler.destroy_queue(stream);
         Ok(())
     }
 
@@ -116,7 +117,7 @@ impl Driver {
             return state
                 .misuse(INVALID_HANDLE, "an event was recorded on a stream of another context");
         }
-        state.begin_work(stream);
+        state.make_room(stream)?;
         let mark = state.mark(stream);
         let event = state.event(event)?;
         (event.mark, event.polls) = (Some(mark), 0);
@@ -131,7 +132,7 @@ impl Driver {
         if let Some(mark) =
             state.event(event)?.mark.clone().filter(|_| !state.struck.contains(&Action::Drop))
         {
-            state.begin_work(stream);
+            state.make_room(stream)?;
             state.follow(stream, &mark);
         }
         Ok(())
@@ -265,7 +266,11 @@ impl State {
 
     pub(super) fn follow(&mut self, stream: usize, mark: &Mark) {
         let same_gpu = mark.gpu == self.streams[stream].gpu;
-        let lag = if same_gpu { costs::HANDOVER_WITHIN_GPU } else { costs::HANDOVER_BETWEEN_GPUS };
+        let lag = if same_gpu {
+            costs::HANDOVER_WITHIN_GPU * self.scales.handover_within_gpu
+        } else {
+            costs::HANDOVER_BETWEEN_GPUS * self.scales.handover_between_gpus
+        };
         self.follow_after(lag, stream, mark);
     }
 

@@ -22,13 +22,21 @@ fn patience(polls: &mut u32) -> Option<f64> {
 }
 
 impl Driver {
+    fn has_real_clock(&self) -> bool {
+        self.lock().real_time.is_some()
+    }
+
     /// Whether the event has passed, with no time allowed for it to.
     pub fn peek_event(&self, event: u64) -> Status<bool> {
         self.await_event(event, |_| None)
     }
 
     pub fn poll_event(&self, event: u64) -> Status<bool> {
-        self.await_event(event, patience)
+        if self.has_real_clock() {
+            self.peek_event(event)
+        } else {
+            self.await_event(event, patience)
+        }
     }
 
     pub fn wait_event(&self, event: u64, timeout: Duration) -> Status<bool> {
@@ -52,7 +60,11 @@ impl Driver {
     }
 
     pub fn poll_stream(&self, stream: u64) -> Status<bool> {
-        self.await_stream(stream, patience)
+        if self.has_real_clock() {
+            self.peek_stream(stream)
+        } else {
+            self.await_stream(stream, patience)
+        }
     }
 
     pub fn wait_stream(&self, stream: u64, timeout: Duration) -> Status<bool> {
@@ -89,6 +101,16 @@ impl Driver {
         state.finish(&streams, "a synchronize")
     }
 
+    /// Ends every wait, poll and sleep early at `time`, when a background thread is due to run.
+    pub fn set_alarm(&self, time: Option<Duration>) {
+        self.lock().alarm = time.map_or(f64::INFINITY, |time| time.as_secs_f64());
+    }
+
+    /// Says that nothing waits for the calling thread, so a free that blocks it is no deadlock.
+    pub fn set_background_thread(&self) {
+        self.lock().background_threads.insert(std::thread::current().id());
+    }
+
     /// Lets time pass on the host.
     pub fn sleep(&self, duration: Duration) {
         let mut state = self.lock();
@@ -96,7 +118,7 @@ impl Driver {
             drop(state);
             std::thread::sleep(duration.min(50 * REAL_TICK));
         } else {
-            state.now += duration.as_secs_f64();
+            state.now = state.after(duration.as_secs_f64());
         }
     }
 }
@@ -108,7 +130,7 @@ fn wait(
     allowed: Option<f64>,
     done: impl Fn(&Scheduler<Effect>) -> bool,
 ) -> Status<bool> {
-    let limit = state.now + allowed.unwrap_or(0.0);
+    let limit = state.after(allowed.unwrap_or(0.0));
     loop {
         let this = &mut **state;
         if allowed.is_some() {
@@ -118,7 +140,7 @@ fn wait(
         this.hardware.poison.map_or(Ok(()), Err)?;
         if finished {
             if this.scheduler.now() > this.now {
-                this.now = this.scheduler.now() + costs::HOST_NOTICE;
+                this.now = this.scheduler.now() + costs::HOST_NOTICE * this.scales.host_notice;
             }
             this.seen.join(clock);
             return Ok(true);
@@ -137,6 +159,11 @@ fn wait(
 }
 
 impl State {
+    /// The time `seconds` from now, or the alarm's if that comes first.
+    fn after(&self, seconds: f64) -> f64 {
+        (self.now + seconds).min(self.alarm).max(self.now)
+    }
+
     /// Runs the work that is due by the host's time.
     pub(super) fn catch_up(&mut self) {
         self.scheduler.run(self.now, &mut self.hardware, |_| false);

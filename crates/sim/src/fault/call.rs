@@ -11,6 +11,12 @@ macro_rules! calls {
 
         impl Call {
             pub(super) const NAMES: &[(Call, &str)] = &[$((Call::$variant, $name),)*];
+
+            pub(crate) fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
         }
     };
 }
@@ -50,4 +56,23 @@ calls! {
     NvmlGetHandle "nvmlDeviceGetHandleByIndex",
     NvmlQuery "nvmlDeviceGet" "Any query of a device.",
     NvmlCurrentWidth "nvmlDeviceGetCurrPcieLinkWidth" "Can be given an answer.",
+    NcclGetAsyncError "ncclCommGetAsyncError" "A hang leaves a group half launched.",
+}
+
+impl Call {
+    /// Whether the call may wait for running kernels, and so for ever behind one that spins.
+    pub(crate) fn may_wait_for_kernels(self) -> bool {
+        matches!(
+            self,
+            Self::MemAlloc
+                | Self::MemFree
+                | Self::MemHostAlloc
+                | Self::MemPoolSetAccess
+                | Self::Memset
+                | Self::ModuleLoad
+                | Self::StreamCreate
+                | Self::CtxEnablePeerAccess
+                | Self::CtxDisablePeerAccess
+        )
+    }
 }

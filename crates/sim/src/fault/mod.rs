@@ -49,6 +49,7 @@ pub(crate) enum Action {
     Garble,
     Delay(Duration),
     Rate(f64),
+    DuplexRate(f64),
     Hang,
     Stall,
     Missing(Part),
@@ -76,6 +77,19 @@ pub enum Target {
     Call(Call),
     /// Every entry point.
     AnyCall,
+    /// Copies to or from host memory, while the link's other direction is busy too. Only
+    /// [`Fault::rate`] applies to this and the next two.
+    Duplex,
+    /// Only the uploads among those.
+    DuplexUpload,
+    /// Only the downloads.
+    DuplexDownload,
+}
+
+impl Target {
+    fn is_duplex(self) -> bool {
+        matches!(self, Self::Duplex | Self::DuplexUpload | Self::DuplexDownload)
+    }
 }
 
 impl From<Call> for Target {
@@ -96,6 +110,9 @@ pub enum Part {
     Sysfs,
     /// `cuMemcpyBatchAsync`, as on drivers before CUDA 12.8.
     Batch,
+    /// `mbind`, as under Docker's default profile. Memory then lands on the node of the thread
+    /// that first touches it.
+    Mbind,
 }
 
 /// How device memory was allocated.
@@ -165,7 +182,8 @@ impl Fault {
 
     /// A copy runs no faster than `gbs` GB/s.
     pub fn rate(target: Target, gbs: f64) -> Self {
-        Self::new(Action::Rate(gbs), Some(target))
+        let action = if target.is_duplex() { Action::DuplexRate(gbs) } else { Action::Rate(gbs) };
+        Self::new(action, Some(target))
     }
 
     /// A copy never finishes, though the GPU's other streams go on; or a call blocks its thread.

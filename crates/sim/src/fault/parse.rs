@@ -20,8 +20,18 @@ const TRAFFIC: [(Target, &str); 6] = [
     (Target::Kernel, "kernel"),
     (Target::Batch, "batch"),
 ];
-const PARTS: [(Part, &str); 4] =
-    [(Part::Nccl, "nccl"), (Part::Nvml, "nvml"), (Part::Sysfs, "sysfs"), (Part::Batch, "batch")];
+const DUPLEX: [(Target, &str); 3] = [
+    (Target::Duplex, "duplex"),
+    (Target::DuplexUpload, "duplex-upload"),
+    (Target::DuplexDownload, "duplex-download"),
+];
+const PARTS: [(Part, &str); 5] = [
+    (Part::Nccl, "nccl"),
+    (Part::Nvml, "nvml"),
+    (Part::Sysfs, "sysfs"),
+    (Part::Batch, "batch"),
+    (Part::Mbind, "mbind"),
+];
 
 fn refuse<T>(why: impl Into<String>) -> Parsed<T> {
     Err(ParseFaultError(why.into()))
@@ -74,7 +84,10 @@ fn action(action: &str, target: &str, text: Option<&str>) -> Parsed<Fault> {
         "garble" => Fault::garble(traffic()?),
         "hang" => Fault::hang(traffic_or_call()?),
         "stall" => Fault::stall(traffic()?),
-        "rate" => Fault::rate(traffic()?, positive(text, "rate:direct=9.9 (GB/s)")?),
+        "rate" => Fault::rate(
+            one_of(&[&TRAFFIC[..], &DUPLEX].concat(), target)?,
+            positive(text, "rate:direct=9.9 (GB/s)")?,
+        ),
         "delay" => Fault::delay(
             traffic_or_call()?,
             Duration::from_secs_f64(positive(text, "delay:host=0.5 (seconds)")?),
@@ -117,7 +130,9 @@ impl FromStr for Fault {
         ) {
             (None, _) => refuse("this fault is for the whole machine; remove the GPUs"),
             (_, Ok(&[gpu])) => Ok(fault.on(gpu)),
-            (Some(Target::Host), _) => refuse("a host fault takes one GPU, as in drop:host:0"),
+            (Some(target), _) if target == Target::Host || target.is_duplex() => {
+                refuse("a host fault takes one GPU, as in drop:host:0")
+            }
             (_, Ok(&[from, to])) => Ok(fault.between(from, to)),
             _ => refuse(format!("{gpus:?} is not a GPU or a pair; write ordinals, as in 0 or 0-1")),
         }
@@ -132,6 +147,10 @@ mod tests {
     fn reads_each_form() {
         assert_eq!("garble:host:3".parse(), Ok(Fault::garble(Target::Host).on(3)));
         assert_eq!("hang:nccl:1-0".parse(), Ok(Fault::hang(Target::Nccl).between(1, 0)));
+        assert_eq!(
+            "rate:duplex-upload:2=9".parse(),
+            Ok(Fault::rate(Target::DuplexUpload, 9.0).on(2))
+        );
         assert_eq!("limit:pinned=4MiB".parse(), Ok(Fault::pinned_limit(4 << 20)));
         assert_eq!("fail:ncclSend=2".parse(), Ok(Fault::fail(Call::NcclSend, 2)));
     }
@@ -148,6 +167,7 @@ mod tests {
             ("drop:direct=1", "no value"),
             ("drop:direct:0-x", "not a GPU"),
             ("drop:host:0-1", "one GPU"),
+            ("drop:duplex", "not a target of this action"),
             ("missing:nccl:0", "whole machine"),
         ] {
             let error = text.parse::<Fault>().unwrap_err().to_string();

@@ -23,7 +23,11 @@ pub(crate) struct FaultSet {
 
 impl Fault {
     fn selects(&self, victim: &Victim) -> bool {
-        self.target.is_some_and(|target| victim.targets.contains(&target))
+        let applies = |target: Target| {
+            victim.targets.contains(&target)
+                && (!target.is_duplex() || matches!(self.action, Action::DuplexRate(_)))
+        };
+        self.target.is_some_and(applies)
             && (self.from.is_none() || (self.from, self.to) == (victim.from, victim.to))
             && (self.on.is_none() || self.on == victim.from || self.on == victim.to)
             && self.sizes.contains(&victim.bytes)

@@ -51,7 +51,8 @@ const GA102: Family = family(11.3 / 26.3, 16.75 / 26.3, 52.25 / 4.0);
 const GA102_PRO: Family = family(GA102.bounce_one_way, 20.0 / 26.3, GA102.nvlink_gbs);
 const ADA: Family = family(22.2 / 26.3, 31.3 / 26.3, GA102.nvlink_gbs);
 const HOPPER: Family = family(37.1 / 55.1, 37.1 / 55.1 * 24.3 / 20.0, 376.0 / 18.0);
-const BLACKWELL: Family = family(43.3 / 55.1, 57.0 / 55.1, 2.0 * HOPPER.nvlink_gbs);
+// The faster of two published machines, whose link gives 56.3.
+const BLACKWELL: Family = family(45.8 / 56.3, 65.9 / 56.3, 2.0 * HOPPER.nvlink_gbs);
 
 macro_rules! models {
     ($($key:literal $name:literal $ids:tt $cc:tt $gib:literal $pcie:literal $p2p:literal $links:literal $local:literal $family:ident;)*) => {

@@ -27,6 +27,30 @@ pub struct Wiring {
     pub cpu_count: u32,
     /// Whether the IOMMU translates the GPUs' DMA.
     pub iommu: bool,
+    pub host: Host,
+}
+
+/// Where a host's speeds differ from those of the published machines.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Host {
+    /// The share of its rate that an upload keeps while a download uses the same link.
+    pub duplex_upload: Option<f64>,
+    /// The share that the download keeps.
+    pub duplex_download: Option<f64>,
+    pub write_cache: Option<WriteCache>,
+    /// The GB/s of a peer copy between sockets.
+    pub cross_socket_peer_gbs: Option<f64>,
+    /// The GB/s of a copy between a GPU and another socket's memory.
+    pub cross_socket_host_gbs: Option<f64>,
+    /// The GB/s of the driver's own copy between sockets.
+    pub cross_socket_driver_gbs: Option<f64>,
+}
+
+/// Downloads run at full rate only into memory that is among the last `bytes` written.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct WriteCache {
+    pub bytes: u64,
+    pub uncached_gbs: f64,
 }
 
 /// One GPU and the slot that it sits in.

@@ -3,6 +3,7 @@
 //! Each is *published*, *derived* from published figures, or *assumed*. `docs/simulator.md` lists
 //! the sources. None may be changed to meet a target.
 
+use crate::machine::model::Model;
 use crate::machine::wiring::Pcie;
 
 pub const GB: f64 = 1e9;
@@ -41,14 +42,23 @@ pub const KERNEL_PEER: f64 = 230.0 / 274.0;
 pub const NCCL_PEER: f64 = 195.1 / 274.0;
 /// Published: they take 11 µs for eight bytes (A100).
 pub const NCCL_STARTUP: f64 = 11.0 * MICROSECOND;
+/// Published: through host memory NCCL reaches 52.1 GB/s one way, and 52.6 in both directions
+/// together, on a link of 56.3 (RTX 5090).
+pub const NCCL_HOST_ONE_WAY: f64 = 52.1 / 56.3;
+pub const NCCL_HOST_BOTH_WAYS: f64 = 52.6 / 56.3;
+/// Assumed, at what starting a thread takes: NCCL starts one to launch each non-blocking group.
+pub const NCCL_GROUP_THREAD: f64 = 37.0 * MICROSECOND;
 /// Derived: between two GPUs behind one uplink, the driver's copies both ways reach 0.43 to 0.71
 /// of their usual rate (A100, P100, RTX 3090).
 pub const BOUNCE_SHARED_UPLINK: f64 = 0.6;
 
 /// Assumed: one core's `memcpy`, which also bounds the driver's copy of pageable memory.
 pub const CORE_COPY_RATE: f64 = 10.0 * GB;
-/// Assumed: how many copies and launches a stream holds before the next call blocks.
+/// Reported: a stream holds about this many launches before the next call blocks. Records and
+/// waits are assumed to count too.
 pub const QUEUE_DEPTH: usize = 1024;
+/// Published: the default of `CUDA_DEVICE_MAX_CONNECTIONS`.
+pub const HARDWARE_QUEUES: usize = 8;
 /// Assumed set-up costs. They show in the time to prepare, never in a copy's speed.
 pub const CONTEXT_CREATION: f64 = 0.1;
 pub const COMMUNICATOR_CREATION: f64 = 0.2;
@@ -59,7 +69,7 @@ pub const PINNING_RATE: f64 = 4.0 * GB;
 /// Payload rates of a PCIe link: away from the host, and toward it.
 ///
 /// Published for x16: Gen3 (GTX 1080 Ti), Gen4 (RTX 6000 Ada) and Gen5 (H200). Other generations
-/// and widths are scaled. Both directions at once lose nothing, as published peer copies show.
+/// and widths are scaled.
 pub fn pcie_rates(link: Pcie) -> (f64, f64) {
     let (base, down, up) = match link.generation {
         ..=3 => (3, 11.8, 12.8),
@@ -68,6 +78,20 @@ pub fn pcie_rates(link: Pcie) -> (f64, f64) {
     };
     let scale = 2f64.powi(link.generation as i32 - base) * f64::from(link.width) / 16.0 * GB;
     (down * scale, up * scale)
+}
+
+/// The share of its rate that an upload keeps, and a download, while the link carries both.
+///
+/// Published for Gen3 (an unnamed GPU), Gen4 (A100; an RTX 4090's upload agrees) and Gen5 (H800 and
+/// RTX 5090, which differ). Published peer copies lose nothing.
+pub fn duplex_shares(link: Pcie, model: &Model) -> (f64, f64) {
+    match link.generation {
+        ..=3 => (11.5 / 12.4, 11.33 / 13.2),
+        4 => (11.0 / 24.8, 24.0 / 25.0),
+        // The download is what one machine's upload leaves of another's 101.5 GB/s in all.
+        _ if model.compute_capability.0 >= 12 => (50.94 / 56.3, (101.5 - 50.94) / 56.9),
+        _ => (52.75 / 55.28, 34.47 / 55.15),
+    }
 }
 
 /// Assumed: the link between NUMA nodes carries one full x16 link each way, which published

@@ -1,113 +1,53 @@
-//! Which shared, directed resources a copy uses, and how copies share them.
+//! Which shared, directed resources each kind of copy uses.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::costs::{self, GB};
+use super::scales::Scales;
+use super::sharing::{Path, Port, Resource};
 use crate::machine::wiring::Wiring;
 
-/// A PCIe link, named by what is at its lower end.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Port {
-    Gpu(usize),
-    Switch(usize),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Resource {
-    Up(Port),
-    Down(Port),
-    NodeOut(u32),
-    NodeIn(u32),
-    NodeMemory(u32),
-    NvLink(usize, usize),
-    NvSwitchOut(usize),
-    NvSwitchIn(usize),
-    NvDuplex(usize),
-    GpuMemory(usize),
-    /// The driver's own staging, which all copies through one root port share.
-    Bounce(Port),
-}
-
+/// One PCIe link. Rates are in bytes a second.
 #[derive(Clone, Copy)]
-struct Claim {
-    resource: Resource,
-    capacity: f64,
+struct Link {
+    port: Port,
+    down: f64,
+    up: f64,
+    /// The shares of those rates that host copies keep while both directions are busy.
+    duplex_down: f64,
+    duplex_up: f64,
 }
 
-/// The resources that every byte of a copy passes through.
-#[derive(Clone)]
-pub(crate) struct Course {
-    claims: Vec<Claim>,
-    /// The most that it can do however idle the machine is.
-    limit: f64,
-}
-
-impl Course {
-    fn new() -> Self {
-        Self { claims: Vec::new(), limit: f64::INFINITY }
+impl Link {
+    fn slower_direction(&self) -> f64 {
+        self.down.min(self.up)
     }
 
-    fn claim(&mut self, resource: Resource, capacity: f64) {
-        self.claims.push(Claim { resource, capacity });
-        self.limit = self.limit.min(capacity);
-    }
-
-    pub fn then(mut self, next: Course) -> Self {
-        self.claims.extend(next.claims);
-        self.limited_to(next.limit)
-    }
-
-    pub fn limited_to(self, rate: f64) -> Self {
-        Self { limit: self.limit.min(rate), ..self }
-    }
-
-    /// The same course for something that reaches only `fraction` of a copy engine's rate.
-    pub fn at(self, fraction: f64) -> Self {
-        Self { limit: self.limit * fraction, ..self }
+    /// The most that goes each way when both directions carry the same bytes. They run together
+    /// for part of the time, and for the rest the one that has fallen behind runs alone.
+    fn balanced_rate(&self) -> f64 {
+        let (down, up) = (self.down * self.duplex_down, self.up * self.duplex_up);
+        let (faster, slower, slower_alone) =
+            if down > up { (down, up, self.up) } else { (up, down, self.down) };
+        faster * slower_alone / (faster - slower + slower_alone)
     }
 }
 
-/// The max-min fair rate of each course when all run at once.
-pub(crate) fn share(courses: &[&Course]) -> Vec<f64> {
-    let mut rates: Vec<Option<f64>> = vec![None; courses.len()];
-    let claims = courses.iter().flat_map(|course| &course.claims);
-    let mut left: BTreeMap<Resource, f64> =
-        claims.map(|claim| (claim.resource, claim.capacity)).collect();
-    loop {
-        let open: Vec<usize> = (0..courses.len()).filter(|&index| rates[index].is_none()).collect();
-        let mut users: BTreeMap<Resource, f64> = BTreeMap::new();
-        for claim in open.iter().flat_map(|&index| &courses[index].claims) {
-            *users.entry(claim.resource).or_default() += 1.0;
-        }
-        let fair = |course: &Course| {
-            let shares =
-                course.claims.iter().map(|claim| left[&claim.resource] / users[&claim.resource]);
-            shares.fold(course.limit, f64::min)
-        };
-        let offers: Vec<f64> = open.iter().map(|&index| fair(courses[index])).collect();
-        let Some(lowest) = offers.iter().copied().reduce(f64::min) else {
-            return rates.into_iter().flatten().collect();
-        };
-        for (&index, _) in open.iter().zip(offers).filter(|(_, offer)| *offer <= lowest) {
-            rates[index] = Some(lowest);
-            for claim in &courses[index].claims {
-                left.entry(claim.resource).and_modify(|capacity| *capacity -= lowest);
-            }
-        }
-    }
+fn slowest(links: &[Link]) -> f64 {
+    links.iter().map(Link::slower_direction).fold(f64::INFINITY, f64::min)
 }
 
 /// A machine's links. GPUs are named by their place in the wiring, not by ordinal.
 pub(crate) struct Fabric {
     wiring: Arc<Wiring>,
+    scales: Scales,
     generation: u32,
 }
 
 impl Fabric {
-    pub fn new(wiring: Arc<Wiring>) -> Self {
+    pub fn new(wiring: Arc<Wiring>, scales: Scales) -> Self {
         let generation = wiring.gpus.iter().map(|gpu| gpu.pcie.generation).max().unwrap_or(3);
-        Self { wiring, generation }
+        Self { wiring, scales, generation }
     }
 
     /// The memory that a GPU is nearest to, whether or not the system admits it.
@@ -115,109 +55,158 @@ impl Fabric {
         self.wiring.gpus[gpu].numa_node.unwrap_or(self.wiring.gpus[gpu].domain)
     }
 
-    /// The links from a GPU up to its root port, each with its rates down and up.
-    fn ports(&self, gpu: usize) -> Vec<(Port, (f64, f64))> {
-        let switches = self
-            .wiring
-            .switches_above(gpu)
-            .map(|switch| (Port::Switch(switch), self.wiring.switches[switch].uplink));
-        let own = (Port::Gpu(gpu), self.wiring.gpus[gpu].pcie);
-        std::iter::once(own)
-            .chain(switches)
-            .map(|(port, link)| (port, costs::pcie_rates(link)))
-            .collect()
+    /// The links from a GPU up to its root port.
+    fn links(&self, gpu: usize) -> Vec<Link> {
+        let mut ports = vec![(Port::Gpu(gpu), self.wiring.gpus[gpu].pcie)];
+        for switch in self.wiring.switches_above(gpu) {
+            ports.push((Port::Switch(switch), self.wiring.switches[switch].uplink));
+        }
+        let link = |(port, pcie)| {
+            let (down, up) = costs::pcie_rates(pcie);
+            let usual = costs::duplex_shares(pcie, self.wiring.gpus[gpu].model);
+            Link {
+                port,
+                down: down * self.scales.upload_rate,
+                up: up * self.scales.download_rate,
+                duplex_down: self.wiring.host.duplex_upload.unwrap_or(usual.0),
+                duplex_up: self.wiring.host.duplex_download.unwrap_or(usual.1),
+            }
+        };
+        ports.into_iter().map(link).collect()
     }
 
-    fn over_pcie(
-        &self,
-        up: &[(Port, (f64, f64))],
-        from: u32,
-        to: u32,
-        down: &[(Port, (f64, f64))],
-    ) -> Course {
-        let mut course = Course::new();
-        up.iter().for_each(|&(port, (_, rate))| course.claim(Resource::Up(port), rate));
-        if from != to {
-            course.claim(Resource::NodeOut(from), costs::socket_rate(self.generation));
-            course.claim(Resource::NodeIn(to), costs::socket_rate(self.generation));
+    /// Adds the link between two nodes if they differ, with any limit that the description states.
+    fn across(&self, mut path: Path, from: u32, to: u32, stated_gbs: Option<f64>) -> Path {
+        if from == to {
+            return path;
         }
-        down.iter().for_each(|&(port, (rate, _))| course.claim(Resource::Down(port), rate));
-        course
+        let rate = costs::socket_rate(self.generation) * self.scales.socket_rate;
+        path.claim(Resource::NodeOut(from), rate);
+        path.claim(Resource::NodeIn(to), rate);
+        path.limited_to(stated_gbs.map_or(f64::INFINITY, |gbs| gbs * GB))
     }
 
     pub fn node_memory_rate(&self) -> f64 {
-        costs::node_memory_rate(self.generation)
+        costs::node_memory_rate(self.generation) * self.scales.node_memory_rate
     }
 
-    fn with_memory(&self, mut course: Course, node: u32) -> Course {
-        course.claim(Resource::NodeMemory(node), self.node_memory_rate());
-        course
+    pub fn download(&self, gpu: usize, node: u32) -> Path {
+        let mut path = Path::new();
+        for link in self.links(gpu) {
+            path.claim_duplex(Resource::Up(link.port), link.up, link.duplex_up);
+        }
+        path.claim(Resource::NodeMemory(node), self.node_memory_rate());
+        self.across(path, self.node(gpu), node, self.wiring.host.cross_socket_host_gbs)
     }
 
-    pub fn download(&self, gpu: usize, node: u32) -> Course {
-        self.with_memory(self.over_pcie(&self.ports(gpu), self.node(gpu), node, &[]), node)
+    pub fn upload(&self, node: u32, gpu: usize) -> Path {
+        let mut path = Path::new();
+        for link in self.links(gpu) {
+            path.claim_duplex(Resource::Down(link.port), link.down, link.duplex_down);
+        }
+        path.claim(Resource::NodeMemory(node), self.node_memory_rate());
+        self.across(path, node, self.node(gpu), self.wiring.host.cross_socket_host_gbs)
     }
 
-    pub fn upload(&self, node: u32, gpu: usize) -> Course {
-        self.with_memory(self.over_pcie(&[], node, self.node(gpu), &self.ports(gpu)), node)
-    }
-
-    pub fn within(&self, gpu: usize) -> Course {
-        let mut course = Course::new();
-        course.claim(Resource::GpuMemory(gpu), self.wiring.gpus[gpu].model.local_gbs * GB);
-        course
+    pub fn within(&self, gpu: usize) -> Path {
+        let mut path = Path::new();
+        let rate = self.wiring.gpus[gpu].model.local_gbs * GB * self.scales.local_rate;
+        path.claim(Resource::GpuMemory(gpu), rate);
+        path
     }
 
     /// A copy with peer access: over NVLink where there is any, else through the PCIe tree.
-    pub fn peer(&self, from: usize, to: usize) -> Course {
-        let (source, destination) = (&self.wiring.gpus[from], &self.wiring.gpus[to]);
+    pub fn peer(&self, from: usize, to: usize) -> Path {
         if self.wiring.nvlinks_between(from, to) == 0 {
-            let (mut up, mut down) = (self.ports(from), self.ports(to));
-            while up.len() > 1 && up.last().map(|link| link.0) == down.last().map(|link| link.0) {
-                up.pop();
-                down.pop();
-            }
-            return self.over_pcie(&up, self.node(from), self.node(to), &down);
+            return self.pcie_peer(from, to);
         }
-        let rate = |links: u32| f64::from(links) * source.model.family.nvlink_gbs * GB;
-        let mut course = Course::new();
+        let (source, destination) = (&self.wiring.gpus[from], &self.wiring.gpus[to]);
+        let scale = GB * self.scales.nvlink_rate;
+        let rate = |links: u32| f64::from(links) * source.model.family.nvlink_gbs * scale;
+        let mut path = Path::new();
         match self.wiring.direct_nvlinks(from, to) {
             0 => {
-                course.claim(Resource::NvSwitchOut(from), rate(source.nvswitch_links));
-                course.claim(Resource::NvSwitchIn(to), rate(destination.nvswitch_links));
+                path.claim(Resource::NvSwitchOut(from), rate(source.nvswitch_links));
+                path.claim(Resource::NvSwitchIn(to), rate(destination.nvswitch_links));
             }
-            links => course.claim(Resource::NvLink(from, to), rate(links)),
+            links => path.claim(Resource::NvLink(from, to), rate(links)),
         }
         for gpu in [from, to] {
             let duplex = self.wiring.gpus[gpu].model.family.nvlink_duplex_gbs;
             if duplex.is_finite() {
-                course.claim(Resource::NvDuplex(gpu), duplex * GB);
+                path.claim(Resource::NvDuplex(gpu), duplex * scale);
             }
         }
-        course
+        path
     }
 
-    /// Down to the destination's node and up again.
-    pub fn through_host(&self, from: usize, to: usize) -> Course {
-        self.download(from, self.node(to)).then(self.upload(self.node(to), to))
+    /// The bytes turn round at the lowest switch that the two GPUs share.
+    fn pcie_peer(&self, from: usize, to: usize) -> Path {
+        let (mut up, mut down) = (self.links(from), self.links(to));
+        let top = |links: &[Link]| links.last().map(|link| link.port);
+        while up.len() > 1 && top(&up) == top(&down) {
+            up.pop();
+            down.pop();
+        }
+        let mut path = Path::new();
+        for link in up {
+            path.claim(Resource::Up(link.port), link.up);
+        }
+        for link in down {
+            path.claim(Resource::Down(link.port), link.down);
+        }
+        let stated = self.wiring.host.cross_socket_peer_gbs;
+        self.across(path.at(self.scales.pcie_peer_rate), self.node(from), self.node(to), stated)
+    }
+
+    /// Down to the destination's node and up again, as one flow.
+    fn through_host(&self, from: usize, to: usize) -> Path {
+        let mut path = Path::new();
+        for link in self.links(from) {
+            path.claim(Resource::Up(link.port), link.up);
+            path.claim(Resource::BothWays(link.port), 2.0 * link.balanced_rate());
+        }
+        for link in self.links(to) {
+            path.claim(Resource::Down(link.port), link.down);
+            path.claim(Resource::BothWays(link.port), 2.0 * link.balanced_rate());
+        }
+        // Each byte is written there, and then read.
+        for _ in 0..2 {
+            path.claim(Resource::NodeMemory(self.node(to)), self.node_memory_rate());
+        }
+        self.across(path, self.node(from), self.node(to), None)
+    }
+
+    /// NCCL's own copy through the host.
+    pub fn nccl_through_host(&self, from: usize, to: usize) -> Path {
+        let mut path = self.through_host(from, to);
+        for gpu in [from, to] {
+            let link = slowest(&self.links(gpu)) * self.scales.nccl_rate;
+            path.claim(Resource::NcclStaging(gpu), costs::NCCL_HOST_BOTH_WAYS * link);
+            path = path.limited_to(costs::NCCL_HOST_ONE_WAY * link);
+        }
+        path
     }
 
     /// The driver's own copy through the host.
-    pub fn bounce(&self, from: usize, to: usize) -> Course {
-        let mut course = self.through_host(from, to);
-        let roots = [from, to].map(|gpu| *self.ports(gpu).last().expect("a GPU has its own port"));
-        let shared = roots[0].0 == roots[1].0;
-        for (gpu, (root, (down, up))) in [from, to].into_iter().zip(roots) {
+    pub fn driver_copy(&self, from: usize, to: usize) -> Path {
+        let stated = self.wiring.host.cross_socket_driver_gbs;
+        let stated = stated.filter(|_| self.node(from) != self.node(to));
+        let links = [from, to].map(|gpu| self.links(gpu));
+        let roots = links.each_ref().map(|links| *links.last().expect("a GPU has its own port"));
+        // A copy under one uplink claims it twice, so each claim counts for less than a whole.
+        let sharing =
+            if roots[0].port == roots[1].port { 2.0 * costs::BOUNCE_SHARED_UPLINK } else { 1.0 };
+
+        let mut path = self.through_host(from, to);
+        for ((gpu, links), root) in [from, to].into_iter().zip(&links).zip(roots) {
             let family = self.wiring.gpus[gpu].model.family;
-            let link = self
-                .ports(gpu)
-                .iter()
-                .fold(f64::INFINITY, |slowest, (_, (down, up))| slowest.min(*down).min(*up));
-            // A copy under one uplink claims it twice, so each claim counts for less than a whole.
-            let scale = if shared { 2.0 * costs::BOUNCE_SHARED_UPLINK } else { 1.0 };
-            course.claim(Resource::Bounce(root), family.bounce_both_ways * down.min(up) * scale);
-            course = course.limited_to(family.bounce_one_way * link);
+            let usual = family.bounce_one_way * slowest(links);
+            let scale = stated.map_or(self.scales.driver_copy_rate, |gbs| gbs * GB / usual);
+            let both_ways = family.bounce_both_ways * root.slower_direction() * sharing;
+            path.claim(Resource::DriverStaging(root.port), both_ways * scale);
+            path = path.limited_to(usual * scale);
         }
-        course
+        path
     }
 }

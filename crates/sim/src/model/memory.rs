@@ -83,6 +83,16 @@ impl Memory {
             .sum()
     }
 
+    pub fn pinned_bytes_by_node(&self) -> BTreeMap<u32, u64> {
+        let mut totals = BTreeMap::new();
+        for allocation in self.allocations.values() {
+            if let Home::Pinned { node, .. } = allocation.home {
+                *totals.entry(node).or_default() += allocation.len;
+            }
+        }
+        totals
+    }
+
     /// The pages at a device address, and how much of `len` lies in the first of them.
     fn pages(&mut self, address: u64, len: u64) -> Option<(&mut Pages, usize, usize)> {
         let (allocation, offset) = self.find(address)?;

@@ -5,4 +5,7 @@ pub(crate) mod fabric;
 pub(crate) mod hazard;
 pub(crate) mod memory;
 pub(crate) mod pages;
+pub(crate) mod scales;
 pub(crate) mod scheduler;
+pub(crate) mod sharing;
+pub(crate) mod write_cache;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, OnceLock};
 
-use super::fabric::{self, Course};
 use super::hazard::Clock;
+use super::sharing::{self, Path};
 
 /// When a simulated machine runs the work that is queued on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,7 +30,8 @@ pub(crate) struct Mark {
     pub reached: Arc<OnceLock<f64>>,
 }
 
-/// A copy engine. Each runs one copy at a time.
+/// A copy engine. Each runs one copy at a time, and stays with a stream while that has copies
+/// ready.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Engine {
     PcieOut,
@@ -50,10 +51,11 @@ pub(crate) enum Stuck {
 
 /// Work that takes time on the fabric, and then has the effect `E`.
 pub(crate) struct Transit<E> {
-    pub course: Course,
+    pub path: Path,
     pub bytes: f64,
     pub startup: f64,
-    pub engine: Option<Engine>,
+    /// The copy engines that it holds, each with its GPU.
+    pub engines: Vec<(usize, Engine)>,
     pub stuck: Option<Stuck>,
     pub effect: E,
 }
@@ -92,17 +94,20 @@ enum Phase {
 
 struct Queue<E> {
     gpu: usize,
+    /// Streams that share one run an operation at a time, in the order queued.
+    hardware_queue: usize,
+    is_destroyed: bool,
     operations: VecDeque<Operation<E>>,
     /// Of the first operation.
     phase: Phase,
     finished: u64,
     /// How many operations the host has come to need.
     needed: u64,
-    transits: usize,
 }
 
 pub(crate) struct Scheduler<E> {
     schedule: Schedule,
+    hardware_queues: usize,
     random: fastrand::Rng,
     /// Never ahead of the host's time, and often behind it: work runs only when asked about.
     now: f64,
@@ -112,14 +117,18 @@ pub(crate) struct Scheduler<E> {
     busy_engines: BTreeSet<(usize, Engine)>,
     stalled: BTreeSet<usize>,
     queued: u64,
+    /// Operations up to this order are in the way of one that the host needs, or come before such.
+    needed_order: u64,
+    last_finish: f64,
     rates_are_stale: bool,
 }
 
 impl<E> Scheduler<E> {
-    pub fn new(schedule: Schedule) -> Self {
+    pub fn new(schedule: Schedule, hardware_queues: usize) -> Self {
         let seed = if let Schedule::Seeded(seed) = schedule { seed } else { 0 };
         Self {
             schedule,
+            hardware_queues: if schedule == Schedule::SingleQueue { 1 } else { hardware_queues },
             random: fastrand::Rng::with_seed(seed),
             now: 0.0,
             queues: Vec::new(),
@@ -127,6 +136,8 @@ impl<E> Scheduler<E> {
             busy_engines: BTreeSet::new(),
             stalled: BTreeSet::new(),
             queued: 0,
+            needed_order: 0,
+            last_finish: 0.0,
             rates_are_stale: false,
         }
     }
@@ -135,33 +146,47 @@ impl<E> Scheduler<E> {
         self.now
     }
 
+    /// When an operation last finished.
+    pub fn last_finish(&self) -> f64 {
+        self.last_finish
+    }
+
+    /// Adds a stream, on the hardware queue of its GPU that has the fewest.
     pub fn add_queue(&mut self, gpu: usize) {
-        let operations = VecDeque::new();
+        let mut streams = vec![0; self.hardware_queues];
+        for queue in &self.queues {
+            if queue.gpu == gpu && !(queue.is_destroyed && queue.operations.is_empty()) {
+                streams[queue.hardware_queue] += 1;
+            }
+        }
         self.queues.push(Queue {
             gpu,
-            operations,
+            hardware_queue: (0..streams.len()).min_by_key(|&index| streams[index]).unwrap_or(0),
+            is_destroyed: false,
+            operations: VecDeque::new(),
             phase: Phase::Waiting,
             finished: 0,
             needed: 0,
-            transits: 0,
         });
+    }
+
+    /// Its work still runs, and after that it no longer counts toward its hardware queue.
+    pub fn destroy_queue(&mut self, queue: usize) {
+        self.queues[queue].is_destroyed = true;
     }
 
     pub fn is_idle(&self, queue: usize) -> bool {
         self.queues[queue].operations.is_empty()
     }
 
-    pub fn pending_transits(&self, queue: usize) -> usize {
-        self.queues[queue].transits
+    pub fn pending_operations(&self, queue: usize) -> usize {
+        self.queues[queue].operations.len()
     }
 
     pub fn push(&mut self, queue: usize, queued_at: f64, mut work: Work<E>) {
-        if let Work::Transit(transit) = &mut work {
-            self.queues[queue].transits += 1;
-            if matches!(self.schedule, Schedule::Seeded(_)) {
-                // Mostly short, and now and then long enough to let a whole ring overtake it.
-                transit.startup += 1e-3 * self.random.f64().powi(6);
-            }
+        if let (Work::Transit(transit), Schedule::Seeded(_)) = (&mut work, self.schedule) {
+            // Mostly short, and now and then long enough to let a whole ring overtake it.
+            transit.startup += 1e-3 * self.random.f64().powi(6);
         }
         self.queued += 1;
         if self.is_idle(queue) {
@@ -255,22 +280,30 @@ impl<E> Scheduler<E> {
         let mut changed = true;
         while std::mem::take(&mut changed) && !world.is_halted() {
             wake = f64::INFINITY;
-            let mut occupied = BTreeSet::new();
             for (_, index) in self.fronts.iter().copied().collect::<Vec<_>>() {
-                if self.schedule == Schedule::SingleQueue
-                    && !occupied.insert(self.queues[index].gpu)
+                // A stream goes as far as it can, and so takes its engine again before any other.
+                while let Some(order) = self.queues[index].operations.front().map(|next| next.order)
                 {
-                    continue;
-                }
-                match self.step(index, world) {
-                    Ok(()) => changed = true,
-                    Err(due) => wake = wake.min(due),
+                    if self.is_behind_another_stream(index, order) {
+                        if self.is_needed(index) && self.needed_order < order {
+                            self.needed_order = order;
+                            changed = true;
+                        }
+                        break;
+                    }
+                    match self.step(index, world) {
+                        Ok(()) => changed = true,
+                        Err(due) => {
+                            wake = wake.min(due);
+                            break;
+                        }
+                    }
                 }
             }
         }
         if std::mem::take(&mut self.rates_are_stale) {
-            let mut rates = fabric::share(
-                &self.flows().map(|(transit, _)| &transit.course).collect::<Vec<_>>(),
+            let mut rates = sharing::fair_rates(
+                &self.flows().map(|(transit, _)| &transit.path).collect::<Vec<_>>(),
             )
             .into_iter();
             for &(_, index) in &self.fronts {
@@ -282,16 +315,30 @@ impl<E> Scheduler<E> {
         wake
     }
 
+    /// Whether an operation that was queued before `order` is still on this stream's hardware queue.
+    fn is_behind_another_stream(&self, index: usize, order: u64) -> bool {
+        let place = |index: usize| (self.queues[index].gpu, self.queues[index].hardware_queue);
+        self.fronts.range(..(order, 0)).any(|&(_, other)| place(other) == place(index))
+    }
+
+    /// Whether the schedule lets a stream's first operation run.
+    fn is_needed(&self, index: usize) -> bool {
+        let queue = &self.queues[index];
+        self.schedule != Schedule::Late
+            || queue.finished < queue.needed
+            || queue.operations[0].order <= self.needed_order
+    }
+
     /// Moves a queue's first operation on by one phase, or says when it will next be able to.
     fn step(&mut self, index: usize, world: &mut impl World<E>) -> Result<(), f64> {
         const NOT_BY_ITSELF: Result<(), f64> = Err(f64::INFINITY);
         let now = self.now;
         let not_before = |due: f64| if due > now { Err(due) } else { Ok(()) };
+        let is_needed = self.is_needed(index);
         let queue = &mut self.queues[index];
         let operation = &mut queue.operations[0];
         if queue.phase == Phase::Waiting {
-            let unneeded = self.schedule == Schedule::Late && queue.finished >= queue.needed;
-            if unneeded || self.stalled.contains(&queue.gpu) || world.is_halted() {
+            if !is_needed || self.stalled.contains(&queue.gpu) || world.is_halted() {
                 return NOT_BY_ITSELF;
             }
             not_before(operation.queued_at)?;
@@ -312,10 +359,8 @@ impl<E> Scheduler<E> {
                 }
                 if transit.stuck.is_some() {
                     queue.phase = Phase::Stuck;
-                } else if transit
-                    .engine
-                    .is_none_or(|engine| self.busy_engines.insert((queue.gpu, engine)))
-                {
+                } else if transit.engines.iter().all(|engine| !self.busy_engines.contains(engine)) {
+                    self.busy_engines.extend(&transit.engines);
                     queue.phase = Phase::Starting { until: now + transit.startup };
                 } else {
                     return NOT_BY_ITSELF;
@@ -332,18 +377,18 @@ impl<E> Scheduler<E> {
                 if !world.attempt(&mut transit.effect) {
                     transit.stuck = Some(Stuck::Alone);
                 }
-                transit.engine.map(|engine| self.busy_engines.remove(&(queue.gpu, engine)));
+                self.busy_engines.retain(|engine| !transit.engines.contains(engine));
                 self.rates_are_stale = true;
                 if transit.stuck.is_some() {
                     queue.phase = Phase::Stuck;
                     return Ok(());
                 }
-                queue.transits -= 1;
             }
             (Work::Transit(_), _) => return NOT_BY_ITSELF,
         }
         self.fronts.remove(&(operation.order, index));
         queue.operations.pop_front();
+        self.last_finish = now;
         (queue.phase, queue.finished) = (Phase::Waiting, queue.finished + 1);
         self.fronts.extend(queue.operations.front().map(|next| (next.order, index)));
         Ok(())

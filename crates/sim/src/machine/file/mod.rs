@@ -1,6 +1,7 @@
 //! The machine file's keys. `docs/machines.md` says what each means.
 
 mod gpu;
+mod host;
 mod read;
 mod switches;
 mod write;
@@ -11,7 +12,8 @@ use toml::Spanned;
 pub(super) use read::read;
 pub(super) use write::write;
 
-const FORMAT_VERSION: i64 = 1;
+/// Version 2 added the `[host]` table.
+const FORMAT_VERSION: i64 = 2;
 
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -22,6 +24,7 @@ struct File {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     iommu: bool,
     peer_access: Option<Spanned<Peers>>,
+    host: Option<Spanned<host::HostEntry>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     switch: Vec<Spanned<SwitchEntry>>,
     #[serde(default)]

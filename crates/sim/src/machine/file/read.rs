@@ -69,12 +69,12 @@ fn check_version(text: &str) -> Result<(), MachineError> {
         )));
     };
     let remedy = match *version.get_ref() {
-        FORMAT_VERSION => return Ok(()),
+        1..=FORMAT_VERSION => return Ok(()),
         newer if newer > FORMAT_VERSION => "use a newer gpuferry",
         _ => "correct it",
     };
     let problem = format!(
-        "format_version is {}, and this gpuferry reads version {FORMAT_VERSION}; {remedy}",
+        "format_version is {}, and this gpuferry reads versions 1 to {FORMAT_VERSION}; {remedy}",
         version.get_ref()
     );
     Err(MachineError::at_offset(text, version.span().start, problem))
@@ -88,6 +88,13 @@ fn build(file: &File, hints: &CheckedHints) -> Result<Machine, Fault> {
 
     let wiring = &mut machine.wiring;
     let count = wiring.gpus.len();
+    if let Some(host) = &file.host {
+        if file.format_version < 2 {
+            return Err("the [host] table is new in version 2; set format_version = 2".into())
+                .at(host);
+        }
+        wiring.host = host.get_ref().build().at(host)?;
+    }
     for entry in &file.nvlink {
         let links =
             limits::within("links", entry.get_ref().links, 1..=limits::NVLINKS).at(entry)?;

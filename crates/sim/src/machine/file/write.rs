@@ -2,7 +2,8 @@
 
 use toml::Spanned;
 
-use super::{FORMAT_VERSION, File, GpuEntry, LevelEntry, NvLinkEntry, Peers, SwitchEntry, gpu};
+use super::host::HostEntry;
+use super::{File, GpuEntry, LevelEntry, NvLinkEntry, Peers, SwitchEntry, gpu};
 use crate::machine::hints::PeerAccess;
 use crate::machine::wiring::{Gpu, Wiring};
 use crate::machine::{cpu_list, level_names};
@@ -20,8 +21,12 @@ pub(in crate::machine) fn write(wiring: &Wiring) -> String {
         gpus: vec![a, b],
         level: level_names::name(level).into(),
     });
+    let host = HostEntry::describing(&wiring.host);
     let file = File {
-        format_version: FORMAT_VERSION,
+        // The oldest version that holds it. An unnamed machine's UUIDs are a hash of this text,
+        // and stored profiles hold them.
+        format_version: if host.is_some() { 2 } else { 1 },
+        host: host.map(unplaced),
         name: Some(unplaced(wiring.name.clone())),
         cpu_count: Some(unplaced(wiring.cpu_count)),
         iommu: wiring.iommu,
@@ -100,7 +105,7 @@ fn entry(gpu: &Gpu, default: &Gpu) -> GpuEntry {
     }
 }
 
-fn exact_size(bytes: u64) -> String {
+pub(super) fn exact_size(bytes: u64) -> String {
     match bytes.trailing_zeros() {
         30.. => format!("{}GiB", bytes >> 30),
         20.. => format!("{}MiB", bytes >> 20),
