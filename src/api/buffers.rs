@@ -176,10 +176,10 @@ impl Ferry {
         let (runtime, binding) = (lender.runtime, &lender.binding);
         let (context, gates) =
             (runtime.context(gpu)?, Gates::new(None, std::slice::from_ref(dst), streams));
-        let _no_frees = runtime.keep_frees_away(false);
+        let _no_frees = runtime.keep_frees_away();
         let fill = |queue: &mut Queue, _: &mut _| {
             let stream = queue.admit(binding, runtime.timeout)?;
-            context.call(binding, "queuing a fill", |driver| {
+            context.blocking_call(binding, "queuing a fill", |driver| {
                 driver.fill(dst.address, dst.bytes, word, stream)
             })
         };

@@ -142,6 +142,7 @@ impl Builder {
         let rings = RingPool::new(self.pinned_limit);
         let knowledge = Knowledge {
             disabled,
+            launches_block: driver.launches_block(),
             has_batch_copy: driver.has_batch_copy(),
             may_grant_pools: self.grant_pool_access,
             slot_bytes: rings.slot_bytes(),

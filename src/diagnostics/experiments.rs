@@ -9,11 +9,16 @@ use crate::runtime::{Context, Fence, Queue, Watches};
 
 type Experiment = fn(&Ferry) -> Verdict;
 
-pub(super) const ALL: [(&str, Experiment); 6] = [
+/// Each fails if the driver does otherwise.
+pub(super) const RULES: [(&str, Experiment); 4] = [
     ("plain and pool memory can be told apart", memory_kinds),
-    ("a stream holds 768 copies without blocking", queue_depth),
+    ("a stream holds 768 copies, records and waits without blocking", queue_depth),
     ("the legacy stream orders the per-thread stream", legacy_stream),
     ("a wait keeps to the record before it", event_reuse),
+];
+
+/// gpuferry works whatever these see, so they neither pass nor fail.
+pub(super) const OBSERVATIONS: [(&str, Experiment); 2] = [
     ("whether a free waits for unrelated work", blocking_free),
     ("where pinned memory lands, and its address on the GPU", pinned_placement),
 ];
@@ -142,7 +147,8 @@ fn memory_kinds(ferry: &Ferry) -> Verdict {
 }
 
 fn queue_depth(ferry: &Ferry) -> Verdict {
-    const COPIES: usize = 768;
+    // Each comes with a record and a wait.
+    const COPIES: usize = 768 / 3;
     let bench = Bench::new(ferry)?;
     let (busy, waiting) = (bench.queue()?, bench.queue()?);
     let gate = bench.occupy(busy.stream())?;
@@ -156,6 +162,7 @@ fn queue_depth(ferry: &Ferry) -> Verdict {
             driver.copy(Piece { dst: address + 8, src: address, bytes: 8 }, waiting.stream())
         })?;
         drop(bench.fence(waiting.stream())?);
+        gate.order_before(&bench.binding, bench.context, waiting.stream())?;
         slowest = slowest.max(driver.now() - started);
         if !bench.is_pending(&gate)? {
             return if slowest.as_millis() < 5 {

@@ -16,6 +16,8 @@ pub enum Outcome {
     Failed,
     /// This machine cannot show it.
     Skipped,
+    /// It only reports what the machine does, so it can neither pass nor fail.
+    Observed,
 }
 
 /// One check of [`selftest`].
@@ -30,6 +32,17 @@ pub struct Check {
     pub reason: String,
 }
 
+impl Check {
+    fn new(name: String, verdict: Verdict, on_success: Outcome) -> Self {
+        let (outcome, reason) = match verdict {
+            Ok(seen) => (on_success, seen),
+            Err(error @ Error::Unavailable { .. }) => (Outcome::Skipped, error.to_string()),
+            Err(error) => (Outcome::Failed, error.to_string()),
+        };
+        Self { name, outcome, reason }
+    }
+}
+
 /// Checks every route over sizes, offsets, both directions at once, a slow producer, blocks and
 /// buffers dropped in flight; then host copies, and the driver's behaviour where gpuferry relies on
 /// what its manual leaves open. `report` gets each check as it ends.
@@ -41,19 +54,14 @@ pub struct Check {
 pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()> {
     let ferry = settings.build()?;
     let count = ferry.topology().gpus().len();
-    let mut conclude = |name: String, verdict: Verdict| {
-        let (outcome, reason) = match verdict {
-            Ok(seen) => (Outcome::Passed, seen),
-            Err(error @ Error::Unavailable { .. }) => (Outcome::Skipped, error.to_string()),
-            Err(error) => (Outcome::Failed, error.to_string()),
-        };
-        report(Check { name, outcome, reason });
-    };
-
     // First, since a hung route would leave nothing idle to experiment on.
-    experiments::ALL.iter().for_each(|(name, experiment)| {
-        conclude(format!("driver rule: {name}"), experiment(&ferry))
-    });
+    for (name, experiment) in experiments::RULES {
+        report(Check::new(format!("driver rule: {name}"), experiment(&ferry), Outcome::Passed));
+    }
+    for (name, experiment) in experiments::OBSERVATIONS {
+        report(Check::new(name.into(), experiment(&ferry), Outcome::Observed));
+    }
+    let mut conclude = |name, verdict| report(Check::new(name, verdict, Outcome::Passed));
     let far = ferry.topology().most_distant_pair();
     let near = ferry
         .topology()

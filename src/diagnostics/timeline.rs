@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::flow::Flow;
-use super::trial::wait_promptly;
+use super::trial::wait;
 use crate::api::Ferry;
 use crate::driver::EventHandle;
 use crate::error::Result;
@@ -112,7 +112,7 @@ pub(super) fn record(ferry: &Ferry, flows: &mut [Flow]) -> Result<Vec<TimelineSp
             };
             fences.extend(flow.queue(ferry, Some(&observe))?);
         }
-        fences.iter().try_for_each(|fence| wait_promptly(ferry, fence)).map(|()| spans.into_inner())
+        fences.iter().try_for_each(|fence| wait(ferry, fence)).map(|()| spans.into_inner())
     };
     run()?;
     events.borrow_mut().recycle();
@@ -123,7 +123,7 @@ pub(super) fn record(ferry: &Ferry, flows: &mut [Flow]) -> Result<Vec<TimelineSp
         let queue = Queue::idle(&binding, context)?;
         origins
             .insert(context.gpu, (events.borrow_mut().stamp(Some(&queue))?, runtime.driver.now()));
-        wait_promptly(ferry, &queue.fence(&binding, Watches::new())?)?;
+        wait(ferry, &queue.fence(&binding, Watches::new())?)?;
     }
     drop(binding);
     let time = |stamp| match stamp {

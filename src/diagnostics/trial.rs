@@ -6,7 +6,6 @@ use super::baseline::{Baseline, Rig};
 use super::flow::Flow;
 use super::timeline::{self, TimelineSpan};
 use crate::api::Ferry;
-use crate::driver::Patience;
 use crate::error::{Error, Result};
 use crate::plan::request::Request;
 use crate::plan::{Place, Plan};
@@ -175,7 +174,7 @@ impl Trial {
                 }
             }
             let queued = driver.now();
-            fences.iter().try_for_each(|fence| wait_promptly(ferry, fence))?;
+            fences.iter().try_for_each(|fence| wait(ferry, fence))?;
             Ok((driver.now() - started, queued - started))
         };
 
@@ -222,18 +221,9 @@ fn settle(ferry: &Ferry, flows: &[(Flow, Request)]) -> Result<()> {
         .try_for_each(|allocation| allocation.settle(&runtime.binding(), true, runtime.timeout))
 }
 
-/// Spins on real GPUs, since a sleep's lateness would be counted as the copy's.
-pub(super) fn wait_promptly(ferry: &Ferry, fence: &Fence) -> Result<()> {
-    const LONGEST_SPIN: Duration = Duration::from_millis(500);
-    let runtime = &ferry.engine.runtime;
-    let (binding, started) = (runtime.binding(), runtime.driver.now());
-    while !ferry.topology().is_simulated()
-        && runtime.driver.now() - started < LONGEST_SPIN
-        && !fence.has_passed(&binding, Patience::Poll)?
-    {
-        std::hint::spin_loop();
-    }
-    fence.wait(&binding, "a copy", runtime.timeout)
+/// As [`Receipt::wait`](crate::Receipt::wait), so that a time is what a caller gets.
+pub(super) fn wait(ferry: &Ferry, fence: &Fence) -> Result<()> {
+    ferry.receipt(None, Some(fence.clone())).wait()
 }
 
 /// Linux hands out memory that it does not have, and kills the process when it is touched.

@@ -64,6 +64,15 @@ impl Code {
 
 pub(crate) const NCCL_IN_PROGRESS: i32 = 7;
 
+/// How to come by an NCCL that gpuferry can use.
+pub(crate) const NCCL_REMEDY: &str = "install 2.27.3 or later, as with `pip install -U nvidia-nccl-cu12`, and set GPUFERRY_NCCL_LIBRARY to its libnccl.so.2";
+
+/// The major, minor and patch numbers in a version code, whose layout changed with 2.9.
+pub(crate) fn nccl_release(code: u32) -> (u32, u32, u32) {
+    let major = if code < 10_000 { 1000 } else { 10_000 };
+    (code / major, code % major / 100, code % 100)
+}
+
 /// What an NCCL code means, and what to do about it.
 pub(crate) fn nccl_explanation(code: i32) -> &'static str {
     match code {

@@ -9,9 +9,11 @@ pub(crate) mod codes;
 pub(crate) mod cuda;
 pub(crate) mod kernel;
 mod kernel_arguments;
+mod launch_gate;
 pub(crate) mod linux;
 mod nccl;
 mod nvml;
+mod polling;
 #[cfg(feature = "sim")]
 pub(crate) mod sim;
 
@@ -19,6 +21,7 @@ use std::time::Duration;
 
 pub(crate) use binding::Binding;
 use kernel::KernelArguments;
+pub(crate) use launch_gate::LaunchGate;
 
 /// A CUDA result code. It stays a number, since a driver may return one newer than any list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -146,6 +149,12 @@ pub(crate) trait Driver: Send + Sync {
     /// The error says why NCCL cannot be used.
     fn nccl(&self) -> Result<&dyn Nccl, String>;
 
+    fn launch_gate(&self) -> &LaunchGate;
+    /// Whether `CUDA_LAUNCH_BLOCKING` makes each launch wait for its kernel.
+    fn launches_block(&self) -> bool;
+    /// Lets the calling thread run on these cores only.
+    fn bind_this_thread(&self, cpus: &[u32]) -> std::io::Result<()>;
+
     /// Time since some fixed moment. Deadlines use it, so that they are virtual when simulated.
     fn now(&self) -> Duration;
     fn sleep(&self, duration: Duration);
@@ -191,7 +200,8 @@ pub(crate) trait Driver: Send + Sync {
     ) -> Status<u64>;
     fn has_pool_access(&self, pool: PoolHandle, ordinal: usize) -> Status<bool>;
     fn set_pool_access(&self, pool: PoolHandle, ordinal: usize, granted: bool) -> Status;
-    /// Zeroed, and on `node` where the system allows.
+    /// Zeroed, and on `node` where the system allows `mbind`. Otherwise it is on the calling
+    /// thread's node.
     fn allocate_pinned(&self, bytes: usize, node: Option<u32>) -> Status<Pinned>;
     /// May block until every GPU is idle.
     fn free_pinned(&self, memory: Pinned) -> Status;
@@ -231,6 +241,11 @@ pub(crate) enum Patience {
     /// No time either, but the caller will keep asking, so a simulator must let time pass.
     Poll,
     Wait(Duration),
+    /// Goes on with a wait that has lasted `waited`, for `more`.
+    Resume {
+        waited: Duration,
+        more: Duration,
+    },
 }
 
 /// An NCCL result code, and what NCCL last logged about it.

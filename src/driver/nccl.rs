@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use super::codes::NCCL_IN_PROGRESS;
+use super::codes::{NCCL_IN_PROGRESS, NCCL_REMEDY};
 use super::cuda::api::c_functions;
 use super::{Message, Nccl, NcclFailure, NcclStatus, RankHandle, StreamHandle, UniqueId};
 
@@ -72,7 +72,7 @@ pub(super) fn load() -> Result<&'static Api, String> {
         })?;
         // SAFETY: the signatures are those of nccl.h, and have not changed since 2.14.
         unsafe { Api::resolve(library) }
-            .map_err(|name| format!("this NCCL has no {name}; install NCCL 2.27.3 or later"))
+            .map_err(|name| format!("this NCCL has no {name}; {NCCL_REMEDY}"))
     });
     loaded.as_ref().map_err(Clone::clone)
 }

@@ -8,9 +8,9 @@ use gpuferry_sim::{Part, Simulator};
 use super::codes::NCCL_IN_PROGRESS;
 use super::kernel::{self, KernelArguments};
 use super::{
-    Code, ContextHandle, DeviceFacts, DeviceOrder, Driver, EventHandle, KernelHandle, Message,
-    Nccl, NcclFailure, NcclStatus, NvmlFacts, NvmlGpu, Patience, Piece, Pinned, PointerFacts,
-    PoolHandle, RankHandle, Status, StreamHandle, System, UniqueId,
+    Code, ContextHandle, DeviceFacts, DeviceOrder, Driver, EventHandle, KernelHandle, LaunchGate,
+    Message, Nccl, NcclFailure, NcclStatus, NvmlFacts, NvmlGpu, Patience, Piece, Pinned,
+    PointerFacts, PoolHandle, RankHandle, Status, StreamHandle, System, UniqueId,
 };
 use crate::error::{Error, Result};
 
@@ -146,6 +146,19 @@ impl Driver for Sim {
         }
     }
 
+    fn launch_gate(&self) -> &LaunchGate {
+        self.0.client_state()
+    }
+
+    fn launches_block(&self) -> bool {
+        self.0.launches_block()
+    }
+
+    fn bind_this_thread(&self, cpus: &[u32]) -> std::io::Result<()> {
+        self.0.bind_this_thread(cpus);
+        Ok(())
+    }
+
     fn now(&self) -> Duration {
         self.0.now()
     }
@@ -216,7 +229,9 @@ impl Driver for Sim {
         match patience {
             Patience::Glance => self.0.peek_stream(stream.0),
             Patience::Poll => self.0.poll_stream(stream.0),
-            Patience::Wait(timeout) => self.0.wait_stream(stream.0, timeout),
+            Patience::Wait(timeout) | Patience::Resume { more: timeout, .. } => {
+                self.0.wait_stream(stream.0, timeout)
+            }
         }
         .map_err(Code)
     }
@@ -237,7 +252,9 @@ impl Driver for Sim {
         match patience {
             Patience::Glance => self.0.peek_event(event.0),
             Patience::Poll => self.0.poll_event(event.0),
-            Patience::Wait(timeout) => self.0.wait_event(event.0, timeout),
+            Patience::Wait(timeout) | Patience::Resume { more: timeout, .. } => {
+                self.0.wait_event(event.0, timeout)
+            }
         }
         .map_err(Code)
     }

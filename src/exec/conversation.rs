@@ -288,7 +288,7 @@ fn post<'a>(
     legs: impl Iterator<Item = (bool, usize, &'a Region<'a>)>,
 ) -> Result<Fence> {
     let (timeout, (_, rank)) = (engine.runtime.timeout, communicator.rank_on(queue.context.gpu));
-    let _no_frees = engine.runtime.keep_frees_away(true);
+    let _no_frees = engine.runtime.keep_frees_away();
     gates.around(binding, queue, timeout, |queue, watches| {
         let stream = queue.admit(binding, timeout)?;
         watches.push(communicator.clone());

@@ -170,8 +170,7 @@ impl Engine {
                 round: 0,
             });
         }
-        let uses_nccl = lanes.iter().any(|lane| lane.communicator.is_some());
-        let _no_frees = self.runtime.keep_frees_away(uses_nccl);
+        let _no_frees = self.runtime.keep_frees_away();
         let mut entry = job.gates().enter(binding)?;
         entry
             .watches

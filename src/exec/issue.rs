@@ -159,11 +159,13 @@ impl Flight<'_> {
         let communicator =
             track.lane.communicator.clone().expect("a lane with an NCCL hop has a communicator");
         let queue = track.queue(hop);
-        queue.admit(binding, timeout)?;
         let fork = queue.fence(binding, Watches::new())?;
 
         let _turn = self.engine.runtime.nccl_turn()?;
-        let ends = [(src, src.nccl_stream(binding)?), (dst, dst.nccl_stream(binding)?)];
+        let ends = [
+            (src, src.nccl_stream_with_room(binding)?),
+            (dst, dst.nccl_stream_with_room(binding)?),
+        ];
         let ((sender, sending), (receiver, receiving)) =
             (communicator.rank_on(src.gpu), communicator.rank_on(dst.gpu));
         ends.iter()

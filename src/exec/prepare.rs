@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::{Engine, Ready};
+use crate::driver::codes::{NCCL_REMEDY, nccl_release};
 use crate::error::{Error, Result};
 use crate::plan::knowledge::Verdict;
 use crate::plan::path::Path;
@@ -32,7 +33,8 @@ impl Engine {
         let failure = match library.map(|nccl| nccl.version()) {
             Ok(Ok(OLDEST_NCCL..)) => None,
             Ok(Ok(version)) => {
-                Some(format!("NCCL is too old (version code {version}); install 2.27.3 or later"))
+                let (major, minor, patch) = nccl_release(version);
+                Some(format!("NCCL {major}.{minor}.{patch} is too old; {NCCL_REMEDY}"))
             }
             Ok(Err(failure)) => {
                 Some(Error::nccl(None, "asking for NCCL's version")(failure).to_string())

@@ -77,7 +77,7 @@ impl Engine {
             match self
                 .runtime
                 .context(from)?
-                .call(binding, ENABLING, |driver| driver.enable_peer_access(peer))
+                .blocking_call(binding, ENABLING, |driver| driver.enable_peer_access(peer))
             {
                 Ok(()) => opened.push(Opened::Peer { from, to }),
                 Err(Error::Cuda { code, .. })
@@ -91,7 +91,7 @@ impl Engine {
                 let Memory::Pool(pool) = path.memory(stop) else { continue };
                 let (context, handle) = (self.runtime.context(owner)?, PoolHandle(pool));
                 if !context.call(binding, GRANTING, |driver| driver.has_pool_access(handle, to))? {
-                    context.call(binding, GRANTING, |driver| {
+                    context.blocking_call(binding, GRANTING, |driver| {
                         driver.set_pool_access(handle, to, true)
                     })?;
                     opened.push(Opened::Pool { owner, pool: handle, to });
@@ -117,15 +117,17 @@ impl Engine {
     fn close(&self, binding: &Binding, opened: &Opened) -> Result<()> {
         match *opened {
             Opened::Pool { owner, pool, to } => {
-                self.runtime
-                    .context(owner)?
-                    .call(binding, GRANTING, |driver| driver.set_pool_access(pool, to, false))
+                self.runtime.context(owner)?.blocking_call(binding, GRANTING, |driver| {
+                    driver.set_pool_access(pool, to, false)
+                })
             }
             Opened::Peer { from, to } => {
                 let peer = self.runtime.context(to)?.handle;
-                self.runtime.context(from)?.call(binding, "disabling peer access", |driver| {
-                    driver.disable_peer_access(peer)
-                })?;
+                self.runtime.context(from)?.blocking_call(
+                    binding,
+                    "disabling peer access",
+                    |driver| driver.disable_peer_access(peer),
+                )?;
                 self.knowledge.write().peers.retain(|&pair| pair != (from, to));
                 Ok(())
             }

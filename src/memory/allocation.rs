@@ -83,7 +83,7 @@ impl Allocation {
                 .fetch_update(Ordering::Relaxed, Ordering::Relaxed, reserve)
                 .map_err(|_| Error::OutOfMemory { gpu, bytes, cap })?;
             let address = context
-                .call(binding, "allocating memory", |driver| driver.allocate(bytes))
+                .blocking_call(binding, "allocating memory", |driver| driver.allocate(bytes))
                 .map_err(|error| {
                     context.allocated.fetch_sub(bytes, Ordering::Relaxed);
                     when_out_of_memory(error, Error::OutOfMemory { gpu, bytes, cap: None })
@@ -142,10 +142,7 @@ impl Allocation {
         bytes: usize,
     ) -> Result<Self> {
         let context = runtime.context(gpu)?;
-        let pin = || {
-            context
-                .call(binding, "pinning host memory", |driver| driver.allocate_pinned(bytes, node))
-        };
+        let pin = || super::pinning::pin(context, binding, bytes, node);
         let memory = (bytes > 0)
             .then(pin)
             .transpose()

@@ -5,6 +5,7 @@ mod blocks;
 mod buffer;
 mod interop;
 pub(crate) mod pattern;
+mod pinning;
 mod region;
 mod ring;
 mod stream;

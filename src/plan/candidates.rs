@@ -169,6 +169,8 @@ impl Planner<'_> {
     fn nccl(&self, from: usize, to: usize) -> Result<Vec<Path>, Refusal> {
         if let Some(reason) = &self.knowledge.nccl_failure {
             return Err(reason.clone().into());
+        } else if self.knowledge.launches_block && from != to {
+            return Err("CUDA_LAUNCH_BLOCKING makes NCCL deadlock between two GPUs of one process; unset it, or take another route".into());
         }
         let path = |bridge| {
             // NCCL takes one contiguous range, and may reach into it from the other GPU.

@@ -24,6 +24,8 @@ pub(crate) struct Knowledge {
     pub disabled: Vec<Route>,
     /// Why NCCL cannot be used.
     pub nccl_failure: Option<String>,
+    /// Whether `CUDA_LAUNCH_BLOCKING` is on.
+    pub launches_block: bool,
     pub has_batch_copy: bool,
     /// Whether a caller's pool may be opened to peers.
     pub may_grant_pools: bool,

@@ -54,6 +54,10 @@ impl Communicator {
         let driver = members[0].0.driver.clone();
         let nccl = library(&*driver)?;
         let id = id.map_or_else(|| nccl.unique_id(), Ok).map_err(Error::nccl(None, OPERATION))?;
+        // NCCL allocates as it starts.
+        let gate = driver.launch_gate().for_blocking_call(timeout);
+        let no_launch =
+            gate.ok_or(Error::Timeout { gpu: None, operation: OPERATION, after: timeout })?;
         let mut ranks = Vec::new();
         let started = grouped(nccl, binding, OPERATION, || {
             for (context, rank) in members {
@@ -66,8 +70,14 @@ impl Communicator {
             }
             Ok(())
         });
-        let communicator =
-            Arc::new(Self { driver, ranks, alive: Mutex::new(true), failure: OnceLock::new() });
+        let communicator = Arc::new(Self {
+            driver: driver.clone(),
+            ranks,
+            alive: Mutex::new(true),
+            failure: OnceLock::new(),
+        });
+        // Ranks elsewhere may take until the deadline to come, and may first need a launch of ours.
+        let _no_launch = (communicator.ranks.len() == size).then_some(no_launch);
         match started.and_then(|()| communicator.settle(binding, OPERATION, timeout)) {
             Ok(()) => Ok(communicator),
             Err(error) => Err(communicator.fail(error)),
@@ -121,6 +131,15 @@ impl Communicator {
     pub fn post(&self, binding: &Binding, messages: &[Message], timeout: Duration) -> Result<()> {
         const OPERATION: &str = "queuing an NCCL message";
         let outcome = {
+            // With one rank here, there is no moment at which only some have been launched.
+            let _launching = match self.ranks.len() {
+                1 => None,
+                _ => Some(self.driver.launch_gate().for_launch(timeout).ok_or(Error::Timeout {
+                    gpu: self.gpus().next(),
+                    operation: "another thread's allocation, free or NCCL launch",
+                    after: timeout,
+                })?),
+            };
             let alive = self.alive.lock();
             self.failure().cloned().map_or(Ok(()), Err)?;
             debug_assert!(*alive, "only the last owner closes a communicator");
@@ -182,8 +201,11 @@ impl Communicator {
         for (context, rank) in self.ranks.iter().cloned() {
             let running = running.clone();
             _ = super::spawn(&self.driver, move || {
+                // Ending a rank frees memory. It must go ahead even if a launch is stuck.
+                let no_launch = context.driver.launch_gate().for_blocking_call(PARTING);
                 _ = context.driver.set_current_context(context.handle);
                 _ = context.driver.nccl().map(|nccl| end_rank(nccl, &*context.driver, rank));
+                drop(no_launch);
                 drop((context, running));
             });
         }

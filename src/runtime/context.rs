@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -16,6 +17,8 @@ pub(crate) struct Context {
     pub driver: Arc<dyn Driver>,
     pub gpu: usize,
     pub handle: ContextHandle,
+    /// The deadline of every wait that is not given another.
+    pub(super) timeout: Duration,
     /// The device memory that we hold here.
     pub allocated: AtomicUsize,
     /// A wait here has timed out, so shutting down should not wait long again.
@@ -24,24 +27,29 @@ pub(crate) struct Context {
     /// Every stream that we have made here. They last as long as the context.
     pub(super) streams: Mutex<Vec<StreamHandle>>,
     pub(super) spare_channels: Mutex<Vec<Channel>>,
-    nccl_stream: OnceLock<StreamHandle>,
+    nccl_channel: OnceLock<Channel>,
     kernel: OnceLock<KernelHandle>,
 }
 
 impl Context {
-    pub(super) fn retain(driver: Arc<dyn Driver>, gpu: usize) -> Result<Arc<Self>> {
+    pub(super) fn retain(
+        driver: Arc<dyn Driver>,
+        gpu: usize,
+        timeout: Duration,
+    ) -> Result<Arc<Self>> {
         let handle =
             driver.retain_primary(gpu).map_err(Error::cuda(Some(gpu), "creating a context"))?;
         Ok(Arc::new(Self {
             driver,
             gpu,
             handle,
+            timeout,
             allocated: AtomicUsize::new(0),
             has_hung: AtomicBool::new(false),
             spare_fences: Mutex::default(),
             streams: Mutex::default(),
             spare_channels: Mutex::default(),
-            nccl_stream: OnceLock::new(),
+            nccl_channel: OnceLock::new(),
             kernel: OnceLock::new(),
         }))
     }
@@ -56,8 +64,27 @@ impl Context {
         binding.bind(self.handle).and_then(call).map_err(Error::cuda(Some(self.gpu), operation))
     }
 
+    /// As [`Context::call`], for a call that may wait for running kernels: one that allocates,
+    /// frees, pins, fills, loads a module, makes a stream or changes peer access.
+    pub fn blocking_call<T>(
+        &self,
+        binding: &Binding,
+        operation: &'static str,
+        call: impl FnOnce(&dyn Driver) -> Status<T>,
+    ) -> Result<T> {
+        let Some(_no_launch) = self.driver.launch_gate().for_blocking_call(self.timeout) else {
+            return Err(Error::Timeout {
+                gpu: Some(self.gpu),
+                operation: "another thread's NCCL launch",
+                after: self.timeout,
+            });
+        };
+        self.call(binding, operation, call)
+    }
+
     pub(super) fn create_stream(&self, binding: &Binding) -> Result<StreamHandle> {
-        let stream = self.call(binding, "creating a stream", |driver| driver.create_stream())?;
+        let stream =
+            self.blocking_call(binding, "creating a stream", |driver| driver.create_stream())?;
         self.streams.lock().push(stream);
         Ok(stream)
     }
@@ -65,13 +92,23 @@ impl Context {
     /// All of this process's NCCL copies on a GPU share a stream: communicators that run side by
     /// side on one GPU can deadlock.
     pub fn nccl_stream(&self, binding: &Binding) -> Result<StreamHandle> {
-        once(&self.nccl_stream, || self.create_stream(binding))
+        Ok(self.nccl_channel(binding)?.stream)
+    }
+
+    /// The same, with room for one message: a wait, the launch and a record.
+    pub fn nccl_stream_with_room(&self, binding: &Binding) -> Result<StreamHandle> {
+        self.nccl_channel(binding)?.admit(binding, self, 3, self.timeout)
+    }
+
+    fn nccl_channel(&self, binding: &Binding) -> Result<&Channel> {
+        once(&self.nccl_channel, || Channel::new(binding, self))
     }
 
     pub fn kernel(&self, binding: &Binding) -> Result<KernelHandle> {
         once(&self.kernel, || {
-            self.call(binding, "loading the copy kernel", |driver| driver.load_kernel())
+            self.blocking_call(binding, "loading the copy kernel", |driver| driver.load_kernel())
         })
+        .copied()
     }
 
     /// Whether all of our streams here have finished their work, within the patience given.
@@ -108,16 +145,16 @@ impl Context {
     }
 
     /// The error for a wait here that has run out.
-    pub fn timed_out(&self, operation: &'static str, after: std::time::Duration) -> Error {
+    pub fn timed_out(&self, operation: &'static str, after: Duration) -> Error {
         self.has_hung.store(true, Ordering::Relaxed);
         Error::Timeout { gpu: Some(self.gpu), operation, after }
     }
 }
 
-fn once<T: Copy>(slot: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<T> {
+fn once<T>(slot: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
     match slot.get() {
-        Some(made) => Ok(*made),
-        None => make().map(|made| *slot.get_or_init(|| made)),
+        Some(made) => Ok(made),
+        None => make().map(|made| slot.get_or_init(|| made)),
     }
 }
 
@@ -127,9 +164,8 @@ impl Drop for Context {
         let binding = Binding::new(&*self.driver);
         _ = binding.bind(self.handle);
         let fences = self.spare_fences.get_mut().iter().filter_map(|fence| fence.event);
-        for event in
-            fences.chain(self.spare_channels.get_mut().iter().map(|channel| channel.checkpoint))
-        {
+        let channels = self.spare_channels.get_mut().iter().chain(self.nccl_channel.get());
+        for event in fences.chain(channels.map(|channel| channel.checkpoint)) {
             _ = self.driver.destroy_event(event);
         }
         for &stream in self.streams.get_mut().iter() {

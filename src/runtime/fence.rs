@@ -165,18 +165,22 @@ impl Fence {
         context.call(binding, "making a stream wait", |driver| driver.stream_wait(stream, event))
     }
 
-    /// The same for a stream that we made. A buffer that is read again and again is waited for once.
+    /// Whether a stream that we made comes after this already, without another wait.
+    pub(super) fn is_ordered_before(&self, stream: StreamHandle) -> bool {
+        self.progress() >= PASSED
+            || self.state().stream == Some(stream)
+            || self.state().follower.load(Ordering::Acquire) == stream.0
+    }
+
+    /// [`Fence::order_before`] for a stream that we made, which is remembered.
     pub(super) fn order_before_ours(
         &self,
         binding: &Binding,
         context: &Context,
         stream: StreamHandle,
     ) -> Result<()> {
-        let follower = &self.state().follower;
-        if follower.load(Ordering::Acquire) != stream.0 {
-            self.order_before(binding, context, stream)?;
-            follower.store(stream.0, Ordering::Release);
-        }
+        self.order_before(binding, context, stream)?;
+        self.state().follower.store(stream.0, Ordering::Release);
         Ok(())
     }
 
@@ -212,8 +216,9 @@ impl Fence {
         }
         let started = self.context.driver.now();
         loop {
-            let left = timeout.saturating_sub(self.context.driver.now() - started);
-            if self.check(binding, Patience::Wait(left.min(WATCH_INTERVAL)))? {
+            let waited = self.context.driver.now() - started;
+            let left = timeout.saturating_sub(waited);
+            if self.check(binding, Patience::Resume { waited, more: left.min(WATCH_INTERVAL) })? {
                 return Ok(true);
             } else if left <= WATCH_INTERVAL {
                 return Ok(false);

@@ -54,14 +54,15 @@ impl Grave {
     }
 
     fn release(self, binding: &Binding) {
-        let freed = self.context.call(binding, "freeing memory", |driver| match self.remains {
-            Remains::Device { address, bytes, .. } => driver
-                .free(address)
-                .map(|()| _ = self.context.allocated.fetch_sub(bytes, Ordering::Relaxed)),
-            Remains::Pinned(memory) => driver.free_pinned(memory),
-            // A cudarc slice on a default stream frees itself in whichever context is current.
-            Remains::Foreign(_) => Ok(()),
-        });
+        let freed =
+            self.context.blocking_call(binding, "freeing memory", |driver| match self.remains {
+                Remains::Device { address, bytes, .. } => driver
+                    .free(address)
+                    .map(|()| _ = self.context.allocated.fetch_sub(bytes, Ordering::Relaxed)),
+                Remains::Pinned(memory) => driver.free_pinned(memory),
+                // A cudarc slice on a default stream frees itself in whichever context is current.
+                Remains::Foreign(_) => Ok(()),
+            });
         if let Err(error) = freed {
             tracing::warn!(%error, "memory is leaked");
         }
@@ -71,11 +72,10 @@ impl Grave {
 }
 
 impl Runtime {
-    /// To be held while work is queued. A free between one NCCL rank's launch and another's can
-    /// deadlock. Other work need not wait for a free, which can take as long as the caller's
-    /// kernels, except on a simulator: there a free runs on a thread that must not block.
-    pub fn keep_frees_away(&self, uses_nccl: bool) -> Option<RwLockReadGuard<'_, ()>> {
-        let is_needed = uses_nccl || self.driver.system().is_simulated();
+    /// To be held while work is queued. On a simulator a free runs on the caller's thread, which
+    /// must not block behind work that another thread has just queued.
+    pub fn keep_frees_away(&self) -> Option<RwLockReadGuard<'_, ()>> {
+        let is_needed = self.driver.system().is_simulated();
         is_needed.then(|| self.graveyard.gate.try_read_for(self.timeout)).flatten()
     }
 

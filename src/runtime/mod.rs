@@ -33,7 +33,6 @@ pub(crate) struct Runtime {
     /// The most device memory to hold on each GPU.
     pub memory_limits: Vec<Option<usize>>,
     contexts: Vec<OnceLock<Arc<Context>>>,
-    /// Held while NCCL work is queued, so that every GPU sees all communicators in one order.
     communicators: Mutex<Vec<Arc<Communicator>>>,
     graveyard: Arc<Graveyard>,
     wakers: waker::Wakers,
@@ -103,10 +102,11 @@ impl Runtime {
             return Ok(context);
         }
         let driver = self.driver.clone();
-        let deadline = self.timeout.max(SLOWEST_SETUP);
+        let timeout = self.timeout;
+        let deadline = timeout.max(SLOWEST_SETUP);
         let context = self.as_setup(|| {
             guarded(&self.driver, (Some(gpu), "creating a context"), deadline, move || {
-                Context::retain(driver, gpu)
+                Context::retain(driver, gpu, timeout)
             })
         })?;
         Ok(slot.get_or_init(|| {

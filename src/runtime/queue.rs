@@ -1,26 +1,65 @@
 //! A stream of our own, which never lets the driver's queue fill.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::{Context, Fence, Watches};
-use crate::driver::{Binding, EventHandle, Patience, StreamHandle};
+use crate::driver::{Binding, Driver, EventHandle, Patience, StreamHandle};
 use crate::error::Result;
 
 /// A call on a full stream blocks with no deadline. The driver holds about a thousand operations,
-/// and waiting for the checkpoint before last keeps us to twice this many.
-const BETWEEN_CHECKPOINTS: u32 = 384;
+/// records and waits included, and waiting for the last checkpoint keeps us to twice this many.
+const BETWEEN_CHECKPOINTS: u64 = 384;
 
 /// Past this many busy spares, brief work shares one of them.
 const MOST_SPARES: usize = 8;
 
 /// The part of a queue that outlives it.
-#[derive(Clone, Copy)]
 pub(super) struct Channel {
-    stream: StreamHandle,
+    pub stream: StreamHandle,
     pub checkpoint: EventHandle,
-    since_checkpoint: u32,
-    has_checkpoint: bool,
+    /// How many operations have ever been queued, checkpoints left out.
+    queued: AtomicU64,
+}
+
+impl Channel {
+    pub fn new(binding: &Binding, context: &Context) -> Result<Self> {
+        Ok(Self {
+            stream: context.create_stream(binding)?,
+            checkpoint: context
+                .call(binding, "creating an event", |driver| driver.create_event(false))?,
+            queued: AtomicU64::new(0),
+        })
+    }
+
+    /// Counts `operations` that are about to be queued, and blocks while the stream is nearly full.
+    pub fn admit(
+        &self,
+        binding: &Binding,
+        context: &Context,
+        operations: u64,
+        timeout: Duration,
+    ) -> Result<StreamHandle> {
+        const OPERATION: &str = "making room on a full stream";
+        let before = self.queued.fetch_add(operations, Ordering::Relaxed);
+        if (before + operations) / BETWEEN_CHECKPOINTS == before / BETWEEN_CHECKPOINTS {
+            return Ok(self.stream);
+        }
+        // An event that was never recorded counts as passed.
+        let wait =
+            |driver: &dyn Driver| driver.event_has_passed(self.checkpoint, Patience::Wait(timeout));
+        let outcome = match context.call(binding, OPERATION, wait) {
+            Ok(true) => context
+                .call(binding, OPERATION, |driver| driver.record(self.checkpoint, self.stream)),
+            Ok(false) => Err(context.timed_out(OPERATION, timeout)),
+            Err(error) => Err(error),
+        };
+        if outcome.is_err() {
+            self.queued.fetch_sub(operations, Ordering::Relaxed);
+        }
+        outcome.map(|()| self.stream)
+    }
 }
 
 /// Dropping it leaves the stream, and its work, to the context.
@@ -55,13 +94,7 @@ impl Queue {
         drop(spares);
         let channel = match spare {
             Some(channel) => channel,
-            None => Channel {
-                stream: context.create_stream(binding)?,
-                checkpoint: context
-                    .call(binding, "creating an event", |driver| driver.create_event(false))?,
-                since_checkpoint: 0,
-                has_checkpoint: false,
-            },
+            None => Channel::new(binding, context)?,
         };
         Ok(Self { context: context.clone(), channel })
     }
@@ -71,35 +104,27 @@ impl Queue {
     }
 
     /// To be called before each copy, fill or launch. Blocks while the stream is nearly full.
-    pub fn admit(&mut self, binding: &Binding, timeout: Duration) -> Result<StreamHandle> {
-        let Channel { stream, checkpoint, since_checkpoint, has_checkpoint } = &mut self.channel;
-        if *since_checkpoint == BETWEEN_CHECKPOINTS {
-            const OPERATION: &str = "making room on a full stream";
-            if *has_checkpoint
-                && !self.context.call(binding, OPERATION, |driver| {
-                    driver.event_has_passed(*checkpoint, Patience::Wait(timeout))
-                })?
-            {
-                return Err(self.context.timed_out(OPERATION, timeout));
-            }
-            self.context.call(binding, OPERATION, |driver| driver.record(*checkpoint, *stream))?;
-            (*since_checkpoint, *has_checkpoint) = (0, true);
-        }
-        *since_checkpoint += 1;
-        Ok(*stream)
+    pub fn admit(&self, binding: &Binding, timeout: Duration) -> Result<StreamHandle> {
+        self.channel.admit(binding, &self.context, 1, timeout)
     }
 
     pub fn fence(&self, binding: &Binding, watches: Watches) -> Result<Fence> {
-        Fence::record(binding, &self.context, self.stream(), true, watches)
+        let stream = self.admit(binding, self.context.timeout)?;
+        Fence::record(binding, &self.context, stream, true, watches)
     }
 
     pub fn follow(&self, binding: &Binding, fence: &Fence) -> Result<()> {
-        fence.order_before_ours(binding, &self.context, self.stream())
+        if fence.is_ordered_before(self.stream()) {
+            return Ok(());
+        }
+        let stream = self.admit(binding, self.context.timeout)?;
+        fence.order_before_ours(binding, &self.context, stream)
     }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.context.spare_channels.lock().push(self.channel);
+        let queued = AtomicU64::new(*self.channel.queued.get_mut());
+        self.context.spare_channels.lock().push(Channel { queued, ..self.channel });
     }
 }

@@ -104,7 +104,10 @@ fn nccl_that_hangs_or_fails_is_aborted() {
         (Fault::fail(Call::NcclSend, 2), "/dev/shm"),
         (Fault::fail(Target::Nccl, 6), "NCCL error 6"),
         (Fault::missing(Part::Nccl), "missing"),
-        (Fault::answer(Call::NcclGetVersion, 22_606), "too old"),
+        (
+            Fault::answer(Call::NcclGetVersion, 22_606),
+            "NCCL 2.26.6 is too old; install 2.27.3 or later, as with `pip install",
+        ),
     ];
     for (fault, cause) in faults {
         let rig = Rig::faulty(GEFORCE, [fault]);

@@ -11,6 +11,7 @@ mod many;
 mod ordering;
 mod peers;
 mod profiles;
+mod real_hosts;
 #[path = "../support/mod.rs"]
 mod support;
 mod trust;

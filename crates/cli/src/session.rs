@@ -95,24 +95,6 @@ fn source(is_simulated: bool) -> &'static str {
     if is_simulated { "simulated" } else { "hardware" }
 }
 
-pub fn write_file(path: &Path, contents: impl AsRef<[u8]>) -> Result<(), Failure> {
-    std::fs::write(path, contents).map_err(|error| {
-        Failure::usage(format!("cannot write {}: {error}; choose another path", path.display()))
-    })
-}
-
-/// For a command that takes a while, to fail before it has done its work.
-pub fn check_writable(path: &Path) -> Result<(), Failure> {
-    let existed = path.exists();
-    File::options().create(true).append(true).open(path).map_err(|error| {
-        Failure::usage(format!("cannot write {}: {error}; choose another path", path.display()))
-    })?;
-    if !existed {
-        _ = std::fs::remove_file(path);
-    }
-    Ok(())
-}
-
 /// Drawn on standard error, and only if that is a terminal.
 pub fn progress_bar(steps: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {wide_msg}")

@@ -125,3 +125,39 @@ fn control_characters_never_reach_the_terminal() {
         assert!(!(out + &errors).contains('\u{1b}'), "{line:?}");
     }
 }
+
+#[test]
+fn a_save_that_fails_or_is_killed_leaves_the_old_file() {
+    let folder = Folder::default();
+    folder.report("topo --machine 1xh100 --save m.toml --svg m.svg");
+    for (flag, name) in [("--save", "m.toml"), ("--svg", "m.svg")] {
+        let old = folder.read(name);
+        // A limit on file size kills the command halfway, or with its signal ignored fails the write.
+        for (trap, status) in [("", None), ("trap '' XFSZ;", Some(2))] {
+            let script =
+                format!("{trap} ulimit -f 1; exec \"$0\" topo --machine dgx1-v100 {flag} {name}");
+            let mut shell = std::process::Command::new("sh");
+            shell.current_dir(folder.path()).args(["-c", &script, support::GPUFERRY]);
+            assert_eq!(shell.output().unwrap().status.code(), status, "{script}");
+            assert_eq!(folder.read(name), old, "{script}");
+        }
+    }
+}
+
+#[test]
+fn a_save_keeps_links_and_permissions_and_can_go_to_a_pipe() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+
+    let folder = Folder::default();
+    let (real, link) = (folder.path().join("real.toml"), folder.path().join("link.toml"));
+    folder.write("real.toml", "old");
+    std::fs::set_permissions(&real, PermissionsExt::from_mode(0o640)).unwrap();
+    symlink(&real, &link).unwrap();
+    folder.report("topo --machine 1xh100 --save link.toml");
+    assert!(link.is_symlink() && folder.read("real.toml").contains("h100"));
+    assert_eq!(real.metadata().unwrap().permissions().mode() & 0o777, 0o640);
+    assert_eq!(folder.path().read_dir().unwrap().count(), 2);
+
+    let (output, _) = folder.outputs("topo --machine 1xh100 --save /dev/stdout", 0);
+    assert!(output.contains("format_version"), "{output}");
+}

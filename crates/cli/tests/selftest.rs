@@ -15,6 +15,14 @@ fn assert_passes(report: &Value, source: &str, routes: &[&str]) {
     assert_eq!(report["source"], source);
     assert!(items(&report["failed"]).is_empty(), "{:#}", report["failed"]);
     assert!(routes.iter().all(|route| has(&report["passed"], route)), "{report:#}");
+    assert!(
+        has(&report["observed"], "whether a free waits")
+            || has(&report["skipped"], "whether a free waits")
+    );
+    assert!(
+        !has(&report["passed"], "whether a free waits")
+            && has(&report["observed"], "where pinned memory lands")
+    );
     assert!(items(&report["skipped"]).iter().all(|check| !text(&check["reason"]).is_empty()));
 }
 

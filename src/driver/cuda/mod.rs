@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 
 use super::kernel::{self, KernelArguments};
 use super::linux::Linux;
+use super::polling::{self, PromptTimers};
 use super::{
-    Code, ContextHandle, DeviceFacts, Driver, EventHandle, KernelHandle, Nccl, Patience, Piece,
-    Pinned, PointerFacts, PoolHandle, Status, StreamHandle, System,
+    Code, ContextHandle, DeviceFacts, Driver, EventHandle, KernelHandle, LaunchGate, Nccl,
+    Patience, Piece, Pinned, PointerFacts, PoolHandle, Status, StreamHandle, System,
 };
 use crate::error::Result;
 use api::{Access, Api, CopyAttributes, Location};
@@ -26,9 +27,6 @@ const CAPTURE_MODE_RELAXED: c_int = 2;
 const LOCATION_DEVICE: c_int = 1;
 const ACCESS_READ_WRITE: c_int = 3;
 const SOURCE_ACCESS_IN_STREAM_ORDER: c_int = 1;
-
-/// A wait polls for this long before it starts to sleep, which is about what a sleep costs.
-const SPIN: Duration = Duration::from_micros(50);
 
 pub(crate) struct Cuda {
     api: &'static Api,
@@ -56,24 +54,17 @@ macro_rules! ask {
     }};
 }
 
-/// The driver's own blocking waits have no deadline, so this polls. Sleeping a sixteenth of the
-/// time waited so far burns no core and adds little to a wait of any length.
 fn poll(patience: Patience, query: impl Fn() -> Status) -> Status<bool> {
-    let ask = || {
-        query()
-            .map(|()| true)
-            .or_else(|code| if code == Code::NOT_READY { Ok(false) } else { Err(code) })
+    let is_done = || match query() {
+        Ok(()) => Ok(true),
+        Err(Code::NOT_READY) => Ok(false),
+        Err(code) => Err(code),
     };
-    let Patience::Wait(timeout) = patience else { return ask() };
-    let started = Instant::now();
-    while !ask()? {
-        match started.elapsed() {
-            waited if waited >= timeout => return Ok(false),
-            waited if waited < SPIN => std::hint::spin_loop(),
-            waited => std::thread::sleep((waited / 16).min(Duration::from_millis(1))),
-        }
+    match patience {
+        Patience::Glance | Patience::Poll => is_done(),
+        Patience::Wait(timeout) => polling::poll(Duration::ZERO, timeout, is_done),
+        Patience::Resume { waited, more } => polling::poll(waited, more, is_done),
     }
-    Ok(true)
 }
 
 fn text(fill: impl FnOnce(*mut c_char, c_int) -> Status) -> Status<String> {
@@ -119,11 +110,25 @@ impl Driver for Cuda {
         Ok(super::nccl::load()?)
     }
 
+    fn launch_gate(&self) -> &LaunchGate {
+        static GATE: LaunchGate = LaunchGate::new();
+        &GATE
+    }
+
+    fn launches_block(&self) -> bool {
+        std::env::var("CUDA_LAUNCH_BLOCKING").is_ok_and(|value| !["", "0"].contains(&value.trim()))
+    }
+
+    fn bind_this_thread(&self, cpus: &[u32]) -> std::io::Result<()> {
+        super::affinity::bind_this_thread(cpus)
+    }
+
     fn now(&self) -> Duration {
         self.opened.elapsed()
     }
 
     fn sleep(&self, duration: Duration) {
+        let _prompt = PromptTimers::on_this_thread();
         std::thread::sleep(duration);
     }
 

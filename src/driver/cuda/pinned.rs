@@ -10,6 +10,8 @@ use crate::driver::{Code, Pinned, Status};
 /// `PORTABLE | DEVICEMAP`, which have the same values for allocating and for registering.
 const FLAGS: c_uint = 0x1 | 0x2;
 
+const SMALLEST_PAGE: usize = 4096;
+
 pub(super) fn allocate(api: &Api, bytes: usize, node: Option<u32>) -> Status<Pinned> {
     // cuMemHostAlloc takes no node, so placed memory is mapped here and then registered.
     if let Some(placed) = node.and_then(|node| register_on(api, bytes, node).ok()) {
@@ -42,7 +44,7 @@ fn register_on(api: &Api, bytes: usize, node: u32) -> Status<Pinned> {
         if pointer == libc::MAP_FAILED {
             return Err(Code::OUT_OF_MEMORY);
         }
-        // Containers often forbid mbind. The memory is then slower to reach, but just as sound.
+        // Docker forbids mbind by default. The pages then land where they are first touched.
         if libc::syscall(
             libc::SYS_mbind,
             pointer,
@@ -53,12 +55,15 @@ fn register_on(api: &Api, bytes: usize, node: u32) -> Status<Pinned> {
             0,
         ) != 0
         {
-            tracing::debug!(node, error = %std::io::Error::last_os_error(), "pinned memory could not be placed");
+            tracing::debug!(node, error = %std::io::Error::last_os_error(), "mbind was refused");
         }
         // After a fork, copy-on-write could leave the CPU and the GPU on different pages.
         libc::madvise(pointer, bytes, libc::MADV_DONTFORK);
         libc::madvise(pointer, bytes, libc::MADV_HUGEPAGE);
-        // Pinning faults the pages in, under the policy just set.
+        // Touched here, since the driver might fault them in from a thread on another node.
+        for offset in (0..bytes).step_by(SMALLEST_PAGE) {
+            pointer.cast::<u8>().add(offset).write_volatile(0);
+        }
         check((api.cuMemHostRegister_v2)(pointer, bytes, FLAGS))
             .inspect_err(|_| _ = libc::munmap(pointer, bytes))?;
         Ok(Pinned { address: pointer as u64, bytes, registered: true })

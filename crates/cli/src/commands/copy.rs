@@ -8,8 +8,9 @@ use gpuferry::{Place, Topology};
 
 use crate::arguments::{self, Trip, show_size};
 use crate::failure::Failure;
+use crate::files::{check_writable, write_file};
 use crate::pictures;
-use crate::session::{Session, check_writable, write_file};
+use crate::session::Session;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 
 use crate::arguments::{self, Reach};
 use crate::failure::Failure;
+use crate::files::write_file;
 use crate::pictures;
-use crate::session::{Session, write_file};
+use crate::session::Session;
 use crate::table::table;
 use crate::wording::{self, known};
 

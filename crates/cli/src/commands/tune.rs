@@ -7,7 +7,8 @@ use serde_json::json;
 
 use crate::arguments;
 use crate::failure::Failure;
-use crate::session::{Session, check_writable, show_progress, write_file};
+use crate::files::{check_writable, write_file};
+use crate::session::{Session, show_progress};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -84,6 +84,11 @@ impl Folder {
         folder
     }
 
+    /// Where it is.
+    pub fn path(&self) -> &std::path::Path {
+        self.0.path()
+    }
+
     /// Writes a file in it.
     pub fn write(&self, name: &str, contents: &str) {
         std::fs::write(self.0.path().join(name), contents).unwrap();

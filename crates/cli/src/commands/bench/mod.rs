@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 
 use crate::arguments::{self, Reach, show_size};
 use crate::failure::Failure;
+use crate::files::{check_writable, write_file};
 use crate::pictures::{self, Line};
-use crate::session::{Session, check_writable, progress_bar, write_file};
+use crate::session::{Session, progress_bar};
 use crate::table::table;
 use cases::{Case, Method, Scope, Work};
 

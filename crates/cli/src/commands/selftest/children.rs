@@ -1,33 +1,19 @@
 //! The checks that need processes of their own, which are this command again.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::io::{self, Write};
+use std::process::Command;
 
 use gpuferry::diagnostics::Outcome;
 use gpuferry::placement::Host;
+use gpuferry::sim::Machine;
 use gpuferry::{Error, Ticket, Topology};
-use wait_timeout::ChildExt;
 
 use super::Check;
+use super::process::{MARK, Running};
 use crate::failure::Failure;
 use crate::session::Session;
 
-/// A child's own waits have deadlines. This one is for a child that is stuck outside them.
-const DEADLINE: Duration = Duration::from_secs(120);
 const MESSAGE_BYTES: usize = (8 << 20) + 1;
-/// NCCL may log to standard output, so our own lines are marked.
-const MARK: &str = "gpuferry says: ";
-
-/// Kills the child if it is dropped early.
-struct Running(Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        _ = self.0.kill();
-        _ = self.0.wait();
-    }
-}
 
 fn start(session: &Session, part: &[&str], environment: &[(&str, &str)]) -> io::Result<Running> {
     let mut command = Command::new(std::env::current_exe()?);
@@ -39,46 +25,8 @@ fn start(session: &Session, part: &[&str], environment: &[(&str, &str)]) -> io::
         .args(session.machine().map(|_| "--machine=-"))
         .arg("--as-child")
         .args(part);
-    let mut child = Running(
-        command
-            .envs(environment.iter().copied())
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()?,
-    );
-    let mut input = child.0.stdin.take().expect("it was piped");
-    session
-        .machine()
-        .iter()
-        .try_for_each(|machine| input.write_all(machine.to_toml().as_bytes()))?;
-    Ok(child)
-}
-
-impl Running {
-    /// Its next marked line.
-    fn hear(&mut self) -> io::Result<String> {
-        let output = self.0.stdout.take().expect("it is heard once");
-        let (sender, heard) = std::sync::mpsc::channel();
-        std::thread::spawn(move || {
-            BufReader::new(output).lines().map_while(Result::ok).for_each(|line| {
-                _ = line.strip_prefix(MARK).map(|said| sender.send(said.to_owned()))
-            })
-        });
-        heard
-            .recv_timeout(DEADLINE)
-            .or_else(|_| self.finish().and(Err(io::Error::other("a child said nothing"))))
-    }
-
-    fn finish(&mut self) -> io::Result<()> {
-        let status = self
-            .0
-            .wait_timeout(DEADLINE)?
-            .ok_or_else(|| io::Error::other("a child did not finish"))?;
-        let mut complaint = String::new();
-        self.0.stderr.as_mut().expect("it was piped").read_to_string(&mut complaint)?;
-        if status.success() { Ok(()) } else { Err(io::Error::other(complaint.trim())) }
-    }
+    command.envs(environment.iter().copied());
+    Running::start(&mut command, &session.machine().map(Machine::to_toml).unwrap_or_default())
 }
 
 pub fn two_ranks(session: &Session, topology: &Topology) -> Check {

@@ -1,6 +1,7 @@
 //! `gpuferry selftest`.
 
 mod children;
+mod process;
 
 use gpuferry::diagnostics::{self, Outcome};
 use serde_json::{Value, json};
@@ -41,8 +42,12 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     }
     drop(bar);
 
-    let kinds =
-        [(Outcome::Passed, "passed"), (Outcome::Skipped, "skipped"), (Outcome::Failed, "failed")];
+    let kinds = [
+        (Outcome::Passed, "passed"),
+        (Outcome::Observed, "observed"),
+        (Outcome::Skipped, "skipped"),
+        (Outcome::Failed, "failed"),
+    ];
     let with = |outcome: Outcome| checks.iter().filter(move |check| check.1 == outcome);
     let mut json = json!({ "build": diagnostics::BUILD });
     for (outcome, key) in kinds {
@@ -53,11 +58,11 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let rows = kinds.into_iter().flat_map(|(outcome, word)| {
         with(outcome).map(move |(name, _, reason)| vec![word.into(), name.clone(), reason.clone()])
     });
-    let [passed, skipped, failed] = kinds.map(|(outcome, _)| with(outcome).count());
+    let [passed, observed, skipped, failed] = kinds.map(|(outcome, _)| with(outcome).count());
     session.report(
         json,
         format_args!(
-            "gpuferry {} on {}\n{}\n\n{passed} passed, {failed} failed, {skipped} skipped",
+            "gpuferry {} on {}\n{}\n\n{passed} passed, {failed} failed, {skipped} skipped, {observed} observed",
             diagnostics::BUILD,
             wording::models(&topology),
             table(&["", "Check", "What was seen"], rows)

@@ -1,0 +1,96 @@
+//! A child process, with a deadline. Threads drain its pipes, since a full one would block it.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+
+use wait_timeout::ChildExt;
+
+/// NCCL may log to standard output, so our own lines are marked.
+pub const MARK: &str = "gpuferry says: ";
+/// A child's own waits have deadlines. This one is for a child that is stuck outside them.
+const DEADLINE: Duration = Duration::from_secs(120);
+/// The end of a failed child's standard error is reported, since the cause comes after any log.
+const REPORTED_BYTES: usize = 2000;
+
+/// Kills the child if it is dropped early.
+pub struct Running {
+    child: Child,
+    marked_lines: Receiver<String>,
+    errors: Receiver<String>,
+}
+
+impl Running {
+    /// Starts `command` with `input` as its standard input.
+    pub fn start(command: &mut Command, input: &str) -> io::Result<Self> {
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let mut stdin = child.stdin.take().expect("it was piped");
+        let stdout = child.stdout.take().expect("it was piped");
+        let mut stderr = child.stderr.take().expect("it was piped");
+
+        let (line_sender, marked_lines) = mpsc::channel();
+        std::thread::spawn(move || {
+            for line in BufReader::new(stdout).split(b'\n').map_while(Result::ok) {
+                if let Some(said) = String::from_utf8_lossy(&line).strip_prefix(MARK) {
+                    _ = line_sender.send(said.to_owned());
+                }
+            }
+        });
+        let (error_sender, errors) = mpsc::channel();
+        std::thread::spawn(move || {
+            let mut bytes = Vec::new();
+            _ = stderr.read_to_end(&mut bytes);
+            let end = &bytes[bytes.len().saturating_sub(REPORTED_BYTES)..];
+            _ = error_sender.send(String::from_utf8_lossy(end).trim().to_owned());
+        });
+
+        let running = Self { child, marked_lines, errors };
+        stdin.write_all(input.as_bytes())?;
+        Ok(running)
+    }
+
+    /// Its next marked line.
+    pub fn hear(&mut self) -> io::Result<String> {
+        if let Ok(line) = self.marked_lines.recv_timeout(DEADLINE) {
+            return Ok(line);
+        }
+        self.finish()?;
+        Err(io::Error::other("a child said nothing"))
+    }
+
+    /// Waits for it to exit. If it fails, the error is the end of what it wrote to standard error.
+    pub fn finish(&mut self) -> io::Result<()> {
+        match self.child.wait_timeout(DEADLINE)? {
+            Some(status) if status.success() => Ok(()),
+            Some(_) => {
+                Err(io::Error::other(self.errors.recv_timeout(DEADLINE).unwrap_or_default()))
+            }
+            None => Err(io::Error::other("a child did not finish")),
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_that_logs_more_than_a_pipe_holds_still_finishes() {
+        let script = format!(
+            "seq 100000; seq 100000 >&2; echo '{MARK}ready'; seq 100000; echo the cause >&2; exit 1"
+        );
+        let mut child = Running::start(Command::new("sh").args(["-c", &script]), "").unwrap();
+        assert_eq!(child.hear().unwrap(), "ready");
+        let error = child.finish().unwrap_err().to_string();
+        assert!(error.ends_with("100000\nthe cause") && error.len() <= REPORTED_BYTES, "{error}");
+    }
+}
