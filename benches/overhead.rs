@@ -1,9 +1,10 @@
-//! What gpuferry itself costs the CPU, on a stand-in driver that does nothing.
+//! What gpuferry itself costs the CPU, on a stand-in driver that does nothing; and how promptly a
+//! wait returns, on one whose work takes real time.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::hint::black_box;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use gpuferry::cudarc::driver::{CudaContext, result, sys};
 use gpuferry::{BlockMap, DeviceBuffer, Ferry, Route};
@@ -163,15 +164,51 @@ fn scaling(ferry: &Ferry) -> Outcome {
     Ok(())
 }
 
+fn thread_cpu_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes one `timespec`.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// How long after its work is over a wait returns, and how much of a core it takes.
+fn promptness(ferry: &Ferry) -> Outcome {
+    const RUNS: usize = 21;
+    let (src, mut dst) = (ferry.alloc::<u8>(0, 64)?, ferry.alloc::<u8>(1, 64)?);
+    ferry.copy(&src, &mut dst)?.wait()?;
+    for microseconds in [5, 20, 70, 200, 500, 1000, 2000, 5000, 20_000, 100_000] {
+        let work = Duration::from_micros(microseconds);
+        inside::repair();
+        inside::inject(&format!("delay:direct={}", work.as_secs_f64()));
+        let (mut lateness, cpu_before, started) = (Vec::new(), thread_cpu_time(), Instant::now());
+        for _ in 0..RUNS {
+            ferry.copy(&src, &mut dst)?.wait()?;
+            lateness.push(inside::since_last_finish());
+        }
+        let busy = (thread_cpu_time() - cpu_before).as_secs_f64() / started.elapsed().as_secs_f64();
+        let median = *lateness.select_nth_unstable(RUNS / 2).1;
+        let target = work.mul_f64(0.03).max(Duration::from_micros(10));
+        println!(
+            "{work:>8.0?} of work: {median:>8.1?} late (target: {target:.0?}), {:.0}% of a core",
+            100.0 * busy
+        );
+    }
+    Ok(())
+}
+
 fn main() -> Outcome {
+    const WAITS: &str = "waits";
     if !StandIn::is_inside() {
-        let standin = StandIn::new("2x3090-nvlink");
-        let status = standin.command(std::env::current_exe()?).status()?;
-        return if status.success() {
-            Ok(())
-        } else {
-            Err("the benchmark failed on the stand-in".into())
-        };
+        let standin = || StandIn::new("2x3090-nvlink");
+        for (standin, part) in [(standin(), "calls"), (standin().real_clock(), WAITS)] {
+            if !standin.command(std::env::current_exe()?).arg(part).status()?.success() {
+                return Err("the benchmark failed on the stand-in".into());
+            }
+        }
+        return Ok(());
+    } else if std::env::args().any(|argument| argument == WAITS) {
+        println!("\nThis CPU, on a stand-in driver with a real clock:");
+        return promptness(&Ferry::new()?);
     }
     println!("This CPU, on a stand-in driver that does nothing:");
     let ferry = Ferry::new()?;

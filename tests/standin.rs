@@ -128,24 +128,35 @@ fn each_missing_symbol_is_an_error_or_a_route_ruled_out() {
     }
 }
 
+/// The route of a copy whose peer link fails after its probe, and whether the bytes arrived.
+fn copy_over_a_link_gone_bad(ferry: &Ferry) -> gpuferry::Result<(Route, bool)> {
+    let ((src, sent), mut dst) = (filled(ferry, 0, MIB), ferry.alloc(1, MIB)?);
+    ferry.prepare(0, 1, MIB)?;
+    inside::inject("garble:direct");
+    let route = ferry.copy(&src, &mut dst)?.route().unwrap();
+    Ok((route, ferry.to_vec(&dst)? == sent))
+}
+
 #[test]
 fn environment_switches_are_read_by_value() {
     const NAME: &str = "environment_switches_are_read_by_value";
     if StandIn::is_inside() {
         return println!(
             "{:?}",
-            small().build().and_then(|ferry| ferry.ticket().and(checked_copy(&ferry, 0, 1, MIB)))
+            small()
+                .build()
+                .and_then(|ferry| ferry.ticket().and_then(|_| copy_over_a_link_gone_bad(&ferry)))
         );
     }
     let standin = StandIn::new(NVLINK);
     for (variable, value, said) in [
-        ("GPUFERRY_DISABLE", "direct, NCCL", "Ok(Staged)"),
-        ("GPUFERRY_DISABLE", "", "Ok(Direct)"),
-        ("GPUFERRY_DISABLE", "0", "Ok(Direct)"),
+        ("GPUFERRY_DISABLE", "direct, NCCL", "Ok((Staged, true))"),
+        ("GPUFERRY_DISABLE", "", "Ok((Direct, false))"),
+        ("GPUFERRY_DISABLE", "0", "Ok((Direct, false))"),
         ("GPUFERRY_DISABLE", "p2p", "is not a route"),
         ("NCCL_COMM_BLOCKING", "1", "with no deadline"),
-        ("GPUFERRY_VERIFY", "false", "Ok(Direct)"),
-        ("GPUFERRY_VERIFY", "1", "Ok(Direct)"),
+        ("GPUFERRY_VERIFY", "false", "Ok((Direct, false))"),
+        ("GPUFERRY_VERIFY", "1", "Ok((Staged, true))"),
         ("GPUFERRY_VERIFY", "maybe", "set it to 1 or 0"),
     ] {
         let output = standin
@@ -316,4 +327,58 @@ on! { StandIn::new(NVLINK), fn a_child_forked_after_cuda_started_is_told_so() {
         }
     };
     assert_eq!(status, 0);
+}}
+
+#[test]
+fn blocking_launches_are_read_from_the_environment() {
+    const NAME: &str = "blocking_launches_are_read_from_the_environment";
+    if StandIn::is_inside() {
+        let nccl = small().build().unwrap().with_route(Route::Nccl);
+        return println!("{:?}, hazards {:?}", checked_copy(&nccl, 0, 1, KIB), inside::hazards());
+    }
+    let standin = StandIn::new(NVLINK);
+    for (value, said) in [("1", "CUDA_LAUNCH_BLOCKING makes NCCL deadlock"), ("0", "Ok(Nccl)")] {
+        let mut command = standin.command(std::env::current_exe().unwrap());
+        let output = command
+            .env("CUDA_LAUNCH_BLOCKING", value)
+            .args([NAME, "--exact", "--nocapture"])
+            .output()
+            .unwrap();
+        let text = String::from_utf8_lossy(&output.stdout);
+        assert!(text.contains(said) && text.contains("hazards \"\""), "{value}: {output:?}");
+    }
+}
+
+/// Makes `mbind` fail on this thread and those that it starts, as Docker's default profile does.
+fn forbid_mbind() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+    let instruction = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        instruction(BPF_JMP | BPF_JEQ | BPF_K, 1, libc::SYS_mbind as u32),
+        instruction(BPF_RET | BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        instruction(BPF_RET | BPF_K, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // SAFETY: the program and its instructions outlive the call, which copies them.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1u64, 0u64, 0u64, 0u64), 0);
+        assert_eq!(
+            libc::prctl(libc::PR_SET_SECCOMP, u64::from(libc::SECCOMP_MODE_FILTER), &program),
+            0
+        );
+    }
+}
+
+on! { StandIn::new(NVLINK), fn without_mbind_pinned_pages_are_touched_before_they_are_registered() {
+    forbid_mbind();
+    let cores = || std::fs::read_to_string("/proc/thread-self/status").unwrap().lines().find(|line| line.starts_with("Cpus_allowed:")).map(String::from);
+    let (before, ferry) = (cores(), small().build().unwrap());
+    let pinned = ferry.alloc_pinned::<u8>(0, 8 * MIB).unwrap();
+    // The stand-in registers memory without touching it, so only we can have.
+    let mut resident = vec![0u8; 8 * MIB / 4096];
+    // SAFETY: the range is mapped, and there is a byte for each of its pages.
+    assert_eq!(unsafe { libc::mincore(pinned.as_slice().unwrap().as_ptr().cast_mut().cast(), 8 * MIB, resident.as_mut_ptr()) }, 0);
+    assert_eq!(resident[..MIB / (64 * KIB)], [1; 16]);
+    assert_eq!(cores(), before);
 }}

@@ -1,15 +1,33 @@
 //! Measuring every route, for the planner to follow.
 
+use std::collections::BTreeMap;
+
 use super::Trial;
 use crate::api::{Builder, Ferry};
 use crate::error::Result;
+use crate::plan::profile::RingShape;
 use crate::plan::{Place, Profile, Route};
 
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
 /// Closest where the routes trade places. Larger copies go on at the rate between the last two.
-const SIZES: [usize; 6] = [4 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 24 << 20];
+const SIZES: [usize; 6] = [4 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 24 * MIB];
+
+/// The usual ring comes first. Some hosts take writes at full rate only into a few megabytes.
+const RING_SHAPES: [RingShape; 6] = [
+    RingShape { chunk_bytes: 4 * MIB, ring_bytes: 16 * MIB },
+    RingShape { chunk_bytes: 2 * MIB, ring_bytes: 8 * MIB },
+    RingShape { chunk_bytes: MIB, ring_bytes: 4 * MIB },
+    RingShape { chunk_bytes: 512 * KIB, ring_bytes: 4 * MIB },
+    RingShape { chunk_bytes: 512 * KIB, ring_bytes: 2 * MIB },
+    RingShape { chunk_bytes: 256 * KIB, ring_bytes: MIB },
+];
+/// Another ring must beat the usual one by more than the noise.
+const WORTH_ANOTHER_RING: f64 = 1.03;
 
 /// Times every route between each ordered pair of `gpus`, and between each and the host, at a
-/// range of sizes. `via` is as for [`Ferry::with_via`], and `progress` gets the steps done and
+/// range of sizes, and finds the ring and the chunk with which `staged` does best. `via` is as for [`Ferry::with_via`], and `progress` gets the steps done and
 /// their total. A route that fails, or delivers a wrong byte, is left out.
 ///
 /// Run it on an idle machine.
@@ -23,9 +41,16 @@ pub fn tune(
     via: &[usize],
     mut progress: impl FnMut(usize, usize),
 ) -> Result<Profile> {
-    let ferry =
-        settings.clone().without_profile().verify(false).build()?.with_via(via.iter().copied())?;
-    gpus.iter().try_for_each(|&gpu| ferry.prepare(Place::Pinned, gpu, 1).map(drop))?;
+    let settings = settings.clone().without_profile().verify(false);
+    // It also keeps the contexts alive for the instances that follow.
+    let untuned = settings.build()?.with_via(via.iter().copied())?;
+    for &gpu in gpus {
+        untuned.prepare(Place::Pinned, gpu, 1)?;
+    }
+    let mut profile = Profile::new(untuned.topology(), &untuned.choices.via);
+    tune_rings(&settings, &untuned, gpus, &mut profile)?;
+
+    let ferry = settings.profile(profile.clone()).build()?.with_via(via.iter().copied())?;
     let mut pairs = Vec::new();
     for (index, &gpu) in gpus.iter().enumerate() {
         pairs.extend(
@@ -37,7 +62,6 @@ pub fn tune(
         );
     }
 
-    let mut profile = Profile::new(ferry.topology(), &ferry.choices.via);
     for (done, &(a, b)) in pairs.iter().enumerate() {
         progress(done, pairs.len());
         for (src, dst) in [(a, b), (b, a)] {
@@ -57,6 +81,58 @@ pub fn tune(
     }
     progress(pairs.len(), pairs.len());
     Ok(profile)
+}
+
+/// The best ring depends on the host and the way through it, so one pair stands for all like it.
+fn tune_rings(
+    settings: &Builder,
+    untuned: &Ferry,
+    gpus: &[usize],
+    profile: &mut Profile,
+) -> Result<()> {
+    let topology = untuned.topology();
+    let mut best_by_kind = BTreeMap::new();
+    for &src in gpus {
+        for &dst in gpus.iter().filter(|&&dst| dst != src) {
+            let ends = [src, dst]
+                .map(|gpu| &topology.gpus()[gpu])
+                .map(|gpu| (gpu.name(), gpu.numa_node()));
+            let kind = (ends, topology.link_without_nvlink(src, dst).map(|link| link.to_string()));
+            if !best_by_kind.contains_key(&kind) {
+                best_by_kind.insert(kind.clone(), best_ring(settings, untuned, src, dst)?);
+            }
+            if let Some(shape) = best_by_kind[&kind] {
+                profile.add_ring(src, dst, shape);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// `None` if the usual ring is as good as any, or if `staged` does not work.
+fn best_ring(
+    settings: &Builder,
+    untuned: &Ferry,
+    src: usize,
+    dst: usize,
+) -> Result<Option<RingShape>> {
+    let mut rates = Vec::new();
+    for shape in RING_SHAPES {
+        let mut trial_profile = Profile::new(untuned.topology(), &[]);
+        trial_profile.add_ring(src, dst, shape);
+        let ferry = settings.clone().profile(trial_profile).build()?.with_route(Route::Staged);
+        let bytes = (RingShape::FEWEST_CHUNKS * shape.chunk_bytes).max(16 * MIB);
+        match Trial::new(src, dst, bytes).run(&ferry) {
+            // Filling the pipeline takes one more chunk's time, which a long copy does not notice.
+            Ok(measured) if measured.verified => {
+                rates.push((bytes + shape.chunk_bytes) as f64 / measured.time.as_secs_f64())
+            }
+            Err(error) if error.is_fatal() => return Err(error),
+            _ => return Ok(None),
+        }
+    }
+    let best = (0..rates.len()).max_by(|&a, &b| rates[a].total_cmp(&rates[b])).unwrap_or(0);
+    Ok((rates[best] > WORTH_ANOTHER_RING * rates[0]).then_some(RING_SHAPES[best]))
 }
 
 fn curve(ferry: &Ferry, src: Place, dst: Place) -> Result<Option<Vec<(u64, u64)>>> {

@@ -159,7 +159,7 @@ impl Engine {
             let table = Timetable::new(
                 bytes,
                 strand.chunk,
-                rings.iter().map(|ring| ring.bytes).min(),
+                rings.iter().map(|ring| ring.bytes.min(strand.ring_limit)).min(),
                 job.layout.unit(),
             );
             tracks.push(Track {

@@ -43,7 +43,7 @@ impl Engine {
         job: Job,
         operation: &'static str,
     ) -> Result<()> {
-        let strand = Strand { path: lane.path.clone(), share: 1.0, chunk };
+        let strand = Strand { path: lane.path.clone(), share: 1.0, chunk, ring_limit: usize::MAX };
         let fence = self.fly(binding, &[strand], std::slice::from_ref(lane), job)?;
         fence.iter().try_for_each(|fence| fence.wait(binding, operation, job.timeout))
     }

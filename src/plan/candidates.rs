@@ -51,7 +51,12 @@ impl Planner<'_> {
             self.knowledge.allows(&path, self.topology)?;
             let estimate = self.estimate(&path, self.request.bytes, self.steady_rate(&path), 1);
             Ok(Offer {
-                strands: vec![Strand { path, share: 1.0, chunk: estimate.chunk }],
+                strands: vec![Strand {
+                    path,
+                    share: 1.0,
+                    chunk: estimate.chunk,
+                    ring_limit: estimate.ring_limit,
+                }],
                 seconds: estimate.seconds,
             })
         };

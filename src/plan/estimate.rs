@@ -4,6 +4,7 @@ use foldhash::HashMap;
 
 use super::Planner;
 use super::path::{Hop, Method, Mover, Path, Site};
+use super::profile::RingShape;
 use super::speeds::{Resource, slowest};
 use crate::driver::kernel::MOVES_A_LAUNCH;
 
@@ -37,6 +38,7 @@ pub(crate) const GPU_RING_FACTOR: usize = 2;
 pub(super) struct Estimate {
     pub seconds: f64,
     pub chunk: usize,
+    pub ring_limit: usize,
 }
 
 /// How often a path passes each byte through each resource, and that resource's capacity.
@@ -127,13 +129,29 @@ impl Planner<'_> {
             self.knowledge.slot_bytes
                 * if matches!(site, Site::Gpu(_)) { GPU_RING_FACTOR } else { 1 }
         };
-        let largest = path.rings.iter().map(room).fold(LARGEST_CHUNK, usize::min).min(bytes.max(1));
-        let smallest =
+        let mut largest =
+            path.rings.iter().map(room).fold(LARGEST_CHUNK, usize::min).min(bytes.max(1));
+        let mut smallest =
             SMALLEST_CHUNK.max(self.request.scatter.map_or(0, |scatter| scatter.block_bytes));
+        let mut ring_limit = usize::MAX;
+        if path.rings.iter().any(|site| matches!(site, Site::Host(_)))
+            && let Some(shape) = self
+                .knowledge
+                .measurements
+                .as_ref()
+                .and_then(|measured| measured.ring(self.request))
+        {
+            largest = largest.min(shape.chunk_bytes);
+            ring_limit = shape.ring_bytes;
+            if bytes / largest >= RingShape::FEWEST_CHUNKS {
+                smallest = largest;
+            }
+        }
         let halvings = std::iter::successors(Some(largest), |chunk| {
             Some(chunk.div_ceil(2)).filter(|&half| half >= smallest && path.hops.len() > 1)
         });
-        let estimates = halvings.map(|chunk| Estimate { seconds: seconds(chunk), chunk });
+        let estimates =
+            halvings.map(|chunk| Estimate { seconds: seconds(chunk), chunk, ring_limit });
         estimates
             .min_by(|a, b| a.seconds.total_cmp(&b.seconds))
             .expect("the largest chunk is always a choice")

@@ -61,6 +61,8 @@ pub(crate) struct Strand {
     /// The shares of a plan add up to one.
     pub share: f64,
     pub chunk: usize,
+    /// The most of each ring to use.
+    pub ring_limit: usize,
 }
 
 /// How one route would carry a request.

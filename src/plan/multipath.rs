@@ -119,7 +119,12 @@ impl Planner<'_> {
                 } else {
                     estimate.chunk
                 };
-                offer.strands.push(Strand { path: path.clone(), share, chunk });
+                offer.strands.push(Strand {
+                    path: path.clone(),
+                    share,
+                    chunk,
+                    ring_limit: estimate.ring_limit,
+                });
                 *weight = share / estimate.seconds;
             }
         }

@@ -2,15 +2,20 @@
 
 use std::io::Read;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::Route;
 use super::request::{End, Memory, Place, Request};
+use super::steps::FEWEST_SLOTS;
 use crate::error::{Error, Result};
 use crate::topology::Topology;
 
-const FORMAT_VERSION: u64 = 1;
+/// Version 2 added `rings`.
+const FORMAT_VERSION: u64 = 2;
+const MOST_GPUS: usize = 4096;
+/// Of text from the file, in an error.
+const MOST_ECHOED_CHARS: usize = 200;
 const LARGEST_FILE: u64 = 64 << 20;
 const HOST: &str = "host";
 
@@ -34,6 +39,31 @@ struct File {
     /// The GPUs that `nccl`, `relay` and `multipath` were allowed to use.
     via: Vec<String>,
     curves: Vec<Curve>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    rings: Vec<PairRing>,
+}
+
+/// The ring that `staged` does best with from one GPU to another, where that is not the usual one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PairRing {
+    src: String,
+    dst: String,
+    chunk_bytes: usize,
+    ring_bytes: usize,
+}
+
+/// How much of a host ring a long copy uses, and in what chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RingShape {
+    pub chunk_bytes: usize,
+    pub ring_bytes: usize,
+}
+
+impl RingShape {
+    /// A copy of fewer chunks than this may do better with smaller ones, which fill the pipeline sooner.
+    pub const FEWEST_CHUNKS: usize = 16;
+    const SMALLEST_CHUNK: usize = 4096;
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,6 +78,51 @@ struct Curve {
 
 fn bad<T>(reason: impl Into<String>) -> Result<T> {
     Err(Error::BadProfile { reason: reason.into() })
+}
+
+/// The two ends of `text`, which may be as long as the file.
+fn shortened(text: &str) -> String {
+    let count = text.chars().count();
+    if count <= MOST_ECHOED_CHARS {
+        return text.into();
+    }
+    let head: String = text.chars().take(MOST_ECHOED_CHARS / 2).collect();
+    let tail: String = text.chars().skip(count - MOST_ECHOED_CHARS / 2).collect();
+    format!("{head} ... {tail}")
+}
+
+impl File {
+    fn check(&self) -> Result<()> {
+        if self.gpus.len().max(self.via.len()) > MOST_GPUS {
+            return bad(format!("it lists more than {MOST_GPUS} GPUs"));
+        } else if self.format_version < 2 && !self.rings.is_empty() {
+            return bad("it is damaged: format version 1 has no rings");
+        }
+        let gpus: HashSet<&str> = self.gpus.iter().map(String::as_str).collect();
+        let is_end = |end: &str| end == HOST || gpus.contains(end);
+        for Curve { src, dst, route, samples } in &self.curves {
+            let is_sane = !samples.is_empty()
+                && samples.is_sorted_by(|a, b| a.0 < b.0)
+                && samples.iter().all(|&(bytes, time)| bytes > 0 && time > 0);
+            if !(is_sane && is_end(src) && is_end(dst) && route.parse::<Route>().is_ok()) {
+                let [route, src, dst] = [route, src, dst].map(|text| shortened(text));
+                return bad(format!(
+                    "it is damaged: the times for {route:?} from {src:?} to {dst:?} make no sense"
+                ));
+            }
+        }
+        for PairRing { src, dst, chunk_bytes, ring_bytes } in &self.rings {
+            let is_sane =
+                (RingShape::SMALLEST_CHUNK..=ring_bytes / FEWEST_SLOTS).contains(chunk_bytes);
+            if !(is_sane && gpus.contains(src.as_str()) && gpus.contains(dst.as_str())) {
+                let [src, dst] = [src, dst].map(|text| shortened(text));
+                return bad(format!(
+                    "it is damaged: the ring from {src:?} to {dst:?} makes no sense"
+                ));
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Profile {
@@ -70,31 +145,20 @@ impl Profile {
             return bad("it is larger than 64 MiB");
         }
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        let damaged = |error| Error::BadProfile {
-            reason: format!("it is damaged, or is not a profile ({error})"),
+        let damaged = |error: serde_json::Error| Error::BadProfile {
+            reason: format!(
+                "it is damaged, or is not a profile ({})",
+                shortened(&error.to_string())
+            ),
         };
         let Version { format_version } = serde_json::from_str(&text).map_err(damaged)?;
-        if format_version != FORMAT_VERSION {
+        if !(1..=FORMAT_VERSION).contains(&format_version) {
             return bad(format!(
-                "it has format version {format_version}, and this release reads version {FORMAT_VERSION}"
+                "it has format version {format_version}, and this release reads versions 1 to {FORMAT_VERSION}"
             ));
         }
         let file: File = serde_json::from_str(&text).map_err(damaged)?;
-        for Curve { src, dst, route, samples } in &file.curves {
-            let known = |end: &String| end == HOST || file.gpus.contains(end);
-            let sane = samples.is_sorted_by(|a, b| a.0 < b.0)
-                && samples.iter().all(|&(bytes, time)| bytes > 0 && time > 0);
-            if !(known(src)
-                && known(dst)
-                && route.parse::<Route>().is_ok()
-                && sane
-                && !samples.is_empty())
-            {
-                return bad(format!(
-                    "it is damaged: the times for {route:?} from {src:?} to {dst:?} make no sense"
-                ));
-            }
-        }
+        file.check()?;
         Ok(Self(file))
     }
 
@@ -112,6 +176,7 @@ impl Profile {
             gpus: topology.gpus().iter().map(|gpu| gpu.uuid().to_string()).collect(),
             via: via.iter().map(|&gpu| topology.gpus()[gpu].uuid().to_string()).collect(),
             curves: Vec::new(),
+            rings: Vec::new(),
         })
     }
 
@@ -125,6 +190,15 @@ impl Profile {
             dst: name(dst),
             route: route.to_string(),
             samples,
+        });
+    }
+
+    pub(crate) fn add_ring(&mut self, src: usize, dst: usize, shape: RingShape) {
+        self.0.rings.push(PairRing {
+            src: self.0.gpus[src].clone(),
+            dst: self.0.gpus[dst].clone(),
+            chunk_bytes: shape.chunk_bytes,
+            ring_bytes: shape.ring_bytes,
         });
     }
 
@@ -152,7 +226,10 @@ impl Profile {
             .zip(topology.driver_version.as_ref())
             .filter(|(then, now)| then != now)
         {
-            return bad(format!("it is stale: the driver was {then}, and is now {now}"));
+            return bad(format!(
+                "it is stale: the driver was {}, and is now {now}",
+                shortened(then)
+            ));
         }
         let ordinals: HashMap<String, usize> =
             topology.gpus().iter().map(|gpu| (gpu.uuid().to_string(), gpu.ordinal())).collect();
@@ -169,7 +246,12 @@ impl Profile {
                 curve.samples.clone(),
             ))
         };
+        let ring = |ring: &PairRing| {
+            let shape = RingShape { chunk_bytes: ring.chunk_bytes, ring_bytes: ring.ring_bytes };
+            Some(((*ordinals.get(&ring.src)?, *ordinals.get(&ring.dst)?), shape))
+        };
         Ok(Measurements {
+            rings: file.rings.iter().filter_map(ring).collect(),
             via: file.via.iter().map(|uuid| ordinals.get(uuid).copied()).collect(),
             curves: file.curves.iter().filter_map(entry).collect(),
         })
@@ -182,9 +264,16 @@ pub(crate) struct Measurements {
     /// `None` for one that is now hidden.
     via: Vec<Option<usize>>,
     curves: HashMap<(Place, Place, Route), Vec<(u64, u64)>>,
+    rings: HashMap<(usize, usize), RingShape>,
 }
 
 impl Measurements {
+    /// The best ring for a copy between two GPUs, unless that is the usual one.
+    pub(super) fn ring(&self, request: &Request) -> Option<RingShape> {
+        let &[dst] = &request.dsts[..] else { return None };
+        self.rings.get(&(request.src.gpu()?, dst.gpu()?)).copied()
+    }
+
     /// The time of the whole request, if it is just the kind that was measured.
     pub(super) fn seconds(&self, request: &Request, route: Route) -> Option<f64> {
         let &[dst] = &request.dsts[..] else { return None };

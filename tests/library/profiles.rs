@@ -61,8 +61,8 @@ fn a_stale_or_damaged_profile_is_refused_with_the_reason() {
     let sim = Simulator::new(&machine(NVLINK));
     assert!(refusal(VERSION_1, &Simulator::new(&machine(GEFORCE))).contains("other GPUs"));
     assert!(
-        refusal(&VERSION_1.replace("\"format_version\":1", "\"format_version\":2"), &sim)
-            .contains("version 2")
+        refusal(&VERSION_1.replace("\"format_version\":1", "\"format_version\":3"), &sim)
+            .contains("version 3")
     );
     assert!(refusal(&VERSION_1.replace("\"staged\"", "\"stage\""), &sim).contains("damaged"));
     assert!(refusal(&VERSION_1.replace("[65536,", "[1,"), &sim).contains("damaged"));
@@ -72,4 +72,21 @@ fn a_stale_or_damaged_profile_is_refused_with_the_reason() {
     assert!(Profile::read(std::io::repeat(b' ')).unwrap_err().to_string().contains("64 MiB"));
     sim.inject(Fault::answer(Call::DriverGetVersion, 13_010));
     assert!(refusal(VERSION_1, &sim).contains("stale"));
+}
+
+#[test]
+fn a_huge_profile_is_refused_without_echoing_it() {
+    let sim = Simulator::new(&machine(NVLINK));
+    let long = "x".repeat(MIB);
+    for text in [
+        VERSION_1.replace("\"staged\"", &format!("\"{long}\"")),
+        VERSION_1.replace("\"simulated\"", &format!("\"{long}\"")),
+        VERSION_1.replace("13000", &format!("\"{long}\"")),
+    ] {
+        let refusal = refusal(&text, &sim);
+        assert!(refusal.contains("damaged") && refusal.len() < 1000, "{}", refusal.len());
+    }
+    let crowded =
+        VERSION_1.replace("\"gpus\":[", &format!("\"gpus\":[{}", "\"GPU\",".repeat(5000)));
+    assert!(refusal(&crowded, &sim).contains("more than 4096 GPUs"));
 }

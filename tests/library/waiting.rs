@@ -14,25 +14,16 @@ fn in_flight(rig: &Rig, fault: Option<Fault>) -> (Receipt, DeviceBuffer<u8>, Vec
     (rig.copy(&src, &mut dst).unwrap(), dst, sent)
 }
 
+// These fail to compile if a handle can no longer cross threads.
+const _: () = {
+    const fn shareable<T: Send + Sync + 'static>() {}
+    const fn sendable<T: Send + Unpin + 'static>() {}
+    shareable::<(Ferry, Receipt, DeviceBuffer<f32>, PinnedBuffer<u8>, Stream, Error)>();
+    sendable::<(Transfer<(DeviceBuffer<u8>, PinnedBuffer<u8>)>, Group)>();
+};
+
 #[test]
 fn handles_can_be_shared_between_threads() {
-    fn shareable<T: Send + Sync + 'static>() -> &'static str {
-        std::any::type_name::<T>()
-    }
-    fn sendable<T: Send + Unpin + 'static>() -> &'static str {
-        std::any::type_name::<T>()
-    }
-    let shared = [
-        shareable::<Ferry>(),
-        shareable::<Receipt>(),
-        shareable::<DeviceBuffer<f32>>(),
-        shareable::<PinnedBuffer<u8>>(),
-        shareable::<Stream>(),
-        shareable::<Error>(),
-    ];
-    let sent = [sendable::<Transfer<(DeviceBuffer<u8>, PinnedBuffer<u8>)>>(), sendable::<Group>()];
-    assert!(shared.iter().chain(&sent).all(|name| name.starts_with("gpuferry")));
-
     let rig = Rig::new(GEFORCE);
     std::thread::scope(|scope| {
         for from in 0..8 {

@@ -1,0 +1,134 @@
+//! Random programs, on random machines with random faults, against a plain model.
+//!
+//! `GPUFERRY_PROGRAMS=100000` runs more of them, and `GPUFERRY_FIRST_SEED` starts elsewhere.
+
+mod machines;
+mod program;
+#[path = "../support/mod.rs"]
+mod support;
+
+use fastrand::Rng;
+use gpuferry::Ferry;
+use gpuferry::sim::{Options, Schedule, Simulator};
+use gpuferry_standin::{StandIn, inside};
+use machines::{random_fault, random_machine};
+use program::{Record, play};
+use support::*;
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+/// Plays a program on each of so many threads, and adds up what they did.
+fn play_together(ferry: &Ferry, threads: usize, random: &mut Rng, story: &str) -> Record {
+    let seeds: Vec<u64> = (0..threads).map(|_| random.u64(..)).collect();
+    let mut total = Record::default();
+    std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            seeds.iter().map(|&seed| scope.spawn(move || play(ferry, seed))).collect();
+        for thread in threads {
+            let record = thread.join().expect(story);
+            total.bytes_compared += record.bytes_compared;
+            total.errors.extend(record.errors);
+            total.forgot_something |= record.forgot_something;
+        }
+    });
+    total
+}
+
+fn simulate(seed: u64) -> Record {
+    let mut random = Rng::with_seed(seed);
+    let machine = random_machine(&mut random);
+    let schedules = [
+        Schedule::Timed,
+        Schedule::Late,
+        Schedule::Late,
+        Schedule::Seeded(seed),
+        Schedule::SingleQueue,
+    ];
+    let schedule = random.choice(schedules).unwrap();
+    let sim = Simulator::with_options(&machine, &Options::default().schedule(schedule));
+    let verifies = random.u8(..5) == 0;
+    let faults: Vec<_> = (0..random.usize(..3))
+        .map(|_| random_fault(&mut random, machine.wiring().gpus.len(), verifies))
+        .collect();
+    for (fault, _) in &faults {
+        sim.inject(fault.clone());
+    }
+    let story = format!("seed {seed}, {schedule:?}, verifying: {verifies}, {faults:?}");
+
+    let Ok(ferry) =
+        Ferry::builder().pinned_limit(64 * KIB).verify(verifies).simulator(&sim).build()
+    else {
+        assert!(sim.usage().faults_fired > 0, "{story}");
+        return Record::default();
+    };
+    let threads = random.choice([1, 1, 1, 2, 3]).unwrap();
+    let record = play_together(&ferry, threads, &mut random, &story);
+    drop(ferry);
+
+    assert!(!faults.is_empty() || record.errors.is_empty(), "{story}: {:?}", record.errors);
+    let may_quarantine =
+        faults.iter().any(|(_, quarantines)| *quarantines) && sim.usage().faults_fired > 0;
+    if !record.forgot_something && !may_quarantine {
+        assert_holds_nothing(&sim);
+    }
+    assert_eq!(sim.hazards(), [], "{story}");
+    record
+}
+
+#[test]
+fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
+    let (first, count) = (setting("GPUFERRY_FIRST_SEED", 0), setting("GPUFERRY_PROGRAMS", 1500));
+    let (mut bytes, mut with_errors, mut failed) = (0, 0, Vec::new());
+    for seed in first..first + count {
+        match std::panic::catch_unwind(|| simulate(seed)) {
+            Ok(record) => {
+                bytes += record.bytes_compared;
+                with_errors += u64::from(!record.errors.is_empty());
+            }
+            Err(_) if failed.len() < 5 => failed.push(seed),
+            Err(_) => break,
+        }
+    }
+    println!(
+        "simulated: {count} programs: {bytes} bytes compared and right; {with_errors} programs met an error, each after a fault"
+    );
+    assert_eq!(failed, [0; 0], "these seeds failed");
+    assert!(with_errors < count / 2 && bytes > count * 10_000, "the programs hardly did anything");
+}
+
+/// The real back end, whose background threads run in real time.
+#[test]
+fn several_threads_give_the_right_bytes_on_the_stand_in() {
+    const NAME: &str = "several_threads_give_the_right_bytes_on_the_stand_in";
+    if !StandIn::is_inside() {
+        for preset in [GEFORCE, NVLINK, PCIE_PEERS, "dgx1-v100"] {
+            StandIn::test(
+                NAME,
+                || StandIn::new(preset),
+                || unreachable!("this process is outside"),
+            );
+        }
+        return;
+    }
+    let (first, count) =
+        (setting("GPUFERRY_FIRST_SEED", 0), setting("GPUFERRY_PROGRAMS", 1500) / 60);
+    let mut bytes = 0;
+    for seed in first..first + count {
+        let (mut random, story) = (Rng::with_seed(seed), format!("seed {seed}"));
+        let held = inside::counts().device_bytes;
+        let ferry = Ferry::builder().pinned_limit(64 * KIB).build().unwrap();
+        let record = play_together(&ferry, random.usize(2..=4), &mut random, &story);
+        ferry.synchronize().unwrap();
+        drop(ferry);
+        assert!(record.errors.is_empty(), "{story}: {:?}", record.errors);
+        assert!(
+            record.forgot_something || eventually(|| inside::counts().device_bytes == held),
+            "{story}"
+        );
+        assert_eq!(inside::hazards(), "", "{story}");
+        bytes += record.bytes_compared;
+    }
+    assert!(bytes >= count * 10_000, "the programs hardly did anything");
+}

@@ -1,0 +1,240 @@
+//! One thread's random calls, checked against a plain model of its buffers.
+
+use std::ops::Range;
+
+use fastrand::Rng;
+use gpuferry::{BlockMap, DeviceBuffer, Error, Ferry, Receipt, Result, Route};
+
+use crate::support::*;
+
+/// Rings have 4 KiB slots here, so that this is many chunks.
+const LONGEST: usize = 48 * KIB;
+
+/// What a program did.
+#[derive(Default)]
+pub struct Record {
+    /// Only bytes that were read back and found to be what the model says.
+    pub bytes_compared: u64,
+    pub errors: Vec<Error>,
+    pub forgot_something: bool,
+}
+
+/// A buffer, and what each of its bytes must be. After an error, nothing is promised of a destination.
+struct Modelled {
+    buffer: DeviceBuffer<u8>,
+    bytes: Vec<Option<u8>>,
+}
+
+fn expect(dst: &mut [Option<u8>], src: &[Option<u8>], succeeded: bool) {
+    if succeeded { dst.copy_from_slice(src) } else { dst.fill(None) }
+}
+
+struct Program {
+    ferry: Ferry,
+    random: Rng,
+    buffers: Vec<Modelled>,
+    record: Record,
+}
+
+pub fn play(ferry: &Ferry, seed: u64) -> Record {
+    let mut program = Program {
+        ferry: ferry.clone(),
+        random: Rng::with_seed(seed),
+        buffers: Vec::new(),
+        record: Record::default(),
+    };
+    for _ in 0..program.random.usize(3..12) {
+        if let Err(error) = program.step() {
+            program.record.errors.push(error);
+        }
+    }
+    for modelled in std::mem::take(&mut program.buffers) {
+        program.check(&modelled);
+    }
+    program.record
+}
+
+impl Program {
+    fn gpu(&mut self) -> usize {
+        self.random.usize(..self.ferry.topology().gpus().len())
+    }
+
+    fn range(&mut self, within: usize, len: usize) -> Range<usize> {
+        let start = self.random.usize(..=within - len);
+        start..start + len
+    }
+
+    fn take(&mut self) -> Result<Modelled> {
+        if self.random.usize(..4) < self.buffers.len() {
+            return Ok(self.buffers.swap_remove(self.random.usize(..self.buffers.len())));
+        }
+        let (gpu, longest) = (self.gpu(), self.random.choice([9, 5000, LONGEST, LONGEST]).unwrap());
+        let mut bytes = vec![0; self.random.usize(..longest)];
+        self.random.fill(&mut bytes);
+        let mut buffer = self.ferry.alloc(gpu, bytes.len())?;
+        self.ferry.upload(&bytes, &mut buffer)?;
+        Ok(Modelled { buffer, bytes: bytes.into_iter().map(Some).collect() })
+    }
+
+    /// A handle with random settings. Half are forced onto one of `routes`, which gets the GPUs
+    /// that may carry traffic.
+    fn handle(&mut self, routes: impl FnOnce(&Ferry, &[usize]) -> Vec<Route>) -> Result<Ferry> {
+        let via: Vec<usize> = (0..self.random.usize(..4)).map(|_| self.gpu()).collect();
+        let mut ferry = self.ferry.with_via(via.iter().copied())?;
+        if self.random.u8(..6) == 0 {
+            ferry = ferry.with_stream(&ferry.stream(self.gpu())?)?;
+        }
+        if self.random.bool() {
+            ferry = ferry.with_route(self.random.choice(routes(&ferry, &via)).unwrap());
+        }
+        Ok(ferry)
+    }
+
+    /// A handle that can copy between these GPUs. Which routes can is worked out here, and not
+    /// asked of the library, so that a refusal is an error like any other.
+    fn handle_between(&mut self, from: usize, to: usize) -> Result<Ferry> {
+        self.handle(|ferry, via| {
+            let reaches = |a, b| ferry.topology().peer_access(a, b);
+            let mut relays = via.iter().copied().filter(|&gpu| gpu != from && gpu != to);
+            let has_relay = relays.any(|gpu| reaches(from, gpu) && reaches(gpu, to));
+            let is_possible = |route: &Route| match route {
+                _ if from == to => true,
+                Route::Local => false,
+                Route::Direct => reaches(from, to),
+                Route::Driver => !reaches(from, to) && !reaches(to, from),
+                Route::Relay | Route::Multipath => has_relay,
+                _ => true,
+            };
+            Route::ALL.iter().copied().filter(is_possible).collect()
+        })
+    }
+
+    /// Does one of the things that can be done with a receipt, and says whether all went well.
+    fn settle(&mut self, receipt: Result<Receipt>) -> bool {
+        let outcome = receipt.and_then(|receipt| match self.random.u8(..40) {
+            0 => {
+                self.record.forgot_something = true;
+                std::mem::forget(receipt);
+                Ok(())
+            }
+            1 => pollster::block_on(receipt),
+            2..6 => receipt.is_done().map(drop),
+            6..14 => receipt.wait(),
+            _ => Ok(()),
+        });
+        outcome.map_err(|error| self.record.errors.push(error)).is_ok()
+    }
+
+    fn check(&mut self, modelled: &Modelled) {
+        let found = match self.ferry.to_vec(&modelled.buffer) {
+            Ok(found) => found,
+            Err(error) => return self.record.errors.push(error),
+        };
+        for (offset, (found, expected)) in found.iter().zip(&modelled.bytes).enumerate() {
+            if let Some(expected) = expected {
+                assert_eq!(found, expected, "a wrong byte at {offset}, with no error");
+                self.record.bytes_compared += 1;
+            }
+        }
+    }
+
+    fn step(&mut self) -> Result<()> {
+        let (mut src, mut dst) = (self.take()?, self.take()?);
+        let most = src.bytes.len().min(dst.bytes.len());
+        let len = if self.random.bool() { most } else { self.random.usize(..=most) };
+        let (read, write) = (self.range(src.bytes.len(), len), self.range(dst.bytes.len(), len));
+        match self.random.u8(..13) {
+            0 => self.copy_blocks(&src, &mut dst)?,
+            1 => self.broadcast(&src, read, &mut dst, write)?,
+            2 | 3 => match self.transfer(src)? {
+                Some(returned) => src = returned,
+                None => return Ok(()),
+            },
+            4 => {
+                let (ferry, byte) = (self.handle(|_, _| vec![Route::Local])?, self.random.u8(..));
+                let succeeded =
+                    self.settle(ferry.fill(&mut dst.buffer.view_mut(write.clone())?, byte));
+                dst.bytes[write].fill(succeeded.then_some(byte));
+            }
+            5 => {
+                let ferry = self.handle(|_, _| vec![Route::Local])?;
+                let mut pinned = ferry.alloc_pinned::<u8>(src.buffer.gpu(), len)?;
+                let succeeded = self
+                    .settle(ferry.copy(&src.buffer.view(read.clone())?, &mut pinned))
+                    && self.settle(ferry.copy(&pinned, &mut dst.buffer.view_mut(write.clone())?));
+                expect(&mut dst.bytes[write], &src.bytes[read], succeeded);
+            }
+            6 if self.random.u8(..4) == 0 => self.ferry.reprobe(),
+            6 => self.check(&dst),
+            _ => {
+                let ferry = self.handle_between(src.buffer.gpu(), dst.buffer.gpu())?;
+                let receipt = ferry.copy(
+                    &src.buffer.view(read.clone())?,
+                    &mut dst.buffer.view_mut(write.clone())?,
+                );
+                let succeeded = self.settle(receipt);
+                expect(&mut dst.bytes[write], &src.bytes[read], succeeded);
+            }
+        }
+        // Some are dropped with their work still in flight.
+        self.buffers.extend([src, dst].into_iter().filter(|_| self.random.u8(..6) > 0));
+        Ok(())
+    }
+
+    fn copy_blocks(&mut self, src: &Modelled, dst: &mut Modelled) -> Result<()> {
+        let ferry = self.handle_between(src.buffer.gpu(), dst.buffer.gpu())?;
+        let most = src.bytes.len().min(dst.bytes.len());
+        let block = self.random.usize(1..=most.clamp(1, 600));
+        let mut moves: Vec<_> =
+            (0..most / block).map(|to| (self.random.usize(..most / block), to)).collect();
+        moves.retain(|_| self.random.bool());
+        let map = BlockMap::new(block, moves.clone())?;
+        let succeeded = self.settle(ferry.copy_blocks(&src.buffer, &mut dst.buffer, &map));
+        for (from, to) in moves {
+            expect(
+                &mut dst.bytes[to * block..][..block],
+                &src.bytes[from * block..][..block],
+                succeeded,
+            );
+        }
+        Ok(())
+    }
+
+    fn broadcast(
+        &mut self,
+        src: &Modelled,
+        read: Range<usize>,
+        dst: &mut Modelled,
+        write: Range<usize>,
+    ) -> Result<()> {
+        let (ferry, gpu) = (self.handle(|_, _| vec![Route::Staged, Route::Relay])?, self.gpu());
+        let mut third =
+            Modelled { buffer: ferry.alloc(gpu, read.len())?, bytes: vec![None; read.len()] };
+        let mut dsts = [dst.buffer.view_mut(write.clone())?, third.buffer.view_mut(..)?];
+        let succeeded = self.settle(ferry.broadcast(&src.buffer.view(read.clone())?, &mut dsts));
+        expect(&mut dst.bytes[write], &src.bytes[read.clone()], succeeded);
+        expect(&mut third.bytes, &src.bytes[read], succeeded);
+        self.buffers.push(third);
+        Ok(())
+    }
+
+    /// Copies `src` to a new buffer, and gives it back unless the transfer is dropped or forgotten.
+    fn transfer(&mut self, src: Modelled) -> Result<Option<Modelled>> {
+        let gpu = self.gpu();
+        let ferry = self.handle_between(src.buffer.gpu(), gpu)?;
+        let transfer = ferry.start(src.buffer, ferry.alloc::<u8>(gpu, src.bytes.len())?)?;
+        let expected = src.bytes.clone();
+        let (buffer, copy) = match self.random.u8(..12) {
+            0 => {
+                self.record.forgot_something = true;
+                std::mem::forget(transfer);
+                return Ok(None);
+            }
+            1..4 => return Ok(None),
+            4..8 => transfer.wait()?,
+            _ => transfer.join()?,
+        };
+        self.buffers.push(Modelled { buffer: copy, bytes: expected });
+        Ok(Some(Modelled { buffer, bytes: src.bytes }))
+    }
+}

@@ -1,0 +1,62 @@
+//! The simulated speeds that gpuferry is held to. The virtual clock is exact, so they are tests.
+//!
+//! `cargo test --test targets -- --nocapture --test-threads 1` prints each figure.
+
+mod choice;
+mod model;
+mod routes;
+#[path = "../support/mod.rs"]
+mod support;
+
+use gpuferry::sim::Simulator;
+use gpuferry::{Ferry, Place, Receipt, Route};
+use support::*;
+
+fn at_least(what: &str, figure: f64, target: f64) {
+    println!("simulated: {what}: {figure:.3} (target {target})");
+    assert!(figure >= target, "{what}: {figure} is under {target}");
+}
+
+/// The second of two runs, from the first call to completion. Probes must be over: no bytes move.
+fn seconds(sim: &Simulator, mut queue: impl FnMut() -> Vec<Receipt>) -> f64 {
+    sim.set_moves_bytes(false);
+    let mut run = || {
+        let started = sim.now();
+        queue().iter().for_each(|receipt| receipt.wait().unwrap());
+        (sim.now() - started).as_secs_f64()
+    };
+    let second = (run(), run()).1;
+    sim.set_moves_bytes(true);
+    second
+}
+
+/// GB/s of these copies all at once, or `None` if the route cannot make them.
+fn rate(sim: &Simulator, ferry: &Ferry, pairs: &[(usize, usize)], bytes: usize) -> Option<f64> {
+    pairs.iter().try_for_each(|&(from, to)| ferry.prepare(from, to, bytes).map(drop)).ok()?;
+    let buffer = |gpu| ferry.alloc::<u8>(gpu, bytes).unwrap();
+    let mut buffers: Vec<_> = pairs.iter().map(|&(from, to)| (buffer(from), buffer(to))).collect();
+    let time = seconds(sim, || {
+        buffers.iter_mut().map(|(src, dst)| ferry.copy(src, dst).unwrap()).collect()
+    });
+    Some((pairs.len() * bytes) as f64 / time / 1e9)
+}
+
+fn by(rig: &Rig, route: Route, pairs: &[(usize, usize)], bytes: usize) -> f64 {
+    let everywhere = rig.with_via(0..rig.topology().gpus().len()).unwrap();
+    rate(&rig.sim, &everywhere.with_route(route), pairs, bytes).unwrap()
+}
+
+fn host_rate(sim: &Simulator, ferry: &Ferry, gpu: usize, uploads: bool, bytes: usize) -> f64 {
+    let (src, dst) =
+        if uploads { (Place::Pinned, Place::Gpu(gpu)) } else { (Place::Gpu(gpu), Place::Pinned) };
+    ferry.prepare(src, dst, bytes).unwrap();
+    let (mut host, mut device) =
+        (ferry.alloc_pinned::<u8>(gpu, bytes).unwrap(), ferry.alloc(gpu, bytes).unwrap());
+    let time = seconds(sim, || {
+        vec![
+            if uploads { ferry.copy(&host, &mut device) } else { ferry.copy(&device, &mut host) }
+                .unwrap(),
+        ]
+    });
+    bytes as f64 / time / 1e9
+}
