@@ -1,17 +1,22 @@
 //! What can go wrong.
 
 use std::fmt;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::driver::codes::nccl_explanation;
 use crate::driver::{Code, NcclFailure};
+use crate::route::{Place, Rejection, Route};
 
 /// The result of a call into gpuferry.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. The message names the GPU, the operation and the remedy, and printing it
-/// never calls the driver.
+/// never calls the driver. Every size in it is in bytes, unless it says elements.
+///
+/// A program should decide by [`Error::gpu`], [`Error::route`], [`Error::is_retryable`] and the
+/// variant. The wording of a message may change.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message explains its fields")]
@@ -24,12 +29,18 @@ pub enum Error {
     /// A CUDA call failed. `code` is its `CUresult`.
     #[error("{}{operation} failed with CUDA error {code}: {}", On(*gpu), Code(*code).explanation())]
     #[non_exhaustive]
-    Cuda { gpu: Option<usize>, operation: &'static str, code: i32 },
+    Cuda { gpu: Option<usize>, operation: &'static str, code: i32, route: Option<Route> },
 
     /// An NCCL call failed. `code` is its `ncclResult_t`.
     #[error("{}{operation} failed with NCCL error {code}: {}{}", On(*gpu), nccl_explanation(*code), Detail(detail))]
     #[non_exhaustive]
-    Nccl { gpu: Option<usize>, operation: &'static str, code: i32, detail: String },
+    Nccl {
+        gpu: Option<usize>,
+        operation: &'static str,
+        code: i32,
+        detail: String,
+        route: Option<Route>,
+    },
 
     /// A GPU has too little memory left, or its cap would be passed.
     #[error("GPU {gpu}: no room for {bytes} more bytes{}; free some buffers, or ask for less", Cap(*cap))]
@@ -52,13 +63,15 @@ pub enum Error {
 
     /// The two ends differ in length. Nothing was copied.
     #[error(
-        "the source has {src_bytes} bytes and the destination {dst_bytes}; take a view so that they match"
+        "the source has {src_bytes} bytes and the destination {dst_bytes} bytes; take a view so that they match"
     )]
     #[non_exhaustive]
     LengthMismatch { src_bytes: usize, dst_bytes: usize },
 
     /// A view or a block lies outside its buffer.
-    #[error("elements {start}..{end} are out of range for a buffer of {len}; stay within it")]
+    #[error(
+        "elements {start}..{end} are out of range for a buffer of {len} elements; stay within it"
+    )]
     #[non_exhaustive]
     OutOfRange { start: usize, end: usize, len: usize },
 
@@ -82,22 +95,37 @@ pub enum Error {
     #[non_exhaustive]
     Capturing { gpu: usize },
 
-    /// The forced route, or every route, is impossible or has failed its probe.
+    /// The forced route, or every route, is impossible or has failed its probe. `src`, `dst` and
+    /// `reasons` are for people, and `places` (the source, then each destination) and `rejected`
+    /// say the same to a program. `route` is the forced one.
     #[error("no route from {src} to {dst}: {reasons}")]
     #[non_exhaustive]
-    NoRoute { src: String, dst: String, reasons: String, retryable: bool },
+    NoRoute {
+        src: String,
+        dst: String,
+        reasons: String,
+        retryable: bool,
+        places: Arc<[Place]>,
+        rejected: Arc<[Rejection]>,
+        route: Option<Route>,
+    },
 
     /// A deadline passed. The work may still run, so its memory is kept from reuse until it has.
     #[error("{}{operation} did not finish within {after:?}; wait again if earlier work is just slow, or run `gpuferry doctor`", On(*gpu))]
     #[non_exhaustive]
-    Timeout { gpu: Option<usize>, operation: &'static str, after: Duration },
+    Timeout { gpu: Option<usize>, operation: &'static str, after: Duration, route: Option<Route> },
 
     /// A copy reported success, and its bytes were wrong.
     #[error(
-        "the copy from {src} to {dst} delivered wrong bytes, first at offset {offset}; run `gpuferry doctor`"
+        "the copy from {src} to {dst} delivered wrong bytes, first at byte {offset}; run `gpuferry doctor`"
     )]
     #[non_exhaustive]
-    Corrupted { src: String, dst: String, offset: usize },
+    Corrupted { src: String, dst: String, offset: usize, gpu: Option<usize>, route: Option<Route> },
+
+    /// The copy of this receipt was [cancelled](crate::Transfer::cancel).
+    #[error("the copy was cancelled after {done} of {total} bytes")]
+    #[non_exhaustive]
+    Cancelled { done: usize, total: usize },
 
     /// A reader or a writer failed, or a reader ended early, after `done` of `total` bytes.
     #[error("reading or writing stopped after {done} of {total} bytes: {cause}")]
@@ -154,6 +182,61 @@ impl Error {
         }
     }
 
+    /// The ordinal of the GPU on which it happened. For a copy with no route or with wrong bytes,
+    /// that is the destination's, or the source's if the destination is the host.
+    pub fn gpu(&self) -> Option<usize> {
+        match self {
+            Self::Cuda { gpu, .. }
+            | Self::Nccl { gpu, .. }
+            | Self::Timeout { gpu, .. }
+            | Self::Corrupted { gpu, .. } => *gpu,
+            Self::OutOfMemory { gpu, .. } | Self::Capturing { gpu } => Some(*gpu),
+            Self::NoRoute { places, .. } => {
+                places[1..].iter().chain(&places[..1]).find_map(|place| place.gpu())
+            }
+            Self::GroupEnded { cause } => cause.gpu(),
+            _ => None,
+        }
+    }
+
+    /// The route of the copy that failed, or the forced route that could not be taken.
+    pub fn route(&self) -> Option<Route> {
+        match self {
+            Self::Cuda { route, .. }
+            | Self::Nccl { route, .. }
+            | Self::Timeout { route, .. }
+            | Self::Corrupted { route, .. }
+            | Self::NoRoute { route, .. } => *route,
+            Self::GroupEnded { cause } => cause.route(),
+            _ => None,
+        }
+    }
+
+    /// Notes the route of the copy that met this error, unless one is noted already.
+    pub(crate) fn on_route(mut self, taken: Option<Route>) -> Self {
+        if let Self::Cuda { route, .. }
+        | Self::Nccl { route, .. }
+        | Self::Timeout { route, .. }
+        | Self::Corrupted { route, .. } = &mut self
+        {
+            *route = route.or(taken);
+        }
+        self
+    }
+
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        matches!(self, Self::OutOfMemory { .. } | Self::OutOfPinnedMemory { .. })
+    }
+
+    /// Whether it is a failure of CUDA's with this code.
+    pub(crate) fn has_code(&self, wanted: Code) -> bool {
+        matches!(self, Self::Cuda { code, .. } if Code(*code) == wanted)
+    }
+
+    pub(crate) fn timeout(gpu: Option<usize>, operation: &'static str, after: Duration) -> Self {
+        Self::Timeout { gpu, operation, after, route: None }
+    }
+
     pub(crate) fn no_driver(reason: String) -> Self {
         Self::NoDriver { reason }
     }
@@ -168,14 +251,34 @@ impl Error {
     }
 
     pub(crate) fn cuda(gpu: Option<usize>, operation: &'static str) -> impl FnOnce(Code) -> Self {
-        move |Code(code)| Self::Cuda { gpu, operation, code }
+        move |Code(code)| Self::Cuda { gpu, operation, code, route: None }
     }
 
     pub(crate) fn nccl(
         gpu: Option<usize>,
         operation: &'static str,
     ) -> impl FnOnce(NcclFailure) -> Self {
-        move |NcclFailure { code, detail }| Self::Nccl { gpu, operation, code, detail }
+        move |NcclFailure { code, detail }| Self::Nccl {
+            gpu,
+            operation,
+            code,
+            detail,
+            route: Some(Route::Nccl),
+        }
+    }
+}
+
+impl FromStr for Route {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        for &route in Self::ALL {
+            if route.name().eq_ignore_ascii_case(name.trim()) {
+                return Ok(route);
+            }
+        }
+        let names: Vec<_> = Self::ALL.iter().map(|route| route.name()).collect();
+        Err(Error::invalid(format!("{name:?} is not a route; the routes are {}", names.join(", "))))
     }
 }
 
@@ -183,7 +286,10 @@ struct On(Option<usize>);
 
 impl fmt::Display for On {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.map_or(Ok(()), |gpu| write!(f, "GPU {gpu}: "))
+        if let Some(gpu) = self.0 {
+            write!(f, "GPU {gpu}: ")?;
+        }
+        Ok(())
     }
 }
 
@@ -191,7 +297,10 @@ struct Cap(Option<usize>);
 
 impl fmt::Display for Cap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.map_or(Ok(()), |cap| write!(f, " under its cap of {cap}"))
+        if let Some(cap) = self.0 {
+            write!(f, " under its cap of {cap} bytes")?;
+        }
+        Ok(())
     }
 }
 

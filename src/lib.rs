@@ -19,6 +19,9 @@
 //! |---|---|
 //! | copy between gpuferry's buffers, or cudarc's slices and views | [`Ferry::copy`] |
 //! | overlap a copy with kernels, or await it | [`Ferry::start`] |
+//! | cancel a copy | [`Transfer::cancel`] |
+//! | let a copy overtake others, or give way | [`Ferry::with_priority`] |
+//! | set up ahead of time for a server's load | [`Ferry::prepare`], [`Ferry::with_concurrency`] |
 //! | order copies with streams of your own | [`Ferry::with_stream`] |
 //! | copy memory that something else allocated | [`Ferry::adopt`] |
 //! | move many scattered blocks | [`Ferry::copy_blocks`] |
@@ -42,24 +45,35 @@
 //! - `sim` adds the simulator.
 
 mod api;
+mod device;
 pub mod diagnostics;
 mod driver;
+mod engine;
 mod error;
-mod exec;
+mod layout;
+mod lifetime;
 mod memory;
+mod pattern;
+mod peers;
 pub mod placement;
 mod plan;
-mod runtime;
+mod program;
+mod route;
+mod routes;
+mod submit;
+mod sync;
 mod topology;
 
 pub use api::{Builder, Ferry, Group, Receipt, StartError, Stats, Ticket, Transfer};
 pub use error::{Error, Result};
 #[cfg(feature = "sim")]
 pub use gpuferry_sim as sim;
+pub use layout::BlockMap;
 pub use memory::{
-    AsStream, BlockMap, Destination, DeviceBuffer, PinnedBuffer, Source, Stream, View, ViewMut,
+    AsStream, Destination, DeviceBuffer, PinnedBuffer, Source, Stream, View, ViewMut,
 };
-pub use plan::{Place, Plan, Profile, Rejection, Route};
+pub use plan::{Plan, Profile};
+pub use route::{Place, Priority, Rejection, Route};
 pub use topology::{Gpu, GpuUuid, Link, PciAddress, PcieLink, Topology};
 pub use {bytemuck, cudarc};
 

@@ -3,15 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Ferry;
+use super::ferry::Ferry;
 use crate::driver::Driver;
 use crate::driver::cuda::Cuda;
+use crate::engine::{Engine, Options};
 use crate::error::{Error, Result};
-use crate::exec::{Choices, Engine};
-use crate::memory::RingPool;
+use crate::lifetime::{RingPool, Runtime};
+use crate::plan::Profile;
 use crate::plan::knowledge::Knowledge;
-use crate::plan::{Profile, Route};
-use crate::runtime::Runtime;
+use crate::route::Route;
+use crate::routes::Routes;
+use crate::submit::Submitter;
 use crate::topology::Topology;
 
 /// Long enough to mean "for ever", and short enough to add to any clock.
@@ -50,6 +52,30 @@ impl Default for Builder {
             #[cfg(feature = "sim")]
             simulator: None,
         }
+    }
+}
+
+impl Ferry {
+    /// Opens the real GPUs with the default settings. It never falls back to a simulator.
+    ///
+    /// # Errors
+    /// [`Error::NoDriver`] if there is no usable driver or no visible GPU.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Opens a simulated machine with the default settings.
+    ///
+    /// # Errors
+    /// As [`Ferry::new`], if the machine has been made to fail in that way.
+    #[cfg(feature = "sim")]
+    pub fn simulated(simulator: &crate::sim::Simulator) -> Result<Self> {
+        Self::builder().simulator(simulator).build()
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> Builder {
+        Builder::default()
     }
 }
 
@@ -120,8 +146,9 @@ impl Builder {
     pub fn build(&self) -> Result<Ferry> {
         if self.pinned_limit < RingPool::SMALLEST_LIMIT {
             return Err(Error::invalid(format!(
-                "a pinned limit of {} bytes leaves no room for a ring; allow at least 64 KiB",
-                self.pinned_limit
+                "a pinned limit of {} bytes leaves no room for a ring; allow at least {} bytes",
+                self.pinned_limit,
+                RingPool::SMALLEST_LIMIT
             )));
         } else if self.timeout.is_zero() || self.probe_timeout.is_zero() {
             return Err(Error::invalid(
@@ -139,13 +166,14 @@ impl Builder {
         for &(gpu, bytes) in &self.memory_limits {
             memory_limits[topology.gpu(gpu)?.ordinal()] = Some(bytes);
         }
-        let rings = RingPool::new(self.pinned_limit);
+        let runtime = Runtime::new(driver.clone(), self.timeout, memory_limits);
+        let submitter = Submitter::new(runtime, self.pinned_limit);
         let knowledge = Knowledge {
             disabled,
             launches_block: driver.launches_block(),
             has_batch_copy: driver.has_batch_copy(),
             may_grant_pools: self.grant_pool_access,
-            slot_bytes: rings.slot_bytes(),
+            slot_bytes: submitter.rings.slot_bytes(),
             measurements: self
                 .profile
                 .as_ref()
@@ -153,11 +181,8 @@ impl Builder {
                 .transpose()?,
             ..Knowledge::default()
         };
-        let runtime = Runtime::new(driver, self.timeout, memory_limits);
-        Ok(Ferry {
-            choices: Choices::default(),
-            engine: Engine::new(runtime, topology, knowledge, rings, verify, self.probe_timeout),
-        })
+        let routes = Routes::new(submitter, topology, knowledge, self.probe_timeout);
+        Ok(Ferry { options: Options::default(), engine: Engine::new(routes, verify) })
     }
 
     fn open(&self) -> Result<Arc<dyn Driver>> {

@@ -3,30 +3,39 @@
 use bytemuck::Pod;
 use smallvec::SmallVec;
 
-use super::{Ferry, Receipt, StartError, Transfer};
+use super::ferry::{Ferry, both_on_the_host};
+use super::receipt::Receipt;
+use super::transfer::{StartError, Transfer};
+use crate::engine::{Completion, Options};
 use crate::error::{Error, Result};
-use crate::exec::Job;
-use crate::memory::{BlockMap, Destination, Layout, Lender, Region, Source};
+use crate::layout::{BlockMap, Footprint, Layout, Side};
+use crate::memory::{Destination, Lender, Region, Source};
 use crate::plan::Plan;
+use crate::submit::Job;
 
 type Started<B> = Result<Transfer<B>, StartError<B>>;
 
-pub(super) fn both_on_the_host() -> Error {
-    Error::invalid(
-        "this call needs a GPU, and was given only host memory; use the pinned buffer's slice instead",
-    )
-}
+/// A map, and the size of an element in bytes.
+type Blocks<'a> = Option<(&'a BlockMap, usize)>;
 
-pub(super) fn touch(a: &Region, b: &Region) -> bool {
+/// Whether two regions have any address in common.
+pub(super) fn overlap(a: &Region, b: &Region) -> bool {
     a.end.gpu().is_some() == b.end.gpu().is_some()
         && a.range().start < b.range().end
         && b.range().start < a.range().end
 }
 
+fn reads_what_it_writes(src: &Region, dst: &Region, layout: Layout) -> bool {
+    let footprint =
+        |side, region: &Region| Footprint::new(layout, 0..layout.bytes(), side, region.address);
+    overlap(src, dst) && footprint(Side::Source, src).overlaps(&footprint(Side::Destination, dst))
+}
+
+#[inline]
 pub(super) fn validate<'a>(
     src: &Region,
     dsts: &[Region],
-    blocks: Option<(&'a BlockMap, usize)>,
+    blocks: Blocks<'a>,
 ) -> Result<Layout<'a>> {
     let mut layout = Layout::Contiguous(if dsts.is_empty() { 0 } else { src.bytes });
     for (index, dst) in dsts.iter().enumerate() {
@@ -37,42 +46,45 @@ pub(super) fn validate<'a>(
         } else if dst.end.gpu().or(src.end.gpu()).is_none() {
             return Err(both_on_the_host());
         }
-        match blocks {
-            Some((map, element_bytes)) => {
-                layout = map.layout(element_bytes, src.bytes, dst.bytes)?
-            }
-            None if src.bytes != dst.bytes => {
-                return Err(Error::LengthMismatch { src_bytes: src.bytes, dst_bytes: dst.bytes });
-            }
-            None => {}
+        if let Some((map, element_bytes)) = blocks {
+            layout = Layout::of_blocks(map, element_bytes, src.bytes, dst.bytes)?;
+        } else if src.bytes != dst.bytes {
+            return Err(Error::LengthMismatch { src_bytes: src.bytes, dst_bytes: dst.bytes });
         }
-        if touch(src, dst) && layout.overlaps(src.address, dst.address) {
+        if reads_what_it_writes(src, dst, layout) {
             return Err(Error::Overlap { what: "the source and the destination".into() });
-        } else if dsts[..index].iter().any(|earlier| touch(earlier, dst)) {
+        } else if dsts[..index].iter().any(|earlier| overlap(earlier, dst)) {
             return Err(Error::Overlap { what: "two destinations".into() });
         }
     }
     Ok(layout)
 }
 
+/// They are sorted by GPU, so that the same GPUs in any order share one plan and its probes.
 pub(super) fn lend_all<'a, T: Pod>(
     lender: &Lender<'a>,
     dsts: &'a mut [impl Destination<T>],
 ) -> Result<SmallVec<[Region<'a>; 8]>> {
-    dsts.iter_mut().map(|dst| dst.lend_mut(lender)).collect()
+    let mut regions = SmallVec::<[Region; 8]>::new();
+    for dst in dsts {
+        regions.push(dst.lend_mut(lender)?);
+    }
+    regions.sort_unstable_by_key(|region| region.end.gpu());
+    Ok(regions)
 }
 
 impl Ferry {
-    pub(crate) fn job<'a>(
+    #[inline]
+    pub(super) fn job<'a>(
         &'a self,
         src: &'a Region,
         dsts: &'a [Region],
         layout: Layout<'a>,
     ) -> Job<'a> {
         Job {
-            streams: &self.choices.streams,
-            progress: self.choices.progress.as_deref(),
-            ..Job::new(&self.engine, src, dsts, layout)
+            streams: &self.options.streams,
+            tracer: self.options.tracer.as_deref(),
+            ..Job::new(src, dsts, layout, self.engine.runtime().timeout)
         }
     }
 
@@ -81,19 +93,15 @@ impl Ferry {
         lender: &Lender,
         src: &Region,
         dsts: &[Region],
-        blocks: Option<(&BlockMap, usize)>,
-        holds_streams: bool,
+        blocks: Blocks,
     ) -> Result<Receipt> {
         let layout = validate(src, dsts, blocks)?;
         if layout.bytes() == 0 {
-            return Ok(self.receipt(None, None));
+            return Ok(self.receipt(None, Completion::Over));
         }
-        let (route, fence) = self.engine.submit(
-            &lender.binding,
-            &self.choices,
-            Job { holds_streams, ..self.job(src, dsts, layout) },
-        )?;
-        Ok(self.receipt(Some(route), fence))
+        let (route, fence) =
+            self.engine.copy(&lender.scope, &self.options, &self.job(src, dsts, layout))?;
+        Ok(self.receipt(Some(route), fence.into()))
     }
 
     fn queue_one<T: Pod>(
@@ -101,17 +109,11 @@ impl Ferry {
         src: &impl Source<T>,
         dst: &mut impl Destination<T>,
         map: Option<&BlockMap>,
-        holds_streams: bool,
     ) -> Result<Receipt> {
         let lender = self.lender();
-        let (src, dst) = (src.lend(&lender)?, dst.lend_mut(&lender)?);
-        self.queue(
-            &lender,
-            &src,
-            std::slice::from_ref(&dst),
-            map.map(|map| (map, size_of::<T>())),
-            holds_streams,
-        )
+        let src = src.lend(&lender)?;
+        let dsts = [dst.lend_mut(&lender)?];
+        self.queue(&lender, &src, &dsts, map.map(|map| (map, size_of::<T>())))
     }
 
     /// Copies `src` to `dst` by the best route, and returns once the work is queued.
@@ -129,7 +131,7 @@ impl Ferry {
         src: &impl Source<T>,
         dst: &mut impl Destination<T>,
     ) -> Result<Receipt> {
-        self.queue_one(src, dst, None, true)
+        self.queue_one(src, dst, None)
     }
 
     /// Copies the blocks that `map` lists as one operation, and is otherwise as [`Ferry::copy`].
@@ -142,7 +144,7 @@ impl Ferry {
         dst: &mut impl Destination<T>,
         map: &BlockMap,
     ) -> Result<Receipt> {
-        self.queue_one(src, dst, Some(map), true)
+        self.queue_one(src, dst, Some(map))
     }
 
     /// Copies `src` to memory on several GPUs, and is otherwise as [`Ferry::copy`]. A source on a
@@ -156,8 +158,9 @@ impl Ferry {
         dsts: &mut [impl Destination<T>],
     ) -> Result<Receipt> {
         let lender = self.lender();
-        let (src, dsts) = (src.lend(&lender)?, lend_all(&lender, dsts)?);
-        self.queue(&lender, &src, &dsts, None, true)
+        let src = src.lend(&lender)?;
+        let dsts = lend_all(&lender, dsts)?;
+        self.queue(&lender, &src, &dsts, None)
     }
 
     /// [`Ferry::prepare`] for a copy between these very buffers, or of these blocks of them. Other
@@ -172,13 +175,16 @@ impl Ferry {
         blocks: Option<&BlockMap>,
     ) -> Result<Plan> {
         let lender = self.lender();
-        let (src, dsts) = (src.lend(&lender)?, [dst.lend(&lender)?]);
+        let src = src.lend(&lender)?;
+        let dsts = [dst.lend(&lender)?];
         let layout = validate(&src, &dsts, blocks.map(|map| (map, size_of::<T>())))?;
-        self.make_ready(&self.choices.request_for(&self.job(&src, &dsts, layout)), layout.bytes())
+        self.make_ready(&self.options.request_for(&self.job(&src, &dsts, layout)), layout.bytes())
     }
 
     /// Starts a copy that owns its buffers until it is over, for overlap and for async code.
     ///
+    /// Once the route is prepared, it returns within microseconds at any size: a thread of
+    /// gpuferry's queues the rest as the copy goes, so it can be [cancelled](Transfer::cancel).
     /// Unlike [`Ferry::copy`], it does not hold up the buffers' streams or the named ones: they
     /// wait only from [`Transfer::join`] on.
     ///
@@ -209,14 +215,29 @@ impl Ferry {
         S: Source<T> + Send + 'static,
         D: Destination<T> + Send + 'static,
     {
-        let silent = self
-            .choices
-            .progress
-            .as_ref()
-            .map(|_| self.choosing(|choices| choices.progress = None));
-        // Checking waits for the copy, and if that fails the buffers go back while it may be running.
-        match silent.as_ref().unwrap_or(self).queue_one(&src, &mut dst, map, self.engine.verifies) {
-            Ok(receipt) => Ok(Transfer::of_pair(self, receipt, src, dst)),
+        let begin = |lender: &Lender, src: &Region, dsts: &[Region]| {
+            let layout = validate(src, dsts, map.map(|map| (map, size_of::<T>())))?;
+            if layout.bytes() == 0 {
+                return Ok((self.receipt(None, Completion::Over), 0));
+            }
+            let without_progress = self
+                .options
+                .progress
+                .as_ref()
+                .map(|_| Options { progress: None, ..self.options.clone() });
+            let options = without_progress.as_ref().unwrap_or(&self.options);
+            let (route, completion) =
+                self.engine.start(&lender.scope, options, &self.job(src, dsts, layout))?;
+            Ok((self.receipt(Some(route), completion), layout.bytes()))
+        };
+        let mut lend_and_begin = || -> Result<(Receipt, usize)> {
+            let lender = self.lender();
+            let src = src.lend(&lender)?;
+            let dsts = [dst.lend_mut(&lender)?];
+            begin(&lender, &src, &dsts)
+        };
+        match lend_and_begin() {
+            Ok((receipt, bytes)) => Ok(Transfer::of_pair(self, receipt, bytes, src, dst)),
             Err(error) => Err(StartError::new(error, (src, dst))),
         }
     }

@@ -6,13 +6,17 @@ use std::sync::{Arc, mpsc};
 use bytemuck::Pod;
 use parking_lot::Mutex;
 
-use super::{Ferry, Receipt, Transfer};
+use super::copies::overlap;
+use super::ferry::Ferry;
+use super::receipt::Receipt;
+use super::transfer::Transfer;
+use crate::device::spawn;
 use crate::driver::UniqueId;
+use crate::engine::Completion;
 use crate::error::{Error, Result};
-use crate::exec::Conversation;
-use crate::memory::{Destination, Lender, Region, Source, Within};
-use crate::plan::Route;
-use crate::runtime::spawn;
+use crate::memory::{Destination, Lender, Source, Within};
+use crate::peers::{Exchange, Member, Message, Streams};
+use crate::route::Route;
 
 /// The last byte is the version of what ranks say to each other.
 const MAGIC: &[u8; 8] = b"gpuferr1";
@@ -55,7 +59,8 @@ pub struct Group {
     ferry: Ferry,
     rank: usize,
     size: usize,
-    conversation: Arc<Mutex<Conversation>>,
+    /// The caller and the group's thread never want it at once.
+    member: Arc<Mutex<Member>>,
     /// To the thread that agrees on the messages which must not block the caller.
     tasks: mpsc::Sender<Task>,
     has_tasks: bool,
@@ -63,7 +68,10 @@ pub struct Group {
 
 impl Ferry {
     fn check_nccl(&self) -> Result<()> {
-        self.engine.nccl_failure().map_or(Ok(()), |reason| Err(Error::Unavailable { reason }))
+        match self.engine.routes.nccl_failure() {
+            Some(reason) => Err(Error::Unavailable { reason }),
+            None => Ok(()),
+        }
     }
 
     /// A ticket for a new group.
@@ -73,7 +81,7 @@ impl Ferry {
     pub fn ticket(&self) -> Result<Ticket> {
         self.check_nccl()?;
         let nccl =
-            self.engine.runtime.driver.nccl().map_err(|reason| Error::Unavailable { reason })?;
+            self.engine.runtime().driver.nccl().map_err(|reason| Error::Unavailable { reason })?;
         nccl.unique_id().map(Ticket).map_err(Error::nccl(None, "making a ticket"))
     }
 
@@ -97,38 +105,30 @@ impl Ferry {
             )));
         }
         self.check_nccl()?;
-        let conversation =
-            Arc::new(Mutex::new(Conversation::open(&self.engine, ticket.0, rank, size, gpu)?));
+        let member = Arc::new(Mutex::new(Member::join(&self.engine, ticket.0, rank, size, gpu)?));
         let (tasks, queued) = mpsc::channel::<Task>();
-        let context = self.engine.runtime.context(gpu)?.handle;
-        let driver = self.engine.runtime.driver.clone();
-        spawn(&self.engine.runtime.driver, move || {
+        let context = self.engine.runtime().device(gpu)?.handle;
+        let driver = self.engine.runtime().driver.clone();
+        spawn(&self.engine.runtime().driver, move || {
             // A failed message's cudarc slice is dropped here, and frees itself in this context.
             _ = driver.set_current_context(context);
-            queued.into_iter().for_each(|task| task());
+            for task in queued {
+                task();
+            }
         })?;
-        Ok(Group { ferry: self.clone(), rank, size, conversation, tasks, has_tasks: false })
+        Ok(Group { ferry: self.clone(), rank, size, member, tasks, has_tasks: false })
     }
 }
 
-type Leg<'a> = Option<(usize, Region<'a>)>;
-
-fn talk(
+fn run(
     ferry: &Ferry,
-    conversation: &Mutex<Conversation>,
+    member: &Mutex<Member>,
     lender: &Lender,
-    send: Leg,
-    recv: Leg,
-    holds_streams: bool,
+    exchange: Exchange,
+    hold: Streams,
 ) -> Result<Receipt> {
-    let fence = conversation.lock().talk(
-        &lender.binding,
-        send.as_ref(),
-        recv.as_ref(),
-        &ferry.choices.streams,
-        holds_streams,
-    )?;
-    Ok(ferry.receipt(Some(Route::Nccl), Some(fence)))
+    let fence = member.lock().exchange(&lender.scope, exchange, &ferry.options.streams, hold)?;
+    Ok(ferry.receipt(Some(Route::Nccl), Completion::Queued(fence)))
 }
 
 impl Group {
@@ -143,7 +143,7 @@ impl Group {
     }
 
     /// Waits until the messages that were started earlier have been queued, or have failed.
-    fn take_turn(&mut self) {
+    fn wait_for_started_messages(&mut self) {
         if std::mem::take(&mut self.has_tasks) {
             let (reached, wait) = mpsc::channel::<()>();
             _ = self.tasks.send(Box::new(move || drop(reached)));
@@ -158,9 +158,16 @@ impl Group {
     /// [`Error::LengthMismatch`]; [`Error::Invalid`] for a bad rank, memory that is not on the
     /// group's GPU, or a peer that is not receiving; and whatever has ended the group.
     pub fn send<T: Pod>(&mut self, to: usize, src: &impl Source<T>) -> Result<Receipt> {
-        self.take_turn();
+        self.wait_for_started_messages();
         let lender = self.ferry.lender();
-        talk(&self.ferry, &self.conversation, &lender, Some((to, src.lend(&lender)?)), None, true)
+        let send = Message { peer: to, region: src.lend(&lender)? };
+        run(
+            &self.ferry,
+            &self.member,
+            &lender,
+            Exchange { send: Some(&send), recv: None },
+            Streams::WaitNow,
+        )
     }
 
     /// Receives into `dst` from rank `from`. It is ordered as [`Ferry::copy`] is, blocks until that
@@ -169,15 +176,15 @@ impl Group {
     /// # Errors
     /// As [`Group::send`].
     pub fn recv<T: Pod>(&mut self, from: usize, dst: &mut impl Destination<T>) -> Result<Receipt> {
-        self.take_turn();
+        self.wait_for_started_messages();
         let lender = self.ferry.lender();
-        talk(
+        let recv = Message { peer: from, region: dst.lend_mut(&lender)? };
+        run(
             &self.ferry,
-            &self.conversation,
+            &self.member,
             &lender,
-            None,
-            Some((from, dst.lend_mut(&lender)?)),
-            true,
+            Exchange { send: None, recv: Some(&recv) },
+            Streams::WaitNow,
         )
     }
 
@@ -193,26 +200,29 @@ impl Group {
         from: usize,
         dst: &mut impl Destination<T>,
     ) -> Result<Receipt> {
-        self.take_turn();
+        self.wait_for_started_messages();
         let lender = self.ferry.lender();
-        let (src, dst) = (src.lend(&lender)?, dst.lend_mut(&lender)?);
-        if super::copies::touch(&src, &dst) {
+        let send = Message { peer: to, region: src.lend(&lender)? };
+        let recv = Message { peer: from, region: dst.lend_mut(&lender)? };
+        if overlap(&send.region, &recv.region) {
             return Err(Error::Overlap { what: "the source and the destination".into() });
         }
-        talk(&self.ferry, &self.conversation, &lender, Some((to, src)), Some((from, dst)), true)
+        let exchange = Exchange { send: Some(&send), recv: Some(&recv) };
+        run(&self.ferry, &self.member, &lender, exchange, Streams::WaitNow)
     }
 
     fn post<B: Send + 'static>(
         &mut self,
-        queue: impl FnOnce(&Ferry, &Mutex<Conversation>) -> Result<Transfer<B>> + Send + 'static,
+        queue: impl FnOnce(&Ferry, &Mutex<Member>) -> Result<Transfer<B>> + Send + 'static,
     ) -> Transfer<B> {
-        let (ferry, conversation, (sender, queued)) =
-            (self.ferry.clone(), self.conversation.clone(), oneshot::channel());
+        let ferry = self.ferry.clone();
+        let member = self.member.clone();
+        let (sender, queued) = oneshot::channel();
         self.has_tasks = true;
         _ = self.tasks.send(Box::new(move || {
-            let outcome = queue(&ferry, &conversation);
+            let outcome = queue(&ferry, &member);
             // Let go first, so that whoever drops the group after this message is its last owner.
-            drop((conversation, ferry));
+            drop((member, ferry));
             _ = sender.send(outcome);
         }));
         Transfer::posted(queued)
@@ -225,14 +235,23 @@ impl Group {
         to: usize,
         src: S,
     ) -> Transfer<S> {
-        self.post(move |ferry, conversation| {
+        self.post(move |ferry, member| {
             let lender = ferry.lender();
-            let receipt =
-                talk(ferry, conversation, &lender, Some((to, src.lend(&lender)?)), None, false)?;
+            let send = Message { peer: to, region: src.lend(&lender)? };
+            let bytes = send.region.bytes;
+            let receipt = run(
+                ferry,
+                member,
+                &lender,
+                Exchange { send: Some(&send), recv: None },
+                Streams::WaitFromJoin,
+            )?;
+            drop(send);
             drop(lender);
-            Ok(Transfer::flying(
+            Ok(Transfer::running(
                 ferry,
                 receipt,
+                bytes,
                 src,
                 |src, lender| Ok((Some(src.lend(lender)?), None)),
                 S::is_tracked(Within),
@@ -248,20 +267,23 @@ impl Group {
         from: usize,
         mut dst: D,
     ) -> Transfer<D> {
-        self.post(move |ferry, conversation| {
+        self.post(move |ferry, member| {
             let lender = ferry.lender();
-            let receipt = talk(
+            let recv = Message { peer: from, region: dst.lend_mut(&lender)? };
+            let bytes = recv.region.bytes;
+            let receipt = run(
                 ferry,
-                conversation,
+                member,
                 &lender,
-                None,
-                Some((from, dst.lend_mut(&lender)?)),
-                false,
+                Exchange { send: None, recv: Some(&recv) },
+                Streams::WaitFromJoin,
             )?;
+            drop(recv);
             drop(lender);
-            Ok(Transfer::flying(
+            Ok(Transfer::running(
                 ferry,
                 receipt,
+                bytes,
                 dst,
                 |dst, lender| Ok((None, Some(dst.lend_mut(lender)?))),
                 D::is_tracked(Within),

@@ -4,13 +4,12 @@ use std::io::{Read, Write};
 
 use bytemuck::Pod;
 
-use super::Ferry;
 use super::copies::{lend_all, validate};
+use super::ferry::Ferry;
+use crate::engine::{Host, Options};
 #[cfg(doc)]
 use crate::error::Error;
 use crate::error::Result;
-use crate::exec::Choices;
-use crate::exec::host::Host;
 use crate::memory::{Destination, Lender, Region, Source, Within};
 
 /// `cast_slice` panics on elements of no size.
@@ -19,23 +18,17 @@ fn as_bytes<T: Pod>(elements: &[T]) -> &[u8] {
 }
 
 impl Ferry {
-    pub(super) fn with_host(
-        &self,
-        lender: &Lender,
-        src: &Region,
-        dsts: &[Region],
-        host: Host,
-    ) -> Result<()> {
+    fn with_host(&self, lender: &Lender, src: &Region, dsts: &[Region], host: Host) -> Result<()> {
         let layout = validate(src, dsts, None)?;
         if layout.bytes() > 0 {
-            let choices = Choices {
-                route: self.choices.route.filter(|_| dsts.len() > 1),
-                ..self.choices.clone()
+            let options = Options {
+                route: self.options.route.filter(|_| dsts.len() > 1),
+                ..self.options.clone()
             };
-            self.engine.submit_with_host(
-                &lender.binding,
-                &choices,
-                self.job(src, dsts, layout),
+            self.engine.copy_with_host(
+                &lender.scope,
+                &options,
+                &self.job(src, dsts, layout),
                 host,
             )?;
         }
@@ -87,7 +80,8 @@ impl Ferry {
     }
 
     /// Fills `dst` from a reader, in constant memory, reading while the GPU takes what was read.
-    /// It reads exactly as many bytes as `dst` has. Deadlines do not cover the reader itself.
+    /// It reads exactly as many bytes as `dst` has. Deadlines do not cover the reader itself, and
+    /// one that stalls delays no other call.
     ///
     /// # Errors
     /// [`Error::Io`], which says how far it got, if the reader fails or ends early; otherwise as

@@ -3,33 +3,46 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::Ferry;
-use crate::driver::Patience;
+use super::ferry::Ferry;
+use crate::engine::{Completion, Engine, Waiter};
 use crate::error::{Error, Result};
 use crate::memory::{AsStream, CallerStream, Lender};
-use crate::plan::Route;
-use crate::runtime::{Fence, Runtime, Waiter};
-
-const OPERATION: &str = "a copy";
+use crate::route::Route;
 
 /// Stands for work that has been queued. Wait on it, poll it, `.await` it on any executor, make a
 /// stream wait for it, or drop it: it borrows nothing, and the work goes on regardless.
 pub struct Receipt {
     route: Option<Route>,
-    /// `None` for work that was over when the call returned.
-    pub(crate) fence: Option<Fence>,
-    waiter: Option<Arc<Waiter>>,
-    pub(super) runtime: Arc<Runtime>,
+    pub(super) completion: Completion,
+    /// Once it has been polled as a future: when that first was, and what will wake it.
+    awaited: Option<(Duration, Arc<Waiter>)>,
+    pub(super) engine: Arc<Engine>,
 }
 
 impl Ferry {
-    pub(crate) fn receipt(&self, route: Option<Route>, fence: Option<Fence>) -> Receipt {
-        Receipt { route, fence, waiter: None, runtime: self.engine.runtime.clone() }
+    #[inline]
+    pub(crate) fn receipt(&self, route: Option<Route>, completion: Completion) -> Receipt {
+        Receipt { route, completion, awaited: None, engine: self.engine.clone() }
     }
+
+    /// An event: a receipt for the work that is on `stream` now.
+    ///
+    /// # Errors
+    /// As [`Ferry::with_stream`], or a failure of the driver.
+    pub fn record(&self, stream: &impl AsStream) -> Result<Receipt> {
+        let lender = self.lender();
+        let stream = CallerStream::of(stream, &lender)?;
+        let fence = stream.device.record(&lender.scope, stream.handle, &[])?;
+        Ok(self.receipt(None, Completion::Queued(fence)))
+    }
+}
+
+/// Whether work that was first awaited at `since` has stood still for longer than `timeout`.
+fn has_expired(completion: &Completion, since: Duration, now: Duration, timeout: Duration) -> bool {
+    now.saturating_sub(since.max(completion.last_progress())) > timeout
 }
 
 impl Receipt {
@@ -38,18 +51,13 @@ impl Receipt {
         self.route
     }
 
-    fn ask(
-        &self,
-        question: impl FnOnce(&Fence, &crate::driver::Binding) -> Result<bool>,
-    ) -> Result<bool> {
-        let done = self
-            .fence
-            .as_ref()
-            .map_or(Ok(true), |fence| question(fence, &self.runtime.binding()))?;
-        if done {
-            self.runtime.tidy();
+    /// Passes on the answer to whether the work is done.
+    fn conclude(&self, is_done: Result<bool>) -> Result<bool> {
+        let is_done = is_done.map_err(|error| error.on_route(self.route))?;
+        if is_done {
+            self.engine.runtime().note_progress();
         }
-        Ok(done)
+        Ok(is_done)
     }
 
     /// Whether the work has finished. It does not block.
@@ -57,20 +65,18 @@ impl Receipt {
     /// # Errors
     /// If the work has failed.
     pub fn is_done(&self) -> Result<bool> {
-        self.ask(|fence, binding| fence.check(binding, Patience::Poll))
+        self.conclude(self.completion.poll(&self.engine.runtime().scope()))
     }
 
-    /// Blocks until the work has finished, without keeping a core busy.
+    /// Blocks until the work has finished. After 1.5 ms it sleeps, and no longer keeps a core busy.
     ///
     /// # Errors
     /// If the work has failed, and [`Error::Timeout`] after the
     /// [`Builder::timeout`](crate::Builder::timeout). The work is then taken for hung: NCCL is
     /// aborted, and any other copy may still finish.
     pub fn wait(&self) -> Result<()> {
-        self.ask(|fence, binding| {
-            fence.wait(binding, OPERATION, self.runtime.timeout).map(|()| true)
-        })
-        .map(drop)
+        self.conclude(self.completion.wait(self.engine.runtime()).map(|()| true))?;
+        Ok(())
     }
 
     /// As [`Receipt::wait`], for no longer than `timeout`. Running out of time changes nothing.
@@ -78,24 +84,24 @@ impl Receipt {
     /// # Errors
     /// If the work has failed, and [`Error::Timeout`].
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
-        match self.ask(|fence, binding| fence.check_for(binding, timeout))? {
-            true => Ok(()),
-            false => Err(Error::Timeout {
-                gpu: self.fence.as_ref().map(|fence| fence.context.gpu),
-                operation: OPERATION,
-                after: timeout,
-            }),
+        if self.conclude(self.completion.check_for(self.engine.runtime(), timeout))? {
+            return Ok(());
         }
+        Err(Error::timeout(self.completion.gpu(), "a copy", timeout).on_route(self.route))
     }
 
-    /// Makes later work on `stream`, on any GPU, wait for this. The host does not block.
+    /// Makes later work on `stream`, on any GPU, wait for this. The host does not wait for the GPU.
+    /// A [`Transfer`](crate::Transfer) is first queued to its end, and can then not be cut short.
     ///
     /// # Errors
     /// As [`Ferry::with_stream`], or a failure of the driver.
     pub fn order_before(&self, stream: &impl AsStream) -> Result<()> {
-        let lender = Lender::new(&self.runtime);
+        let lender = Lender::new(self.engine.runtime());
         let stream = CallerStream::of(stream, &lender)?;
-        self.fence.iter().try_for_each(|fence| stream.follow(&lender.binding, fence))
+        if let Some(fence) = self.completion.fence(&self.engine.routes, &lender.scope)? {
+            stream.wait_for(&lender.scope, &fence)?;
+        }
+        Ok(())
     }
 }
 
@@ -105,19 +111,32 @@ impl Future for Receipt {
 
     fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Result<()>> {
         // The waker goes in first, so that the work cannot finish unnoticed in between.
-        if let Some(waiter) = &self.waiter {
-            waiter.waker.lock().clone_from(task.waker());
+        if let Some((_, waiter)) = &self.awaited {
+            waiter.set_waker(task.waker());
         }
-        let (false, Some(fence)) = (self.is_done()?, self.fence.clone()) else {
+        if self.is_done()? {
             return Poll::Ready(Ok(()));
-        };
-        match self.waiter.take() {
-            Some(waiter) if waiter.expired.load(Ordering::Acquire) => {
-                return Poll::Ready(Err(fence.give_up(OPERATION, self.runtime.timeout)));
-            }
-            Some(waiter) if !waiter.is_retired() => self.waiter = Some(waiter),
-            _ => self.waiter = Some(self.runtime.wake_when(&fence, task.waker())?),
         }
+        let runtime = self.engine.runtime();
+        let timeout = runtime.timeout;
+        let now = runtime.driver.now();
+        let since = match &self.awaited {
+            Some((_, waiter)) if !waiter.has_fired() => return Poll::Pending,
+            Some((since, _)) => *since,
+            None => now,
+        };
+        if has_expired(&self.completion, since, now, timeout) {
+            self.awaited = None;
+            return Poll::Ready(Err(self.completion.give_up(timeout).on_route(self.route)));
+        }
+        let completion = self.completion.clone();
+        let is_due = move |scope: &crate::driver::ContextScope| {
+            !matches!(completion.poll(scope), Ok(false))
+                || has_expired(&completion, since, scope.driver().now(), timeout)
+        };
+        let waiter =
+            self.engine.wakers.wake_when(&runtime.driver, task.waker(), Box::new(is_due))?;
+        self.awaited = Some((since, waiter));
         Poll::Pending
     }
 }
@@ -126,9 +145,9 @@ impl Clone for Receipt {
     fn clone(&self) -> Self {
         Self {
             route: self.route,
-            fence: self.fence.clone(),
-            waiter: None,
-            runtime: self.runtime.clone(),
+            completion: self.completion.clone(),
+            awaited: None,
+            engine: self.engine.clone(),
         }
     }
 }

@@ -7,14 +7,14 @@ use std::task::{Context, Poll, ready};
 
 use bytemuck::Pod;
 
-use super::{Ferry, Receipt};
+use super::ferry::Ferry;
+use super::receipt::Receipt;
 use crate::error::{Error, Result};
-use crate::exec::Gates;
 use crate::memory::{CallerStream, Destination, Lender, Region, Source, Within};
-use crate::runtime::Remains;
+use crate::submit::Buffers;
 
 /// A copy in flight that owns its buffers, `B`, and gives them back when it is over: from
-/// [`Transfer::wait`], [`Transfer::join`], or `.await` on any executor.
+/// [`Transfer::wait`], [`Transfer::join`], [`Transfer::cancel`], or `.await` on any executor.
 ///
 /// Dropping it detaches: the copy goes on, and the buffers are dropped after it. So they are if it
 /// fails or times out, since the GPU may not have finished with them.
@@ -26,7 +26,7 @@ pub struct Transfer<B: Send + 'static> {
 enum Stage<B: Send + 'static> {
     /// A group's thread has yet to agree on it with the other end.
     Posted(oneshot::Receiver<Result<Transfer<B>>>),
-    Flying(Flying<B>),
+    Running(Running<B>),
     Failed(Error),
 }
 
@@ -34,27 +34,35 @@ enum Stage<B: Send + 'static> {
 type Lend<B> =
     for<'a> fn(&'a mut B, &Lender<'a>) -> Result<(Option<Region<'a>>, Option<Region<'a>>)>;
 
-struct Flying<B: Send + 'static> {
+struct Running<B: Send + 'static> {
     /// Taken when they are given back.
     buffers: Option<B>,
     lend: Lend<B>,
     /// Whether the buffers can see to it themselves that their memory outlives the copy.
     are_tracked: bool,
     streams: Arc<[CallerStream]>,
+    bytes: usize,
     receipt: Receipt,
 }
 
 impl<S: Send + 'static, D: Send + 'static> Transfer<(S, D)> {
-    pub(super) fn of_pair<T: Pod>(ferry: &Ferry, receipt: Receipt, src: S, dst: D) -> Self
+    pub(super) fn of_pair<T: Pod>(
+        ferry: &Ferry,
+        receipt: Receipt,
+        bytes: usize,
+        src: S,
+        dst: D,
+    ) -> Self
     where
         S: Source<T>,
         D: Destination<T>,
     {
         let lend: Lend<(S, D)> =
             |(src, dst), lender| Ok((Some(src.lend(lender)?), Some(dst.lend_mut(lender)?)));
-        Self::flying(
+        Self::running(
             ferry,
             receipt,
+            bytes,
             (src, dst),
             lend,
             S::is_tracked(Within) && D::is_tracked(Within),
@@ -63,19 +71,21 @@ impl<S: Send + 'static, D: Send + 'static> Transfer<(S, D)> {
 }
 
 impl<B: Send + 'static> Transfer<B> {
-    pub(super) fn flying(
+    pub(super) fn running(
         ferry: &Ferry,
         receipt: Receipt,
+        bytes: usize,
         buffers: B,
         lend: Lend<B>,
         are_tracked: bool,
     ) -> Self {
         Self {
-            stage: Stage::Flying(Flying {
+            stage: Stage::Running(Running {
                 buffers: Some(buffers),
                 lend,
                 are_tracked,
-                streams: ferry.choices.streams.clone(),
+                streams: ferry.options.streams.clone(),
+                bytes,
                 receipt,
             }),
         }
@@ -85,7 +95,7 @@ impl<B: Send + 'static> Transfer<B> {
         Self { stage: Stage::Posted(queued) }
     }
 
-    fn arrive(&mut self, queued: Result<Result<Self>, oneshot::RecvError>) {
+    fn take_outcome(&mut self, queued: Result<Result<Self>, oneshot::RecvError>) {
         let queued = queued.unwrap_or_else(|_| {
             Err(Error::Unavailable {
                 reason: "the group's thread has stopped; form a new group".into(),
@@ -94,24 +104,17 @@ impl<B: Send + 'static> Transfer<B> {
         self.stage = queued.map_or_else(Stage::Failed, |transfer| transfer.stage);
     }
 
-    /// `None` while it is still being agreed on, unless `block`.
-    fn in_flight(&mut self, block: bool) -> Result<Option<&mut Flying<B>>> {
-        if let Stage::Posted(queued) = &self.stage {
-            if !block && !queued.has_message() && !queued.is_closed() {
-                return Ok(None);
-            }
+    /// The copy, once a group's thread has agreed on it with the other end. It blocks until then.
+    fn queued(&mut self) -> Result<&mut Running<B>> {
+        if let Stage::Posted(queued) = &mut self.stage {
             // The channel's own blocking receive panics once the receiver has been polled.
-            let Stage::Posted(queued) =
-                std::mem::replace(&mut self.stage, Stage::Failed(given_back()))
-            else {
-                unreachable!("it was just matched")
-            };
-            self.arrive(pollster::block_on(queued));
+            let outcome = pollster::block_on(queued);
+            self.take_outcome(outcome);
         }
         match &mut self.stage {
-            Stage::Flying(flying) => Ok(Some(flying)),
+            Stage::Running(running) => Ok(running),
             Stage::Failed(error) => Err(error.clone()),
-            Stage::Posted(_) => Ok(None),
+            Stage::Posted(_) => unreachable!("its outcome has just been taken"),
         }
     }
 
@@ -121,7 +124,7 @@ impl<B: Send + 'static> Transfer<B> {
     /// # Errors
     /// If a group's message could not be queued.
     pub fn receipt(&mut self) -> Result<Receipt> {
-        Ok(self.in_flight(true)?.ok_or_else(given_back)?.receipt.clone())
+        Ok(self.queued()?.receipt.clone())
     }
 
     /// Whether the copy has finished. It does not block.
@@ -129,7 +132,13 @@ impl<B: Send + 'static> Transfer<B> {
     /// # Errors
     /// If the copy has failed.
     pub fn is_done(&mut self) -> Result<bool> {
-        self.in_flight(false)?.map_or(Ok(false), |flying| flying.receipt.is_done())
+        if let Stage::Posted(queued) = &self.stage
+            && !queued.has_message()
+            && !queued.is_closed()
+        {
+            return Ok(false);
+        }
+        self.queued()?.receipt.is_done()
     }
 
     /// Blocks until the copy is over, and gives the buffers back.
@@ -137,32 +146,50 @@ impl<B: Send + 'static> Transfer<B> {
     /// # Errors
     /// As [`Receipt::wait`].
     pub fn wait(mut self) -> Result<B> {
-        let flying = self.in_flight(true)?.ok_or_else(given_back)?;
-        flying.receipt.wait()?;
-        flying.buffers.take().ok_or_else(given_back)
+        let running = self.queued()?;
+        running.receipt.wait()?;
+        running.buffers.take().ok_or_else(given_back)
     }
 
     /// Gives the buffers back at once, and makes their streams and the named ones wait for the
-    /// copy, as [`Ferry::copy`] would have. The host does not wait for the GPU.
+    /// copy, as [`Ferry::copy`] would have. The host queues what is left of the copy, and otherwise
+    /// does not wait for the GPU.
     ///
     /// # Errors
     /// [`Error::Capturing`], or a failure of the driver.
     pub fn join(mut self) -> Result<B> {
-        let Flying { buffers, lend, streams, receipt, .. } =
-            self.in_flight(true)?.ok_or_else(given_back)?;
-        if let Some((fence, buffers)) = receipt.fence.as_ref().zip(buffers.as_mut()) {
-            let lender = Lender::new(&receipt.runtime);
-            streams.iter().try_for_each(|named| {
-                named.context.check_not_capturing(&lender.binding, named.handle)
-            })?;
+        let Running { buffers, lend, streams, receipt, .. } = self.queued()?;
+        let runtime = receipt.engine.runtime();
+        let lender = Lender::new(runtime);
+        if let Some(buffers) = buffers.as_mut()
+            && let Some(fence) = receipt.completion.fence(&receipt.engine.routes, &lender.scope)?
+        {
+            for named in streams.iter() {
+                named.check_not_capturing(&lender.scope)?;
+            }
             let (src, dst) = lend(buffers, &lender)?;
-            Gates::new(src.as_ref(), dst.as_slice(), streams).hold_streams(
-                &lender.binding,
-                fence,
-                receipt.runtime.timeout,
+            Buffers::new(src.as_ref(), dst.as_slice(), streams).hold_streams(
+                &lender.scope,
+                &fence,
+                runtime.timeout,
             )?;
         }
         buffers.take().ok_or_else(given_back)
+    }
+
+    /// Stops the copy, and gives the buffers back with the number of bytes that were copied.
+    ///
+    /// Those are the first bytes of the destination, or of its blocks in rising order, and the rest
+    /// are as they were. It blocks for the few milliseconds of work that are in flight, and for any
+    /// kernels that those wait for. A short copy, or a group's message, just finishes.
+    ///
+    /// # Errors
+    /// As [`Receipt::wait`]. The transfer's other receipts give [`Error::Cancelled`] if it is cut short.
+    pub fn cancel(mut self) -> Result<(B, usize)> {
+        let Running { buffers, bytes, receipt, .. } = self.queued()?;
+        let cancelled = receipt.completion.cancel(receipt.engine.runtime());
+        let done = cancelled.map_err(|error| error.on_route(receipt.route()))?;
+        Ok((buffers.take().ok_or_else(given_back)?, done.unwrap_or(*bytes)))
     }
 }
 
@@ -178,21 +205,22 @@ impl<B: Send + 'static> Future for Transfer<B> {
     fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Result<B>> {
         if let Stage::Posted(queued) = &mut self.stage {
             let queued = ready!(Pin::new(queued).poll(task));
-            self.arrive(queued);
+            self.take_outcome(queued);
         }
-        let flying = self.in_flight(true)?.ok_or_else(given_back)?;
-        ready!(Pin::new(&mut flying.receipt).poll(task))?;
-        Poll::Ready(flying.buffers.take().ok_or_else(given_back))
+        let running = self.queued()?;
+        ready!(Pin::new(&mut running.receipt).poll(task))?;
+        Poll::Ready(running.buffers.take().ok_or_else(given_back))
     }
 }
 
-impl<B: Send + 'static> Drop for Flying<B> {
+impl<B: Send + 'static> Drop for Running<B> {
     fn drop(&mut self) {
-        let Receipt { fence, runtime, .. } = &self.receipt;
-        if let Some((buffers, fence)) =
-            self.buffers.take().zip(fence.as_ref()).filter(|_| !self.are_tracked)
-        {
-            runtime.bury(&fence.context, Remains::Foreign(Box::new(buffers)), vec![fence.clone()]);
+        if let Some(buffers) = self.buffers.take() {
+            self.receipt.completion.drop_after(
+                self.receipt.engine.runtime(),
+                buffers,
+                self.are_tracked,
+            );
         }
     }
 }

@@ -2,14 +2,16 @@
 
 use std::fmt;
 
-use super::flow::{Flow, Held};
-use crate::api::Ferry;
-use crate::driver::{Driver, LONGEST_BATCH, Piece, StreamHandle};
+use super::trial_copy::{TrialBuffer, TrialCopy};
+use crate::api::{Ferry, Receipt};
+use crate::device::OwnedStream;
+use crate::driver::{LONGEST_BATCH, Piece};
+use crate::engine::Completion;
 use crate::error::{Error, Result};
-use crate::exec::Gates;
+use crate::layout::Layout;
 use crate::memory::{PinnedBuffer, Region};
-use crate::plan::Route;
-use crate::runtime::{Fence, Queue};
+use crate::route::Route;
+use crate::submit::Buffers;
 
 /// Plain driver calls on one stream, for a [`Trial`](super::Trial) to time in place of gpuferry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,31 +35,49 @@ impl fmt::Display for Baseline {
     }
 }
 
-/// The streams, and the pinned buffer, that a baseline uses for one flow.
-pub(super) struct Rig {
+/// The streams, and the pinned buffer, that a baseline uses for one copy.
+pub(super) struct BaselineRunner {
     baseline: Baseline,
     /// One on the source's GPU if it has one, and one on each destination's.
-    queues: Vec<Queue>,
+    streams: Vec<OwnedStream>,
     bounce: Option<PinnedBuffer<u8>>,
 }
 
-impl Rig {
-    pub fn new(ferry: &Ferry, baseline: Baseline, flow: &Flow) -> Result<Self> {
-        let (runtime, src) = (&ferry.engine.runtime, flow.src.region().end.gpu());
-        let dsts: Vec<Option<usize>> = flow.dsts.iter().map(|dst| dst.region().end.gpu()).collect();
+/// One end of a raw copy. The driver is given a pageable end's own address.
+struct RawEnd<'a> {
+    region: Region<'a>,
+    address: u64,
+}
+
+impl<'a> RawEnd<'a> {
+    fn of(buffer: &'a mut TrialBuffer) -> Self {
+        let address = match buffer {
+            TrialBuffer::Pageable(bytes) => bytes.as_mut_ptr() as u64,
+            _ => buffer.region().address,
+        };
+        Self { region: buffer.region(), address }
+    }
+}
+
+impl BaselineRunner {
+    pub fn new(ferry: &Ferry, baseline: Baseline, copy: &TrialCopy) -> Result<Self> {
+        let runtime = ferry.engine.runtime();
+        let src = copy.src.region().end.gpu();
+        let dsts: Vec<Option<usize>> = copy.dsts.iter().map(|dst| dst.region().end.gpu()).collect();
         let mut is_mapped = true;
-        for (from, to) in dsts
-            .iter()
-            .filter_map(|&dst| src.zip(dst))
-            .filter(|(from, to)| from != to && baseline != Baseline::DownloadThenUpload)
-        {
-            is_mapped &= ferry.topology().peer_access(from, to)
-                && ferry.with_route(Route::Direct).prepare(from, to, 1).map(|_| true)?;
+        for (from, to) in dsts.iter().filter_map(|&dst| src.zip(dst)) {
+            if from == to || baseline == Baseline::DownloadThenUpload {
+                continue;
+            } else if ferry.topology().peer_access(from, to) {
+                ferry.with_route(Route::Direct).prepare(from, to, 1)?;
+            } else {
+                is_mapped = false;
+            }
         }
-        let is_scattered = flow.layout().scatter().is_some();
+        let is_scattered = copy.layout().scatter().is_some();
         let bounce = match (baseline, src.zip(dsts[0])) {
             (Baseline::DownloadThenUpload, Some((_, to))) if !is_scattered => {
-                Some(ferry.alloc_pinned(to, flow.layout().bytes())?)
+                Some(ferry.alloc_pinned(to, copy.layout().bytes())?)
             }
             (Baseline::Batch, _)
                 if is_scattered && is_mapped && runtime.driver.has_batch_copy() =>
@@ -66,100 +86,94 @@ impl Rig {
             }
             (Baseline::Raw, _) => None,
             _ => {
-                return Err(Error::Unavailable {
-                    reason: format!(
-                        "the {baseline} baseline cannot make this copy on this machine"
-                    ),
-                });
+                let reason =
+                    format!("the {baseline} baseline cannot make this copy on this machine");
+                return Err(Error::Unavailable { reason });
             }
         };
-        let queue = |gpu: usize| Queue::idle(&runtime.binding(), runtime.context(gpu)?);
-        let gpus =
-            [src.or(dsts[0])].into_iter().chain(dsts.iter().map(|&dst| dst.or(src))).flatten();
-        Ok(Self { baseline, queues: gpus.map(queue).collect::<Result<_>>()?, bounce })
+        let mut streams = Vec::new();
+        for gpu in
+            [src.or(dsts[0])].into_iter().chain(dsts.iter().map(|&dst| dst.or(src))).flatten()
+        {
+            streams.push(OwnedStream::new(&runtime.scope(), runtime.device(gpu)?)?);
+        }
+        Ok(Self { baseline, streams, bounce })
     }
 
-    pub fn queue(&mut self, ferry: &Ferry, flow: &mut Flow) -> Result<Vec<Fence>> {
-        let queued = self.queue_calls(ferry, flow);
+    pub fn queue(&self, ferry: &Ferry, copy: &mut TrialCopy) -> Result<Vec<Receipt>> {
+        let queued = self.queue_calls(ferry, copy);
         // The driver may still be using pageable memory, which nothing else keeps alive.
-        let runtime = &ferry.engine.runtime;
-        for held in [&mut flow.src].into_iter().chain(&mut flow.dsts) {
-            let Held::Pageable(bytes) = held else { continue };
-            let waited = queued.as_ref().map_err(Clone::clone).and_then(|fences| {
-                fences
-                    .iter()
-                    .try_for_each(|fence| fence.wait(&runtime.binding(), "a copy", runtime.timeout))
-            });
-            waited.inspect_err(|_| std::mem::forget(std::mem::take(bytes)))?;
+        for buffer in [&mut copy.src].into_iter().chain(&mut copy.dsts) {
+            let TrialBuffer::Pageable(bytes) = buffer else { continue };
+            let waited = match &queued {
+                Ok(receipts) => receipts.iter().try_for_each(Receipt::wait),
+                Err(error) => Err(error.clone()),
+            };
+            if let Err(error) = waited {
+                std::mem::forget(std::mem::take(bytes));
+                return Err(error);
+            }
         }
         queued
     }
 
-    fn queue_calls(&mut self, ferry: &Ferry, flow: &mut Flow) -> Result<Vec<Fence>> {
-        let address = |held: &mut Held| {
-            if let Held::Pageable(bytes) = held {
-                bytes.as_mut_ptr() as u64
-            } else {
-                held.region().address
-            }
-        };
-        let (src_address, dst_addresses): (u64, Vec<u64>) =
-            (address(&mut flow.src), flow.dsts.iter_mut().map(address).collect());
-        let (runtime, layout, baseline) = (&ferry.engine.runtime, flow.layout(), self.baseline);
-        let binding = &runtime.binding();
-        let copy = |queue: &mut Queue, (src, from): (&Region, u64), (dst, to): (&Region, u64)| {
-            let contexts = src.end.gpu().zip(dst.end.gpu()).filter(|(from, to)| from != to);
-            let contexts = contexts
-                .map(|(from, to)| {
-                    Ok::<_, Error>((runtime.context(to)?.handle, runtime.context(from)?.handle))
-                })
-                .transpose()?;
-            let pieces: Vec<Piece> = layout
-                .spans(0..layout.bytes())
-                .map(|span| Piece {
-                    dst: to + span.dst as u64,
-                    src: from + span.src as u64,
-                    bytes: span.bytes,
-                })
-                .collect();
-            let call = |driver: &dyn Driver, pieces: &[Piece], stream: StreamHandle| match (
-                baseline, contexts,
-            ) {
-                (Baseline::Batch, _) => driver.copy_batch(pieces, stream),
-                (_, Some((to, from))) => driver.copy_peer(pieces[0], to, from, stream),
-                (_, None) => driver.copy(pieces[0], stream),
-            };
-            Gates::new(Some(src), std::slice::from_ref(dst), &[]).around(
-                binding,
-                queue,
-                runtime.timeout,
-                |queue, _| {
-                    pieces
-                        .chunks(if baseline == Baseline::Batch { LONGEST_BATCH } else { 1 })
-                        .try_for_each(|pieces| {
-                            let stream = queue.admit(binding, runtime.timeout)?;
-                            queue.context.call(binding, "queuing a copy", |driver| {
-                                call(driver, pieces, stream)
-                            })
-                        })
-                },
-            )
-        };
-
-        let (first, rest) = self.queues.split_first_mut().expect("a flow has a GPU");
-        let (mut src, mut from) = (flow.src.region(), src_address);
+    fn queue_calls(&self, ferry: &Ferry, copy: &mut TrialCopy) -> Result<Vec<Receipt>> {
+        let (src, dsts, layout) = copy.parts();
+        let mut src = RawEnd::of(src);
+        let (first, rest) = self.streams.split_first().expect("a copy has a GPU");
         if let Some(bounce) = self.bounce.as_ref().map(PinnedBuffer::region) {
-            copy(first, (&src, from), (&bounce, bounce.address))?;
-            (from, src) = (bounce.address, bounce);
+            let bounce = RawEnd { address: bounce.address, region: bounce };
+            self.queue_one(ferry, first, &src, &bounce, layout)?;
+            src = bounce;
         }
-        let legs = flow.dsts.iter().zip(dst_addresses).zip(rest);
-        legs.map(|((dst, to), own)| {
-            copy(
-                if src.end.gpu().is_some() { &mut *first } else { own },
-                (&src, from),
-                (&dst.region(), to),
-            )
-        })
-        .collect()
+        let mut receipts = Vec::new();
+        for (dst, own) in dsts.iter_mut().zip(rest) {
+            let stream = if src.region.end.gpu().is_some() { first } else { own };
+            receipts.push(self.queue_one(ferry, stream, &src, &RawEnd::of(dst), layout)?);
+        }
+        Ok(receipts)
+    }
+
+    fn queue_one(
+        &self,
+        ferry: &Ferry,
+        stream: &OwnedStream,
+        src: &RawEnd,
+        dst: &RawEnd,
+        layout: Layout,
+    ) -> Result<Receipt> {
+        let runtime = ferry.engine.runtime();
+        let scope = &runtime.scope();
+        let contexts = match src.region.end.gpu().zip(dst.region.end.gpu()) {
+            Some((from, to)) if from != to => {
+                Some((runtime.device(to)?.handle, runtime.device(from)?.handle))
+            }
+            _ => None,
+        };
+        let mut pieces = Vec::new();
+        for span in layout.spans(0..layout.bytes()) {
+            pieces.push(Piece {
+                dst: dst.address + span.dst as u64,
+                src: src.address + span.src as u64,
+                bytes: span.bytes,
+            });
+        }
+        let buffers = Buffers::new(Some(&src.region), std::slice::from_ref(&dst.region), &[]);
+        let queue = stream.queue();
+        let fence = buffers.run_on(scope, &queue, buffers.earlier_users(scope)?, || {
+            for pieces in
+                pieces.chunks(if self.baseline == Baseline::Batch { LONGEST_BATCH } else { 1 })
+            {
+                queue.enqueue(scope, runtime.timeout, |driver, stream| {
+                    match (self.baseline, contexts) {
+                        (Baseline::Batch, _) => driver.copy_batch(pieces, stream),
+                        (_, Some((to, from))) => driver.copy_peer(pieces[0], to, from, stream),
+                        (_, None) => driver.copy(pieces[0], stream),
+                    }
+                })?;
+            }
+            Ok(())
+        })?;
+        Ok(ferry.receipt(None, Completion::Queued(fence)))
     }
 }

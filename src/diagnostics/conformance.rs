@@ -4,23 +4,25 @@ use cudarc::driver::CudaContext;
 
 use crate::api::Ferry;
 use crate::error::{Error, Result};
-use crate::memory::pattern::{Pattern, first_difference};
-use crate::memory::{BlockMap, DeviceBuffer, Source};
-use crate::plan::path::{Method, Mover, Path};
+use crate::layout::BlockMap;
+use crate::memory::{DeviceBuffer, Source};
+use crate::pattern::{Pattern, first_difference};
+use crate::plan::path::{BlockMethod, Method, Path};
 use crate::plan::request::End;
-use crate::plan::steps::MOST_SLOTS;
+use crate::program::MOST_SLOTS;
 
 /// What was seen. [`Error::Unavailable`] means that the check is skipped.
 pub(super) type Verdict = Result<String>;
 type RouteCheck = fn(&Ferry, usize, usize) -> Verdict;
 type GpuCheck = fn(&Ferry, usize) -> Verdict;
 
-pub(super) const ON_A_ROUTE: [(&str, RouteCheck); 7] = [
+pub(super) const ON_A_ROUTE: [(&str, RouteCheck); 8] = [
     ("sizes", sizes),
     ("offsets", offsets),
     ("both directions at once", both_directions),
     ("slow producer", slow_producer),
     ("buffers dropped in flight", dropped_in_flight),
+    ("started, overtaken and cancelled", started_and_cancelled),
     ("blocks", blocks),
     ("offsets past 4 GiB", far_offsets),
 ];
@@ -29,12 +31,12 @@ pub(super) const ON_A_GPU: [(&str, GpuCheck); 5] = [
     ("pinned and ordinary memory", host_memory),
     ("readers and writers", readers_and_writers),
     ("fills", fills),
-    ("the copy kernel", |ferry, gpu| mover(ferry, gpu, Mover::Kernel)),
-    ("the batch call", |ferry, gpu| mover(ferry, gpu, Mover::Batch)),
+    ("the copy kernel", |ferry, gpu| block_method(ferry, gpu, BlockMethod::Kernel)),
+    ("the batch call", |ferry, gpu| block_method(ferry, gpu, BlockMethod::Batch)),
 ];
 
 fn slot_bytes(ferry: &Ferry) -> usize {
-    ferry.engine.rings.slot_bytes()
+    ferry.engine.routes.submitter.rings.slot_bytes()
 }
 
 /// More chunks than any ring has slots, and a ragged end.
@@ -57,6 +59,8 @@ fn same(found: &[u8], expected: &[u8]) -> Verdict {
             src: "the source".into(),
             dst: format!("a destination of {} bytes", expected.len()),
             offset,
+            gpu: None,
+            route: None,
         }),
         None => Ok("every byte is right".into()),
     }
@@ -111,14 +115,14 @@ fn slow_producer(ferry: &Ferry, from: usize, to: usize) -> Verdict {
     // Setting up blocks, which would let the producer finish.
     local.prepare(from, from, len).and(ferry.prepare(from, to, len))?;
     let (producer, consumer) = (ferry.stream(from)?, ferry.stream(to)?);
-    let (mut ballast_here, mut ballast_there) = (
+    let (mut busywork_here, mut busywork_there) = (
         ferry.alloc::<u8>(from, 64 * slot_bytes(ferry))?,
         ferry.alloc::<u8>(to, 64 * slot_bytes(ferry))?,
     );
     let (producing, consuming) = (local.with_stream(&producer)?, local.with_stream(&consumer)?);
     for round in 0..32 {
-        producing.fill(&mut ballast_here, round)?;
-        consuming.fill(&mut ballast_there, round)?;
+        producing.fill(&mut busywork_here, round)?;
+        consuming.fill(&mut busywork_there, round)?;
     }
     producing.copy(&staged, &mut src)?;
     consuming.fill(&mut dst, 0x5a)?;
@@ -138,6 +142,27 @@ fn dropped_in_flight(ferry: &Ferry, from: usize, to: usize) -> Verdict {
     holds(ferry, &dst, &sent)
 }
 
+/// A transfer is queued bit by bit, yields to a small copy, and stops where it says that it did.
+fn started_and_cancelled(ferry: &Ferry, from: usize, to: usize) -> Verdict {
+    let len = 2 * many_chunks(ferry);
+    let bulk = ferry.with_priority(crate::Priority::Bulk);
+    let (src, sent) = filled(ferry, from, len)?;
+    let (small, small_sent) = filled(ferry, from, 4099)?;
+    let mut small_dst = ferry.alloc(to, small.len())?;
+    let transfer = bulk.start(src, ferry.alloc(to, len)?)?;
+    ferry.copy(&small, &mut small_dst)?.wait()?;
+    let (src, mut dst) = transfer.wait()?;
+    holds(ferry, &small_dst, &small_sent)?;
+    holds(ferry, &dst, &sent)?;
+
+    ferry.fill(&mut dst, 0)?;
+    let ((_, dst), done) = bulk.start(src, dst)?.cancel()?;
+    let mut expected = sent;
+    expected[done..].fill(0);
+    holds(ferry, &dst, &expected)?;
+    Ok(format!("every byte is right, and cancelling stopped after {done} of {len} bytes"))
+}
+
 fn blocks(ferry: &Ferry, from: usize, to: usize) -> Verdict {
     for (block_len, count) in
         [(13, 700), (slot_bytes(ferry) / 64, 150), (slot_bytes(ferry) + 16, 2)]
@@ -148,10 +173,10 @@ fn blocks(ferry: &Ferry, from: usize, to: usize) -> Verdict {
         let mut order: Vec<usize> = (0..=count).collect();
         fastrand::shuffle(&mut order[count / 4..]);
         let moves = order.into_iter().enumerate().skip(1);
-        moves.clone().for_each(|(read, write)| {
+        for (read, write) in moves.clone() {
             expected[write * block_len..][..block_len]
-                .copy_from_slice(&sent[read * block_len..][..block_len])
-        });
+                .copy_from_slice(&sent[read * block_len..][..block_len]);
+        }
         ferry.copy_blocks(&src, &mut dst, &BlockMap::new(block_len, moves)?)?;
         holds(ferry, &dst, &expected)?;
     }
@@ -213,18 +238,16 @@ fn fills(ferry: &Ferry, gpu: usize) -> Verdict {
         .and(fill(ferry, gpu, [1_u8, 2, 3]))
 }
 
-/// A mover that fails its probe is quietly passed over, so each is probed here by name.
-fn mover(ferry: &Ferry, gpu: usize, mover: Mover) -> Verdict {
-    if mover == Mover::Batch && !ferry.engine.runtime.driver.has_batch_copy() {
+/// A method that fails its probe is quietly passed over, so each is probed here by name.
+fn block_method(ferry: &Ferry, gpu: usize, block_method: BlockMethod) -> Verdict {
+    if block_method == BlockMethod::Batch && !ferry.engine.runtime().driver.has_batch_copy() {
         return Err(Error::Unavailable { reason: "the driver is older than CUDA 12.8".into() });
     }
     let (host, device) = (End::Pinned(None), End::plain(gpu));
     let paths = [(host, device), (device, host), (device, device)]
-        .map(|(src, dst)| Path { mover, ..Path::straight(src, dst, Method::Copy) });
-    ferry
-        .engine
-        .prove_all(&paths)?
-        .map_or(Ok("every byte is right, to and from the host and within the GPU".into()), Err)
+        .map(|(src, dst)| Path { block_method, ..Path::straight(src, dst, Method::Copy) });
+    ferry.engine.routes.require_sound(&paths)?;
+    Ok("every byte is right, to and from the host and within the GPU".into())
 }
 
 pub(super) fn broadcast(ferry: &Ferry) -> Verdict {
@@ -234,12 +257,15 @@ pub(super) fn broadcast(ferry: &Ferry) -> Verdict {
         .collect::<Result<Vec<DeviceBuffer<u8>>>>()?;
     let (src, sent) = filled(ferry, 0, len)?;
     ferry.broadcast(&src, &mut dsts)?;
-    dsts.iter().try_for_each(|dst| holds(ferry, dst, &sent).map(drop))?;
+    for dst in &dsts {
+        holds(ferry, dst, &sent)?;
+    }
     let sent = random(len);
     ferry.broadcast_from_host(&sent, &mut dsts)?;
-    dsts.iter()
-        .try_for_each(|dst| holds(ferry, dst, &sent).map(drop))
-        .map(|()| "every byte is right, from a GPU and from the host".into())
+    for dst in &dsts {
+        holds(ferry, dst, &sent)?;
+    }
+    Ok("every byte is right, from a GPU and from the host".into())
 }
 
 pub(super) fn cudarc_slices(ferry: &Ferry, from: usize, to: usize) -> Verdict {
@@ -247,12 +273,13 @@ pub(super) fn cudarc_slices(ferry: &Ferry, from: usize, to: usize) -> Verdict {
         return Err(Error::Unavailable { reason: "cudarc runs on a real driver only".into() });
     }
     // cudarc leaves the current context changed.
-    let binding = ferry.engine.runtime.binding();
-    binding.forget();
+    let scope = ferry.engine.runtime().scope();
+    scope.always_restore();
     let failed = |error: cudarc::driver::DriverError| Error::Cuda {
         gpu: None,
         operation: "a call of cudarc's",
         code: error.0 as i32,
+        route: None,
     };
     for kind in 0..3 {
         let stream = |gpu| {

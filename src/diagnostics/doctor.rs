@@ -7,7 +7,7 @@ use super::Trial;
 use crate::api::{Builder, Ferry};
 use crate::error::{Error, Result};
 use crate::plan::speeds::host_link_rate;
-use crate::plan::{Place, Route};
+use crate::route::{Place, Route};
 use crate::topology::{Gpu, Topology};
 
 /// Enough that a link's rate shows, and not its latency.
@@ -78,7 +78,7 @@ pub fn doctor(settings: &Builder, mut progress: impl FnMut(usize, usize)) -> Res
                 .into_iter()
                 .for_each(|pair| examine_route(&ferry, route, pair, host_rate, &mut notes));
         }
-        _ = ferry.engine.close_communicators();
+        ferry.engine.routes.close_communicators();
     }
     progress(pairs.len(), pairs.len());
 
@@ -101,7 +101,7 @@ pub fn doctor(settings: &Builder, mut progress: impl FnMut(usize, usize)) -> Res
 
 fn review_setup(ferry: &Ferry, notes: &mut Notes) {
     let topology: &Topology = ferry.topology();
-    if let Some(reason) = ferry.engine.nccl_failure() {
+    if let Some(reason) = ferry.engine.routes.nccl_failure() {
         notes.add(
             Severity::Warning,
             reason,
@@ -111,7 +111,7 @@ fn review_setup(ferry: &Ferry, notes: &mut Notes) {
     if let Some(reason) = &topology.nvml_failure {
         notes.add(Severity::Warning, reason, "NVML cannot be used ({}), so NVLinks and nvidia-smi's numbering are unknown. Install it with the driver, give the container the `utility` capability, or run `gpuferry tune`.");
     }
-    let mask = ferry.engine.runtime.driver.system().visible_devices();
+    let mask = ferry.engine.runtime().driver.system().visible_devices();
     for index in &topology.hidden {
         match &mask {
             Some(mask) => notes.add(Severity::Warning, index, format!("GPUs {{}} of nvidia-smi are hidden by CUDA_VISIBLE_DEVICES={mask}. Unset it to use them; under SLURM, bind GPUs to the job and not to each task (--gpu-bind=none).")),
@@ -142,14 +142,21 @@ fn review_setup(ferry: &Ferry, notes: &mut Notes) {
 /// Probes a route, and returns what was wrong. `Ok(false)` if it is impossible or already ruled out.
 fn probe(ferry: &Ferry, src: Place, dst: Place) -> Result<bool> {
     let Ok(plan) = ferry.plan(src, dst, TIMED_BYTES) else { return Ok(false) };
-    ferry.engine.prove_all(plan.strands.iter().map(|strand| &strand.path))?.map_or(Ok(true), Err)
+    ferry.engine.routes.require_sound(plan.shares.iter().map(|share| &share.path))?;
+    Ok(true)
 }
 
 /// In GB/s, of a route that has passed its probe.
 fn rate(ferry: &Ferry, src: Place, dst: Place) -> Result<f64> {
     match Trial::new(src, dst, TIMED_BYTES).run(ferry)? {
         measured if measured.verified => Ok(measured.gbs()),
-        _ => Err(Error::Corrupted { src: src.to_string(), dst: dst.to_string(), offset: 0 }),
+        _ => Err(Error::Corrupted {
+            src: src.to_string(),
+            dst: dst.to_string(),
+            offset: 0,
+            gpu: None,
+            route: None,
+        }),
     }
 }
 
@@ -179,7 +186,7 @@ fn examine_host_link(ferry: &Ferry, gpu: &Gpu, notes: &mut Notes) -> Option<f64>
     };
 
     // Asked only now, since an idle link trains down.
-    let facts = ferry.engine.runtime.driver.system().nvml().unwrap_or_default();
+    let facts = ferry.engine.runtime().driver.system().nvml().unwrap_or_default();
     let current = facts
         .gpus
         .iter()
@@ -230,7 +237,7 @@ fn examine_route(
         Err(Error::Timeout { .. }) => notes.add(Severity::Error, pair, format!("The {route} route hangs for {{}}. {remedy}.")),
         Err(error) if error.is_fatal() => notes.add(Severity::Error, pair, format!("The driver failed for good while probing {{}}: {error}.")),
         Err(Error::Cuda { code, operation, .. }) => {
-            notes.add(Severity::Warning, pair, format!("The {route} route cannot be used for {{}}: {}. gpuferry takes another.", Error::Cuda { gpu: None, operation, code }));
+            notes.add(Severity::Warning, pair, format!("The {route} route cannot be used for {{}}: {}. gpuferry takes another.", Error::Cuda { gpu: None, operation, code, route: None }));
         }
         Err(error) => notes.add(Severity::Warning, pair, format!("The {route} route cannot be used for {{}}: {error}. gpuferry takes another.")),
     }

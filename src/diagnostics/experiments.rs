@@ -1,11 +1,16 @@
 //! Asks the driver what its manual leaves open and gpuferry relies on. One GPU can settle each.
 
+use std::cell::RefCell;
+use std::rc::Rc;
+
 use super::conformance::Verdict;
 use crate::api::Ferry;
-use crate::driver::{Binding, Patience, Piece, StreamHandle};
+use crate::device::{Device, Fence, OwnedStream};
+use crate::driver::kernel::NO_WORK;
+use crate::driver::{ContextScope, Piece, StreamHandle, Wait};
 use crate::error::{Error, Result};
-use crate::memory::{Allocation, DeviceBuffer};
-use crate::runtime::{Context, Fence, Queue, Watches};
+use crate::lifetime::{Access, Allocation};
+use crate::memory::DeviceBuffer;
 
 type Experiment = fn(&Ferry) -> Verdict;
 
@@ -18,14 +23,15 @@ pub(super) const RULES: [(&str, Experiment); 4] = [
 ];
 
 /// gpuferry works whatever these see, so they neither pass nor fail.
-pub(super) const OBSERVATIONS: [(&str, Experiment); 2] = [
+pub(super) const OBSERVATIONS: [(&str, Experiment); 3] = [
+    ("whether an empty kernel lets another stream's copy pass", yielding),
     ("whether a free waits for unrelated work", blocking_free),
     ("where pinned memory lands, and its address on the GPU", pinned_placement),
 ];
 
 /// Filling this 600 times keeps the fastest GPU busy for tens of milliseconds.
-const BALLAST: usize = 512 << 20;
-const BALLAST_FILLS: usize = 600;
+const BUSYWORK_BYTES: usize = 512 << 20;
+const BUSYWORK_FILLS: usize = 600;
 
 fn contrary(seen: impl Into<String>) -> Verdict {
     Err(Error::invalid(format!("{}; please report this", seen.into())))
@@ -40,85 +46,94 @@ fn inconclusive() -> Verdict {
 /// Raw calls on GPU 0. Nothing is freed until they are over, or at all if they never are.
 struct Bench<'a> {
     ferry: &'a Ferry,
-    context: &'a std::sync::Arc<Context>,
-    binding: Binding<'a>,
-    ballast: DeviceBuffer<u8>,
-    streams: std::cell::RefCell<Vec<StreamHandle>>,
+    device: &'a std::sync::Arc<Device>,
+    scope: ContextScope<'a>,
+    busywork: DeviceBuffer<u8>,
+    /// Those that may be using `busywork`.
+    streams: RefCell<Vec<StreamHandle>>,
+    /// Kept until the drop has waited for them.
+    owned: RefCell<Vec<Rc<OwnedStream>>>,
 }
 
 impl<'a> Bench<'a> {
     fn new(ferry: &'a Ferry) -> Result<Self> {
-        let runtime = &ferry.engine.runtime;
-        let ballast = ferry
-            .alloc(0, BALLAST)
+        let runtime = ferry.engine.runtime();
+        let busywork = ferry
+            .alloc(0, BUSYWORK_BYTES)
             .map_err(|error| Error::Unavailable { reason: error.to_string() })?;
         ferry.synchronize()?;
         Ok(Self {
             ferry,
-            context: runtime.context(0)?,
-            binding: runtime.binding(),
-            ballast,
-            streams: Vec::new().into(),
+            device: runtime.device(0)?,
+            scope: runtime.scope(),
+            busywork,
+            streams: RefCell::default(),
+            owned: RefCell::default(),
         })
     }
 
-    fn queue(&self) -> Result<Queue> {
-        Queue::idle(&self.binding, self.context)
+    fn stream(&self) -> Result<Rc<OwnedStream>> {
+        let stream = Rc::new(OwnedStream::new(&self.scope, self.device)?);
+        self.owned.borrow_mut().push(stream.clone());
+        Ok(stream)
     }
 
     fn fence(&self, stream: StreamHandle) -> Result<Fence> {
-        Fence::record(&self.binding, self.context, stream, false, Watches::new())
+        self.device.record(&self.scope, stream, &[])
     }
 
     /// Keeps a stream busy for a while, and marks the end of that.
     fn occupy(&self, stream: StreamHandle) -> Result<Fence> {
         self.streams.borrow_mut().push(stream);
-        let address = self.ballast.region().address;
-        self.context.call(&self.binding, "queuing a fill", |driver| {
-            (0..BALLAST_FILLS).try_for_each(|_| driver.fill(address, BALLAST, [1; 4], stream))
+        let address = self.busywork.region().address;
+        self.device.call(&self.scope, "queuing a fill", |driver| {
+            (0..BUSYWORK_FILLS)
+                .try_for_each(|_| driver.fill(address, BUSYWORK_BYTES, [1; 4], stream))
         })?;
         self.fence(stream)
     }
 
     fn is_pending(&self, fence: &Fence) -> Result<bool> {
-        fence.has_passed(&self.binding, Patience::Glance).map(|passed| !passed)
+        fence.has_passed(&self.scope, Wait::Never).map(|passed| !passed)
     }
 
     /// Whether `follower` ends only after `busy` does.
     fn outlasts(&self, follower: &Fence, busy: StreamHandle) -> Result<bool> {
-        follower.wait(&self.binding, "an experiment", self.ferry.engine.runtime.timeout)?;
-        self.context.call(&self.binding, "querying a stream", |driver| {
-            driver.stream_is_idle(busy, Patience::Glance)
+        follower.wait(&self.scope, "an experiment", self.ferry.engine.runtime().timeout)?;
+        self.device.call(&self.scope, "querying a stream", |driver| {
+            driver.stream_is_idle(busy, Wait::Never)
         })
     }
 }
 
 impl Drop for Bench<'_> {
     fn drop(&mut self) {
-        let (cause, timeout) =
-            (Error::invalid("an experiment failed"), self.ferry.engine.runtime.timeout);
-        let ballast = self.ballast.region().allocation.expect("the ballast is ours");
-        for fence in self.streams.take().into_iter().filter_map(|stream| {
-            Fence::salvage(&self.binding, self.context, stream, &cause, timeout)
-        }) {
-            ballast.note_unordered(ballast.range(), true, &fence);
-            _ = fence.wait(&self.binding, "an experiment", timeout);
+        let cause = Error::invalid("an experiment failed");
+        let timeout = self.device.timeout;
+        let busywork = self.busywork.region().allocation.expect("the buffer is ours");
+        for stream in self.streams.take() {
+            if let Some(fence) =
+                self.device.fence_after_failure(&self.scope, stream, &cause, timeout)
+            {
+                busywork.uses.add_unordered(busywork.footprint(), Access::Write, &fence);
+                _ = fence.wait(&self.scope, "an experiment", timeout);
+            }
         }
     }
 }
 
 fn memory_kinds(ferry: &Ferry) -> Verdict {
-    let (runtime, binding) = (&ferry.engine.runtime, &ferry.engine.runtime.binding());
-    let context = runtime.context(0)?;
-    let pool = context
-        .call(binding, "finding the default pool", |driver| driver.default_pool(0))
+    let (runtime, scope) = (ferry.engine.runtime(), &ferry.engine.runtime().scope());
+    let device = runtime.device(0)?;
+    let pool = device
+        .call(scope, "finding the default pool", |driver| driver.default_pool(0))
         .map_err(|error| Error::Unavailable { reason: error.to_string() })?;
     let (plain, pooled) = (
-        Allocation::device(runtime, binding, 0, 4096)?,
-        Allocation::pooled(runtime, binding, 0, pool, 4096)?,
+        Allocation::on_gpu(runtime, scope, 0, 4096)?,
+        Allocation::pooled(runtime, scope, 0, pool, 4096)?,
     );
     let facts = |address: u64| {
-        context.call(binding, "looking up a pointer", |driver| driver.pointer_facts(address + 1))
+        device.call(scope, "looking up a pointer", |driver| driver.pointer_facts(address + 1))
     };
     let (plain, pooled) = (facts(plain.address)?, facts(pooled.address)?);
     let kind = |facts: Option<crate::driver::PointerFacts>| {
@@ -150,19 +165,19 @@ fn queue_depth(ferry: &Ferry) -> Verdict {
     // Each comes with a record and a wait.
     const COPIES: usize = 768 / 3;
     let bench = Bench::new(ferry)?;
-    let (busy, waiting) = (bench.queue()?, bench.queue()?);
-    let gate = bench.occupy(busy.stream())?;
-    waiting.follow(&bench.binding, &gate)?;
-    bench.streams.borrow_mut().push(waiting.stream());
-    let (address, driver) = (bench.ballast.region().address, &bench.context.driver);
+    let (busy, waiting) = (bench.stream()?, bench.stream()?);
+    let gate = bench.occupy(busy.handle())?;
+    waiting.queue().wait_for(&bench.scope, &gate)?;
+    bench.streams.borrow_mut().push(waiting.handle());
+    let (address, driver) = (bench.busywork.region().address, &bench.device.driver);
     let mut slowest = std::time::Duration::ZERO;
     for queued in 0..COPIES {
         let started = driver.now();
-        bench.context.call(&bench.binding, "queuing a copy", |driver| {
-            driver.copy(Piece { dst: address + 8, src: address, bytes: 8 }, waiting.stream())
+        bench.device.call(&bench.scope, "queuing a copy", |driver| {
+            driver.copy(Piece { dst: address + 8, src: address, bytes: 8 }, waiting.handle())
         })?;
-        drop(bench.fence(waiting.stream())?);
-        gate.order_before(&bench.binding, bench.context, waiting.stream())?;
+        drop(bench.fence(waiting.handle())?);
+        gate.order_before(&bench.scope, bench.device, waiting.handle())?;
         slowest = slowest.max(driver.now() - started);
         if !bench.is_pending(&gate)? {
             return if slowest.as_millis() < 5 {
@@ -193,14 +208,14 @@ fn legacy_stream(ferry: &Ferry) -> Verdict {
 
 fn event_reuse(ferry: &Ferry) -> Verdict {
     let bench = Bench::new(ferry)?;
-    let (busy, waiting, idle) = (bench.queue()?, bench.queue()?, bench.queue()?);
-    let gate = bench.occupy(busy.stream())?;
-    waiting.follow(&bench.binding, &gate)?;
+    let (busy, waiting, idle) = (bench.stream()?, bench.stream()?, bench.stream()?);
+    let gate = bench.occupy(busy.handle())?;
+    waiting.queue().wait_for(&bench.scope, &gate)?;
     let (event, was_pending) = (gate.event()?, bench.is_pending(&gate)?);
     bench
-        .context
-        .call(&bench.binding, "recording an event", |driver| driver.record(event, idle.stream()))?;
-    match (was_pending, bench.outlasts(&bench.fence(waiting.stream())?, busy.stream())?) {
+        .device
+        .call(&bench.scope, "recording an event", |driver| driver.record(event, idle.handle()))?;
+    match (was_pending, bench.outlasts(&bench.fence(waiting.handle())?, busy.handle())?) {
         (false, _) => inconclusive(),
         (_, true) => {
             Ok("recording the event again did not release the stream that waited on it".into())
@@ -212,14 +227,12 @@ fn event_reuse(ferry: &Ferry) -> Verdict {
 fn blocking_free(ferry: &Ferry) -> Verdict {
     let bench = Bench::new(ferry)?;
     let (busy, address) = (
-        bench.queue()?,
-        bench
-            .context
-            .call(&bench.binding, "allocating memory", |driver| driver.allocate(64 << 20))?,
+        bench.stream()?,
+        bench.device.call(&bench.scope, "allocating memory", |driver| driver.allocate(64 << 20))?,
     );
-    let gate = bench.occupy(busy.stream())?;
+    let gate = bench.occupy(busy.handle())?;
     let was_pending = bench.is_pending(&gate);
-    bench.context.call(&bench.binding, "freeing memory", |driver| driver.free(address))?;
+    bench.device.call(&bench.scope, "freeing memory", |driver| driver.free(address))?;
     match (was_pending?, bench.is_pending(&gate)?) {
         (false, _) => inconclusive(),
         (_, true) => Ok("cuMemFree returned while another stream was busy".into()),
@@ -228,12 +241,11 @@ fn blocking_free(ferry: &Ferry) -> Verdict {
 }
 
 fn pinned_placement(ferry: &Ferry) -> Verdict {
-    let (runtime, node) = (&ferry.engine.runtime, ferry.topology().gpus()[0].numa_node());
-    let memory = Allocation::pinned(runtime, &runtime.binding(), 0, node, 64 << 10)?;
-    let same_address =
-        memory.context.call(&runtime.binding(), "looking up a pointer", |driver| {
-            Ok(driver.kernels_can_address(memory.address))
-        })?;
+    let (runtime, node) = (ferry.engine.runtime(), ferry.topology().gpus()[0].numa_node());
+    let memory = Allocation::pinned(runtime, &runtime.scope(), 0, node, 64 << 10)?;
+    let same_address = memory.device.call(&runtime.scope(), "looking up a pointer", |driver| {
+        Ok(driver.kernels_can_address(memory.address))
+    })?;
     let maps = runtime.driver.system().read_sysfs("/proc/self/numa_maps").unwrap_or_default();
     let start = |line: &str| u64::from_str_radix(line.split(' ').next()?, 16).ok();
     let mapping = maps
@@ -247,5 +259,47 @@ fn pinned_placement(ferry: &Ferry) -> Verdict {
         node.map_or("unknown".into(), |node| node.to_string()),
         if pages.is_empty() { "not shown".into() } else { pages.join(" ") },
         if same_address { "the host's" } else { "another" },
+    ))
+}
+
+/// Times a tiny upload behind a run of large ones on another stream, without and with the empty
+/// kernels that a bulk copy launches between its chunks.
+fn yielding(ferry: &Ferry) -> Verdict {
+    const CHUNK: usize = 4 << 20;
+    const CHUNKS: usize = 100;
+    let unavailable = |error: Error| Error::Unavailable { reason: error.to_string() };
+    // Declared first, so that it is dropped after the bench has waited for its copies.
+    let pinned = ferry.alloc_pinned::<u8>(0, CHUNK).map_err(unavailable)?;
+    let bench = Bench::new(ferry)?;
+    let kernel = bench.device.kernel(&bench.scope).map_err(unavailable)?;
+    let (bulk, urgent) = (bench.stream()?, bench.stream()?);
+    bench.streams.borrow_mut().extend([bulk.handle(), urgent.handle()]);
+    let timeout = bench.device.timeout;
+    let large =
+        Piece { dst: bench.busywork.region().address, src: pinned.region().address, bytes: CHUNK };
+    let tiny = Piece { dst: large.dst + CHUNK as u64, bytes: 64, ..large };
+
+    let mut waits = Vec::new();
+    for yields in [false, true] {
+        for _ in 0..CHUNKS {
+            bulk.queue()
+                .enqueue(&bench.scope, timeout, |driver, stream| driver.copy(large, stream))?;
+            if yields {
+                bulk.queue().enqueue(&bench.scope, timeout, |driver, stream| {
+                    driver.launch_kernel(kernel, &NO_WORK, stream)
+                })?;
+            }
+        }
+        let started = bench.device.driver.now();
+        urgent
+            .queue()
+            .enqueue(&bench.scope, timeout, |driver, stream| driver.copy(tiny, stream))?;
+        bench.fence(urgent.handle())?.wait(&bench.scope, "an experiment", timeout)?;
+        waits.push(bench.device.driver.now() - started);
+        bench.fence(bulk.handle())?.wait(&bench.scope, "an experiment", timeout)?;
+    }
+    Ok(format!(
+        "a tiny upload behind {CHUNKS} of 4 MiB took {:.0?}, and {:.0?} with empty kernels between those",
+        waits[0], waits[1]
     ))
 }

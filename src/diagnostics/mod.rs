@@ -4,10 +4,11 @@ mod baseline;
 mod conformance;
 mod doctor;
 mod experiments;
-mod flow;
+mod load;
 mod selftest;
 mod timeline;
 mod trial;
+mod trial_copy;
 mod tune;
 
 pub use baseline::Baseline;

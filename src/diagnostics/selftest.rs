@@ -4,13 +4,13 @@ use super::conformance::{self, Verdict};
 use super::experiments;
 use crate::api::Builder;
 use crate::error::{Error, Result};
-use crate::plan::Route;
+use crate::route::Route;
 
 /// How a [`Check`] ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// It held.
+    /// It buffer.
     Passed,
     /// It did not.
     Failed,
@@ -69,9 +69,9 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
         .min_by_key(|(_, distance)| *distance)
         .map_or(far, |(pair, _)| pair);
     for gpu in [far.0, far.1].into_iter().take(count) {
-        conformance::ON_A_GPU
-            .iter()
-            .for_each(|(name, check)| conclude(format!("GPU {gpu}: {name}"), check(&ferry, gpu)));
+        for (name, check) in conformance::ON_A_GPU {
+            conclude(format!("GPU {gpu}: {name}"), check(&ferry, gpu));
+        }
     }
 
     // The driver's own copy goes before anything enables peer access.
@@ -99,10 +99,11 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
                 .map(|plan| plan.reason().to_owned());
             let is_sound = probed.is_ok();
             conclude(name("probe"), probed);
-            conformance::ON_A_ROUTE
-                .iter()
-                .filter(|_| is_sound)
-                .for_each(|(check, run)| conclude(name(check), run(&forced, from, to)));
+            if is_sound {
+                for (check, run) in conformance::ON_A_ROUTE {
+                    conclude(name(check), run(&forced, from, to));
+                }
+            }
         }
     }
     conclude("broadcast".into(), conformance::broadcast(&ferry));

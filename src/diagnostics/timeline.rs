@@ -1,16 +1,18 @@
 //! When each chunk of a copy made each hop.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::flow::Flow;
-use super::trial::wait;
+use parking_lot::Mutex;
+
+use super::trial_copy::TrialCopy;
 use crate::api::Ferry;
+use crate::device::{OwnedStream, Queue};
 use crate::driver::EventHandle;
 use crate::error::Result;
-use crate::exec::Moment;
-use crate::runtime::{Queue, Watches};
+use crate::lifetime::Runtime;
+use crate::submit::Moment;
 
 /// One chunk on one hop, from when its stream was free to start it until it had arrived.
 #[derive(Clone, Debug)]
@@ -37,115 +39,146 @@ enum Stamp {
     Gpu(usize, EventHandle),
 }
 
-/// Timing events, made ahead so that making them is not what is timed.
-struct Events<'a> {
-    ferry: &'a Ferry,
-    spare: BTreeMap<usize, Vec<EventHandle>>,
-    used: Vec<(usize, EventHandle)>,
+/// Stamps the start and the end of every move that the engine queues.
+struct Recorder {
+    runtime: Arc<Runtime>,
+    /// By GPU. A first run makes them, so that making them is not what is timed.
+    spare_events: BTreeMap<usize, Vec<EventHandle>>,
+    used_events: Vec<(usize, EventHandle)>,
+    /// The copy that is being queued.
+    copy: usize,
+    /// By copy, pipeline and hop.
+    tracks: BTreeMap<(usize, usize, usize), usize>,
+    spans: Vec<(TimelineSpan, [Stamp; 2])>,
 }
 
-impl Events<'_> {
+impl Recorder {
     fn stamp(&mut self, queue: Option<&Queue>) -> Result<Stamp> {
-        let runtime = &self.ferry.engine.runtime;
-        let Some(queue) = queue else { return Ok(Stamp::Host(runtime.driver.now())) };
-        let (context, binding) = (&queue.context, &runtime.binding());
-        let spare = self.spare.entry(context.gpu).or_default().pop();
-        let event = spare.map_or_else(
-            || context.call(binding, "creating an event", |driver| driver.create_event(true)),
-            Ok,
-        )?;
-        self.used.push((context.gpu, event));
-        context
-            .call(binding, "recording an event", |driver| driver.record(event, queue.stream()))
-            .map(|()| Stamp::Gpu(context.gpu, event))
+        let Some(queue) = queue else { return Ok(Stamp::Host(self.runtime.driver.now())) };
+        let scope = self.runtime.scope();
+        let device = queue.device;
+        let event = match self.spare_events.entry(device.gpu).or_default().pop() {
+            Some(event) => event,
+            None => device.call(&scope, "creating an event", |driver| driver.create_event(true))?,
+        };
+        self.used_events.push((device.gpu, event));
+        queue
+            .enqueue(&scope, self.runtime.timeout, |driver, stream| driver.record(event, stream))?;
+        Ok(Stamp::Gpu(device.gpu, event))
     }
 
-    fn recycle(&mut self) {
-        self.used.drain(..).for_each(|(gpu, event)| self.spare.entry(gpu).or_default().push(event));
+    fn note(&mut self, moment: Moment) -> Result<()> {
+        let Moment { path, pipeline, hop, chunk, bytes, queue, is_start } = moment;
+        let stamp = self.stamp(queue)?;
+        if !is_start && let Some((_, stamps)) = self.spans.last_mut() {
+            stamps[1] = stamp;
+            return Ok(());
+        }
+        let next_track = self.tracks.len();
+        let span = TimelineSpan {
+            hop: format!("{} -> {}", path.name(path.hops[hop].from), path.name(path.hops[hop].to)),
+            track: *self.tracks.entry((self.copy, pipeline, hop)).or_insert(next_track),
+            chunk,
+            bytes,
+            start: Duration::ZERO,
+            duration: Duration::ZERO,
+        };
+        self.spans.push((span, [stamp; 2]));
+        Ok(())
+    }
+
+    fn reset(&mut self) {
+        self.spans.clear();
+        for (gpu, event) in self.used_events.drain(..) {
+            self.spare_events.entry(gpu).or_default().push(event);
+        }
+    }
+
+    /// Each GPU has a clock of its own, so each is tied to the host's by an event on an idle stream.
+    fn origins(&mut self) -> Result<BTreeMap<usize, (EventHandle, Duration)>> {
+        let runtime = self.runtime.clone();
+        let mut origins = BTreeMap::new();
+        for device in runtime.devices() {
+            let stream = OwnedStream::new(&runtime.scope(), device)?;
+            if let Stamp::Gpu(gpu, event) = self.stamp(Some(&stream.queue()))? {
+                origins.insert(gpu, (event, runtime.driver.now()));
+            }
+            let scope = runtime.scope();
+            stream.queue().fence(&scope, &[])?.wait(&scope, "an event", runtime.timeout)?;
+        }
+        Ok(origins)
+    }
+
+    fn time(
+        &self,
+        stamp: Stamp,
+        origins: &BTreeMap<usize, (EventHandle, Duration)>,
+    ) -> Result<Duration> {
+        match stamp {
+            Stamp::Host(time) => Ok(time),
+            Stamp::Gpu(gpu, event) => {
+                let (origin, then) = origins[&gpu];
+                let seconds = self.runtime.device(gpu)?.call(
+                    &self.runtime.scope(),
+                    "reading an event's time",
+                    |driver| driver.seconds_between(origin, event),
+                )?;
+                Ok(then + Duration::from_secs_f64(seconds.max(0.0)))
+            }
+        }
     }
 }
 
-impl Drop for Events<'_> {
+impl Drop for Recorder {
     fn drop(&mut self) {
-        self.recycle();
-        let runtime = &self.ferry.engine.runtime;
-        for (&gpu, events) in &self.spare {
-            _ = runtime.context(gpu).and_then(|context| {
-                context.call(&runtime.binding(), "", |driver| {
-                    events.iter().try_for_each(|&event| driver.destroy_event(event))
-                })
-            });
+        self.reset();
+        let scope = self.runtime.scope();
+        for (&gpu, events) in &self.spare_events {
+            let Ok(device) = self.runtime.device(gpu) else { continue };
+            for &event in events {
+                _ = device
+                    .call(&scope, "destroying an event", |driver| driver.destroy_event(event));
+            }
         }
     }
 }
 
-pub(super) fn record(ferry: &Ferry, flows: &mut [Flow]) -> Result<Vec<TimelineSpan>> {
-    let runtime = &ferry.engine.runtime;
-    let events = RefCell::new(Events { ferry, spare: BTreeMap::new(), used: Vec::new() });
-    let tracks = RefCell::new(BTreeMap::new());
-    let mut run = || -> Result<Vec<(TimelineSpan, [Stamp; 2])>> {
-        let (spans, mut fences) =
-            (RefCell::new(Vec::<(TimelineSpan, [Stamp; 2])>::new()), Vec::new());
-        for (index, flow) in flows.iter_mut().enumerate() {
-            let observe = |Moment { path, strand, step, bytes, queue, is_start }: Moment| {
-                let (stamp, mut spans) = (events.borrow_mut().stamp(queue)?, spans.borrow_mut());
-                match spans.last_mut().filter(|_| !is_start) {
-                    Some((_, stamps)) => stamps[1] = stamp,
-                    None => {
-                        let mut tracks = tracks.borrow_mut();
-                        let next = tracks.len();
-                        let hop = [path.hops[step.hop].from, path.hops[step.hop].to]
-                            .map(|stop| path.name(stop))
-                            .join(" -> ");
-                        let span = TimelineSpan {
-                            hop,
-                            track: *tracks.entry((index, strand, step.hop)).or_insert(next),
-                            chunk: step.chunk,
-                            bytes,
-                            start: Duration::ZERO,
-                            duration: Duration::ZERO,
-                        };
-                        spans.push((span, [stamp; 2]));
-                    }
-                }
-                Ok(())
-            };
-            fences.extend(flow.queue(ferry, Some(&observe))?);
+pub(super) fn record(ferry: &Ferry, copies: &mut [TrialCopy]) -> Result<Vec<TimelineSpan>> {
+    let recorder = Arc::new(Mutex::new(Recorder {
+        runtime: ferry.engine.runtime().clone(),
+        spare_events: BTreeMap::new(),
+        used_events: Vec::new(),
+        copy: 0,
+        tracks: BTreeMap::new(),
+        spans: Vec::new(),
+    }));
+    let for_tracer = recorder.clone();
+    let traced = ferry.with_options(|options| {
+        options.tracer = Some(Arc::new(move |moment| for_tracer.lock().note(moment)));
+    });
+    let mut run = || -> Result<()> {
+        let mut receipts = Vec::new();
+        for (index, copy) in copies.iter_mut().enumerate() {
+            recorder.lock().copy = index;
+            receipts.extend(copy.queue(&traced)?);
         }
-        fences.iter().try_for_each(|fence| wait(ferry, fence)).map(|()| spans.into_inner())
+        receipts.iter().try_for_each(|receipt| receipt.wait())
     };
     run()?;
-    events.borrow_mut().recycle();
+    recorder.lock().reset();
+    let origins = recorder.lock().origins()?;
+    run()?;
 
-    // Each GPU has a clock of its own, so each is tied to the host's by an event on an idle stream.
-    let (binding, mut origins) = (runtime.binding(), BTreeMap::new());
-    for context in runtime.contexts() {
-        let queue = Queue::idle(&binding, context)?;
-        origins
-            .insert(context.gpu, (events.borrow_mut().stamp(Some(&queue))?, runtime.driver.now()));
-        wait(ferry, &queue.fence(&binding, Watches::new())?)?;
+    let recorder = recorder.lock();
+    let mut spans = Vec::new();
+    for (span, [start, end]) in &recorder.spans {
+        let start = recorder.time(*start, &origins)?;
+        let duration = recorder.time(*end, &origins)?.saturating_sub(start);
+        spans.push(TimelineSpan { start, duration, ..span.clone() });
     }
-    drop(binding);
-    let time = |stamp| match stamp {
-        Stamp::Host(time) => Ok(time),
-        Stamp::Gpu(gpu, event) => {
-            let (Stamp::Gpu(_, origin), then) = origins[&gpu] else {
-                unreachable!("an origin is on a stream")
-            };
-            let seconds = runtime.context(gpu)?.call(
-                &runtime.binding(),
-                "reading an event's time",
-                |driver| driver.seconds_between(origin, event),
-            );
-            seconds.map(|seconds| then + Duration::from_secs_f64(seconds.max(0.0)))
-        }
-    };
-    let timed = |(span, [start, end]): (TimelineSpan, [Stamp; 2])| {
-        let start = time(start)?;
-        Ok(TimelineSpan { start, duration: time(end)?.saturating_sub(start), ..span })
-    };
-    let mut spans: Vec<TimelineSpan> = run()?.into_iter().map(timed).collect::<Result<_>>()?;
     let first = spans.iter().map(|span| span.start).min().unwrap_or_default();
-    spans.iter_mut().for_each(|span| span.start -= first);
+    for span in &mut spans {
+        span.start -= first;
+    }
     Ok(spans)
 }

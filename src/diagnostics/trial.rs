@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::baseline::{Baseline, Rig};
-use super::flow::Flow;
+use super::baseline::{Baseline, BaselineRunner};
+use super::load::Load;
 use super::timeline::{self, TimelineSpan};
+use super::trial_copy::TrialCopy;
 use crate::api::Ferry;
 use crate::error::{Error, Result};
-use crate::plan::request::Request;
-use crate::plan::{Place, Plan};
-use crate::runtime::Fence;
+use crate::plan::Plan;
+use crate::route::Place;
 
 const MOST_BLOCKS: usize = 1 << 24;
 
@@ -28,11 +28,12 @@ const MOST_BLOCKS: usize = 1 << 24;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Trial {
-    flows: Vec<(Place, Vec<Place>)>,
+    copies: Vec<(Place, Vec<Place>)>,
     bytes: usize,
     blocks: Option<usize>,
     baseline: Option<Baseline>,
     runs: Option<usize>,
+    behind: Option<usize>,
 }
 
 /// What a [`Trial`] found.
@@ -51,6 +52,10 @@ pub struct Measurement {
     pub queuing_time: Duration,
     /// Whether the timed runs left every byte right.
     pub verified: bool,
+    /// With [`Trial::behind`], the median time of the transfer that it ran behind.
+    pub behind_time: Option<Duration>,
+    /// On a simulated machine, the calls that the last run made to the driver to queue its copies.
+    pub driver_calls: Option<u64>,
 }
 
 impl Measurement {
@@ -64,18 +69,19 @@ impl Trial {
     /// One copy of `bytes`.
     pub fn new(src: impl Into<Place>, dst: impl Into<Place>, bytes: usize) -> Self {
         Self {
-            flows: vec![(src.into(), vec![dst.into()])],
+            copies: vec![(src.into(), vec![dst.into()])],
             bytes,
             blocks: None,
             baseline: None,
             runs: None,
+            behind: None,
         }
     }
 
     /// One broadcast of `bytes` to each of these GPUs.
     pub fn broadcast(src: impl Into<Place>, dsts: &[usize], bytes: usize) -> Self {
         Self {
-            flows: vec![(src.into(), dsts.iter().copied().map(Place::Gpu).collect())],
+            copies: vec![(src.into(), dsts.iter().copied().map(Place::Gpu).collect())],
             ..Self::new(0, 0, bytes)
         }
     }
@@ -83,13 +89,19 @@ impl Trial {
     /// Adds another copy of the same size, which runs at the same time. One with a pageable end
     /// blocks the thread that queues it, so later ones start only when it is over.
     pub fn alongside(mut self, src: impl Into<Place>, dst: impl Into<Place>) -> Self {
-        self.flows.push((src.into(), vec![dst.into()]));
+        self.copies.push((src.into(), vec![dst.into()]));
         self
     }
 
     /// Copies the size as `count` equal, scattered blocks, rounding it down if need be.
     pub fn blocks(self, count: usize) -> Self {
         Self { blocks: Some(count), ..self }
+    }
+
+    /// Times each run while a transfer of `bytes` between the same ends, on other buffers, is in
+    /// flight. That transfer's bytes are not checked.
+    pub fn behind(self, bytes: usize) -> Self {
+        Self { behind: Some(bytes), ..self }
     }
 
     /// Times plain driver calls in place of gpuferry.
@@ -102,7 +114,7 @@ impl Trial {
         Self { runs: Some(runs.max(1)), ..self }
     }
 
-    fn set_up(&self, ferry: &Ferry) -> Result<Vec<(Flow, Request)>> {
+    fn set_up(&self, ferry: &Ferry) -> Result<Vec<TrialCopy>> {
         let bytes = match self.blocks {
             Some(count) if count == 0 || count > self.bytes.min(MOST_BLOCKS) => {
                 return Err(Error::invalid(format!(
@@ -114,8 +126,8 @@ impl Trial {
             Some(count) => self.bytes / count * count,
             None => self.bytes,
         };
-        let mut flows = Vec::new();
-        for (src, dsts) in &self.flows {
+        let mut copies = Vec::new();
+        for (src, dsts) in &self.copies {
             let request = ferry.request(*src, dsts, bytes)?;
             if dsts.is_empty()
                 || (self.blocks.is_some()
@@ -128,29 +140,20 @@ impl Trial {
             // Fails now if the route is impossible, and takes the ring before the ends can use up
             // a small allowance of pinned memory.
             if self.baseline.is_none() && self.blocks.is_none() {
-                ferry.engine.ready(&request)?;
+                ferry.make_ready(&request, bytes)?;
             }
-            let near = request
-                .dsts
-                .iter()
-                .chain([&request.src])
-                .find_map(|end| end.gpu())
-                .expect("a request has a GPU");
-            let flow = Flow::new(ferry, *src, dsts, near, bytes, self.blocks)?;
-            let request = Request { scatter: flow.layout().scatter(), ..request };
-            flows.push((flow, request));
+            let near = request.end_gpus().next().expect("a request has a GPU");
+            copies.push(TrialCopy::new(ferry, *src, dsts, near, bytes, self.blocks)?);
         }
-        let ends = flows
-            .iter()
-            .flat_map(|(flow, _)| flow.dsts.iter().chain([&flow.src]))
-            .map(|held| held.region());
-        check_host_has_room(
-            ends.filter(|end| ferry.topology().is_simulated() || end.end.gpu().is_none())
-                .map(|end| end.bytes)
-                .sum(),
-        )?;
-        flows.iter_mut().try_for_each(|(flow, _)| flow.fill_source(ferry))?;
-        Ok(flows)
+        let buffers = copies.iter().flat_map(|copy| copy.dsts.iter().chain([&copy.src]));
+        let on_host = buffers
+            .map(|buffer| buffer.region())
+            .filter(|region| ferry.topology().is_simulated() || region.end.gpu().is_none());
+        check_host_has_room(on_host.map(|region| region.bytes).sum())?;
+        for copy in &mut copies {
+            copy.fill_source(ferry)?;
+        }
+        Ok(copies)
     }
 
     /// Runs it, by the route and through the GPUs that `ferry` allows.
@@ -159,43 +162,49 @@ impl Trial {
     /// Whatever making the buffers or the copy gives, and [`Error::Unavailable`] for a baseline
     /// that cannot make this copy. Wrong bytes are not an error: see [`Measurement::verified`].
     pub fn run(&self, ferry: &Ferry) -> Result<Measurement> {
-        let mut flows = self.set_up(ferry)?;
-        let rig = |(flow, _): &(Flow, Request)| {
-            self.baseline.map(|baseline| Rig::new(ferry, baseline, flow)).transpose()
-        };
-        let mut rigs: Vec<Option<Rig>> = flows.iter().map(rig).collect::<Result<_>>()?;
-        let driver = &ferry.engine.runtime.driver;
-        let mut run_once = |flows: &mut [(Flow, Request)]| -> Result<(Duration, Duration)> {
-            let (started, mut fences) = (driver.now(), Vec::with_capacity(flows.len()));
-            for ((flow, _), rig) in flows.iter_mut().zip(&mut rigs) {
-                match rig {
-                    Some(rig) => fences.extend(rig.queue(ferry, flow)?),
-                    None => fences.extend(flow.queue(ferry, None)?),
-                }
+        let mut copies = self.set_up(ferry)?;
+        let mut runners = Vec::new();
+        for copy in &copies {
+            runners.push(
+                self.baseline
+                    .map(|baseline| BaselineRunner::new(ferry, baseline, copy))
+                    .transpose()?,
+            );
+        }
+        let (src, dsts) = &self.copies[0];
+        let mut load = self.behind.map(|bytes| Load::new(ferry, *src, dsts, bytes)).transpose()?;
+
+        run_once(ferry, &mut copies, &mut runners)?;
+        for copy in &mut copies {
+            copy.clear_destinations(ferry)?;
+        }
+        let count = self.runs.unwrap_or(if ferry.topology().is_simulated() { 1 } else { 9 });
+        let mut runs = Vec::new();
+        let mut load_times = Vec::new();
+        for _ in 0..count {
+            let mut timed_run =
+                || run_once(ferry, &mut copies, &mut runners).map(|run| runs.push(run));
+            match &mut load {
+                Some(load) => load_times.push(load.run_with(ferry, timed_run)?),
+                None => timed_run()?,
             }
-            let queued = driver.now();
-            fences.iter().try_for_each(|fence| wait(ferry, fence))?;
-            Ok((driver.now() - started, queued - started))
-        };
+        }
 
-        run_once(&mut flows)?;
-        flows.iter_mut().try_for_each(|(flow, _)| flow.clear_destinations(ferry))?;
-        settle(ferry, &flows)?;
-        let runs = self.runs.unwrap_or(if ferry.topology().is_simulated() { 1 } else { 9 });
-        let (mut times, mut queuing_times): (Vec<_>, Vec<_>) =
-            (0..runs).map(|_| run_once(&mut flows)).collect::<Result<_>>()?;
-        let median = |times: &mut [Duration]| *times.select_nth_unstable(runs / 2).1;
-
-        let bytes = flows[0].0.layout().bytes();
+        let bytes = copies[0].layout().bytes();
+        let plan = self.baseline.is_none().then(|| copies[0].plan(ferry)).transpose()?;
+        let mut verified = true;
+        for copy in &copies {
+            verified &= copy.has_arrived(ferry)?;
+        }
         Ok(Measurement {
-            plan: self.baseline.is_none().then(|| ferry.explain(&flows[0].1, bytes)).transpose()?,
+            plan,
             bytes,
-            total_bytes: flows.iter().map(|(flow, _)| bytes * flow.dsts.len()).sum(),
-            time: median(&mut times),
-            queuing_time: median(&mut queuing_times),
-            verified: flows.iter().try_fold(true, |all, (flow, _)| {
-                flow.has_arrived(ferry).map(|arrived| all && arrived)
-            })?,
+            total_bytes: copies.iter().map(|copy| bytes * copy.dsts.len()).sum(),
+            time: median(runs.iter().map(|run| run.time)),
+            queuing_time: median(runs.iter().map(|run| run.queuing_time)),
+            verified,
+            behind_time: load.map(|_| median(load_times.into_iter())),
+            driver_calls: runs.last().and_then(|run| run.driver_calls),
         })
     }
 
@@ -205,25 +214,45 @@ impl Trial {
     /// # Errors
     /// As [`Trial::run`].
     pub fn timeline(&self, ferry: &Ferry) -> Result<Vec<TimelineSpan>> {
-        timeline::record(
-            ferry,
-            &mut self.set_up(ferry)?.into_iter().map(|(flow, _)| flow).collect::<Vec<_>>(),
-        )
+        timeline::record(ferry, &mut self.set_up(ferry)?)
     }
 }
 
-/// Waits until nothing is using the buffers. It leaves other streams alone, since one may be hung.
-fn settle(ferry: &Ferry, flows: &[(Flow, Request)]) -> Result<()> {
-    let runtime = &ferry.engine.runtime;
-    let mut allocations =
-        flows.iter().flat_map(|(flow, _)| &flow.dsts).filter_map(|held| held.region().allocation);
-    allocations
-        .try_for_each(|allocation| allocation.settle(&runtime.binding(), true, runtime.timeout))
+struct Run {
+    time: Duration,
+    queuing_time: Duration,
+    driver_calls: Option<u64>,
 }
 
-/// As [`Receipt::wait`](crate::Receipt::wait), so that a time is what a caller gets.
-pub(super) fn wait(ferry: &Ferry, fence: &Fence) -> Result<()> {
-    ferry.receipt(None, Some(fence.clone())).wait()
+/// Queues every copy, and then waits for them all as a caller would.
+fn run_once(
+    ferry: &Ferry,
+    copies: &mut [TrialCopy],
+    runners: &mut [Option<BaselineRunner>],
+) -> Result<Run> {
+    let driver = &ferry.engine.runtime().driver;
+    let mut receipts = Vec::with_capacity(copies.len());
+    let calls_before = driver.calls_so_far();
+    let started = driver.now();
+    for (copy, runner) in copies.iter_mut().zip(runners) {
+        match runner {
+            Some(runner) => receipts.extend(runner.queue(ferry, copy)?),
+            None => receipts.extend(copy.queue(ferry)?),
+        }
+    }
+    let queuing_time = driver.now() - started;
+    let driver_calls =
+        driver.calls_so_far().zip(calls_before).map(|(after, before)| after - before);
+    for receipt in &receipts {
+        receipt.wait()?;
+    }
+    Ok(Run { time: driver.now() - started, queuing_time, driver_calls })
+}
+
+fn median(times: impl Iterator<Item = Duration>) -> Duration {
+    let mut times: Vec<Duration> = times.collect();
+    times.sort_unstable();
+    times[times.len() / 2]
 }
 
 /// Linux hands out memory that it does not have, and kills the process when it is touched.

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::Trial;
+use super::trial::Trial;
 use crate::api::{Builder, Ferry};
 use crate::error::Result;
+use crate::plan::Profile;
 use crate::plan::profile::RingShape;
-use crate::plan::{Place, Profile, Route};
+use crate::route::{Place, Route};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -47,7 +48,7 @@ pub fn tune(
     for &gpu in gpus {
         untuned.prepare(Place::Pinned, gpu, 1)?;
     }
-    let mut profile = Profile::new(untuned.topology(), &untuned.choices.via);
+    let mut profile = Profile::new(untuned.topology(), &untuned.options.via);
     tune_rings(&settings, &untuned, gpus, &mut profile)?;
 
     let ferry = settings.profile(profile.clone()).build()?.with_via(via.iter().copied())?;
@@ -77,7 +78,7 @@ pub fn tune(
             }
         }
         // Each communicator holds hundreds of megabytes on its GPUs.
-        ferry.engine.close_communicators()?;
+        ferry.engine.routes.close_communicators();
     }
     progress(pairs.len(), pairs.len());
     Ok(profile)
@@ -147,7 +148,7 @@ fn curve(ferry: &Ferry, src: Place, dst: Place) -> Result<Option<Vec<(u64, u64)>
             }
             Err(error) if error.is_fatal() => return Err(error),
             outcome => {
-                tracing::warn!(%src, %dst, route = ?ferry.choices.route, error = ?outcome.err(), "a route is left out of the profile: it failed, or delivered wrong bytes");
+                tracing::warn!(%src, %dst, route = ?ferry.options.route, error = ?outcome.err(), "a route is left out of the profile: it failed, or delivered wrong bytes");
                 return Ok(None);
             }
         }

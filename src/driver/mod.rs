@@ -4,8 +4,8 @@
 //! for as long as queued work can use it, and that the right context is current.
 
 pub(crate) mod affinity;
-mod binding;
 pub(crate) mod codes;
+mod context_scope;
 pub(crate) mod cuda;
 pub(crate) mod kernel;
 mod kernel_arguments;
@@ -16,12 +16,15 @@ mod nvml;
 mod polling;
 #[cfg(feature = "sim")]
 pub(crate) mod sim;
+mod timer;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use binding::Binding;
+pub(crate) use context_scope::ContextScope;
 use kernel::KernelArguments;
 pub(crate) use launch_gate::LaunchGate;
+pub(crate) use timer::Timer;
 
 /// A CUDA result code. It stays a number, since a driver may return one newer than any list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -158,6 +161,16 @@ pub(crate) trait Driver: Send + Sync {
     /// Time since some fixed moment. Deadlines use it, so that they are virtual when simulated.
     fn now(&self) -> Duration;
     fn sleep(&self, duration: Duration);
+    /// A timer on that clock, for a background thread to sleep on.
+    fn timer(&self) -> Arc<dyn Timer> {
+        Arc::new(timer::WallClockTimer::new())
+    }
+    /// How many calls have been made, where a simulator counts them.
+    fn calls_so_far(&self) -> Option<u64> {
+        None
+    }
+    /// Tells a simulator that the caller is polling for a background thread's work.
+    fn polls_background_work(&self) {}
     /// Tells a simulator that the CPU is accessing pinned memory, copying it on `cores` if any.
     fn host_touches(&self, _address: u64, _bytes: usize, _write: bool, _cores: usize) {}
 
@@ -169,8 +182,9 @@ pub(crate) trait Driver: Send + Sync {
     fn release_primary(&self, ordinal: usize) -> Status;
     fn current_context(&self) -> Status<ContextHandle>;
     fn set_current_context(&self, context: ContextHandle) -> Status;
-    /// Keeps this thread's calls from breaking a graph capture on another thread.
-    fn ignore_captures_on_this_thread(&self) {}
+    /// To be called first on each thread of ours. It keeps that thread's calls from breaking a graph
+    /// capture on another.
+    fn ignore_captures_on_this_thread(&self);
     fn enable_peer_access(&self, peer: ContextHandle) -> Status;
     fn disable_peer_access(&self, peer: ContextHandle) -> Status;
 
@@ -179,13 +193,13 @@ pub(crate) trait Driver: Send + Sync {
     fn destroy_stream(&self, stream: StreamHandle) -> Status;
     fn is_capturing(&self, stream: StreamHandle) -> Status<bool>;
     fn stream_wait(&self, stream: StreamHandle, event: EventHandle) -> Status;
-    /// Whether the stream has finished its work, within the patience given.
-    fn stream_is_idle(&self, stream: StreamHandle, patience: Patience) -> Status<bool>;
+    /// Whether the stream has finished its work, within the time allowed.
+    fn stream_is_idle(&self, stream: StreamHandle, wait: Wait) -> Status<bool>;
 
     fn create_event(&self, timing: bool) -> Status<EventHandle>;
     fn destroy_event(&self, event: EventHandle) -> Status;
     fn record(&self, event: EventHandle, stream: StreamHandle) -> Status;
-    fn event_has_passed(&self, event: EventHandle, patience: Patience) -> Status<bool>;
+    fn event_has_passed(&self, event: EventHandle, wait: Wait) -> Status<bool>;
     fn seconds_between(&self, start: EventHandle, end: EventHandle) -> Status<f64>;
 
     fn allocate(&self, bytes: usize) -> Status<u64>;
@@ -235,12 +249,12 @@ pub(crate) trait Driver: Send + Sync {
 
 /// How long to give the GPU before answering "not yet".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Patience {
-    /// Housekeeping, on which nothing waits.
-    Glance,
-    /// No time either, but the caller will keep asking, so a simulator must let time pass.
+pub(crate) enum Wait {
+    /// One query, for housekeeping.
+    Never,
+    /// One query, which the caller will repeat. A simulator must therefore let time pass.
     Poll,
-    Wait(Duration),
+    For(Duration),
     /// Goes on with a wait that has lasted `waited`, for `more`.
     Resume {
         waited: Duration,

@@ -4,20 +4,23 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::region::sealed;
-use super::{Allocation, AsStream, CallerStream, Lender, Region, View, ViewMut};
+use super::region::{Lender, Region, sealed};
+use super::stream::{AsStream, CallerStream};
+use super::view::{View, ViewMut};
+use crate::device::Communicators;
 use crate::error::Result;
-use crate::runtime::{Fence, Watches};
+use crate::lifetime::{Access, Allocation};
 
 /// Memory on a GPU, from [`Ferry::alloc`](crate::Ferry::alloc) or
 /// [`Ferry::adopt`](crate::Ferry::adopt).
 ///
 /// It can be dropped at any time: the memory is kept until every copy that uses it is over.
 pub struct DeviceBuffer<T> {
-    allocation: Box<Allocation>,
+    allocation: Arc<Allocation>,
     len: usize,
     element: PhantomData<T>,
 }
@@ -27,7 +30,7 @@ pub struct DeviceBuffer<T> {
 ///
 /// It can be dropped at any time: the memory is kept until every copy that uses it is over.
 pub struct PinnedBuffer<T> {
-    allocation: Box<Allocation>,
+    allocation: Arc<Allocation>,
     len: usize,
     element: PhantomData<T>,
 }
@@ -37,7 +40,7 @@ macro_rules! common_to_buffers {
         impl<T: Pod> $buffer<T> {
             pub(crate) fn new(allocation: Allocation, len: usize) -> Self {
                 debug_assert_eq!(allocation.bytes, len * size_of::<T>());
-                Self { allocation: Box::new(allocation), len, element: PhantomData }
+                Self { allocation: Arc::new(allocation), len, element: PhantomData }
             }
 
             pub(crate) fn region(&self) -> Region<'_> {
@@ -123,7 +126,7 @@ common_to_buffers!(DeviceBuffer, PinnedBuffer);
 impl<T: Pod> DeviceBuffer<T> {
     /// The ordinal of its GPU.
     pub fn gpu(&self) -> usize {
-        self.allocation.context.gpu
+        self.allocation.device.gpu
     }
 
     /// Lends its device pointer to `queue_work`, which may queue kernels that read or write it on
@@ -139,47 +142,42 @@ impl<T: Pod> DeviceBuffer<T> {
     ) -> Result<R> {
         let allocation = &*self.allocation;
         let lender = Lender::new(&allocation.runtime);
-        let (stream, binding) = (CallerStream::of(stream, &lender)?, &lender.binding);
-        let mut watches = Watches::new();
-        for fence in allocation.fences(true) {
-            fence.hand_down(&mut watches);
-            stream.follow(binding, &fence)?;
+        let scope = &lender.scope;
+        let stream = CallerStream::of(stream, &lender)?;
+        let mut communicators = Communicators::new();
+        for fence in allocation.uses.fences() {
+            fence.pass_on_communicators(&mut communicators);
+            stream.wait_for(scope, &fence)?;
         }
-        stream.context.call(binding, "switching context", |_| Ok(()))?;
+        stream.device.make_current(scope)?;
         // Work may be queued before a panic, and must be noted all the same.
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            queue_work(allocation.address)
-        }));
-        binding.forget();
-        let noted = stream
-            .fence(binding, watches)
-            .map(|fence| allocation.note(binding, allocation.range(), true, &fence))
-            .inspect_err(|error| {
-                let salvaged = Fence::salvage(
-                    binding,
-                    &stream.context,
-                    stream.handle,
-                    error,
-                    allocation.runtime.timeout,
-                );
-                salvaged
-                    .iter()
-                    .for_each(|fence| allocation.note_unordered(allocation.range(), true, fence));
-            });
+        let queue_work = std::panic::AssertUnwindSafe(|| queue_work(allocation.address));
+        let outcome = scope.call_out(|| std::panic::catch_unwind(queue_work));
+
+        let recorded = stream.device.record(scope, stream.handle, &communicators);
+        match &recorded {
+            Ok(fence) => allocation.uses.add(scope, allocation.footprint(), Access::Write, fence),
+            Err(error) => {
+                let timeout = allocation.runtime.timeout;
+                if let Some(fence) =
+                    stream.device.fence_after_failure(scope, stream.handle, error, timeout)
+                {
+                    allocation.uses.add_unordered(allocation.footprint(), Access::Write, &fence);
+                }
+            }
+        }
         let result = outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        noted.map(|()| result)
+        recorded.map(|_| result)
     }
 }
 
 impl<T: Pod> PinnedBuffer<T> {
-    fn settled(&self, write: bool) -> Result<NonNull<[T]>> {
+    fn wait_for_copies(&self, access: Access) -> Result<NonNull<[T]>> {
         let Allocation { runtime, address, bytes, .. } = &*self.allocation;
-        self.allocation.settle(&runtime.binding(), write, runtime.timeout)?;
-        runtime.driver.host_touches(*address, *bytes, write, 0);
-        Ok(NonNull::slice_from_raw_parts(
-            NonNull::new(*address as *mut T).unwrap_or(NonNull::dangling()),
-            self.len,
-        ))
+        self.allocation.wait_for_users(&runtime.scope(), 0..*bytes, access, runtime.timeout)?;
+        runtime.driver.host_touches(*address, *bytes, access == Access::Write, 0);
+        let first = NonNull::new(*address as *mut T).unwrap_or(NonNull::dangling());
+        Ok(NonNull::slice_from_raw_parts(first, self.len))
     }
 
     /// Its elements, once every copy into it has finished.
@@ -189,7 +187,7 @@ impl<T: Pod> PinnedBuffer<T> {
     pub fn as_slice(&self) -> Result<&[T]> {
         // SAFETY: the memory is zeroed at first, aligned (`alloc_pinned` checks) and ours; any
         // bytes are a valid `T`; no copy is writing it, and none can start while it is borrowed.
-        self.settled(false).map(|elements| unsafe { elements.as_ref() })
+        self.wait_for_copies(Access::Read).map(|elements| unsafe { elements.as_ref() })
     }
 
     /// Its elements, once every copy from or into it has finished.
@@ -198,6 +196,6 @@ impl<T: Pod> PinnedBuffer<T> {
     /// If such a copy does not finish in time.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
         // SAFETY: as for `as_slice`, and no copy is reading it either.
-        self.settled(true).map(|mut elements| unsafe { elements.as_mut() })
+        self.wait_for_copies(Access::Write).map(|mut elements| unsafe { elements.as_mut() })
     }
 }

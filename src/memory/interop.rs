@@ -8,23 +8,25 @@ use cudarc::driver::{
     DeviceSlice, SyncOnDrop,
 };
 
-use super::region::sealed;
-use super::{Allocation, CallerStream, Lender, Region};
+use super::region::{Lender, Region, sealed};
+use crate::device::Device;
 use crate::driver::{PointerFacts, StreamHandle};
 use crate::error::{Error, Result};
+use crate::lifetime::{Allocation, Runtime};
 use crate::plan::request::{End, Memory};
-use crate::runtime::{Context, Remains, Runtime};
 
-/// Our hold on the same context as cudarc's.
-pub(super) fn shared_context<'a>(
+/// Our hold on the same context as cudarc's. A simulated machine's contexts are never cudarc's.
+pub(super) fn shared_device<'a>(
     runtime: &'a Runtime,
     theirs: &CudaContext,
-) -> Result<&'a Arc<Context>> {
-    let ours = (!runtime.driver.system().is_simulated())
-        .then(|| runtime.context(theirs.ordinal()))
-        .transpose()?;
-    ours.filter(|ours| ours.handle.0 == theirs.cu_ctx() as u64)
-        .ok_or(Error::WrongInstance { what: "a cudarc context" })
+) -> Result<&'a Arc<Device>> {
+    if theirs.ordinal() < runtime.count() {
+        let ours = runtime.device(theirs.ordinal())?;
+        if ours.handle.0 == theirs.cu_ctx() as u64 && !runtime.driver.system().is_simulated() {
+            return Ok(ours);
+        }
+    }
+    Err(Error::WrongInstance { what: "a cudarc context" })
 }
 
 /// The per-thread handle means another stream on each thread, and memory can be used or dropped on
@@ -34,9 +36,11 @@ pub(super) fn fenced_through(stream: u64) -> StreamHandle {
 }
 
 fn memory_of(facts: &PointerFacts) -> Memory {
-    facts.pool.map_or(if facts.plain { Memory::Plain } else { Memory::Other }, |pool| {
-        Memory::Pool(pool.0)
-    })
+    match facts.pool {
+        Some(pool) => Memory::Pool(pool.0),
+        None if facts.plain => Memory::Plain,
+        None => Memory::Other,
+    }
 }
 
 impl<'a> Lender<'a> {
@@ -48,26 +52,25 @@ impl<'a> Lender<'a> {
         bytes: usize,
         take: impl FnOnce() -> (u64, SyncOnDrop<'a>),
     ) -> Result<Region<'a>> {
-        let context = shared_context(self.runtime, stream.context())?;
-        let home = fenced_through(stream.cu_stream() as u64);
-        context.check_not_capturing(&self.binding, home)?;
+        let device = shared_device(self.runtime, stream.context())?;
+        let owners_stream = fenced_through(stream.cu_stream() as u64);
+        device.check_not_capturing(&self.scope, owners_stream)?;
         // cudarc switches to the context that is current already, if at all.
         let (address, guard) = take();
-        self.met_cudarc.set(true);
-        let facts = (bytes > 0)
-            .then(|| {
-                context.call(&self.binding, "looking up a pointer", |driver| {
-                    driver.pointer_facts(address)
-                })
-            })
-            .transpose()?;
-        let end = End::Gpu(context.gpu, facts.flatten().as_ref().map_or(Memory::Other, memory_of));
+        self.scope.always_restore();
+        let mut memory = Memory::Other;
+        if bytes > 0
+            && let Some(facts) = device
+                .call(&self.scope, "looking up a pointer", |driver| driver.pointer_facts(address))?
+        {
+            memory = memory_of(&facts);
+        }
         Ok(Region {
             address,
             bytes,
-            end,
+            end: End::Gpu(device.gpu, memory),
             allocation: None,
-            home: Some((context, home)),
+            owners_stream: Some((device, owners_stream)),
             _guard: Some(guard),
         })
     }
@@ -113,10 +116,9 @@ impl Allocation {
         stream: Option<u64>,
         keep_alive: Box<dyn Send>,
     ) -> Result<Self> {
-        let context = lender.runtime.context(gpu)?;
-        let facts = context.call(&lender.binding, "looking up a pointer", |driver| {
-            driver.pointer_facts(address)
-        })?;
+        let device = lender.runtime.device(gpu)?;
+        let facts = device
+            .call(&lender.scope, "looking up a pointer", |driver| driver.pointer_facts(address))?;
         let fits = |facts: &PointerFacts| {
             address
                 .checked_add(bytes as u64)
@@ -136,15 +138,9 @@ impl Allocation {
                 )));
             }
         };
-        let mut allocation = Self::new(
-            lender.runtime,
-            context,
-            address,
-            bytes,
-            End::Gpu(gpu, memory),
-            Some(Remains::Foreign(keep_alive)),
-        );
-        allocation.home = stream.map(|stream| CallerStream::raw(context, fenced_through(stream)));
-        Ok(allocation)
+        let mut allocation =
+            Self::borrowed(lender.runtime, device, address, bytes, End::Gpu(gpu, memory));
+        allocation.owners_stream = stream.map(fenced_through);
+        Ok(allocation.keeping_alive(keep_alive))
     }
 }

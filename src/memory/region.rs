@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use cudarc::driver::SyncOnDrop;
 
-use super::{Allocation, CallerStream};
-use crate::driver::{Binding, StreamHandle};
+use crate::device::Device;
+use crate::driver::{ContextScope, StreamHandle};
 use crate::error::{Error, Result};
+use crate::lifetime::{Allocation, Runtime};
 use crate::plan::request::End;
-use crate::runtime::{Context, Runtime};
 
 /// Memory that a copy can read: gpuferry's buffers and views, cudarc's slices and views, and any
 /// of those behind a reference or an [`Arc`]. It cannot be implemented outside gpuferry; other memory comes in
@@ -78,37 +78,27 @@ impl<T, D: sealed::Destination<T>> sealed::Destination<T> for &mut D {
 /// One call into the library, to which buffers are lent. It must outlive their regions.
 pub struct Lender<'a> {
     pub(crate) runtime: &'a Arc<Runtime>,
-    pub(crate) binding: Binding<'a>,
-    /// cudarc switches contexts as it likes, when its guards are dropped too.
-    pub(super) met_cudarc: std::cell::Cell<bool>,
+    pub(crate) scope: ContextScope<'a>,
 }
 
 impl<'a> Lender<'a> {
     pub(crate) fn new(runtime: &'a Arc<Runtime>) -> Self {
-        Self { runtime, binding: runtime.binding(), met_cudarc: false.into() }
+        Self { runtime, scope: runtime.scope() }
     }
 
     /// Lends part of one of our own allocations, from this instance only.
     pub(super) fn part(
         &self,
-        allocation: &'a Allocation,
+        allocation: &'a Arc<Allocation>,
         bytes: Range<usize>,
     ) -> Result<Region<'a>> {
         if !Arc::ptr_eq(&allocation.runtime, self.runtime) {
             return Err(Error::WrongInstance { what: "a buffer" });
         }
-        allocation.home.iter().try_for_each(|home: &CallerStream| {
-            home.context.check_not_capturing(&self.binding, home.handle)
-        })?;
-        Ok(Region::of(allocation).part(bytes))
-    }
-}
-
-impl Drop for Lender<'_> {
-    fn drop(&mut self) {
-        if self.met_cudarc.get() {
-            self.binding.forget();
+        if let Some(stream) = allocation.owners_stream {
+            allocation.device.check_not_capturing(&self.scope, stream)?;
         }
+        Ok(Region::of(allocation).part(bytes))
     }
 }
 
@@ -118,29 +108,35 @@ pub struct Region<'a> {
     pub(crate) bytes: usize,
     pub(crate) end: End,
     /// Where its uses are tracked, if it is ours.
-    pub(crate) allocation: Option<&'a Allocation>,
+    pub(crate) allocation: Option<&'a Arc<Allocation>>,
     /// The stream through which it is ordered, if it is not.
-    pub(crate) home: Option<(&'a Arc<Context>, StreamHandle)>,
-    /// Tells cudarc of the use, when dropped: after the home stream has been made to wait.
+    pub(crate) owners_stream: Option<(&'a Arc<Device>, StreamHandle)>,
+    /// Tells cudarc of the use, when dropped: after the owner's stream has been made to wait.
     pub(super) _guard: Option<SyncOnDrop<'a>>,
 }
 
 impl<'a> Region<'a> {
-    pub(crate) fn of(allocation: &'a Allocation) -> Self {
-        let home = allocation.home.as_ref().map(|home| (&home.context, home.handle));
+    pub(crate) fn of(allocation: &'a Arc<Allocation>) -> Self {
         Self {
             address: allocation.address,
             bytes: allocation.bytes,
             end: allocation.end,
             allocation: Some(allocation),
-            home,
+            owners_stream: allocation.owners_stream.map(|stream| (&allocation.device, stream)),
             _guard: None,
         }
     }
 
     /// Ordinary host memory, which only the CPU touches.
     pub(crate) fn pageable(bytes: usize) -> Self {
-        Self { address: 0, bytes, end: End::Pageable, allocation: None, home: None, _guard: None }
+        Self {
+            address: 0,
+            bytes,
+            end: End::Pageable,
+            allocation: None,
+            owners_stream: None,
+            _guard: None,
+        }
     }
 
     /// Some of it, for as long as the whole stays lent.
@@ -152,6 +148,11 @@ impl<'a> Region<'a> {
             _guard: None,
             ..*self
         }
+    }
+
+    /// The same memory, for a copy that has been ordered with the owner's stream already.
+    pub(crate) fn without_owners_stream(self) -> Self {
+        Self { owners_stream: None, ..self }
     }
 
     pub(crate) fn range(&self) -> Range<u64> {

@@ -6,37 +6,40 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-use super::interop::{fenced_through, shared_context};
-use crate::driver::{Binding, StreamHandle};
+use super::interop::{fenced_through, shared_device};
+use super::region::Lender;
+use crate::device::{Device, Fence, OwnedStream};
+use crate::driver::{ContextScope, StreamHandle};
 use crate::error::{Error, Result};
-use crate::runtime::{Context, Fence, Queue, Runtime, Watches};
+use crate::lifetime::Runtime;
 
-/// A CUDA stream, for a program that does not use cudarc's. Clones are the same stream.
+/// A CUDA stream, for a program that does not use cudarc's. Clones are the same stream, which
+/// is destroyed once the last is dropped and its work is over.
 ///
 /// Its events are [`Receipt`](crate::Receipt)s: see [`Ferry::record`](crate::Ferry::record).
 #[derive(Clone)]
 pub struct Stream {
-    queue: Arc<Queue>,
+    owned: Arc<OwnedStream>,
     runtime: Arc<Runtime>,
 }
 
 impl Stream {
     pub(crate) fn new(runtime: &Arc<Runtime>, gpu: usize) -> Result<Self> {
         Ok(Self {
-            queue: Arc::new(Queue::idle(&runtime.binding(), runtime.context(gpu)?)?),
+            owned: Arc::new(OwnedStream::new(&runtime.scope(), runtime.device(gpu)?)?),
             runtime: runtime.clone(),
         })
     }
 
     /// The ordinal of its GPU.
     pub fn gpu(&self) -> usize {
-        self.queue.context.gpu
+        self.owned.device.gpu
     }
 
     /// Its `CUstream`, for launching kernels in the GPU's primary context. It stays gpuferry's to
     /// destroy.
     pub fn as_raw(&self) -> *mut c_void {
-        self.queue.stream().0 as *mut c_void
+        self.owned.handle().0 as *mut c_void
     }
 }
 
@@ -52,28 +55,29 @@ impl<S: sealed::AsStream> AsStream for S {}
 
 mod sealed {
     pub trait AsStream {
-        fn name(&self, lender: &crate::memory::Lender) -> crate::Result<super::CallerStream>;
+        fn name(&self, lender: &super::Lender) -> super::Result<super::CallerStream>;
     }
 }
 
 impl sealed::AsStream for Stream {
-    fn name(&self, lender: &super::Lender) -> Result<CallerStream> {
+    fn name(&self, lender: &Lender) -> Result<CallerStream> {
         if !Arc::ptr_eq(&self.runtime, lender.runtime) {
             return Err(Error::WrongInstance { what: "a stream" });
         }
         Ok(CallerStream {
-            _keep_alive: Some(self.queue.clone()),
-            ..CallerStream::raw(&self.queue.context, self.queue.stream())
+            device: self.owned.device.clone(),
+            handle: self.owned.handle(),
+            _keep_alive: self.owned.clone(),
         })
     }
 }
 
 impl sealed::AsStream for Arc<CudaStream> {
-    fn name(&self, lender: &super::Lender) -> Result<CallerStream> {
-        let context = shared_context(lender.runtime, self.context())?;
+    fn name(&self, lender: &Lender) -> Result<CallerStream> {
         Ok(CallerStream {
-            _keep_alive: Some(self.clone()),
-            ..CallerStream::raw(context, fenced_through(self.cu_stream() as u64))
+            device: shared_device(lender.runtime, self.context())?.clone(),
+            handle: fenced_through(self.cu_stream() as u64),
+            _keep_alive: self.clone(),
         })
     }
 }
@@ -81,27 +85,24 @@ impl sealed::AsStream for Arc<CudaStream> {
 /// A stream on which the caller queues work of their own.
 #[derive(Clone)]
 pub struct CallerStream {
-    pub(crate) context: Arc<Context>,
+    pub(crate) device: Arc<Device>,
     pub(crate) handle: StreamHandle,
-    _keep_alive: Option<Arc<dyn Send + Sync>>,
+    _keep_alive: Arc<dyn Send + Sync>,
 }
 
 impl CallerStream {
-    pub(super) fn raw(context: &Arc<Context>, handle: StreamHandle) -> Self {
-        Self { context: context.clone(), handle, _keep_alive: None }
-    }
-
     /// Refuses one that is being captured.
-    pub(crate) fn of(stream: &impl AsStream, lender: &super::Lender) -> Result<Self> {
+    pub(crate) fn of(stream: &impl AsStream, lender: &Lender) -> Result<Self> {
         let named = stream.name(lender)?;
-        named.context.check_not_capturing(&lender.binding, named.handle).map(|()| named)
+        named.check_not_capturing(&lender.scope)?;
+        Ok(named)
     }
 
-    pub(crate) fn fence(&self, binding: &Binding, watches: Watches) -> Result<Fence> {
-        Fence::record(binding, &self.context, self.handle, false, watches)
+    pub(crate) fn check_not_capturing(&self, scope: &ContextScope) -> Result<()> {
+        self.device.check_not_capturing(scope, self.handle)
     }
 
-    pub(crate) fn follow(&self, binding: &Binding, fence: &Fence) -> Result<()> {
-        fence.order_before(binding, &self.context, self.handle)
+    pub(crate) fn wait_for(&self, scope: &ContextScope, fence: &Fence) -> Result<()> {
+        fence.order_before(scope, &self.device, self.handle)
     }
 }

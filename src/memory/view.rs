@@ -3,18 +3,19 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::region::sealed;
-use super::{Allocation, Lender, Region};
+use super::region::{Lender, Region, sealed};
 use crate::error::{Error, Result};
+use crate::lifetime::Allocation;
 
 /// Part of a [`DeviceBuffer`](crate::DeviceBuffer) or a [`PinnedBuffer`](crate::PinnedBuffer),
 /// to copy from.
 #[derive(Clone, Copy)]
 pub struct View<'a, T> {
-    allocation: &'a Allocation,
+    allocation: &'a Arc<Allocation>,
     start: usize,
     len: usize,
     element: PhantomData<T>,
@@ -25,7 +26,7 @@ pub struct View<'a, T> {
 pub struct ViewMut<'a, T>(View<'a, T>);
 
 impl<'a, T: Pod> View<'a, T> {
-    pub(super) fn whole(allocation: &'a Allocation, len: usize) -> Self {
+    pub(super) fn whole(allocation: &'a Arc<Allocation>, len: usize) -> Self {
         Self { allocation, start: 0, len, element: PhantomData }
     }
 

@@ -2,14 +2,16 @@
 
 use foldhash::HashMap;
 
-use super::path::{Method, Path, Site, Stop};
+use super::knowledge::Refusal;
+use super::path::{Buffer, Location, Method, Path};
+use super::planner::Planner;
 use super::request::End;
 use super::speeds::{Claims, Resource};
-use super::{Planner, Refusal, Route};
+use crate::route::Route;
 
 /// A way to reach one more destination.
 struct Branch {
-    /// An index into the stops that hold the bytes.
+    /// An index into the buffers that hold the bytes.
     from: usize,
     to: usize,
     through_host: bool,
@@ -19,10 +21,10 @@ struct Branch {
 struct Tree {
     path: Path,
     /// Where the bytes are so far. The source comes first.
-    holders: Vec<Stop>,
+    holders: Vec<Buffer>,
     /// Where they are in pinned memory, once they are.
-    pinned: Option<Stop>,
-    host: Site,
+    pinned: Option<Buffer>,
+    host: Location,
     uses: HashMap<Resource, f64>,
 }
 
@@ -38,7 +40,7 @@ impl Planner<'_> {
             Route::Relay => (true, !from_gpu || !self.knowledge.disabled.contains(&Route::Staged)),
             _ => return Err("this broadcast cannot use it".into()),
         };
-        let mut tree = self.seedling();
+        let mut tree = self.root();
         let mut unreached: Vec<usize> = (0..self.request.dsts.len()).collect();
         while !unreached.is_empty() {
             let branches =
@@ -67,7 +69,7 @@ impl Planner<'_> {
         Ok(tree.path)
     }
 
-    fn seedling(&self) -> Tree {
+    fn root(&self) -> Tree {
         let nodes: Vec<Option<u32>> = self
             .request
             .dsts
@@ -78,14 +80,15 @@ impl Planner<'_> {
         let commonest =
             nodes.iter().max_by_key(|node| nodes.iter().filter(|other| other == node).count());
         let mut path = Path::new(self.request.src, &self.request.dsts);
-        let (host, pinned) = match (self.request.src, Site::Host(commonest.copied().flatten())) {
+        let (host, pinned) = match (self.request.src, Location::Host(commonest.copied().flatten()))
+        {
             (End::Gpu(..), host) => (host, None),
-            (End::Pinned(node), _) => (Site::Host(node), Some(Stop::Source)),
+            (End::Pinned(node), _) => (Location::Host(node), Some(Buffer::Source)),
             (End::Pageable, host) => {
-                (host, Some(path.hop_to_ring(Stop::Source, Method::Cpu, host)))
+                (host, Some(path.hop_to_ring(Buffer::Source, Method::Cpu, host)))
             }
         };
-        Tree { path, holders: vec![Stop::Source], pinned, host, uses: HashMap::default() }
+        Tree { path, holders: vec![Buffer::Source], pinned, host, uses: HashMap::default() }
     }
 
     fn branches(
@@ -95,28 +98,28 @@ impl Planner<'_> {
         over_peers: bool,
         through_host: bool,
     ) -> Vec<Branch> {
-        let target = tree.path.site(Stop::Destination(to));
+        let target = tree.path.location(Buffer::Destination(to));
         let mut branches = Vec::new();
-        for (from, &stop) in tree.holders.iter().enumerate() {
-            let site = tree.path.site(stop);
+        for (from, &buffer) in tree.holders.iter().enumerate() {
+            let location = tree.path.location(buffer);
             let is_sound = |a, b| {
                 self.topology.peer_access(a, b)
                     && self.knowledge.allows(&Path::peer_link(a, b), self.topology).is_ok()
             };
-            if site == target
-                || matches!((site, target), (Site::Gpu(a), Site::Gpu(b)) if over_peers && is_sound(a, b))
+            if location == target
+                || matches!((location, target), (Location::Gpu(a), Location::Gpu(b)) if over_peers && is_sound(a, b))
             {
                 branches.push(Branch {
                     from,
                     to,
                     through_host: false,
-                    claims: self.between(site, target),
+                    claims: self.between(location, target),
                 });
             }
             if through_host && (from == 0 || tree.pinned.is_none()) {
                 let mut claims = self.between(tree.host, target);
                 if tree.pinned.is_none() {
-                    claims.extend(self.between(site, tree.host));
+                    claims.extend(self.between(location, tree.host));
                 }
                 branches.push(Branch { from, to, through_host: true, claims });
             }
@@ -127,17 +130,16 @@ impl Planner<'_> {
 
 impl Tree {
     fn grow(&mut self, branch: Branch) {
-        branch
-            .claims
-            .iter()
-            .for_each(|(resource, _)| *self.uses.entry(*resource).or_default() += 1.0);
+        for (resource, _) in &branch.claims {
+            *self.uses.entry(*resource).or_default() += 1.0;
+        }
         let (path, from, to) =
-            (&mut self.path, self.holders[branch.from], Stop::Destination(branch.to));
+            (&mut self.path, self.holders[branch.from], Buffer::Destination(branch.to));
         let holder = if branch.through_host {
             let pinned =
                 *self.pinned.get_or_insert_with(|| path.hop_to_ring(from, Method::Copy, self.host));
             path.hop(pinned, Method::Copy, to)
-        } else if path.site(from) == path.site(to) {
+        } else if path.location(from) == path.location(to) {
             path.hop(from, Method::Copy, to)
         } else {
             self.holders[branch.from] = path.in_reach_of_peers(from);

@@ -1,97 +1,104 @@
 //! The paths that each route could take for a request, and the best of them.
 
-use super::path::{Method, Mover, Path, Site, Stop};
+use super::knowledge::Refusal;
+use super::path::{BlockMethod, Buffer, Location, Method, Path};
+use super::planner::{Candidate, Planner, Share};
 use super::request::{End, Memory};
-use super::{Offer, Planner, Refusal, Route, Strand};
+use crate::route::Route;
 use crate::topology::Link;
 
-const DESTINATION: Stop = Stop::Destination(0);
+const DESTINATION: Buffer = Buffer::Destination(0);
 const NO_VIA: &str = "no other GPU may carry traffic; allow some with `--via` or `with_via`";
 
 impl Path {
     /// Peer access does not reach pool memory, so such bytes first hop to a ring of ours.
-    pub(super) fn in_reach_of_peers(&mut self, at: Stop) -> Stop {
+    pub(super) fn in_reach_of_peers(&mut self, at: Buffer) -> Buffer {
         if self.memory(at) == Memory::Plain {
             at
         } else {
-            self.hop_to_ring(at, Method::Copy, self.site(at))
+            self.hop_to_ring(at, Method::Copy, self.location(at))
         }
     }
 
     /// Hops over a peer link into a destination, through a ring if that is out of a peer's reach.
     /// Returns where the bytes can be forwarded from.
-    pub(super) fn deliver(&mut self, from: Stop, method: Method, to: Stop) -> Stop {
+    pub(super) fn deliver(&mut self, from: Buffer, method: Method, to: Buffer) -> Buffer {
         if self.memory(to) == Memory::Plain {
             return self.hop(from, method, to);
         }
-        let ring = self.hop_to_ring(from, method, self.site(to));
+        let ring = self.hop_to_ring(from, method, self.location(to));
         self.hop(ring, Method::Copy, to);
         ring
     }
 }
 
 impl Planner<'_> {
-    pub(super) fn offer(&self, route: Route) -> Result<Offer, Refusal> {
+    pub(super) fn candidate(&self, route: Route) -> Result<Candidate, Refusal> {
         if self.knowledge.disabled.contains(&route) {
             return Err("it is disabled, by an option or by GPUFERRY_DISABLE".into());
         }
-        let mut offer = match route {
+        let mut candidate = match route {
             _ if self.request.dsts.len() > 1 => self.best_of(vec![self.broadcast(route)?])?,
             Route::Multipath => self.multipath()?,
             _ => self.best_of(self.paths(route)?)?,
         };
-        offer.seconds =
-            self.knowledge.measured_seconds(self.request, route).unwrap_or(offer.seconds);
-        Ok(offer)
+        if let Some(measured) = self.knowledge.measured_seconds(self.request, route) {
+            // A link can have slowed down since the profile was made.
+            let is_slow = candidate.shares.iter().any(|share| self.is_slow(&share.path));
+            candidate.seconds = if is_slow { candidate.seconds.max(measured) } else { measured };
+        }
+        Ok(candidate)
+    }
+
+    fn is_slow(&self, path: &Path) -> bool {
+        let slow = &self.knowledge.slow;
+        !slow.is_empty()
+            && path.required_probes(self.topology).iter().any(|probe| slow.contains_key(probe))
     }
 
     /// The quickest of those that nothing speaks against, or else what speaks against the first.
-    pub(super) fn best_of(&self, paths: Vec<Path>) -> Result<Offer, Refusal> {
-        let offer = |path: Path| {
-            self.knowledge.allows(&path, self.topology)?;
+    pub(super) fn best_of(&self, paths: Vec<Path>) -> Result<Candidate, Refusal> {
+        let mut best: Option<Candidate> = None;
+        let mut first_refusal = None;
+        for path in paths.into_iter().flat_map(|path| self.with_each_block_method(path)) {
+            if let Err(refusal) = self.knowledge.allows(&path, self.topology) {
+                first_refusal.get_or_insert(refusal);
+                continue;
+            }
             let estimate = self.estimate(&path, self.request.bytes, self.steady_rate(&path), 1);
-            Ok(Offer {
-                strands: vec![Strand {
-                    path,
-                    share: 1.0,
-                    chunk: estimate.chunk,
-                    ring_limit: estimate.ring_limit,
-                }],
-                seconds: estimate.seconds,
-            })
-        };
-        let better =
-            |best: Result<Offer, Refusal>, next: Result<Offer, Refusal>| match (&best, &next) {
-                (Ok(best), Ok(offer)) if offer.seconds < best.seconds => next,
-                (Err(_), Ok(_)) => next,
-                _ => best,
-            };
-        let offers = paths.into_iter().flat_map(|path| self.with_each_mover(path)).map(offer);
-        offers
-            .reduce(better)
-            .unwrap_or_else(|| Err("no allowed GPU has a peer link on the way".into()))
+            let seconds = estimate.seconds;
+            if best.as_ref().is_none_or(|best| seconds < best.seconds) {
+                best = Some(Candidate {
+                    shares: vec![Share { path, fraction: 1.0, estimate }],
+                    seconds,
+                });
+            }
+        }
+        best.ok_or_else(|| {
+            first_refusal.unwrap_or_else(|| "no allowed GPU has a peer link on the way".into())
+        })
     }
 
-    fn with_each_mover(&self, path: Path) -> Vec<Path> {
+    fn with_each_block_method(&self, path: Path) -> Vec<Path> {
         let scatter = self
             .request
             .scatter
             .filter(|_| path.hops.iter().all(|hop| hop.method != Method::Driver));
         let fits_a_slot =
             |block_bytes| path.rings.is_empty() || block_bytes <= self.knowledge.slot_bytes;
-        let movers = [
-            (Mover::Loop, true),
-            (Mover::Batch, scatter.is_some() && self.knowledge.has_batch_copy),
+        let block_methods = [
+            (BlockMethod::Loop, true),
+            (BlockMethod::Batch, scatter.is_some() && self.knowledge.has_batch_copy),
             (
-                Mover::Kernel,
+                BlockMethod::Kernel,
                 scatter
                     .is_some_and(|scatter| scatter.fits_kernel && fits_a_slot(scatter.block_bytes)),
             ),
         ];
-        movers
+        block_methods
             .into_iter()
             .filter(|(_, usable)| *usable)
-            .map(|(mover, _)| Path { mover, ..path.clone() })
+            .map(|(block_method, _)| Path { block_method, ..path.clone() })
             .collect()
     }
 
@@ -126,7 +133,7 @@ impl Planner<'_> {
             (src, dst) => return Path::straight(src, dst, Method::Copy),
         };
         let mut path = self.start();
-        let ring = path.hop_to_ring(Stop::Source, first, Site::Host(self.node(gpu)));
+        let ring = path.hop_to_ring(Buffer::Source, first, Location::Host(self.node(gpu)));
         path.hop(ring, second, DESTINATION);
         path
     }
@@ -134,7 +141,7 @@ impl Planner<'_> {
     /// The ring is on the receiver's node, so that it is writes that cross between sockets.
     fn staged(&self, to: usize) -> Path {
         let mut path = self.start();
-        let ring = path.hop_to_ring(Stop::Source, Method::Copy, Site::Host(self.node(to)));
+        let ring = path.hop_to_ring(Buffer::Source, Method::Copy, Location::Host(self.node(to)));
         path.hop(ring, Method::Copy, DESTINATION);
         path
     }
@@ -146,12 +153,12 @@ impl Planner<'_> {
             );
         }
         let mut path = self.start();
-        let source = path.in_reach_of_peers(Stop::Source);
+        let source = path.in_reach_of_peers(Buffer::Source);
         path.deliver(source, Method::Peer, DESTINATION);
-        let grantable = |stop| path.memory(stop) != Memory::Other;
+        let grantable = |buffer| path.memory(buffer) != Memory::Other;
         let may_grant = self.knowledge.may_grant_pools
             && self.topology.peer_access(to, from)
-            && grantable(Stop::Source)
+            && grantable(Buffer::Source)
             && grantable(DESTINATION);
         let granted = may_grant.then(|| Path::straight(path.src, path.dsts[0], Method::Peer));
         Ok([path].into_iter().chain(granted).collect())
@@ -182,12 +189,12 @@ impl Planner<'_> {
             let mut path = self.start();
             let gathered = self.request.scatter.is_some();
             let source = if gathered {
-                path.hop_to_ring(Stop::Source, Method::Copy, Site::Gpu(from))
+                path.hop_to_ring(Buffer::Source, Method::Copy, Location::Gpu(from))
             } else {
-                path.in_reach_of_peers(Stop::Source)
+                path.in_reach_of_peers(Buffer::Source)
             };
             if gathered {
-                let ring = path.hop_to_ring(source, Method::Nccl(bridge), Site::Gpu(to));
+                let ring = path.hop_to_ring(source, Method::Nccl(bridge), Location::Gpu(to));
                 path.hop(ring, Method::Copy, DESTINATION);
             } else {
                 path.deliver(source, Method::Nccl(bridge), DESTINATION);
@@ -223,8 +230,8 @@ impl Planner<'_> {
         let path = |relay| {
             let method = |end: End| if end.gpu().is_some() { Method::Peer } else { Method::Copy };
             let mut path = self.start();
-            let source = path.in_reach_of_peers(Stop::Source);
-            let ring = path.hop_to_ring(source, method(src), Site::Gpu(relay));
+            let source = path.in_reach_of_peers(Buffer::Source);
+            let ring = path.hop_to_ring(source, method(src), Location::Gpu(relay));
             path.deliver(ring, method(dst), DESTINATION);
             path
         };

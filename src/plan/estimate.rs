@@ -2,8 +2,8 @@
 
 use foldhash::HashMap;
 
-use super::Planner;
-use super::path::{Hop, Method, Mover, Path, Site};
+use super::path::{BlockMethod, FEWEST_SLOTS, Hop, Location, Method, Path};
+use super::planner::{Estimate, Planner};
 use super::profile::RingShape;
 use super::speeds::{Resource, slowest};
 use crate::driver::kernel::MOVES_A_LAUNCH;
@@ -32,15 +32,6 @@ const SMALLEST_CHUNK: usize = 64 << 10;
 /// Some drivers have corrupted single copies of several gigabytes.
 const LARGEST_CHUNK: usize = 1 << 30;
 
-/// Rings on a GPU are this much larger than the host's, since NVLink is that much faster.
-pub(crate) const GPU_RING_FACTOR: usize = 2;
-
-pub(super) struct Estimate {
-    pub seconds: f64,
-    pub chunk: usize,
-    pub ring_limit: usize,
-}
-
 /// How often a path passes each byte through each resource, and that resource's capacity.
 pub(super) type Load = HashMap<Resource, (f64, f64)>;
 
@@ -55,27 +46,28 @@ impl Planner<'_> {
 
     /// The rate of a long copy on an idle machine.
     pub(super) fn steady_rate(&self, path: &Path) -> f64 {
-        self.load(path)
-            .values()
-            .map(|(uses, capacity)| capacity / uses)
-            .fold(f64::INFINITY, f64::min)
+        let mut rate = self.knowledge.slow_rate(path).unwrap_or(f64::INFINITY);
+        for (uses, capacity) in self.load(path).into_values() {
+            rate = rate.min(capacity / uses);
+        }
+        rate
     }
 
     /// What one chunk of one hop costs the CPU, and the GPU.
     fn hop_seconds(&self, path: &Path, hop: &Hop, rate: f64, chunk: f64) -> (f64, f64) {
         let scatter = self.request.scatter.filter(|_| hop.touches_an_end());
         let runs = scatter.map_or(1.0, |scatter| (chunk / scatter.run_bytes as f64).max(1.0));
-        let (call, startup, rate) = match (hop.method, path.mover, scatter) {
+        let (call, startup, rate) = match (hop.method, path.block_method, scatter) {
             (Method::Cpu, ..) => return (chunk / rate, chunk / rate),
             (Method::Driver, ..) => (runs * DRIVER_STARTUP / 2.0, runs * DRIVER_STARTUP, rate),
             (Method::Nccl(_), ..) => (NCCL_STARTUP, NCCL_STARTUP, rate),
-            (_, Mover::Batch, Some(_)) => {
+            (_, BlockMethod::Batch, Some(_)) => {
                 (COPY + runs * BATCH_ENTRY, COPY + runs * BATCH_ENTRY, rate)
             }
-            (_, Mover::Kernel, Some(scatter)) => {
+            (_, BlockMethod::Kernel, Some(scatter)) => {
                 let blocks = chunk / scatter.block_bytes as f64;
                 let launches = (blocks / MOVES_A_LAUNCH as f64).ceil();
-                let efficiency = if matches!(path.site(hop.from), Site::Host(_)) {
+                let efficiency = if matches!(path.location(hop.from), Location::Host(_)) {
                     KERNEL_READING_HOST
                 } else {
                     KERNEL_OTHERWISE
@@ -94,52 +86,62 @@ impl Planner<'_> {
     /// The best that `path` can do with `bytes`, at no more than `rate`, while one thread queues
     /// it and `paths - 1` others like it.
     pub(super) fn estimate(&self, path: &Path, bytes: usize, rate: f64, paths: usize) -> Estimate {
-        let rates: Vec<f64> =
+        let hop_rates: Vec<f64> =
             path.hops.iter().map(|hop| slowest(&self.claims(path, hop))).collect();
-        let seconds = |chunk: usize| {
-            let (mut queuing, mut period) = (0.0, chunk as f64 / rate);
+        let (chunks, ring_limit) = self.chunk_sizes(path, bytes);
+        let at_chunk = |chunk: usize| {
+            let size = chunk as f64;
+            let mut queuing = 0.0;
+            // Between one chunk and the next, once the pipeline is full.
+            let mut period = size / rate;
             // When each hop finishes its first chunk.
             let mut arrivals: Vec<f64> = Vec::new();
-            for (hop, &rate) in path.hops.iter().zip(&rates) {
-                let (call, transit) = self.hop_seconds(path, hop, rate, chunk as f64);
-                let fed = path
-                    .hops
-                    .iter()
-                    .zip(&arrivals)
-                    .find(|(feeder, _)| feeder.to == hop.from)
-                    .map_or(0.0, |(feeder, arrival)| {
-                        arrival
-                            + if feeder.by == hop.by {
-                                HANDOVER_WITHIN_GPU
-                            } else {
-                                HANDOVER_BETWEEN_GPUS
-                            }
-                    });
-                arrivals.push(fed + transit);
+            let mut hop_seconds_per_byte = Vec::new();
+            for (hop, &hop_rate) in path.hops.iter().zip(&hop_rates) {
+                let (call, transit) = self.hop_seconds(path, hop, hop_rate, size);
+                let start = match path.hops.iter().position(|feeder| feeder.to == hop.from) {
+                    Some(feeder) if path.hops[feeder].by == hop.by => {
+                        arrivals[feeder] + HANDOVER_WITHIN_GPU
+                    }
+                    Some(feeder) => arrivals[feeder] + HANDOVER_BETWEEN_GPUS,
+                    None => 0.0,
+                };
+                arrivals.push(start + transit);
+                hop_seconds_per_byte.push(transit / size);
                 queuing += call + EVENTS;
                 period = period.max(transit);
             }
-            let first = arrivals.into_iter().fold(0.0, f64::max);
-            ROUND_TRIP
-                + first
-                + (bytes as f64 / chunk as f64 - 1.0).max(0.0) * period.max(queuing * paths as f64)
+            let mut first = arrivals.into_iter().fold(0.0, f64::max);
+            if let Some(slow_rate) = self.knowledge.slow_rate(path) {
+                first = first.max(size / slow_rate);
+            }
+            let later_chunks = (bytes as f64 / size - 1.0).max(0.0);
+            Estimate {
+                seconds: ROUND_TRIP + first + later_chunks * period.max(queuing * paths as f64),
+                chunk,
+                ring_limit,
+                hop_seconds_per_byte,
+                queuing_seconds_per_byte: queuing / size,
+            }
         };
+        let estimates = chunks.into_iter().map(at_chunk);
+        estimates
+            .min_by(|a, b| a.seconds.total_cmp(&b.seconds))
+            .expect("the largest chunk is always a choice")
+    }
 
-        let room = |site: &Site| {
-            self.knowledge.slot_bytes
-                * if matches!(site, Site::Gpu(_)) { GPU_RING_FACTOR } else { 1 }
-        };
-        let mut largest =
-            path.rings.iter().map(room).fold(LARGEST_CHUNK, usize::min).min(bytes.max(1));
+    /// The chunk sizes that are worth trying, and the most of each ring to use.
+    fn chunk_sizes(&self, path: &Path, bytes: usize) -> (Vec<usize>, usize) {
+        let mut largest = bytes.clamp(1, LARGEST_CHUNK);
+        for ring in &path.rings {
+            largest = largest.min(ring.ring_bytes(self.knowledge.slot_bytes) / FEWEST_SLOTS);
+        }
         let mut smallest =
             SMALLEST_CHUNK.max(self.request.scatter.map_or(0, |scatter| scatter.block_bytes));
         let mut ring_limit = usize::MAX;
-        if path.rings.iter().any(|site| matches!(site, Site::Host(_)))
-            && let Some(shape) = self
-                .knowledge
-                .measurements
-                .as_ref()
-                .and_then(|measured| measured.ring(self.request))
+        if path.rings.iter().any(|ring| matches!(ring, Location::Host(_)))
+            && let Some(measurements) = &self.knowledge.measurements
+            && let Some(shape) = measurements.ring(self.request)
         {
             largest = largest.min(shape.chunk_bytes);
             ring_limit = shape.ring_bytes;
@@ -147,13 +149,13 @@ impl Planner<'_> {
                 smallest = largest;
             }
         }
-        let halvings = std::iter::successors(Some(largest), |chunk| {
-            Some(chunk.div_ceil(2)).filter(|&half| half >= smallest && path.hops.len() > 1)
-        });
-        let estimates =
-            halvings.map(|chunk| Estimate { seconds: seconds(chunk), chunk, ring_limit });
-        estimates
-            .min_by(|a, b| a.seconds.total_cmp(&b.seconds))
-            .expect("the largest chunk is always a choice")
+        let mut chunks = vec![largest];
+        let mut half = largest.div_ceil(2);
+        // With one hop there is nothing to overlap.
+        while path.hops.len() > 1 && half >= smallest {
+            chunks.push(half);
+            half = half.div_ceil(2);
+        }
+        (chunks, ring_limit)
     }
 }

@@ -1,24 +1,43 @@
 //! What has been learned about a machine, and what its user has ruled out.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::path::{Method, Path};
 use super::profile::Measurements;
 use super::request::Request;
-use super::{Refusal, Route};
+use crate::route::Route;
 use crate::topology::Topology;
 
+/// Why a route cannot carry a request.
 #[derive(Clone, Debug)]
-pub(crate) enum Verdict {
-    Passed,
-    Failed(String),
-    /// A timeout or a shortage got in the way, so it may be tried again.
-    Unproven(String),
+pub(crate) struct Refusal {
+    pub reason: String,
+    /// A timeout or a shortage got in the way, so it will be tried again.
+    pub retryable: bool,
+}
+
+impl<T: Into<String>> From<T> for Refusal {
+    fn from(reason: T) -> Self {
+        Self { reason: reason.into(), retryable: false }
+    }
+}
+
+/// A path that delivered the right bytes, at far less than its estimate.
+#[derive(Clone, Debug)]
+pub(crate) struct Slowness {
+    /// In bytes a second, as its probe found.
+    pub rate: f64,
+    pub warning: String,
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Knowledge {
-    pub verdicts: HashMap<Path, Verdict>,
+    /// The paths that have passed their probes.
+    pub passed: HashSet<Path>,
+    /// The paths that have failed theirs, or that could not be probed.
+    pub ruled_out: HashMap<Path, Refusal>,
+    /// These have passed too.
+    pub slow: HashMap<Path, Slowness>,
     /// Pairs for which we know peer access to be enabled.
     pub peers: Vec<(usize, usize)>,
     pub disabled: Vec<Route>,
@@ -41,20 +60,20 @@ impl Knowledge {
         if self.disabled.contains(&Route::Direct) && path.hops.iter().any(is_peer_hop) {
             return Err("it needs peer copies, and `direct` is disabled".into());
         }
-        if self.verdicts.values().all(|verdict| matches!(verdict, Verdict::Passed)) {
+        if self.ruled_out.is_empty() {
             return Ok(());
         }
-        path.proofs(topology).iter().try_for_each(|proof| match self.verdicts.get(proof) {
-            None | Some(Verdict::Passed) => Ok(()),
-            Some(Verdict::Failed(reason)) => Err(reason.clone().into()),
-            Some(Verdict::Unproven(reason)) => {
-                Err(Refusal { reason: reason.clone(), retryable: true })
+        for probe in path.required_probes(topology) {
+            if let Some(refusal) = self.ruled_out.get(&probe) {
+                return Err(refusal.clone());
             }
-        })
+        }
+        Ok(())
     }
 
-    pub fn has_passed(&self, path: &Path) -> bool {
-        matches!(self.verdicts.get(path), Some(Verdict::Passed))
+    /// The rate at which a probe found this very path to be slow.
+    pub(super) fn slow_rate(&self, path: &Path) -> Option<f64> {
+        self.slow.get(path).map(|slowness| slowness.rate)
     }
 
     pub(super) fn measured_seconds(&self, request: &Request, route: Route) -> Option<f64> {

@@ -2,30 +2,28 @@
 
 mod broadcast;
 mod candidates;
-#[cfg(all(test, feature = "sim"))]
-mod check;
 mod estimate;
 pub(crate) mod knowledge;
 mod multipath;
 pub(crate) mod path;
+mod planner;
 pub(crate) mod profile;
 pub(crate) mod request;
-mod route;
 pub(crate) mod speeds;
-pub(crate) mod steps;
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use estimate::GPU_RING_FACTOR;
+pub(crate) use planner::Share;
 pub use profile::Profile;
-pub use request::Place;
-pub use route::Route;
 
 use crate::error::{Error, Result};
+use crate::route::{Priority, Rejection, Route};
 use crate::topology::Topology;
-use knowledge::Knowledge;
+use knowledge::{Knowledge, Refusal};
 use path::Path;
+use planner::{Candidate, Planner};
 use request::Request;
 
 /// A simpler route is kept unless another promises to be this much faster.
@@ -40,55 +38,19 @@ const WORTH_STARTING_NCCL: f64 = 1.25;
 pub struct Plan {
     route: Route,
     reason: String,
-    bytes: usize,
     seconds: f64,
     rejected: Vec<Rejection>,
-    pub(crate) strands: Vec<Strand>,
+    warnings: Vec<String>,
+    /// To one destination.
+    pub(crate) bytes: usize,
+    pub(crate) priority: Priority,
+    /// The largest chunk that a host ring takes.
+    pub(crate) slot_bytes: usize,
+    pub(crate) shares: Vec<Share>,
 }
 
-/// A route that was turned down.
-#[derive(Clone, Debug)]
-pub struct Rejection {
-    route: Route,
-    reason: String,
-    retryable: bool,
-}
-
-/// A path, and the part of a copy that takes it.
-#[derive(Clone, Debug)]
-pub(crate) struct Strand {
-    pub path: Path,
-    /// The shares of a plan add up to one.
-    pub share: f64,
-    pub chunk: usize,
-    /// The most of each ring to use.
-    pub ring_limit: usize,
-}
-
-/// How one route would carry a request.
-struct Offer {
-    strands: Vec<Strand>,
-    seconds: f64,
-}
-
-/// Why a route cannot carry a request.
-#[derive(Clone, Debug)]
-struct Refusal {
-    reason: String,
-    retryable: bool,
-}
-
-impl<T: Into<String>> From<T> for Refusal {
-    fn from(reason: T) -> Self {
-        Self { reason: reason.into(), retryable: false }
-    }
-}
-
-struct Planner<'a> {
-    topology: &'a Topology,
-    knowledge: &'a Knowledge,
-    request: &'a Request,
-}
+/// Each route's way of carrying a request, or why it has none.
+type Candidates = Vec<(Route, Result<Candidate, Refusal>)>;
 
 /// Plans for the request's size class, and predicts for `bytes`.
 pub(crate) fn plan(
@@ -98,78 +60,135 @@ pub(crate) fn plan(
     bytes: usize,
 ) -> Result<Plan> {
     let planner = Planner { topology, knowledge, request };
-    let mut offers: Vec<(Route, Result<Offer, Refusal>)> =
-        Route::ALL.iter().map(|&route| (route, planner.offer(route))).collect();
+    let mut candidates: Candidates =
+        Route::ALL.iter().map(|&route| (route, planner.candidate(route))).collect();
+    let best = planner.fastest(&candidates).map(|index| candidates.remove(index));
+    let Some((route, Ok(chosen))) = best else { return Err(no_route(request, candidates)) };
 
-    let margin = |route| {
-        if route == Route::Nccl && knowledge.measured_seconds(request, route).is_none() {
-            WORTH_STARTING_NCCL
-        } else {
-            WORTH_A_CHANGE
-        }
-    };
-    let mut best: Option<(usize, f64)> = None;
-    for (index, (route, offer)) in offers.iter().enumerate() {
-        if let Ok(offer) = offer
-            && request.route.is_none_or(|forced| forced == *route)
-            && best.is_none_or(|(_, seconds)| offer.seconds * margin(*route) < seconds)
-        {
-            best = Some((index, offer.seconds));
-        }
-    }
-    let Some((route, Ok(chosen))) = best.map(|(index, _)| offers.remove(index)) else {
-        offers.retain(|(route, _)| request.route.is_none_or(|forced| forced == *route));
-        let refusals =
-            || offers.iter().filter_map(|(route, offer)| Some((route, offer.as_ref().err()?)));
-        return Err(Error::NoRoute {
-            src: request.src.to_string(),
-            dst: request.destinations(),
-            reasons: refusals()
-                .map(|(route, refusal)| format!("{route}: {}", refusal.reason))
-                .collect::<Vec<_>>()
-                .join("; "),
-            retryable: refusals().any(|(_, refusal)| refusal.retryable),
-        });
-    };
-
-    let payload = request.bytes as f64 * request.dsts.len() as f64;
-    let speed = |offer: &Offer| format!("{:.1} GB/s", payload / offer.seconds / 1e9);
-    let rejection = |(route, offer): (Route, Result<Offer, Refusal>)| {
-        let Refusal { reason, retryable } = match offer {
-            Err(refusal) => refusal,
-            Ok(offer) if request.route.is_some() => {
-                format!("another route was forced; it predicts {}", speed(&offer)).into()
-            }
-            Ok(offer) => {
-                format!("no better: it predicts {} against {}", speed(&offer), speed(&chosen))
-                    .into()
-            }
-        };
-        Rejection { route, reason, retryable }
-    };
-    let rejected = offers.into_iter().map(rejection).collect();
-    let ways: Vec<String> = chosen.strands.iter().map(|strand| strand.describe(topology)).collect();
-    let why = match request.route {
-        Some(_) => "forced",
-        None if knowledge.measured_seconds(request, route).is_some() => {
-            "the fastest in the profile"
-        }
-        None => "predicted to be the fastest",
-    };
     Ok(Plan {
         route,
-        reason: format!("{}; {why}", ways.join("; ")),
-        bytes: bytes.saturating_mul(request.dsts.len()),
+        reason: planner.reason(route, &chosen),
         seconds: chosen.seconds * (bytes as f64 / request.bytes as f64).max(0.5),
-        rejected,
-        strands: chosen.strands,
+        rejected: planner.rejections(candidates, &chosen),
+        warnings: planner.warnings(),
+        bytes,
+        priority: request.priority,
+        slot_bytes: knowledge.slot_bytes,
+        shares: chosen.shares,
     })
 }
 
-impl Strand {
-    fn describe(&self, topology: &Topology) -> String {
-        let way = self.path.describe(topology);
-        if self.share < 1.0 { format!("{:.0}% {way}", self.share * 100.0) } else { way }
+/// How long `bytes` should take on this one path.
+pub(crate) fn expected_seconds(
+    topology: &Topology,
+    knowledge: &Knowledge,
+    path: &Path,
+    bytes: usize,
+) -> f64 {
+    let request = Request {
+        src: path.src,
+        dsts: path.dsts.clone(),
+        bytes,
+        scatter: None,
+        route: None,
+        priority: Priority::Urgent,
+        via: Arc::default(),
+    };
+    let planner = Planner { topology, knowledge, request: &request };
+    planner.estimate(path, bytes, planner.steady_rate(path), 1).seconds
+}
+
+fn no_route(request: &Request, candidates: Candidates) -> Error {
+    let mut rejected = Vec::new();
+    for (route, candidate) in candidates {
+        if let Err(Refusal { reason, retryable }) = candidate
+            && request.route.is_none_or(|forced| forced == route)
+        {
+            rejected.push(Rejection { route, reason, retryable });
+        }
+    }
+    let reasons: Vec<String> =
+        rejected.iter().map(|each| format!("{}: {}", each.route, each.reason)).collect();
+    Error::NoRoute {
+        src: request.src.to_string(),
+        dst: request.destinations(),
+        reasons: reasons.join("; "),
+        retryable: rejected.iter().any(Rejection::is_retryable),
+        places: [&request.src].into_iter().chain(&request.dsts).map(|end| end.place()).collect(),
+        rejected: rejected.into(),
+        route: request.route,
+    }
+}
+
+impl Planner<'_> {
+    fn is_measured(&self, route: Route) -> bool {
+        self.knowledge.measured_seconds(self.request, route).is_some()
+    }
+
+    /// The index of the candidate to take.
+    fn fastest(&self, candidates: &Candidates) -> Option<usize> {
+        let mut best: Option<(usize, f64)> = None;
+        for (index, (route, candidate)) in candidates.iter().enumerate() {
+            let is_a_guess_at_nccl = *route == Route::Nccl && !self.is_measured(*route);
+            let margin = if is_a_guess_at_nccl { WORTH_STARTING_NCCL } else { WORTH_A_CHANGE };
+            if let Ok(candidate) = candidate
+                && self.request.route.is_none_or(|forced| forced == *route)
+                && best.is_none_or(|(_, seconds)| candidate.seconds * margin < seconds)
+            {
+                best = Some((index, candidate.seconds));
+            }
+        }
+        best.map(|(index, _)| index)
+    }
+
+    fn reason(&self, route: Route, chosen: &Candidate) -> String {
+        let mut reason = String::new();
+        for share in &chosen.shares {
+            if share.fraction < 1.0 {
+                reason += &format!("{:.0}% ", share.fraction * 100.0);
+            }
+            reason += &share.path.describe(self.topology);
+            reason += "; ";
+        }
+        reason
+            + match self.request.route {
+                Some(_) => "forced",
+                None if self.is_measured(route) => "the fastest in the profile",
+                None => "predicted to be the fastest",
+            }
+    }
+
+    fn rejections(&self, others: Candidates, chosen: &Candidate) -> Vec<Rejection> {
+        let payload = self.request.bytes as f64 * self.request.dsts.len() as f64;
+        let speed =
+            |candidate: &Candidate| format!("{:.1} GB/s", payload / candidate.seconds / 1e9);
+        let mut rejections = Vec::new();
+        for (route, other) in others {
+            let Refusal { reason, retryable } = match other {
+                Err(refusal) => refusal,
+                Ok(other) if self.request.route.is_some() => {
+                    format!("another route was forced; it predicts {}", speed(&other)).into()
+                }
+                Ok(other) => {
+                    format!("no better: it predicts {} against {}", speed(&other), speed(chosen))
+                        .into()
+                }
+            };
+            rejections.push(Rejection { route, reason, retryable });
+        }
+        rejections
+    }
+
+    /// The slow paths among the GPUs that the request names.
+    fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for (path, slowness) in &self.knowledge.slow {
+            if path.gpus().all(|gpu| self.request.names(gpu)) {
+                warnings.push(slowness.warning.clone());
+            }
+        }
+        warnings.sort();
+        warnings
     }
 }
 
@@ -192,12 +211,28 @@ impl Plan {
 
     /// The same as a rate, in 10⁹ bytes a second.
     pub fn predicted_gbs(&self) -> f64 {
-        self.bytes as f64 / self.seconds / 1e9
+        self.bytes as f64 * self.shares[0].path.dsts.len() as f64 / self.seconds / 1e9
     }
 
     /// Every other route, and why it was turned down.
     pub fn rejected(&self) -> &[Rejection] {
         &self.rejected
+    }
+
+    /// Each path between these GPUs that a probe found far slower than its links should be. The
+    /// route was chosen with that in mind.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Whether the copy overtakes others, or gives way to them.
+    pub fn priority(&self) -> Priority {
+        self.priority
+    }
+
+    /// The predicted rate to one destination, in bytes a second.
+    pub(crate) fn rate(&self) -> f64 {
+        self.bytes as f64 / self.seconds
     }
 }
 
@@ -210,26 +245,12 @@ impl fmt::Display for Plan {
             self.predicted_gbs(),
             self.reason
         )?;
-        self.rejected.iter().try_for_each(|rejection| {
-            write!(f, "\n  not {}: {}", rejection.route, rejection.reason)
-        })
-    }
-}
-
-impl Rejection {
-    /// The route.
-    pub fn route(&self) -> Route {
-        self.route
-    }
-
-    /// Why it was not taken.
-    pub fn reason(&self) -> &str {
-        &self.reason
-    }
-
-    /// Whether it was left unproven, by a timeout or a shortage, so that
-    /// [`Ferry::prepare`](crate::Ferry::prepare) may yet bring it back.
-    pub fn is_retryable(&self) -> bool {
-        self.retryable
+        for rejection in &self.rejected {
+            write!(f, "\n  not {}: {}", rejection.route, rejection.reason)?;
+        }
+        for warning in &self.warnings {
+            write!(f, "\n  warning: {warning}")?;
+        }
+        Ok(())
     }
 }

@@ -2,9 +2,11 @@
 
 use foldhash::HashMap;
 
+use super::knowledge::Refusal;
 use super::path::Path;
+use super::planner::{Candidate, Planner, Share};
 use super::speeds::Resource;
-use super::{Offer, Planner, Refusal, Route, Strand};
+use crate::route::Route;
 
 /// Past this, one thread cannot queue chunks as fast as the paths take them.
 const MOST_PATHS: usize = 8;
@@ -19,7 +21,7 @@ const SMALL: usize = 256 << 10;
 type Allotment = (Path, f64);
 
 impl Planner<'_> {
-    pub(super) fn multipath(&self) -> Result<Offer, Refusal> {
+    pub(super) fn multipath(&self) -> Result<Candidate, Refusal> {
         let relays = self.paths(Route::Relay)?;
         let on_one_gpu = self.request.src.gpu() == self.request.dsts[0].gpu();
         let enabled = |route: &Route| !self.knowledge.disabled.contains(route);
@@ -30,7 +32,7 @@ impl Planner<'_> {
         groups
             .extend(relays.into_iter().filter(|_| enabled(&Route::Relay)).map(|relay| vec![relay]));
         let staged = choices(Route::Staged);
-        let usable = |group| Some(self.best_of(group).ok()?.strands.pop()?.path);
+        let usable = |group| Some(self.best_of(group).ok()?.shares.pop()?.path);
         let (mut paths, staged): (Vec<Path>, _) =
             (groups.into_iter().filter_map(usable).collect(), usable(staged));
 
@@ -51,10 +53,12 @@ impl Planner<'_> {
             self.allot(staged.into_iter().collect(), &mut allotments, &mut spare);
         }
         match self.best_split(&allotments, 1)? {
-            offer if offer.strands.len() == 1 && self.request.route != Some(Route::Multipath) => {
+            candidate
+                if candidate.shares.len() == 1 && self.request.route != Some(Route::Multipath) =>
+            {
                 Err("a second path would gain nothing, on these links at this size".into())
             }
-            offer => Ok(offer),
+            candidate => Ok(candidate),
         }
     }
 
@@ -70,7 +74,7 @@ impl Planner<'_> {
                 let rates = self.load(path).into_iter().map(|(resource, (uses, capacity))| {
                     spare.get(&resource).unwrap_or(&capacity) / uses
                 });
-                rates.fold(f64::INFINITY, f64::min)
+                rates.fold(self.steady_rate(path), f64::min)
             };
             let fastest =
                 paths.iter().map(left).enumerate().rev().max_by(|a, b| a.1.total_cmp(&b.1));
@@ -87,7 +91,7 @@ impl Planner<'_> {
     }
 
     /// The quickest split over the first few paths, at least `fewest` of them.
-    fn best_split(&self, allotments: &[Allotment], fewest: usize) -> Result<Offer, Refusal> {
+    fn best_split(&self, allotments: &[Allotment], fewest: usize) -> Result<Candidate, Refusal> {
         let most = allotments.len().min(if self.request.bytes <= SMALL { 1 } else { MOST_PATHS });
         let splits = (fewest.min(most).max(1)..=most).map(|count| self.split(&allotments[..count]));
         splits
@@ -96,38 +100,26 @@ impl Planner<'_> {
     }
 
     /// Moves shares toward the paths that would finish early, until all finish together.
-    fn split(&self, allotments: &[Allotment]) -> Offer {
+    fn split(&self, allotments: &[Allotment]) -> Candidate {
         let mut weights: Vec<f64> = allotments.iter().map(|allotment| allotment.1).collect();
-        let mut offer = Offer { strands: Vec::new(), seconds: 0.0 };
+        let mut candidate = Candidate { shares: Vec::new(), seconds: 0.0 };
         for _ in 0..6 {
             let total: f64 = weights.iter().sum();
-            offer = Offer { strands: Vec::new(), seconds: 0.0 };
+            candidate = Candidate { shares: Vec::new(), seconds: 0.0 };
             for ((path, rate), weight) in allotments.iter().zip(&mut weights) {
-                let share = *weight / total;
-                let estimate = self.estimate(
-                    path,
-                    (self.request.bytes as f64 * share) as usize,
-                    *rate,
-                    allotments.len(),
-                );
-                offer.seconds = offer
-                    .seconds
-                    .max(estimate.seconds + PATH_OVERHEAD * (allotments.len() - 1) as f64);
+                let fraction = *weight / total;
+                let bytes = (self.request.bytes as f64 * fraction) as usize;
+                let mut estimate = self.estimate(path, bytes, *rate, allotments.len());
+                let overhead = PATH_OVERHEAD * (allotments.len() - 1) as f64;
+                candidate.seconds = candidate.seconds.max(estimate.seconds + overhead);
+                *weight = fraction / estimate.seconds;
                 // A path of one hop takes its share whole, however the rounding falls.
-                let chunk = if path.hops.len() == 1 {
-                    self.estimate(path, self.request.bytes, *rate, 1).chunk
-                } else {
-                    estimate.chunk
-                };
-                offer.strands.push(Strand {
-                    path: path.clone(),
-                    share,
-                    chunk,
-                    ring_limit: estimate.ring_limit,
-                });
-                *weight = share / estimate.seconds;
+                if path.hops.len() == 1 {
+                    estimate.chunk = self.estimate(path, self.request.bytes, *rate, 1).chunk;
+                }
+                candidate.shares.push(Share { path: path.clone(), fraction, estimate });
             }
         }
-        offer
+        candidate
     }
 }

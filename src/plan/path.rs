@@ -5,9 +5,14 @@ use smallvec::{SmallVec, smallvec};
 use super::request::{End, Memory};
 use crate::topology::{Link, Topology};
 
+/// A ring always has room for this many chunks.
+pub(crate) const FEWEST_SLOTS: usize = 4;
+/// Rings on a GPU are this much larger than the host's, since NVLink is that much faster.
+const GPU_RING_FACTOR: usize = 2;
+
 /// Where a hop reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Stop {
+pub(crate) enum Buffer {
     Source,
     Destination(usize),
     Ring(usize),
@@ -15,9 +20,19 @@ pub(crate) enum Stop {
 
 /// Where some memory is: on a GPU, or on a NUMA node of the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Site {
+pub(crate) enum Location {
     Gpu(usize),
     Host(Option<u32>),
+}
+
+impl Location {
+    /// The size of a ring here, given the largest chunk that a host ring takes.
+    pub fn ring_bytes(self, slot_bytes: usize) -> usize {
+        match self {
+            Self::Gpu(_) => slot_bytes * FEWEST_SLOTS * GPU_RING_FACTOR,
+            Self::Host(_) => slot_bytes * FEWEST_SLOTS,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,7 +51,7 @@ pub(crate) enum Method {
 
 /// How a hop copies scattered blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Mover {
+pub(crate) enum BlockMethod {
     Loop,
     Batch,
     Kernel,
@@ -44,8 +59,8 @@ pub(crate) enum Mover {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Hop {
-    pub from: Stop,
-    pub to: Stop,
+    pub from: Buffer,
+    pub to: Buffer,
     pub method: Method,
     /// The GPU whose stream runs it. The CPU's hops name the GPU that they serve.
     pub by: usize,
@@ -54,7 +69,7 @@ pub(crate) struct Hop {
 impl Hop {
     /// Whether it reads or writes one of the caller's buffers, where blocks are scattered.
     pub fn touches_an_end(&self) -> bool {
-        !matches!((self.from, self.to), (Stop::Ring(_), Stop::Ring(_)))
+        !matches!((self.from, self.to), (Buffer::Ring(_), Buffer::Ring(_)))
     }
 }
 
@@ -65,25 +80,31 @@ impl Hop {
 pub(crate) struct Path {
     pub src: End,
     pub dsts: SmallVec<[End; 1]>,
-    pub rings: Vec<Site>,
+    pub rings: Vec<Location>,
     pub hops: Vec<Hop>,
-    pub mover: Mover,
+    pub block_method: BlockMethod,
 }
 
 impl Path {
     pub fn new(src: End, dsts: &[End]) -> Self {
-        Self { src, dsts: dsts.into(), rings: Vec::new(), hops: Vec::new(), mover: Mover::Loop }
+        Self {
+            src,
+            dsts: dsts.into(),
+            rings: Vec::new(),
+            hops: Vec::new(),
+            block_method: BlockMethod::Loop,
+        }
     }
 
     /// One hop, straight from end to end.
     pub fn straight(src: End, dst: End, method: Method) -> Self {
         let mut path = Self::new(src, &[dst]);
-        path.hop(Stop::Source, method, Stop::Destination(0));
+        path.hop(Buffer::Source, method, Buffer::Destination(0));
         path
     }
 
     /// The path whose probe proves a GPU's host link, since a probe also reads its bytes back.
-    pub fn host_leg(gpu: usize) -> Self {
+    pub fn host_link(gpu: usize) -> Self {
         Self::straight(End::Pinned(None), End::plain(gpu), Method::Copy)
     }
 
@@ -92,14 +113,14 @@ impl Path {
         Self::straight(End::plain(from), End::plain(to), Method::Peer)
     }
 
-    pub fn ring(&mut self, site: Site) -> Stop {
-        self.rings.push(site);
-        Stop::Ring(self.rings.len() - 1)
+    pub fn ring(&mut self, location: Location) -> Buffer {
+        self.rings.push(location);
+        Buffer::Ring(self.rings.len() - 1)
     }
 
     /// Adds a hop, and returns where it leads. A GPU pushes, since writes cross a link faster
     /// than reads.
-    pub fn hop(&mut self, from: Stop, method: Method, to: Stop) -> Stop {
+    pub fn hop(&mut self, from: Buffer, method: Method, to: Buffer) -> Buffer {
         let ends = self.dsts.iter().chain([&self.src]).map(|end| end.gpu());
         let by = [self.gpu_at(from), self.gpu_at(to)].into_iter().chain(ends).flatten().next();
         self.hops.push(Hop { from, to, method, by: by.expect("a request has a GPU at one end") });
@@ -107,34 +128,34 @@ impl Path {
     }
 
     /// Adds a hop to a new ring.
-    pub fn hop_to_ring(&mut self, from: Stop, method: Method, site: Site) -> Stop {
-        let ring = self.ring(site);
+    pub fn hop_to_ring(&mut self, from: Buffer, method: Method, location: Location) -> Buffer {
+        let ring = self.ring(location);
         self.hop(from, method, ring)
     }
 
-    pub fn end(&self, stop: Stop) -> Option<End> {
-        match stop {
-            Stop::Source => Some(self.src),
-            Stop::Destination(index) => Some(self.dsts[index]),
-            Stop::Ring(_) => None,
+    pub fn end(&self, buffer: Buffer) -> Option<End> {
+        match buffer {
+            Buffer::Source => Some(self.src),
+            Buffer::Destination(index) => Some(self.dsts[index]),
+            Buffer::Ring(_) => None,
         }
     }
 
-    pub fn site(&self, stop: Stop) -> Site {
-        match (stop, self.end(stop)) {
-            (Stop::Ring(index), _) => self.rings[index],
-            (_, Some(End::Gpu(gpu, _))) => Site::Gpu(gpu),
-            (_, Some(End::Pinned(node))) => Site::Host(node),
-            _ => Site::Host(None),
+    pub fn location(&self, buffer: Buffer) -> Location {
+        match (buffer, self.end(buffer)) {
+            (Buffer::Ring(index), _) => self.rings[index],
+            (_, Some(End::Gpu(gpu, _))) => Location::Gpu(gpu),
+            (_, Some(End::Pinned(node))) => Location::Host(node),
+            _ => Location::Host(None),
         }
     }
 
-    pub fn gpu_at(&self, stop: Stop) -> Option<usize> {
-        if let Site::Gpu(gpu) = self.site(stop) { Some(gpu) } else { None }
+    pub fn gpu_at(&self, buffer: Buffer) -> Option<usize> {
+        if let Location::Gpu(gpu) = self.location(buffer) { Some(gpu) } else { None }
     }
 
-    pub fn memory(&self, stop: Stop) -> Memory {
-        if let Some(End::Gpu(_, memory)) = self.end(stop) { memory } else { Memory::Plain }
+    pub fn memory(&self, buffer: Buffer) -> Memory {
+        if let Some(End::Gpu(_, memory)) = self.end(buffer) { memory } else { Memory::Plain }
     }
 
     /// The two different GPUs that a hop joins.
@@ -170,29 +191,29 @@ impl Path {
     /// What must pass a probe before this path is trusted, in the order to probe it. The parts
     /// come before the whole, so that a failure names the link at fault and rules out every other
     /// path over it.
-    pub fn proofs(&self, topology: &Topology) -> Vec<Path> {
+    pub fn required_probes(&self, topology: &Topology) -> Vec<Path> {
         let links = self
             .hops
             .iter()
             .flat_map(|hop| self.peer_links(hop, topology))
             .map(|(from, to)| Self::peer_link(from, to));
-        let mut proofs: Vec<Path> = Vec::new();
-        // The CPU's own copying needs no proof, and the rest of such a path is among the parts.
+        let mut probes: Vec<Path> = Vec::new();
+        // The CPU's own copying needs no probe, and the rest of such a path is among the parts.
         let whole = self.hops.iter().all(|hop| hop.method != Method::Cpu).then(|| self.clone());
-        for proof in self.gpus().map(Self::host_leg).chain(links).chain(whole) {
-            if !proofs.contains(&proof) {
-                proofs.push(proof);
+        for probe in self.gpus().map(Self::host_link).chain(links).chain(whole) {
+            if !probes.contains(&probe) {
+                probes.push(probe);
             }
         }
-        proofs
+        probes
     }
 
-    pub fn name(&self, stop: Stop) -> String {
-        match (self.end(stop), self.site(stop)) {
+    pub fn name(&self, buffer: Buffer) -> String {
+        match (self.end(buffer), self.location(buffer)) {
             (Some(end), _) => end.to_string(),
-            (None, Site::Gpu(gpu)) => format!("a ring on GPU {gpu}"),
-            (None, Site::Host(Some(node))) => format!("a pinned ring on NUMA node {node}"),
-            (None, Site::Host(None)) => "a pinned ring".into(),
+            (None, Location::Gpu(gpu)) => format!("a ring on GPU {gpu}"),
+            (None, Location::Host(Some(node))) => format!("a pinned ring on NUMA node {node}"),
+            (None, Location::Host(None)) => "a pinned ring".into(),
         }
     }
 
@@ -217,10 +238,10 @@ impl Path {
             text += &format!(" -> {}{how}", self.name(hop.to));
             at = Some(hop.to);
         }
-        text + match self.mover {
-            Mover::Loop => "",
-            Mover::Batch => ", with the batch call",
-            Mover::Kernel => ", with the copy kernel",
+        text + match self.block_method {
+            BlockMethod::Loop => "",
+            BlockMethod::Batch => ", with the batch call",
+            BlockMethod::Kernel => ", with the copy kernel",
         }
     }
 }

@@ -5,10 +5,10 @@ use std::io::Read;
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
-use super::Route;
-use super::request::{End, Memory, Place, Request};
-use super::steps::FEWEST_SLOTS;
+use super::path::FEWEST_SLOTS;
+use super::request::{End, Memory, Request};
 use crate::error::{Error, Result};
+use crate::route::{Place, Route};
 use crate::topology::Topology;
 
 /// Version 2 added `rings`.

@@ -5,35 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::Route;
-
-/// Where one end of a copy is, for planning without buffers. An ordinal converts into it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Place {
-    /// The GPU with this CUDA ordinal.
-    Gpu(usize),
-    /// Pinned host memory, on the NUMA node of the GPU at the other end.
-    Pinned,
-    /// Ordinary host memory.
-    Pageable,
-}
-
-impl From<usize> for Place {
-    fn from(ordinal: usize) -> Self {
-        Self::Gpu(ordinal)
-    }
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Gpu(ordinal) => write!(f, "GPU {ordinal}"),
-            Self::Pinned => f.write_str("pinned host memory"),
-            Self::Pageable => f.write_str("ordinary host memory"),
-        }
-    }
-}
+use crate::route::{Place, Priority, Route};
 
 /// How device memory was allocated, which decides whether a peer can reach it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -95,6 +67,7 @@ pub(crate) struct Request {
     pub bytes: usize,
     pub scatter: Option<Scatter>,
     pub route: Option<Route>,
+    pub priority: Priority,
     /// The other GPUs that may carry traffic, in order.
     pub via: Arc<[usize]>,
 }
@@ -103,6 +76,11 @@ impl Request {
     /// The GPUs at its ends, destinations first.
     pub fn end_gpus(&self) -> impl Iterator<Item = usize> {
         self.dsts.iter().chain([&self.src]).filter_map(|end| end.gpu())
+    }
+
+    /// Whether `gpu` is at an end, or may carry traffic.
+    pub fn names(&self, gpu: usize) -> bool {
+        self.via.contains(&gpu) || self.end_gpus().any(|end| end == gpu)
     }
 
     pub fn destinations(&self) -> String {

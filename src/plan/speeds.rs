@@ -5,9 +5,9 @@
 
 use smallvec::SmallVec;
 
-use super::Planner;
-use super::path::{Hop, Method, Path, Site};
-use super::request::Place;
+use super::path::{Hop, Location, Method, Path};
+use super::planner::Planner;
+use crate::route::Place;
 use crate::topology::{Gpu, Link};
 
 const GB: f64 = 1e9;
@@ -17,6 +17,8 @@ const WITHIN_A_GPU: f64 = 700.0 * GB;
 const CPU_COPY: f64 = 30.0 * GB;
 /// NCCL moves bytes with kernels, which get less from a link than copy engines do.
 const NCCL_EFFICIENCY: f64 = 0.65;
+/// Through the host its own ring keeps the links nearly full, in one direction.
+const NCCL_EFFICIENCY_THROUGH_HOST: f64 = 0.9;
 
 /// Something that hops can contend for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,7 +31,7 @@ pub(super) enum Resource {
     SwitchOut(usize),
     SwitchIn(usize),
     /// A limit of one hop's own.
-    Between(Site, Site),
+    Between(Location, Location),
 }
 
 /// The resources that a hop uses, each with its capacity in bytes a second.
@@ -101,14 +103,15 @@ impl Planner<'_> {
         self.topology.gpus()[gpu].numa_node()
     }
 
-    fn over_pcie(&self, from: Site, to: Site) -> Claims {
-        let gpu =
-            |site| if let Site::Gpu(gpu) = site { Some(&self.topology.gpus()[gpu]) } else { None };
-        let node = |site| match site {
-            Site::Gpu(gpu) => self.node(gpu),
-            Site::Host(node) => node,
+    fn over_pcie(&self, from: Location, to: Location) -> Claims {
+        let gpu = |location| {
+            if let Location::Gpu(gpu) = location { Some(&self.topology.gpus()[gpu]) } else { None }
         };
-        let links = |site| gpu(site).into_iter().flat_map(pcie_links);
+        let node = |location| match location {
+            Location::Gpu(gpu) => self.node(gpu),
+            Location::Host(node) => node,
+        };
+        let links = |location| gpu(location).into_iter().flat_map(pcie_links);
         // Traffic between two GPUs turns round at their lowest common switch.
         let is_shared = |id, other| links(other).any(|link| link.0 == id);
         let up = links(from)
@@ -139,25 +142,36 @@ impl Planner<'_> {
             (Some(Link::NvLink(_)), links) => {
                 [(Resource::NvLink(from, to), rate(links))].into_iter().collect()
             }
-            _ => self.over_pcie(Site::Gpu(from), Site::Gpu(to)),
+            _ => self.over_pcie(Location::Gpu(from), Location::Gpu(to)),
         }
     }
 
-    /// A copy engine's way between two sites, at its measured rate where the profile has one.
-    pub(super) fn between(&self, from: Site, to: Site) -> Claims {
+    /// A copy engine's way between two locations, at its measured rate where the profile has one.
+    pub(super) fn between(&self, from: Location, to: Location) -> Claims {
         let mut claims = match (from, to) {
-            (Site::Gpu(a), Site::Gpu(b)) if a != b => self.over_peer_link(a, b),
-            (Site::Gpu(_), Site::Gpu(_)) => Claims::new(),
+            (Location::Gpu(a), Location::Gpu(b)) if a != b => self.over_peer_link(a, b),
+            (Location::Gpu(_), Location::Gpu(_)) => Claims::new(),
             _ => self.over_pcie(from, to),
         };
-        let place = |site| if let Site::Gpu(gpu) = site { Place::Gpu(gpu) } else { Place::Pinned };
+        let place = |location| {
+            if let Location::Gpu(gpu) = location { Place::Gpu(gpu) } else { Place::Pinned }
+        };
         if let Some(rate) = self
             .knowledge
             .measurements
             .as_ref()
             .and_then(|measured| measured.link_rate(place(from), place(to)))
         {
-            claims.iter_mut().for_each(|claim| claim.1 = claim.1.max(rate));
+            for (_, capacity) in &mut claims {
+                *capacity = capacity.max(rate);
+            }
+            claims.push((Resource::Between(from, to), rate));
+        }
+        if !self.knowledge.slow.is_empty()
+            && let (Location::Gpu(a), Location::Gpu(b)) = (from, to)
+            && let Some(rate) = self.knowledge.slow_rate(&Path::peer_link(a, b))
+        {
+            claims.retain(|claim| claim.0 != Resource::Between(from, to));
             claims.push((Resource::Between(from, to), rate));
         }
         if claims.is_empty() {
@@ -167,15 +181,15 @@ impl Planner<'_> {
     }
 
     fn through_host(&self, from: usize, to: usize) -> Claims {
-        let host = Site::Host(self.node(to));
-        self.between(Site::Gpu(from), host)
+        let host = Location::Host(self.node(to));
+        self.between(Location::Gpu(from), host)
             .into_iter()
-            .chain(self.between(host, Site::Gpu(to)))
+            .chain(self.between(host, Location::Gpu(to)))
             .collect()
     }
 
     pub(super) fn claims(&self, path: &Path, hop: &Hop) -> Claims {
-        let (from, to) = (path.site(hop.from), path.site(hop.to));
+        let (from, to) = (path.location(hop.from), path.location(hop.to));
         let (mut claims, efficiency) = match (hop.method, path.pair(hop)) {
             (Method::Cpu, _) => {
                 return [(Resource::Between(from, to), CPU_COPY)].into_iter().collect();
@@ -184,14 +198,14 @@ impl Planner<'_> {
                 (self.through_host(a, b), driver_efficiency(&self.topology.gpus()[a]))
             }
             (Method::Nccl(Some(bridge)), _) => (
-                self.between(from, Site::Gpu(bridge))
+                self.between(from, Location::Gpu(bridge))
                     .into_iter()
-                    .chain(self.between(Site::Gpu(bridge), to))
+                    .chain(self.between(Location::Gpu(bridge), to))
                     .collect(),
                 NCCL_EFFICIENCY,
             ),
             (Method::Nccl(None), Some((a, b))) if !self.topology.peer_access(a, b) => {
-                (self.through_host(a, b), NCCL_EFFICIENCY)
+                (self.through_host(a, b), NCCL_EFFICIENCY_THROUGH_HOST)
             }
             (Method::Nccl(None), _) => (self.between(from, to), NCCL_EFFICIENCY),
             _ => return self.between(from, to),

@@ -13,8 +13,8 @@ use super::kernel::{self, KernelArguments};
 use super::linux::Linux;
 use super::polling::{self, PromptTimers};
 use super::{
-    Code, ContextHandle, DeviceFacts, Driver, EventHandle, KernelHandle, LaunchGate, Nccl,
-    Patience, Piece, Pinned, PointerFacts, PoolHandle, Status, StreamHandle, System,
+    Code, ContextHandle, DeviceFacts, Driver, EventHandle, KernelHandle, LaunchGate, Nccl, Piece,
+    Pinned, PointerFacts, PoolHandle, Status, StreamHandle, System, Wait,
 };
 use crate::error::Result;
 use api::{Access, Api, CopyAttributes, Location};
@@ -54,16 +54,16 @@ macro_rules! ask {
     }};
 }
 
-fn poll(patience: Patience, query: impl Fn() -> Status) -> Status<bool> {
+fn poll(wait: Wait, query: impl Fn() -> Status) -> Status<bool> {
     let is_done = || match query() {
         Ok(()) => Ok(true),
         Err(Code::NOT_READY) => Ok(false),
         Err(code) => Err(code),
     };
-    match patience {
-        Patience::Glance | Patience::Poll => is_done(),
-        Patience::Wait(timeout) => polling::poll(Duration::ZERO, timeout, is_done),
-        Patience::Resume { waited, more } => polling::poll(waited, more, is_done),
+    match wait {
+        Wait::Never | Wait::Poll => is_done(),
+        Wait::For(timeout) => polling::poll(Duration::ZERO, timeout, is_done),
+        Wait::Resume { waited, more } => polling::poll(waited, more, is_done),
     }
 }
 
@@ -194,8 +194,8 @@ impl Driver for Cuda {
         call!(self.cuStreamWaitEvent(stream, event, 0))
     }
 
-    fn stream_is_idle(&self, stream: StreamHandle, patience: Patience) -> Status<bool> {
-        poll(patience, || call!(self.cuStreamQuery(stream)))
+    fn stream_is_idle(&self, stream: StreamHandle, wait: Wait) -> Status<bool> {
+        poll(wait, || call!(self.cuStreamQuery(stream)))
     }
 
     fn create_event(&self, timing: bool) -> Status<EventHandle> {
@@ -210,8 +210,8 @@ impl Driver for Cuda {
         call!(self.cuEventRecord(event, stream))
     }
 
-    fn event_has_passed(&self, event: EventHandle, patience: Patience) -> Status<bool> {
-        poll(patience, || call!(self.cuEventQuery(event)))
+    fn event_has_passed(&self, event: EventHandle, wait: Wait) -> Status<bool> {
+        poll(wait, || call!(self.cuEventQuery(event)))
     }
 
     fn seconds_between(&self, start: EventHandle, end: EventHandle) -> Status<f64> {

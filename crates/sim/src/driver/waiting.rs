@@ -14,6 +14,10 @@ use crate::{Call, HazardKind};
 /// How long the host really sleeps between looks at work that another process must finish.
 pub(super) const REAL_TICK: Duration = Duration::from_micros(200);
 
+thread_local! {
+    static RANG_ALARM: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
 /// A program that keeps asking is in effect waiting, so each further poll lets twice as much
 /// virtual time pass. The first lets none pass, so that a glance finishes nothing.
 fn patience(polls: &mut u32) -> Option<f64> {
@@ -106,6 +110,15 @@ impl Driver {
         self.lock().alarm = time.map_or(f64::INFINITY, |time| time.as_secs_f64());
     }
 
+    pub fn calls_so_far(&self) -> u64 {
+        self.lock().totals.calls
+    }
+
+    /// Whether an alarm has ended a wait or a sleep of the calling thread's since it last asked.
+    pub fn rang_alarm(&self) -> bool {
+        RANG_ALARM.take()
+    }
+
     /// Says that nothing waits for the calling thread, so a free that blocks it is no deadlock.
     pub fn set_background_thread(&self) {
         self.lock().background_threads.insert(std::thread::current().id());
@@ -161,6 +174,7 @@ fn wait(
 impl State {
     /// The time `seconds` from now, or the alarm's if that comes first.
     fn after(&self, seconds: f64) -> f64 {
+        RANG_ALARM.set(self.alarm < self.now + seconds);
         (self.now + seconds).min(self.alarm).max(self.now)
     }
 

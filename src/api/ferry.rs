@@ -1,0 +1,213 @@
+//! The handle that callers hold: its options, and what it can say and prepare without a buffer.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::engine::{Engine, Options};
+use crate::error::{Error, Result};
+use crate::memory::{AsStream, CallerStream, Lender, Stream};
+use crate::plan::Plan;
+use crate::plan::request::{End, Request};
+use crate::route::{Place, Priority, Route};
+use crate::topology::Topology;
+
+pub(super) fn both_on_the_host() -> Error {
+    Error::invalid(
+        "this call needs a GPU, and was given only host memory; use the pinned buffer's slice instead",
+    )
+}
+
+/// Moves data between the GPUs of one machine.
+///
+/// It is `Send + Sync`, and clones are cheap and share everything: buffers, rings and what has
+/// been learned about each route. The `with_*` methods give a clone that copies differently. GPUs
+/// are named by CUDA ordinal, and one gets a context only when it is first used.
+#[derive(Clone)]
+pub struct Ferry {
+    pub(crate) options: Options,
+    pub(crate) engine: Arc<Engine>,
+}
+
+/// What a [`Ferry`] holds, and what setting up has cost it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The ordinals of the GPUs on which it holds a context.
+    pub contexts: Vec<usize>,
+    /// The host memory pinned for its rings.
+    pub pinned_bytes: usize,
+    /// The time spent making contexts, rings and communicators.
+    pub setup_time: Duration,
+    /// The time spent on probes, apart from that.
+    pub probe_time: Duration,
+}
+
+impl Ferry {
+    /// The GPUs, and how they are wired.
+    pub fn topology(&self) -> &Topology {
+        &self.engine.routes.topology
+    }
+
+    pub(crate) fn with_options(&self, change: impl FnOnce(&mut Options)) -> Self {
+        let mut ferry = self.clone();
+        change(&mut ferry.options);
+        ferry
+    }
+
+    /// A handle whose copies all take `route`, or fail with [`Error::NoRoute`]. It never falls
+    /// back. Uploads and downloads of ordinary memory have one route only, and ignore it.
+    #[must_use]
+    pub fn with_route(&self, route: Route) -> Self {
+        self.with_options(|options| options.route = Some(route))
+    }
+
+    /// A handle whose copies may also pass through these GPUs, which takes some of their memory
+    /// and bandwidth. It replaces any earlier list; by default only a copy's own ends are touched.
+    ///
+    /// # Errors
+    /// [`Error::UnknownGpu`] if one is not visible.
+    pub fn with_via(&self, gpus: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let gpus: BTreeSet<usize> = gpus.into_iter().collect();
+        for &gpu in &gpus {
+            self.topology().gpu(gpu)?;
+        }
+        Ok(self.with_options(|options| options.via = gpus.into_iter().collect()))
+    }
+
+    /// A handle whose copies all have this priority, whatever their size. By default a copy of up
+    /// to 1 MiB is urgent, and a larger one is bulk.
+    #[must_use]
+    pub fn with_priority(&self, priority: Priority) -> Self {
+        self.with_options(|options| options.priority = Some(priority))
+    }
+
+    /// A handle on which [`Ferry::prepare`] and [`Ferry::prepare_for`] make the rings, streams and
+    /// events for so many copies at once, within the limits on pinned memory and streams. Copies of
+    /// every kind share these, so give the most that will be in flight in all. The default is one.
+    #[must_use]
+    pub fn with_concurrency(&self, copies: usize) -> Self {
+        self.with_options(|options| options.concurrency = copies)
+    }
+
+    /// A handle whose copies are also ordered with `stream`: after the work that is on it when
+    /// they are queued, and before the work that comes later. Call it again to add more streams.
+    ///
+    /// # Errors
+    /// [`Error::WrongInstance`] for another instance's stream, and [`Error::Capturing`].
+    pub fn with_stream(&self, stream: &impl AsStream) -> Result<Self> {
+        let named = CallerStream::of(stream, &self.lender())?;
+        Ok(self.with_options(|options| {
+            options.streams = options.streams.iter().cloned().chain([named]).collect()
+        }))
+    }
+
+    /// A handle whose copies, uploads, downloads and broadcasts block until they are over, and
+    /// meanwhile call `report` with the bytes that have arrived and the total. It is kept by the
+    /// handle, so move a clone of a progress bar into it. Transfers and groups ignore it.
+    #[must_use]
+    pub fn with_progress(&self, report: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
+        self.with_options(|options| options.progress = Some(Arc::new(report)))
+    }
+
+    pub(crate) fn lender(&self) -> Lender<'_> {
+        Lender::new(self.engine.runtime())
+    }
+
+    pub(crate) fn request(&self, src: Place, dsts: &[Place], bytes: usize) -> Result<Request> {
+        let mut gpus = dsts.iter().chain([&src]).filter_map(|place| place.gpu());
+        for gpu in gpus.clone() {
+            self.topology().gpu(gpu)?;
+        }
+        let near = gpus.next().ok_or_else(both_on_the_host)?;
+        let end = |place: &Place| match *place {
+            Place::Gpu(gpu) => End::plain(gpu),
+            Place::Pinned => End::Pinned(self.topology().gpus()[near].numa_node()),
+            Place::Pageable => End::Pageable,
+        };
+        Ok(self.options.request(end(&src), dsts.iter().map(end), bytes))
+    }
+
+    /// Says which route a copy would take, as far as is known now. It touches no GPU, so a route
+    /// that has not been probed yet may still fail. It is for gpuferry's own buffers: cudarc's
+    /// take the same route, with one more hop inside each GPU where that is a peer link.
+    ///
+    /// # Errors
+    /// [`Error::UnknownGpu`], [`Error::NoRoute`], or [`Error::Invalid`] if neither end is a GPU.
+    pub fn plan(&self, src: impl Into<Place>, dst: impl Into<Place>, bytes: usize) -> Result<Plan> {
+        self.explain(&self.request(src.into(), &[dst.into()], bytes)?, bytes)
+    }
+
+    /// A plan for people to read, for which it is worth finding out whether NCCL is there.
+    pub(crate) fn explain(&self, request: &Request, bytes: usize) -> Result<Plan> {
+        self.engine.routes.nccl_failure();
+        self.engine.routes.plan(request, bytes)
+    }
+
+    /// Does ahead of time what the first such copy would block for: makes contexts, rings,
+    /// streams and communicators, and probes until a route holds. Routes left unproven get another
+    /// chance at once. See also [`Ferry::with_concurrency`].
+    /// For cudarc's slices, or for blocks, use [`Ferry::prepare_for`].
+    ///
+    /// # Errors
+    /// As [`Ferry::plan`], and any failure of the driver.
+    pub fn prepare(
+        &self,
+        src: impl Into<Place>,
+        dst: impl Into<Place>,
+        bytes: usize,
+    ) -> Result<Plan> {
+        self.make_ready(&self.request(src.into(), &[dst.into()], bytes)?, bytes)
+    }
+
+    pub(crate) fn make_ready(&self, request: &Request, bytes: usize) -> Result<Plan> {
+        self.engine.prepare(&self.options, request)?;
+        self.explain(request, bytes)
+    }
+
+    /// Forgets what every probe found, good or bad, so that each route is probed before its next
+    /// use. A probe shows only that a route worked then.
+    pub fn reprobe(&self) {
+        self.engine.routes.forget();
+    }
+
+    /// A new stream on `gpu`.
+    ///
+    /// # Errors
+    /// [`Error::UnknownGpu`], or a failure of the driver.
+    pub fn stream(&self, gpu: usize) -> Result<Stream> {
+        Stream::new(self.engine.runtime(), gpu)
+    }
+
+    /// Waits for every copy queued or started so far, and frees the memory of dropped buffers.
+    ///
+    /// # Errors
+    /// [`Error::Timeout`], or a failure of the driver. A copy's own outcome is on its receipt.
+    pub fn synchronize(&self) -> Result<()> {
+        self.engine.synchronize()
+    }
+
+    /// What it holds now, and what setting up has cost.
+    pub fn stats(&self) -> Stats {
+        let runtime = self.engine.runtime();
+        Stats {
+            contexts: runtime.devices().map(|device| device.gpu).collect(),
+            pinned_bytes: self.engine.routes.submitter.rings.pinned_bytes(),
+            setup_time: runtime.setup_time(),
+            probe_time: self.engine.routes.probe_time(),
+        }
+    }
+}
+
+impl fmt::Debug for Ferry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Options { route, priority, via, .. } = &self.options;
+        f.debug_struct("Ferry")
+            .field("gpus", &self.topology().gpus().len())
+            .field("route", route)
+            .field("priority", priority)
+            .field("via", via)
+            .finish_non_exhaustive()
+    }
+}

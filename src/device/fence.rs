@@ -1,0 +1,421 @@
+//! A point in a stream. Its event is used again once nothing refers to it.
+
+use std::ops::{BitOr, BitOrAssign};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::communicator::Communicator;
+use super::context::Context;
+use super::stream::Stream;
+use crate::driver::{ContextScope, Driver, EventHandle, StreamHandle, Wait};
+use crate::error::{Error, Result};
+use crate::sync::{Mutex, Rank};
+
+/// The communicators whose failure would make the bytes before a fence wrong. An aborted NCCL
+/// operation lets its stream go on, so the event alone does not tell.
+pub(crate) type Communicators = SmallVec<[Arc<Communicator>; 1]>;
+
+/// How long a wait goes between looks at its communicators.
+const COMMUNICATOR_INTERVAL: Duration = Duration::from_millis(10);
+/// Beyond this many on a GPU, an event that is given back is destroyed.
+const MOST_SPARE_EVENTS: usize = 4096;
+
+const PENDING: u8 = 0;
+/// Pending, and a wait for it has run out.
+const OVERDUE: u8 = 1;
+const PASSED: u8 = 2;
+/// Passed, and its communicators were healthy at the time.
+const SUCCEEDED: u8 = 3;
+
+/// The streams that some work waits for and that may take long: callers' streams, which run
+/// kernels, and bulk streams. Work is kept off a stream that has other blockers than its own.
+///
+/// It is a Bloom filter. A false match only lets two copies share a stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Blockers(pub u64);
+
+impl Blockers {
+    /// A probe's link may hang.
+    pub const PROBE: Self = Self(1);
+    /// Keeps a copy that is queued bit by bit off the streams of one that was queued whole.
+    pub const WINDOWED: Self = Self(2);
+    const BULK_BITS: u64 = 0xfffc;
+
+    pub fn bulk_stream(stream: &Stream) -> Self {
+        Self(4 << (stream.id % 14))
+    }
+
+    pub fn callers_stream(gpu: usize, stream: StreamHandle) -> Self {
+        let hash = (stream.0 ^ (gpu as u64) << 48).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        Self(1 << (16 + (hash >> 58) % 48) | 1 << (16 + (hash >> 40 & 0xffff) % 48))
+    }
+
+    /// What a copy inherits from a fence that it waits for. Bulk copies take turns on their links
+    /// anyway, so one does not count as blocking another.
+    pub fn inherited(self, is_bulk: bool) -> Self {
+        let own = Self::PROBE.0 | Self::WINDOWED.0;
+        Self(self.0 & !own & if is_bulk { !Self::BULK_BITS } else { u64::MAX })
+    }
+}
+
+impl BitOr for Blockers {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl BitOrAssign for Blockers {
+    fn bitor_assign(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+}
+
+/// Where on a stream of ours a fence was recorded.
+#[derive(Clone, Copy, Default)]
+struct Position {
+    /// The stream's id, or zero for a caller's stream.
+    stream: u64,
+    /// How many of the stream's fences were known to be recorded before it, and then with it.
+    /// Threads record at once, so the two need not be neighbours.
+    fences_before: u64,
+    fences_after: u64,
+}
+
+struct State {
+    /// `None` while it is a spare.
+    pool: Option<Arc<EventPool>>,
+    /// A quarantine has its cause in place of an event, and never passes.
+    event: Result<EventHandle, Box<Error>>,
+    position: Position,
+    /// The id of the last stream of ours that was made to wait for it, and so need not again.
+    follower: AtomicU64,
+    progress: AtomicU8,
+    blockers: Blockers,
+    communicators: Communicators,
+    /// The streams that the work before it runs on.
+    streams: SmallVec<[Arc<Stream>; 2]>,
+}
+
+/// The events of one context that no fence is using.
+pub(super) struct EventPool {
+    pub context: Arc<Context>,
+    spares: Mutex<Vec<Arc<State>>>,
+}
+
+impl EventPool {
+    pub fn new(context: Arc<Context>) -> Arc<Self> {
+        Arc::new(Self { context, spares: Mutex::new(Rank::SpareEvents, Vec::new()) })
+    }
+
+    fn state(event: Result<EventHandle, Box<Error>>) -> Arc<State> {
+        Arc::new(State {
+            pool: None,
+            event,
+            position: Position::default(),
+            follower: AtomicU64::new(0),
+            progress: AtomicU8::new(PENDING),
+            blockers: Blockers::default(),
+            communicators: Communicators::new(),
+            streams: SmallVec::new(),
+        })
+    }
+
+    fn create(&self, scope: &ContextScope) -> Result<Arc<State>> {
+        let event =
+            self.context.call(scope, "creating an event", |driver| driver.create_event(false))?;
+        Ok(Self::state(Ok(event)))
+    }
+
+    /// Creates events until `count` are spare.
+    pub fn reserve(&self, scope: &ContextScope, count: usize) -> Result<()> {
+        while self.spares.lock().len() < count.min(MOST_SPARE_EVENTS) {
+            let spare = self.create(scope)?;
+            self.spares.lock().push(spare);
+        }
+        Ok(())
+    }
+
+    /// Marks where `handle` has got to. `ours` is that stream, if we made it.
+    #[inline]
+    pub fn record(
+        self: &Arc<Self>,
+        scope: &ContextScope,
+        handle: StreamHandle,
+        ours: Option<&Stream>,
+    ) -> Result<Fence> {
+        let spare = self.spares.lock().pop();
+        let mut fence = Fence(Some(match spare {
+            Some(spare) => spare,
+            None => self.create(scope)?,
+        }));
+        let state = fence.unshared();
+        state.pool = Some(self.clone());
+        *state.follower.get_mut() = 0;
+        *state.progress.get_mut() = PENDING;
+        let event = *state.event.as_ref().expect("a spare has an event");
+
+        let fences_before = ours.map_or(0, |stream| stream.fences.load(Ordering::Acquire));
+        self.context.call(scope, "recording an event", |driver| driver.record(event, handle))?;
+        (state.position, state.blockers) = match ours {
+            Some(stream) => {
+                let fences_after = stream.fences.fetch_add(1, Ordering::AcqRel) + 1;
+                (Position { stream: stream.id, fences_before, fences_after }, Blockers::default())
+            }
+            None => (Position::default(), Blockers::callers_stream(self.context.gpu, handle)),
+        };
+        Ok(fence)
+    }
+
+    /// After a failure halfway, finds something to stand for what is still on `stream`: a fence if
+    /// one can be recorded, nothing if the stream can be drained, and otherwise a quarantine.
+    pub fn after_failure(
+        self: &Arc<Self>,
+        scope: &ContextScope,
+        stream: StreamHandle,
+        cause: &Error,
+        timeout: Duration,
+    ) -> Option<Fence> {
+        if let Ok(fence) = self.record(scope, stream, None) {
+            return Some(fence);
+        }
+        let drain = |driver: &dyn Driver| driver.stream_is_idle(stream, Wait::For(timeout));
+        if self.context.call(scope, "draining a stream", drain).unwrap_or(false) {
+            return None;
+        }
+        // We have lost track of the work, so what it touches is never freed or used again.
+        let mut quarantine = Fence(Some(Self::state(Err(Box::new(cause.clone())))));
+        quarantine.unshared().pool = Some(self.clone());
+        quarantine.advance(OVERDUE);
+        Some(quarantine)
+    }
+}
+
+impl Drop for EventPool {
+    fn drop(&mut self) {
+        self.context.destroy(|driver| {
+            for event in self.spares.get_mut().iter().flat_map(|spare| &spare.event) {
+                _ = driver.destroy_event(*event);
+            }
+        });
+    }
+}
+
+/// Its state is taken only when it is dropped.
+#[derive(Clone)]
+pub(crate) struct Fence(Option<Arc<State>>);
+
+impl Fence {
+    fn state(&self) -> &State {
+        self.0.as_ref().expect("a fence has its state until it is dropped")
+    }
+
+    fn unshared(&mut self) -> &mut State {
+        self.0.as_mut().and_then(Arc::get_mut).expect("a fence is described before it is shared")
+    }
+
+    /// Says more of the work before a fence that has just been recorded.
+    pub(super) fn describe(
+        &mut self,
+        streams: impl IntoIterator<Item = Arc<Stream>>,
+        communicators: &[Arc<Communicator>],
+        blockers: Blockers,
+    ) {
+        let state = self.unshared();
+        for stream in streams {
+            state.streams.push(stream);
+        }
+        for communicator in communicators {
+            state.communicators.push(communicator.clone());
+        }
+        state.blockers |= blockers;
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.state().pool.as_ref().expect("only a spare has no pool").context
+    }
+
+    /// The event, or why there is none.
+    pub fn event(&self) -> Result<EventHandle> {
+        self.state().event.clone().map_err(|cause| *cause)
+    }
+
+    pub fn blockers(&self) -> Blockers {
+        self.state().blockers
+    }
+
+    fn progress(&self) -> u8 {
+        self.state().progress.load(Ordering::Acquire)
+    }
+
+    fn advance(&self, to: u8) {
+        self.state().progress.fetch_max(to, Ordering::AcqRel);
+    }
+
+    /// Whether a wait for it has run out, and it has not been seen to pass since.
+    pub fn is_overdue(&self) -> bool {
+        self.progress() == OVERDUE
+    }
+
+    /// Whether it has been seen to pass. This and the next do not ask the driver.
+    pub fn is_known_to_have_passed(&self) -> bool {
+        self.progress() >= PASSED
+    }
+
+    pub fn is_known_to_have_succeeded(&self) -> bool {
+        self.progress() == SUCCEEDED
+    }
+
+    /// Whether it was recorded after `earlier`, on the same stream of ours.
+    pub fn follows_on_stream(&self, earlier: &Fence) -> bool {
+        let (this, that) = (self.state().position, earlier.state().position);
+        this.stream != 0 && this.stream == that.stream && this.fences_before >= that.fences_after
+    }
+
+    /// Adds its communicators to those of work that reads its bytes, which fails if they do.
+    pub fn pass_on_communicators(&self, communicators: &mut Communicators) {
+        for communicator in &self.state().communicators {
+            let is_known = communicators.iter().any(|known| Arc::ptr_eq(known, communicator));
+            if !is_known && !self.is_known_to_have_succeeded() {
+                communicators.push(communicator.clone());
+            }
+        }
+    }
+
+    /// Makes a stream of `context` wait for this.
+    pub fn order_before(
+        &self,
+        scope: &ContextScope,
+        context: &Context,
+        stream: StreamHandle,
+    ) -> Result<()> {
+        if self.is_known_to_have_passed() {
+            return Ok(());
+        }
+        let event = self.event()?;
+        context.call(scope, "making a stream wait", |driver| driver.stream_wait(stream, event))
+    }
+
+    /// The same for a stream of ours, unless that comes after this already.
+    #[inline]
+    pub(super) fn order_before_ours(&self, scope: &ContextScope, stream: &Stream) -> Result<()> {
+        if self.state().position.stream == stream.id
+            || self.state().follower.load(Ordering::Acquire) == stream.id
+            || self.is_known_to_have_passed()
+        {
+            return Ok(());
+        }
+        stream.make_room(scope, 1, stream.context.timeout)?;
+        self.order_before(scope, &stream.context, stream.handle)?;
+        self.state().follower.store(stream.id, Ordering::Release);
+        Ok(())
+    }
+
+    /// Whether the work before it is over, well or badly, so that it no longer touches its memory.
+    pub fn has_passed(&self, scope: &ContextScope, wait: Wait) -> Result<bool> {
+        if self.is_known_to_have_passed() {
+            return Ok(true);
+        }
+        let event = self.event()?;
+        let passed =
+            self.context().call(scope, "a copy", |driver| driver.event_has_passed(event, wait))?;
+        if passed {
+            self.advance(if self.state().communicators.is_empty() { SUCCEEDED } else { PASSED });
+        }
+        Ok(passed)
+    }
+
+    /// Whether the work before it has succeeded yet. An error says that it has failed.
+    pub fn check(&self, scope: &ContextScope, wait: Wait) -> Result<bool> {
+        let passed = self.has_passed(scope, wait)?;
+        if !self.is_known_to_have_succeeded() {
+            for communicator in &self.state().communicators {
+                communicator.check(scope)?;
+            }
+            if passed {
+                self.advance(SUCCEEDED);
+            }
+        }
+        Ok(passed)
+    }
+
+    /// As [`Fence::check`], for up to `timeout`.
+    pub fn check_for(&self, scope: &ContextScope, timeout: Duration) -> Result<bool> {
+        if self.state().communicators.is_empty() || self.is_known_to_have_succeeded() {
+            return self.check(scope, Wait::For(timeout));
+        }
+        let driver = &self.context().driver;
+        let started = driver.now();
+        loop {
+            let waited = driver.now() - started;
+            let left = timeout.saturating_sub(waited);
+            if self.check(scope, Wait::Resume { waited, more: left.min(COMMUNICATOR_INTERVAL) })? {
+                return Ok(true);
+            } else if left <= COMMUNICATOR_INTERVAL {
+                return Ok(false);
+            }
+        }
+    }
+
+    /// Waits, and [gives up](Fence::give_up) after `timeout`.
+    pub fn wait(
+        &self,
+        scope: &ContextScope,
+        operation: &'static str,
+        timeout: Duration,
+    ) -> Result<()> {
+        let error = match self.check_for(scope, timeout) {
+            Ok(true) => return Ok(()),
+            Ok(false) => self.give_up(operation, timeout),
+            Err(error) => error,
+        };
+        // An abort frees the streams that the caller's next copy may need.
+        for communicator in &self.state().communicators {
+            if communicator.failure().is_some() {
+                communicator.wait_until_ended();
+            }
+        }
+        Err(error)
+    }
+
+    /// Takes the work for hung, without blocking. Its streams are not used again while it lasts. A
+    /// copy cannot be stopped, but NCCL can, and spins until it is.
+    pub fn give_up(&self, operation: &'static str, after: Duration) -> Error {
+        let error = self.context().timed_out(operation, after);
+        self.advance(OVERDUE);
+        for stream in &self.state().streams {
+            stream.is_overdue.store(true, Ordering::Relaxed);
+        }
+        for communicator in &self.state().communicators {
+            communicator.fail(error.clone());
+        }
+        error
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        let Some(mut shared) = self.0.take() else { return };
+        if Arc::strong_count(&shared) > 1 {
+            // Two threads can drop the last two at once, and neither be alone at first.
+            let Some(last) = Arc::into_inner(shared) else { return };
+            shared = Arc::new(last);
+        }
+        let state = Arc::get_mut(&mut shared).expect("this is the last reference");
+        state.communicators.clear();
+        state.streams.clear();
+        // A wait binds to the latest record when it is queued, so even a pending event is reusable.
+        let (Some(pool), Ok(event)) = (state.pool.take(), &state.event) else { return };
+        let event = *event;
+        let mut spares = pool.spares.lock();
+        if spares.len() < MOST_SPARE_EVENTS {
+            return spares.push(shared);
+        }
+        drop(spares);
+        pool.context.destroy(|driver| _ = driver.destroy_event(event));
+    }
+}

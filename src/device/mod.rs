@@ -1,0 +1,20 @@
+//! The driver's objects, owned: contexts, streams, events and communicators, and the threads that
+//! call the driver for us.
+
+mod communicator;
+mod context;
+mod fence;
+mod gpus;
+mod queue;
+mod stream;
+mod stream_pool;
+mod stream_table;
+mod threads;
+
+pub(crate) use communicator::{Communicator, OLDEST_NCCL};
+pub(crate) use context::Context;
+pub(crate) use fence::{Blockers, Communicators, Fence};
+pub(crate) use gpus::{Gpus, SLOWEST_SETUP};
+pub(crate) use queue::{Device, OwnedStream, Queue};
+pub(crate) use stream_table::Claim;
+pub(crate) use threads::{Worker, spawn, with_deadline};

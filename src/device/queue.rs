@@ -1,0 +1,285 @@
+//! What we hold on one GPU, and queuing work on its streams.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use super::communicator::Communicator;
+use super::context::Context;
+use super::fence::{Blockers, EventPool, Fence};
+use super::stream::Stream;
+use super::stream_pool::StreamPool;
+use super::stream_table::{Claim, Lease};
+use crate::driver::{ContextScope, Driver, Status, StreamHandle, Wait};
+use crate::error::{Error, Result};
+use crate::route::Priority;
+use crate::sync::{Mutex, Rank};
+
+/// A GPU's context, which it dereferences to, with the streams and events made in it.
+pub(crate) struct Device {
+    pub context: Arc<Context>,
+    streams: StreamPool,
+    events: Arc<EventPool>,
+    /// The device memory that we hold here.
+    pub allocated: AtomicUsize,
+    /// How many streams have been asked for ahead of time, for urgent copies and for bulk ones.
+    reserved: [AtomicUsize; 2],
+    /// The GPUs with which this one has had peer access. A free here waits for their work too.
+    peers: Mutex<Vec<usize>>,
+}
+
+impl Deref for Device {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.context
+    }
+}
+
+impl Device {
+    pub(super) fn new(context: Context) -> Self {
+        let context = Arc::new(context);
+        Self {
+            streams: StreamPool::new(context.clone()),
+            events: EventPool::new(context.clone()),
+            allocated: AtomicUsize::new(0),
+            reserved: Default::default(),
+            peers: Mutex::new(Rank::Leaf, Vec::new()),
+            context,
+        }
+    }
+
+    /// One of the streams that all copies share.
+    #[inline]
+    pub fn shared_queue(&self, scope: &ContextScope, claim: Claim) -> Result<Queue<'_>> {
+        let (lease, has_other_work) = self.streams.lease(scope, claim)?;
+        Ok(Queue { device: self, lease, has_other_work })
+    }
+
+    pub fn nccl_queue(&self, scope: &ContextScope) -> Result<Queue<'_>> {
+        Ok(self.queue_on(self.streams.nccl(scope)?))
+    }
+
+    fn queue_on(&self, stream: &Arc<Stream>) -> Queue<'_> {
+        Queue { device: self, lease: Lease::outside_table(stream.clone()), has_other_work: false }
+    }
+
+    /// Creates so many shared streams for copies of one priority, besides those for the other, and
+    /// so many events.
+    pub fn reserve(
+        &self,
+        scope: &ContextScope,
+        priority: Priority,
+        streams: usize,
+        events: usize,
+    ) -> Result<()> {
+        self.reserved[usize::from(priority == Priority::Bulk)]
+            .fetch_max(streams, Ordering::Relaxed);
+        let counts = self.reserved.iter().map(|count| count.load(Ordering::Relaxed));
+        let total = counts.fold(0, usize::saturating_add);
+        self.streams.reserve(scope, total)?;
+        self.events.reserve(scope, events.saturating_mul(total))
+    }
+
+    /// Marks where a caller's stream has got to.
+    pub fn record(
+        &self,
+        scope: &ContextScope,
+        stream: StreamHandle,
+        communicators: &[Arc<Communicator>],
+    ) -> Result<Fence> {
+        let mut fence = self.events.record(scope, stream, None)?;
+        if !communicators.is_empty() {
+            fence.describe([], communicators, Blockers::default());
+        }
+        Ok(fence)
+    }
+
+    /// See [`EventPool::after_failure`].
+    pub fn fence_after_failure(
+        &self,
+        scope: &ContextScope,
+        stream: StreamHandle,
+        cause: &Error,
+        timeout: Duration,
+    ) -> Option<Fence> {
+        self.events.after_failure(scope, stream, cause, timeout)
+    }
+
+    pub fn note_peer(&self, gpu: usize) {
+        let mut peers = self.peers.lock();
+        if !peers.contains(&gpu) {
+            peers.push(gpu);
+        }
+    }
+
+    pub fn peers(&self) -> Vec<usize> {
+        self.peers.lock().clone()
+    }
+
+    /// Every stream of ours here but those that a caller is capturing, which a query would harm.
+    fn streams(&self, scope: &ContextScope) -> (Vec<Arc<Stream>>, Vec<Arc<Stream>>) {
+        let mut others = self.streams.others();
+        others.retain(|stream| {
+            !matches!(self.check_not_capturing(scope, stream.handle), Err(Error::Capturing { .. }))
+        });
+        (self.streams.shared(), others)
+    }
+
+    /// Whether all of our streams here finish their work within `timeout`, or have now if it is `None`.
+    pub fn is_idle(&self, scope: &ContextScope, timeout: Option<Duration>) -> bool {
+        let started = self.driver.now();
+        let (shared, others) = self.streams(scope);
+        shared.iter().chain(&others).all(|stream| {
+            let wait = match timeout {
+                Some(timeout) => Wait::For(timeout.saturating_sub(self.driver.now() - started)),
+                None => Wait::Never,
+            };
+            stream.is_idle(scope, wait).unwrap_or(false)
+        })
+    }
+
+    /// Whether a wait for some work here has run out, and that work is still not over.
+    pub fn is_hung(&self, scope: &ContextScope) -> bool {
+        let streams = [self.streams.shared(), self.streams.others()].concat();
+        streams.iter().any(|stream| stream.is_hung(scope))
+    }
+
+    /// Waits for the work that is on our streams now, whatever other threads add meanwhile.
+    pub fn synchronize(&self, scope: &ContextScope, timeout: Duration) -> Result<()> {
+        const OPERATION: &str = "waiting for its streams";
+        let started = self.driver.now();
+        let left = || timeout.saturating_sub(self.driver.now() - started);
+        let (shared, others) = self.streams(scope);
+        let mut fences = Vec::new();
+        for stream in &shared {
+            let queue = self.queue_on(stream);
+            fences.push(queue.last_fence(scope, [&queue], &[], Blockers::default())?);
+        }
+        for fence in fences {
+            if !fence.check_for(scope, left())? {
+                return Err(fence.give_up(OPERATION, timeout));
+            }
+        }
+        // A caller may have filled its own stream, and a record would then block.
+        for stream in others {
+            if !stream.is_idle(scope, Wait::For(left()))? {
+                stream.is_overdue.store(true, Ordering::Relaxed);
+                return Err(self.timed_out(OPERATION, timeout));
+            }
+        }
+        self.streams.destroy_unused(scope);
+        Ok(())
+    }
+}
+
+/// A stream of ours, for the length of one operation.
+pub(crate) struct Queue<'a> {
+    pub device: &'a Device,
+    lease: Lease<Stream>,
+    /// Every stream was busy, so this one has another copy's work on it.
+    pub has_other_work: bool,
+}
+
+impl Queue<'_> {
+    pub fn stream(&self) -> &Stream {
+        &self.lease.stream
+    }
+
+    /// Queues one copy or launch. It blocks while the stream is nearly full.
+    #[inline]
+    pub fn enqueue(
+        &self,
+        scope: &ContextScope,
+        timeout: Duration,
+        call: impl FnOnce(&dyn Driver, StreamHandle) -> Status,
+    ) -> Result<()> {
+        let stream = self.stream();
+        stream.make_room(scope, 1, timeout)?;
+        self.device.call(scope, "queuing a copy", |driver| call(driver, stream.handle))
+    }
+
+    #[inline]
+    pub fn wait_for(&self, scope: &ContextScope, fence: &Fence) -> Result<()> {
+        fence.order_before_ours(scope, self.stream())
+    }
+
+    /// Marks where the stream has got to.
+    #[inline]
+    pub fn fence(
+        &self,
+        scope: &ContextScope,
+        communicators: &[Arc<Communicator>],
+    ) -> Result<Fence> {
+        self.stream().make_room(scope, 1, self.device.timeout)?;
+        let mut fence = self.fence_in_room_made(scope)?;
+        if !communicators.is_empty() {
+            fence.describe([], communicators, Blockers::default());
+        }
+        Ok(fence)
+    }
+
+    /// The same, for a caller that has called [`Stream::make_room`] already.
+    #[inline]
+    pub fn fence_in_room_made(&self, scope: &ContextScope) -> Result<Fence> {
+        self.device.events.record(scope, self.stream().handle, Some(self.stream()))
+    }
+
+    /// Marks the end of an operation that ran on `queues`, which a timeout then takes for hung.
+    #[inline]
+    pub fn last_fence<'q, 'd: 'q>(
+        &self,
+        scope: &ContextScope,
+        queues: impl IntoIterator<Item = &'q Queue<'d>>,
+        communicators: &[Arc<Communicator>],
+        blockers: Blockers,
+    ) -> Result<Fence> {
+        let mut fence = self.fence(scope, &[])?;
+        let streams = queues.into_iter().map(|queue| queue.lease.stream.clone());
+        fence.describe(streams, communicators, blockers);
+        Ok(fence)
+    }
+
+    /// See [`EventPool::after_failure`]. After a timeout, the stream is also taken for hung.
+    pub fn fence_after_failure(
+        &self,
+        scope: &ContextScope,
+        cause: &Error,
+        timeout: Duration,
+    ) -> Option<Fence> {
+        let mut fence =
+            self.device.fence_after_failure(scope, self.stream().handle, cause, timeout)?;
+        fence.describe([self.lease.stream.clone()], &[], Blockers::default());
+        if let Error::Timeout { operation, after, .. } = *cause {
+            fence.give_up(operation, after);
+        }
+        Some(fence)
+    }
+}
+
+/// A stream that no copy shares: a caller's, a group's or a benchmark's.
+pub(crate) struct OwnedStream {
+    stream: Arc<Stream>,
+    pub device: Arc<Device>,
+}
+
+impl OwnedStream {
+    pub fn new(scope: &ContextScope, device: &Arc<Device>) -> Result<Self> {
+        Ok(Self { stream: device.streams.create_owned(scope)?, device: device.clone() })
+    }
+
+    pub fn handle(&self) -> StreamHandle {
+        self.stream.handle
+    }
+
+    pub fn queue(&self) -> Queue<'_> {
+        self.device.queue_on(&self.stream)
+    }
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        self.device.streams.destroy_if_idle(&ContextScope::new(&*self.device.driver), &self.stream);
+    }
+}

@@ -1,0 +1,165 @@
+//! A stream of our own, which never lets the driver's queue fill.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use super::context::Context;
+use crate::driver::kernel::NO_WORK;
+use crate::driver::{ContextScope, Driver, EventHandle, StreamHandle, Wait};
+use crate::error::Result;
+
+/// A call on a full stream blocks with no deadline. The driver holds about a thousand operations,
+/// records and waits included, and waiting for the last checkpoint keeps us to twice this many.
+const BETWEEN_CHECKPOINTS: u64 = 384;
+
+/// Several threads may queue on it at once.
+pub(crate) struct Stream {
+    pub context: Arc<Context>,
+    pub handle: StreamHandle,
+    /// Unlike the handle, it is never used again for another stream. It is not zero.
+    pub id: u64,
+    /// A wait for work on it has run out.
+    pub is_overdue: AtomicBool,
+    checkpoint: EventHandle,
+    is_recording_checkpoint: AtomicBool,
+    /// How many operations have ever been queued, checkpoints left out.
+    queued: AtomicU64,
+    /// How many may have been queued before the next checkpoint.
+    allowed: AtomicU64,
+    /// How many of its fences have been recorded.
+    pub(super) fences: AtomicU64,
+    /// In nanoseconds: how long the copies since the last yield take, and when they should end.
+    /// Both are estimates, so threads may race on them.
+    copying_time: AtomicU64,
+    busy_until: AtomicU64,
+}
+
+impl Stream {
+    pub(super) fn create(scope: &ContextScope, context: &Arc<Context>) -> Result<Arc<Self>> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let checkpoint =
+            context.call(scope, "creating an event", |driver| driver.create_event(false))?;
+        let handle = context
+            .blocking_call(scope, "creating a stream", |driver| driver.create_stream())
+            .inspect_err(|_| _ = context.driver.destroy_event(checkpoint))?;
+        Ok(Arc::new(Self {
+            context: context.clone(),
+            handle,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            is_overdue: AtomicBool::new(false),
+            checkpoint,
+            is_recording_checkpoint: AtomicBool::new(false),
+            queued: AtomicU64::new(0),
+            allowed: AtomicU64::new(BETWEEN_CHECKPOINTS),
+            fences: AtomicU64::new(0),
+            copying_time: AtomicU64::new(0),
+            busy_until: AtomicU64::new(0),
+        }))
+    }
+
+    /// Whether it has finished its work, within the time allowed.
+    pub fn is_idle(&self, scope: &ContextScope, wait: Wait) -> Result<bool> {
+        let query = |driver: &dyn Driver| driver.stream_is_idle(self.handle, wait);
+        let is_idle = self.context.call(scope, "waiting for its streams", query)?;
+        if is_idle {
+            self.is_overdue.store(false, Ordering::Relaxed);
+        }
+        Ok(is_idle)
+    }
+
+    /// Whether a wait for it has run out, and its work is still not over.
+    pub fn is_hung(&self, scope: &ContextScope) -> bool {
+        self.is_overdue.load(Ordering::Relaxed)
+            && !self.is_idle(scope, Wait::Never).unwrap_or(false)
+    }
+
+    /// To be called before `operations` are queued. It blocks while the stream is nearly full.
+    #[inline]
+    pub fn make_room(
+        &self,
+        scope: &ContextScope,
+        operations: u64,
+        timeout: Duration,
+    ) -> Result<()> {
+        loop {
+            let allowed = self.allowed.load(Ordering::Acquire);
+            if self.queued.fetch_add(operations, Ordering::Relaxed) + operations <= allowed {
+                return Ok(());
+            }
+            self.queued.fetch_sub(operations, Ordering::Relaxed);
+            self.pass_checkpoint(scope, allowed, timeout)?;
+        }
+    }
+
+    /// Waits for the last checkpoint and records the next, unless another thread does so first.
+    #[cold]
+    fn pass_checkpoint(&self, scope: &ContextScope, allowed: u64, timeout: Duration) -> Result<()> {
+        const OPERATION: &str = "making room on a full stream";
+        // An event that was never recorded counts as passed.
+        let wait =
+            |driver: &dyn Driver| driver.event_has_passed(self.checkpoint, Wait::For(timeout));
+        if !self.context.call(scope, OPERATION, wait)? {
+            self.is_overdue.store(true, Ordering::Relaxed);
+            return Err(self.context.timed_out(OPERATION, timeout));
+        } else if self.is_recording_checkpoint.swap(true, Ordering::Acquire) {
+            std::thread::yield_now();
+            return Ok(());
+        }
+        let mut outcome = Ok(());
+        if self.allowed.load(Ordering::Acquire) == allowed {
+            outcome = self
+                .context
+                .call(scope, OPERATION, |driver| driver.record(self.checkpoint, self.handle))
+                .map(|()| self.allowed.store(allowed + BETWEEN_CHECKPOINTS, Ordering::Release));
+        }
+        self.is_recording_checkpoint.store(false, Ordering::Release);
+        outcome
+    }
+
+    /// Tells [`Stream::yield_if_due`] the time. A stream that has run dry has let go of its copy
+    /// engine, so it starts counting again.
+    pub fn note_time(&self, now: Duration) {
+        let now = now.as_nanos() as u64;
+        if now > self.busy_until.load(Ordering::Relaxed) {
+            self.busy_until.store(now, Ordering::Relaxed);
+            self.copying_time.store(0, Ordering::Relaxed);
+        }
+    }
+
+    /// To be called before a copy of about `nanoseconds`. If the stream would then hold its copy
+    /// engine for longer than `every`, this launches an empty kernel, which frees the engine.
+    pub fn yield_if_due(
+        &self,
+        scope: &ContextScope,
+        nanoseconds: u64,
+        every: Duration,
+    ) -> Result<()> {
+        let mut so_far = self.copying_time.load(Ordering::Relaxed);
+        if so_far > 0
+            && so_far + nanoseconds > every.as_nanos() as u64
+            && let Some(kernel) = self.context.loaded_kernel()
+            // Such a launch would wait for the copies before it, with no deadline.
+            && !self.context.driver.launches_block()
+        {
+            self.make_room(scope, 1, self.context.timeout)?;
+            let launch = |driver: &dyn Driver| driver.launch_kernel(kernel, &NO_WORK, self.handle);
+            self.context.call(scope, "queuing a copy", launch)?;
+            so_far = 0;
+        }
+        self.copying_time.store(so_far + nanoseconds, Ordering::Relaxed);
+        let busy_until = self.busy_until.load(Ordering::Relaxed);
+        self.busy_until.store(busy_until + nanoseconds, Ordering::Relaxed);
+        Ok(())
+    }
+}
+
+/// The driver lets work that is still on the stream finish.
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.context.destroy(|driver| {
+            _ = driver.destroy_event(self.checkpoint);
+            _ = driver.destroy_stream(self.handle);
+        });
+    }
+}

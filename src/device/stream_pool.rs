@@ -1,0 +1,142 @@
+//! All of our streams on one GPU: the few that copies share, and those with one owner.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
+
+use super::context::Context;
+use super::stream::Stream;
+use super::stream_table::{Claim, Lease, MOST_STREAMS, StreamTable};
+use crate::driver::{ContextScope, Wait};
+use crate::error::Result;
+use crate::sync::{Mutex, Rank};
+
+pub(super) struct StreamPool {
+    context: Arc<Context>,
+    shared: Mutex<StreamTable<Stream>>,
+    /// A caller's or a group's, and shared ones that have hung. Each is destroyed once it has no
+    /// owner and no work.
+    others: Mutex<Vec<Arc<Stream>>>,
+    nccl: OnceLock<Arc<Stream>>,
+}
+
+impl StreamPool {
+    pub fn new(context: Arc<Context>) -> Self {
+        Self {
+            context,
+            shared: Mutex::new(Rank::Streams, StreamTable::new()),
+            others: Mutex::new(Rank::Streams, Vec::new()),
+            nccl: OnceLock::new(),
+        }
+    }
+
+    /// The stream that the same work used last, or else an idle one, a new one, or a busy one, in
+    /// that order. Also says whether other work is on it.
+    #[inline]
+    pub fn lease(&self, scope: &ContextScope, claim: Claim) -> Result<(Lease<Stream>, bool)> {
+        let is_sound = |stream: &Stream| !stream.is_overdue.load(Ordering::Relaxed);
+        let own = self.shared.lock().lease_own(claim, is_sound);
+        match own {
+            Some(lease) => Ok((lease, false)),
+            None => self.lease_another(scope, claim),
+        }
+    }
+
+    fn lease_another(&self, scope: &ContextScope, claim: Claim) -> Result<(Lease<Stream>, bool)> {
+        loop {
+            self.retire_hung_streams(scope);
+            let candidates = self.shared.lock().candidates(claim);
+            for candidate in &candidates {
+                if candidate.stream.is_idle(scope, Wait::Never).unwrap_or(false)
+                    && let Some(lease) = self.shared.lock().lease_idle(claim, candidate)
+                {
+                    return Ok((lease, false));
+                }
+            }
+            if self.shared.lock().begin_creating(Some(claim), MOST_STREAMS)
+                && let Some(lease) = self.create_shared(scope, Some(claim))?
+            {
+                return Ok((lease, false));
+            }
+            if let Some(lease) = self.shared.lock().lease_shared(claim) {
+                return Ok((lease, true));
+            }
+            std::thread::yield_now();
+        }
+    }
+
+    fn create_shared(
+        &self,
+        scope: &ContextScope,
+        claim: Option<Claim>,
+    ) -> Result<Option<Lease<Stream>>> {
+        let created = Stream::create(scope, &self.context);
+        let lease = self.shared.lock().finish_creating(claim, created.as_ref().ok().cloned());
+        created.map(|_| lease)
+    }
+
+    /// Work that is queued behind a hung copy would hang too, so its stream gives up its place.
+    fn retire_hung_streams(&self, scope: &ContextScope) {
+        loop {
+            let is_overdue = |stream: &&Arc<Stream>| stream.is_overdue.load(Ordering::Relaxed);
+            let Some(stream) = self.shared.lock().streams().find(is_overdue).cloned() else {
+                return;
+            };
+            if stream.is_hung(scope) && self.shared.lock().remove(&stream) {
+                self.others.lock().push(stream);
+            }
+        }
+    }
+
+    /// Creates shared streams until there are `count`, or as many as there may be.
+    pub fn reserve(&self, scope: &ContextScope, count: usize) -> Result<()> {
+        while self.shared.lock().begin_creating(None, count) {
+            self.create_shared(scope, None)?;
+        }
+        Ok(())
+    }
+
+    /// A new stream that is not shared.
+    pub fn create_owned(&self, scope: &ContextScope) -> Result<Arc<Stream>> {
+        self.destroy_unused(scope);
+        let stream = Stream::create(scope, &self.context)?;
+        self.others.lock().push(stream.clone());
+        Ok(stream)
+    }
+
+    /// Destroys the streams that were still busy when their owners let go of them, and no longer are.
+    pub fn destroy_unused(&self, scope: &ContextScope) {
+        let others = self.others.lock();
+        let unowned: Vec<_> =
+            others.iter().filter(|stream| Arc::strong_count(stream) == 1).cloned().collect();
+        drop(others);
+        for stream in &unowned {
+            self.destroy_if_idle(scope, stream);
+        }
+    }
+
+    /// A busy stream stays on the list, so that a wait for all of our work still sees it.
+    pub fn destroy_if_idle(&self, scope: &ContextScope, stream: &Arc<Stream>) {
+        if stream.is_idle(scope, Wait::Never).unwrap_or(false) {
+            self.others.lock().retain(|other| !Arc::ptr_eq(other, stream));
+        }
+    }
+
+    /// All of this process's NCCL copies on a GPU share a stream, since communicators that run side
+    /// by side on one GPU can deadlock.
+    pub fn nccl(&self, scope: &ContextScope) -> Result<&Arc<Stream>> {
+        if let Some(stream) = self.nccl.get() {
+            return Ok(stream);
+        }
+        let stream = Stream::create(scope, &self.context)?;
+        Ok(self.nccl.get_or_init(|| stream))
+    }
+
+    /// Those that any copy may be queued on.
+    pub fn shared(&self) -> Vec<Arc<Stream>> {
+        self.shared.lock().streams().chain(self.nccl.get()).cloned().collect()
+    }
+
+    pub fn others(&self) -> Vec<Arc<Stream>> {
+        self.others.lock().clone()
+    }
+}

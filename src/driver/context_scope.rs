@@ -1,0 +1,64 @@
+//! Switches the thread's current context, and puts the caller's back.
+
+use std::cell::Cell;
+
+use super::{ContextHandle, Driver, Status};
+use crate::sync::assert_no_lock_is_held;
+
+/// Every entry into the library holds one of these for as long as it calls the driver.
+pub(crate) struct ContextScope<'a> {
+    driver: &'a dyn Driver,
+    callers: Option<ContextHandle>,
+    /// `None` when it is not known.
+    current: Cell<Option<ContextHandle>>,
+    always_restores: Cell<bool>,
+}
+
+impl<'a> ContextScope<'a> {
+    pub fn new(driver: &'a dyn Driver) -> Self {
+        let callers = driver.current_context().ok();
+        Self { driver, callers, current: Cell::new(callers), always_restores: Cell::new(false) }
+    }
+
+    /// For calls that need no context.
+    pub fn driver(&self) -> &'a dyn Driver {
+        self.driver
+    }
+
+    /// Makes `context` current, and gives the driver to call under it.
+    pub fn bind(&self, context: ContextHandle) -> Status<&'a dyn Driver> {
+        if self.current.get() != Some(context) {
+            self.current.set(None);
+            self.driver.set_current_context(context)?;
+            self.current.set(Some(context));
+        }
+        Ok(self.driver)
+    }
+
+    /// Runs code that may switch contexts without telling us: NCCL, cudarc or a caller's.
+    pub fn call_out<R>(&self, foreign: impl FnOnce() -> R) -> R {
+        assert_no_lock_is_held();
+        // Cleared first, so that a panic leaves it cleared too.
+        self.current.set(None);
+        let outcome = foreign();
+        self.current.set(None);
+        outcome
+    }
+
+    /// Makes the drop restore the caller's context even if that seems current. cudarc's guards
+    /// switch contexts when they are dropped, which is after our last call.
+    pub fn always_restore(&self) {
+        self.always_restores.set(true);
+    }
+}
+
+impl Drop for ContextScope<'_> {
+    fn drop(&mut self) {
+        if self.always_restores.get() {
+            self.current.set(None);
+        }
+        if let Some(callers) = self.callers {
+            _ = self.bind(callers);
+        }
+    }
+}

@@ -1,0 +1,473 @@
+//! The seam on a simulated machine.
+
+mod timers;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpuferry_sim::raw::{self, NvLinkEnd};
+use gpuferry_sim::{Part, Simulator};
+
+use super::codes::NCCL_IN_PROGRESS;
+use super::kernel::{self, KernelArguments};
+use super::{
+    Code, ContextHandle, DeviceFacts, DeviceOrder, Driver, EventHandle, KernelHandle, LaunchGate,
+    Message, Nccl, NcclFailure, NcclStatus, NvmlFacts, NvmlGpu, Piece, Pinned, PointerFacts,
+    PoolHandle, RankHandle, Status, StreamHandle, System, Timer, UniqueId, Wait,
+};
+use crate::error::{Error, Result};
+
+const NVML_NO_PERMISSION: i32 = 4;
+
+pub(crate) struct Sim(raw::Driver);
+
+impl Sim {
+    /// Without initialising its CUDA.
+    pub fn new(simulator: &Simulator) -> Self {
+        Self(simulator.driver().clone())
+    }
+
+    pub fn open(simulator: &Simulator) -> Result<Self> {
+        simulator.driver().init().map_err(|code| Error::no_driver(Error::at_start(Code(code))))?;
+        Ok(Self::new(simulator))
+    }
+
+    /// The simulator ends a wait early when a timer is due. This runs that timer's thread, and then
+    /// calls `wait` again with the time that is left.
+    fn wait_running_timers(
+        &self,
+        timeout: Duration,
+        wait: impl Fn(Duration) -> Result<bool, i32>,
+    ) -> Result<bool, i32> {
+        let started = self.0.now();
+        timers::run_due(&self.0, started);
+        loop {
+            let left = timeout.saturating_sub(self.0.now() - started);
+            if wait(left)? {
+                return Ok(true);
+            }
+            let was_cut_short = self.0.rang_alarm();
+            timers::run_due(&self.0, self.0.now());
+            if left.is_zero() || !was_cut_short {
+                return Ok(false);
+            }
+        }
+    }
+
+    fn nvml_gpu(&self, index: u32) -> NvmlGpu {
+        let nvml = &self.0;
+        let far_end = |end: &NvLinkEnd| {
+            if let NvLinkEnd::Gpu(pci) = end { Some(pci.to_string()) } else { None }
+        };
+        let others = (0..nvml.nvml_count()).filter(|&other| other != index);
+        NvmlGpu {
+            index,
+            name: nvml.nvml_query(index, |gpu| gpu.name).ok(),
+            uuid: nvml.nvml_query(index, |gpu| format!("GPU-{}", gpu.uuid)).ok(),
+            pci: nvml.nvml_query(index, |gpu| gpu.pci.to_string()).ok(),
+            memory_bytes: nvml.nvml_query(index, |gpu| gpu.memory_bytes).ok(),
+            mig: nvml.nvml_query(index, |gpu| gpu.mig).unwrap_or(false),
+            pcie_generation: nvml.nvml_query(index, |gpu| gpu.pcie.generation).ok(),
+            pcie_width: nvml.nvml_query(index, |gpu| gpu.pcie.width).ok(),
+            current_pcie_width: nvml.nvml_current_width(index).ok(),
+            cpus: nvml.nvml_query(index, |gpu| gpu.cpus).unwrap_or_default(),
+            memory_nodes: nvml
+                .nvml_query(index, |gpu| gpu.numa_node.into_iter().collect())
+                .unwrap_or_default(),
+            nvlinks: nvml
+                .nvml_query(index, |gpu| gpu.nvlinks.iter().map(far_end).collect())
+                .unwrap_or_default(),
+            levels: others
+                .filter_map(|other| {
+                    Some((other, 10 * (nvml.nvml_level(index, other).ok()? as u32 + 1)))
+                })
+                .collect(),
+        }
+    }
+}
+
+fn device_facts(gpu: raw::Gpu) -> DeviceFacts {
+    let raw::Gpu { name, uuid, pci, memory_bytes, compute_capability, .. } = gpu;
+    DeviceFacts {
+        name,
+        uuid: uuid.into_bytes(),
+        pci: pci.to_string(),
+        memory_bytes,
+        compute_capability,
+    }
+}
+
+impl System for Sim {
+    fn is_simulated(&self) -> bool {
+        true
+    }
+
+    fn nvml(&self) -> Result<NvmlFacts, String> {
+        if self.0.is_missing(Part::Nvml) {
+            return Err("libnvidia-ml.so.1 is not installed".into());
+        }
+        self.0.nvml_init().map_err(|code| format!("nvmlInit gave {code}"))?;
+        let mut facts = NvmlFacts::default();
+        for index in 0..self.0.nvml_count() {
+            match self.0.nvml_device(index) {
+                Ok(_) => facts.gpus.push(self.nvml_gpu(index)),
+                Err(NVML_NO_PERMISSION) => {}
+                Err(_) => facts.lost.push(index),
+            }
+        }
+        Ok(facts)
+    }
+
+    fn read_sysfs(&self, path: &str) -> Option<String> {
+        self.0.read_sysfs(path)
+    }
+
+    fn resolve_sysfs(&self, path: &str) -> Option<String> {
+        self.0.resolve_sysfs(path)
+    }
+
+    fn visible_devices(&self) -> Option<String> {
+        self.0.visible_devices()
+    }
+
+    fn cpu_count(&self) -> usize {
+        self.0.cpu_count() as usize
+    }
+
+    fn allowed_cpus(&self) -> std::io::Result<Vec<u32>> {
+        Ok((0..self.0.cpu_count().max(1)).collect())
+    }
+
+    fn device_order(&self) -> DeviceOrder {
+        // A machine file may put even equal GPUs in any order.
+        if self.0.was_asked_for_pci_order() {
+            DeviceOrder::PciBusId
+        } else if self.0.has_equal_gpus_in_pci_order() {
+            DeviceOrder::FastestFirst
+        } else {
+            DeviceOrder::Unknown
+        }
+    }
+
+    fn started_cuda_devices(&self) -> Option<Vec<DeviceFacts>> {
+        self.0.is_initialized().then(|| self.devices().ok())?
+    }
+
+    fn cuda_devices_of_a_child(&self) -> Result<Vec<DeviceFacts>, String> {
+        Ok(self.0.devices_of_a_child().into_iter().map(device_facts).collect())
+    }
+}
+
+impl Driver for Sim {
+    fn system(&self) -> &dyn System {
+        self
+    }
+
+    fn nccl(&self) -> Result<&dyn Nccl, String> {
+        if self.0.is_missing(Part::Nccl) {
+            Err("NCCL is missing (libnccl.so.2 is not installed); install it".into())
+        } else {
+            Ok(self)
+        }
+    }
+
+    fn launch_gate(&self) -> &LaunchGate {
+        &self.0.client_state::<timers::PerMachine>().launch_gate
+    }
+
+    fn launches_block(&self) -> bool {
+        self.0.launches_block()
+    }
+
+    fn bind_this_thread(&self, cpus: &[u32]) -> std::io::Result<()> {
+        self.0.bind_this_thread(cpus);
+        Ok(())
+    }
+
+    fn now(&self) -> Duration {
+        self.0.now()
+    }
+
+    fn sleep(&self, duration: Duration) {
+        let started = self.0.now();
+        let sleep = |left| {
+            self.0.sleep(left);
+            Ok(false)
+        };
+        _ = self.wait_running_timers(duration, sleep);
+        // With ranks in other processes a sleep takes real time, and leaves the clock where it was.
+        if self.0.now() == started
+            && let Some(due) = timers::next_due(&self.0)
+        {
+            timers::run_due(&self.0, due);
+        }
+    }
+
+    fn timer(&self) -> Arc<dyn Timer> {
+        Arc::new(timers::VirtualTimer::new(&self.0))
+    }
+
+    fn calls_so_far(&self) -> Option<u64> {
+        Some(self.0.calls_so_far())
+    }
+
+    fn polls_background_work(&self) {
+        let due = timers::next_due(&self.0).unwrap_or_default();
+        self.sleep(due.saturating_sub(self.0.now()));
+    }
+
+    fn ignore_captures_on_this_thread(&self) {
+        self.0.set_background_thread();
+    }
+
+    fn host_touches(&self, address: u64, bytes: usize, write: bool, cores: usize) {
+        self.0.host_touches(address, bytes as u64, write, cores);
+    }
+
+    fn version(&self) -> Status<u32> {
+        self.0.driver_version().map_err(Code)
+    }
+
+    fn devices(&self) -> Status<Vec<DeviceFacts>> {
+        (0..self.0.device_count().map_err(Code)?)
+            .map(|ordinal| self.0.device(ordinal).map(device_facts).map_err(Code))
+            .collect()
+    }
+
+    fn can_access_peer(&self, from: usize, to: usize) -> Status<bool> {
+        self.0.can_access_peer(from, to).map_err(Code)
+    }
+
+    fn retain_primary(&self, ordinal: usize) -> Status<ContextHandle> {
+        self.0.retain_primary(ordinal).map(ContextHandle).map_err(Code)
+    }
+
+    fn release_primary(&self, ordinal: usize) -> Status {
+        self.0.release_primary(ordinal).map_err(Code)
+    }
+
+    fn current_context(&self) -> Status<ContextHandle> {
+        self.0.current_context().map(ContextHandle).map_err(Code)
+    }
+
+    fn set_current_context(&self, context: ContextHandle) -> Status {
+        self.0.set_current_context(context.0).map_err(Code)
+    }
+
+    fn enable_peer_access(&self, peer: ContextHandle) -> Status {
+        self.0.enable_peer_access(peer.0).map_err(Code)
+    }
+
+    fn disable_peer_access(&self, peer: ContextHandle) -> Status {
+        self.0.disable_peer_access(peer.0).map_err(Code)
+    }
+
+    fn create_stream(&self) -> Status<StreamHandle> {
+        self.0.create_stream(false).map(StreamHandle).map_err(Code)
+    }
+
+    fn destroy_stream(&self, stream: StreamHandle) -> Status {
+        self.0.destroy_stream(stream.0).map_err(Code)
+    }
+
+    fn is_capturing(&self, stream: StreamHandle) -> Status<bool> {
+        self.0.is_capturing(stream.0).map_err(Code)
+    }
+
+    fn stream_wait(&self, stream: StreamHandle, event: EventHandle) -> Status {
+        self.0.stream_wait_event(stream.0, event.0).map_err(Code)
+    }
+
+    fn stream_is_idle(&self, stream: StreamHandle, wait: Wait) -> Status<bool> {
+        match wait {
+            Wait::Never => self.0.peek_stream(stream.0),
+            Wait::Poll => {
+                self.wait_running_timers(Duration::ZERO, |_| self.0.poll_stream(stream.0))
+            }
+            Wait::For(timeout) | Wait::Resume { more: timeout, .. } => {
+                self.wait_running_timers(timeout, |left| self.0.wait_stream(stream.0, left))
+            }
+        }
+        .map_err(Code)
+    }
+
+    fn create_event(&self, timing: bool) -> Status<EventHandle> {
+        self.0.create_event(timing).map(EventHandle).map_err(Code)
+    }
+
+    fn destroy_event(&self, event: EventHandle) -> Status {
+        self.0.destroy_event(event.0).map_err(Code)
+    }
+
+    fn record(&self, event: EventHandle, stream: StreamHandle) -> Status {
+        self.0.record_event(event.0, stream.0).map_err(Code)
+    }
+
+    fn event_has_passed(&self, event: EventHandle, wait: Wait) -> Status<bool> {
+        match wait {
+            Wait::Never => self.0.peek_event(event.0),
+            Wait::Poll => self.wait_running_timers(Duration::ZERO, |_| self.0.poll_event(event.0)),
+            Wait::For(timeout) | Wait::Resume { more: timeout, .. } => {
+                self.wait_running_timers(timeout, |left| self.0.wait_event(event.0, left))
+            }
+        }
+        .map_err(Code)
+    }
+
+    fn seconds_between(&self, start: EventHandle, end: EventHandle) -> Status<f64> {
+        self.0
+            .elapsed_milliseconds(start.0, end.0)
+            .map(|milliseconds| f64::from(milliseconds) / 1e3)
+            .map_err(Code)
+    }
+
+    fn allocate(&self, bytes: usize) -> Status<u64> {
+        self.0.allocate(bytes as u64).map_err(Code)
+    }
+
+    fn free(&self, address: u64) -> Status {
+        self.0.free(address).map_err(Code)
+    }
+
+    fn default_pool(&self, ordinal: usize) -> Status<PoolHandle> {
+        self.0.default_pool(ordinal).map(PoolHandle).map_err(Code)
+    }
+
+    fn allocate_from_pool(&self, bytes: usize, _: PoolHandle, stream: StreamHandle) -> Status<u64> {
+        self.0.allocate_async(bytes as u64, stream.0).map_err(Code)
+    }
+
+    fn has_pool_access(&self, pool: PoolHandle, ordinal: usize) -> Status<bool> {
+        self.0.has_pool_access(pool.0, ordinal).map_err(Code)
+    }
+
+    fn set_pool_access(&self, pool: PoolHandle, ordinal: usize, granted: bool) -> Status {
+        self.0.set_pool_access(pool.0, ordinal, granted).map_err(Code)
+    }
+
+    fn allocate_pinned(&self, bytes: usize, node: Option<u32>) -> Status<Pinned> {
+        let address = self.0.allocate_pinned(bytes as u64, node, true).map_err(Code)?;
+        Ok(Pinned { address, bytes, registered: false })
+    }
+
+    fn free_pinned(&self, memory: Pinned) -> Status {
+        self.0.unpin(memory.address).map_err(Code)
+    }
+
+    fn kernels_can_address(&self, _: u64) -> bool {
+        true
+    }
+
+    fn pointer_facts(&self, address: u64) -> Status<Option<PointerFacts>> {
+        Ok(self.0.pointer_facts(address).map_err(Code)?.map(|facts| PointerFacts {
+            ordinal: facts.ordinal,
+            plain: facts.pool.is_none(),
+            pool: facts.pool.map(PoolHandle),
+            end: Some(facts.base + facts.len),
+        }))
+    }
+
+    fn copy(&self, piece: Piece, stream: StreamHandle) -> Status {
+        // SAFETY: the layers above the seam keep both ends alive, as they must for a real GPU.
+        unsafe { self.0.copy(piece.dst, piece.src, piece.bytes as u64, stream.0) }.map_err(Code)
+    }
+
+    fn copy_peer(
+        &self,
+        piece: Piece,
+        dst: ContextHandle,
+        src: ContextHandle,
+        stream: StreamHandle,
+    ) -> Status {
+        self.0
+            .copy_peer((piece.dst, dst.0), (piece.src, src.0), piece.bytes as u64, stream.0)
+            .map_err(Code)
+    }
+
+    fn has_batch_copy(&self) -> bool {
+        !self.0.is_missing(Part::Batch)
+    }
+
+    fn copy_batch(&self, pieces: &[Piece], stream: StreamHandle) -> Status {
+        self.0
+            .copy_batch(
+                pieces.iter().map(|piece| (piece.dst, piece.src, piece.bytes as u64)),
+                stream.0,
+            )
+            .map_err(Code)
+    }
+
+    fn load_kernel(&self) -> Status<KernelHandle> {
+        self.0
+            .load_kernel(kernel::PTX, &kernel::NAME.to_string_lossy())
+            .map(KernelHandle)
+            .map_err(Code)
+    }
+
+    fn launch_kernel(
+        &self,
+        kernel: KernelHandle,
+        arguments: &KernelArguments,
+        stream: StreamHandle,
+    ) -> Status {
+        let KernelArguments { dst, src, block_bytes, count, ref moves } = *arguments;
+        self.0
+            .launch_block_copy(kernel.0, dst, src, block_bytes, &moves[..count as usize], stream.0)
+            .map_err(Code)
+    }
+
+    fn fill(&self, address: u64, bytes: usize, word: [u8; 4], stream: StreamHandle) -> Status {
+        self.0.fill(address, bytes as u64, word, stream.0).map_err(Code)
+    }
+}
+
+fn failure(code: i32) -> NcclFailure {
+    NcclFailure { code, detail: String::new() }
+}
+
+impl Nccl for Sim {
+    fn version(&self) -> NcclStatus<u32> {
+        self.0.nccl_version().map_err(failure)
+    }
+
+    fn unique_id(&self) -> NcclStatus<UniqueId> {
+        Ok(self.0.nccl_unique_id())
+    }
+
+    fn group_start(&self) -> NcclStatus {
+        self.0.nccl_group_start();
+        Ok(())
+    }
+
+    fn group_end(&self) -> NcclStatus {
+        self.0.nccl_group_end().map_err(failure)
+    }
+
+    fn init_rank(&self, id: &UniqueId, size: usize, rank: usize) -> NcclStatus<RankHandle> {
+        self.0.nccl_init_rank(id, size, rank).map(RankHandle).map_err(failure)
+    }
+
+    fn post(&self, Message { sends, address, bytes, peer, rank, stream }: Message) -> NcclStatus {
+        self.0.nccl_message(sends, address, bytes as u64, peer, rank.0, stream.0).map_err(failure)
+    }
+
+    fn is_ready(&self, rank: RankHandle) -> NcclStatus<bool> {
+        match self.0.nccl_state(rank.0) {
+            Ok(0) => Ok(true),
+            Ok(NCCL_IN_PROGRESS) => Ok(false),
+            Ok(code) | Err(code) => Err(failure(code)),
+        }
+    }
+
+    fn finalize(&self, rank: RankHandle) -> NcclStatus {
+        self.is_ready(rank).map(drop)
+    }
+
+    fn destroy(&self, rank: RankHandle) -> NcclStatus {
+        self.abort(rank)
+    }
+
+    fn abort(&self, rank: RankHandle) -> NcclStatus {
+        self.0.nccl_abort(rank.0).map_err(failure)
+    }
+}

@@ -1,0 +1,345 @@
+//! One copy that is queued a window at a time, so that starting it is quick and it can be stopped.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::windows::Windows;
+use crate::device::{Blockers, Fence};
+use crate::driver::{ContextScope, Wait};
+use crate::error::{Error, Result};
+use crate::layout::{BlockMap, Layout};
+use crate::lifetime::{Allocation, Fences, Runtime};
+use crate::memory::Region;
+use crate::plan::request::Request;
+use crate::route::Priority;
+use crate::routes::{Prepared, Routes};
+use crate::submit::{Job, Window};
+use crate::sync::{Mutex, Rank};
+
+const OPERATION: &str = "a copy";
+/// Three of these are in flight, and that is how long cancelling takes.
+const WINDOW: Duration = Duration::from_micros(800);
+/// How much of the caller's time the first window may take to queue.
+const FIRST_QUEUING: Duration = Duration::from_micros(60);
+/// How often to look at a copy that is moving. One that has stalled is looked at less often.
+pub(super) const SHORTEST_INTERVAL: Duration = Duration::from_micros(200);
+const LONGEST_INTERVAL: Duration = Duration::from_millis(50);
+
+/// One end of the copy, without a borrow. The transfer keeps foreign memory alive.
+struct OwnedRegion {
+    allocation: Arc<Allocation>,
+    offset: usize,
+    bytes: usize,
+}
+
+impl OwnedRegion {
+    fn new(runtime: &Arc<Runtime>, region: &Region, gpu: usize) -> Result<Self> {
+        let allocation = match region.allocation {
+            Some(allocation) => allocation.clone(),
+            None => {
+                let device = runtime.device(gpu)?;
+                Arc::new(Allocation::borrowed(
+                    runtime,
+                    device,
+                    region.address,
+                    region.bytes,
+                    region.end,
+                ))
+            }
+        };
+        let offset = (region.address - allocation.address) as usize;
+        Ok(Self { allocation, offset, bytes: region.bytes })
+    }
+
+    fn region(&self) -> Region<'_> {
+        Region::of(&self.allocation)
+            .without_owners_stream()
+            .part(self.offset..self.offset + self.bytes)
+    }
+}
+
+/// What is needed to queue the rest.
+struct Cursor {
+    request: Request,
+    prepared: Arc<Prepared>,
+    src: OwnedRegion,
+    dst: OwnedRegion,
+    /// The map, and a block's size in bytes.
+    blocks: Option<(BlockMap, usize)>,
+    /// What the copy must come after. It is cleared once the first window has arrived.
+    after: Vec<Fence>,
+    windows: Windows,
+}
+
+/// The buffers of a transfer that has been dropped.
+struct Detached {
+    buffers: Box<dyn Send>,
+    /// Whether they see to it themselves that their memory outlives the work that is queued.
+    are_tracked: bool,
+}
+
+struct Status {
+    /// Once nothing more will be queued: the fence of the whole copy, or why there is none.
+    end: Option<Result<Fence>>,
+    /// All the work that has been queued and may still be running.
+    in_flight: Fences,
+    /// When a window last arrived, here or in a copy that this one is waiting behind.
+    last_progress: Duration,
+    is_overdue: bool,
+    detached: Option<Detached>,
+}
+
+pub(crate) struct BackgroundCopy {
+    /// Copies with the same one would share their streams, so they go one after another.
+    pub(super) flow: (u64, Blockers),
+    pub gpu: usize,
+    /// `None` once it has ended. A thread holds this turn while it queues.
+    cursor: parking_lot::Mutex<Option<Cursor>>,
+    status: Mutex<Status>,
+}
+
+/// How many bytes a caller of `start` queues itself. A copy of no more than that is queued whole.
+pub(super) fn first_window_bytes(prepared: &Prepared) -> usize {
+    let shares = prepared.plan.shares.iter();
+    let queuing: f64 =
+        shares.map(|share| share.fraction * share.estimate.queuing_seconds_per_byte).sum();
+    let by_queuing = FIRST_QUEUING.as_secs_f64() / queuing;
+    let by_duration = prepared.plan.rate() * 2.0 * WINDOW.as_secs_f64();
+    by_queuing.min(by_duration) as usize
+}
+
+impl BackgroundCopy {
+    /// Notes what the copy must come after. It queues nothing that touches the buffers.
+    pub(super) fn new(
+        routes: &Routes,
+        scope: &ContextScope,
+        request: Request,
+        prepared: Arc<Prepared>,
+        job: &Job,
+    ) -> Result<Self> {
+        let runtime = routes.runtime();
+        let users = job.buffers().earlier_users(scope)?;
+        let blockers =
+            users.blockers.inherited(request.priority == Priority::Bulk) | Blockers::WINDOWED;
+        let first = &prepared.executable.program.pipelines[0];
+        let (key, gpu) = (first.key, first.stages[0].hop.by);
+        let cursor = Cursor {
+            src: OwnedRegion::new(runtime, job.src, gpu)?,
+            dst: OwnedRegion::new(runtime, &job.dsts[0], gpu)?,
+            blocks: match job.layout {
+                Layout::Blocks { map, block_bytes } => Some((map.clone(), block_bytes)),
+                Layout::Contiguous(_) => None,
+            },
+            after: users.into_fences(),
+            windows: Windows::new(&prepared, job.layout, WINDOW, usize::MAX),
+            request,
+            prepared,
+        };
+        let status = Status {
+            end: None,
+            in_flight: Fences::new(),
+            last_progress: runtime.driver.now(),
+            is_overdue: false,
+            detached: None,
+        };
+        Ok(Self {
+            flow: (key, blockers),
+            gpu,
+            cursor: parking_lot::Mutex::new(Some(cursor)),
+            status: Mutex::new(Rank::CopyStatus, status),
+        })
+    }
+
+    /// The fence of the whole copy once all of it is queued, or why it has stopped.
+    pub fn end(&self) -> Option<Result<Fence>> {
+        self.status.lock().end.clone()
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.status.lock().end.is_some()
+    }
+
+    pub(super) fn is_overdue(&self) -> bool {
+        self.status.lock().is_overdue
+    }
+
+    pub fn last_progress(&self) -> Duration {
+        self.status.lock().last_progress
+    }
+
+    pub(super) fn note_progress(&self, time: Duration) {
+        let mut status = self.status.lock();
+        status.last_progress = status.last_progress.max(time);
+    }
+
+    pub(super) fn in_flight(&self) -> Fences {
+        self.status.lock().in_flight.clone()
+    }
+
+    /// How soon to look at it again, for one who may be late by this fraction of a stall.
+    pub(super) fn interval(&self, now: Duration, divisor: u32) -> Duration {
+        (now.saturating_sub(self.last_progress()) / divisor)
+            .clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
+    }
+
+    /// Returns `false` if it may not wait and no ring is free, in which case nothing was queued.
+    fn queue_window(
+        &self,
+        routes: &Routes,
+        scope: &ContextScope,
+        cursor: &mut Cursor,
+        bytes: usize,
+        may_wait: bool,
+    ) -> Result<bool> {
+        let runtime = routes.runtime();
+        let bytes = cursor.windows.next(bytes);
+        let window = Window {
+            bytes: bytes.clone(),
+            blockers: self.flow.1,
+            after: &cursor.after,
+            previous: cursor.windows.last.as_ref(),
+            may_wait,
+        };
+        let layout = match &cursor.blocks {
+            Some((map, block_bytes)) => Layout::Blocks { map, block_bytes: *block_bytes },
+            None => Layout::Contiguous(cursor.windows.total),
+        };
+        let src = cursor.src.region();
+        let dsts = [cursor.dst.region()];
+        let job = Job { window: Some(&window), ..Job::new(&src, &dsts, layout, runtime.timeout) };
+
+        let longest_wait = if may_wait { runtime.timeout } else { Duration::ZERO };
+        let executable = &cursor.prepared.executable;
+        let mut steps =
+            crate::submit::Cursor::new(scope, runtime, &job, executable.program.priority);
+        let bound = routes
+            .hold_off_peer_probes(&cursor.request, &cursor.prepared, longest_wait)
+            .and_then(|turn| {
+                routes.submitter.bind(&mut steps, executable, Blockers::default()).map(|()| turn)
+            });
+        let _turn = match bound {
+            Err(Error::Timeout { .. }) if !may_wait => return Ok(false),
+            bound => bound?,
+        };
+        let fence = steps.run()?;
+        drop(steps);
+        self.status.lock().in_flight = fence.iter().cloned().collect();
+        cursor.windows.note_queued(bytes, fence, runtime.driver.now());
+        Ok(true)
+    }
+
+    /// Runs `work` on the cursor, if the copy has not ended, and ends the copy if it then fails or
+    /// is all queued. Returns `false` if another thread still has the cursor after `timeout`.
+    fn with_cursor(
+        &self,
+        runtime: &Runtime,
+        timeout: Duration,
+        work: impl FnOnce(&mut Cursor) -> Result<()>,
+    ) -> bool {
+        let Some(mut turn) = self.cursor.try_lock_for(timeout) else { return false };
+        let Some(cursor) = turn.as_mut() else { return true };
+        let end = match work(cursor) {
+            Ok(()) if !cursor.windows.are_all_queued() => return true,
+            Ok(()) => Ok(cursor.windows.last.clone().expect("a copy between buffers has a fence")),
+            Err(error) => Err(error.on_route(Some(cursor.prepared.plan.route()))),
+        };
+        // A window that failed halfway left its fences on the buffers.
+        let mut in_flight: Fences = cursor.windows.last.iter().cloned().collect();
+        if end.as_ref().is_err_and(|error| !matches!(error, Error::Cancelled { .. })) {
+            in_flight.extend(cursor.dst.allocation.uses.fences());
+        }
+        // First, so that whoever sees the end is the buffers' only owner.
+        *turn = None;
+        let mut status = self.status.lock();
+        status.end = Some(end);
+        status.in_flight = in_flight.clone();
+        let detached = status.detached.take();
+        drop(status);
+        drop(turn);
+        if let Some(detached) = detached {
+            detached.release(runtime, in_flight);
+        }
+        true
+    }
+
+    /// Queues the part that the caller of `start` has time for.
+    pub(super) fn queue_first_window(&self, routes: &Routes, scope: &ContextScope) {
+        self.with_cursor(routes.runtime(), Duration::ZERO, |cursor| {
+            let bytes = first_window_bytes(&cursor.prepared);
+            self.queue_window(routes, scope, cursor, bytes, false).map(drop)
+        });
+    }
+
+    /// Notes the windows that have arrived, and queues more in their place. It waits for nothing.
+    pub(super) fn advance(&self, routes: &Routes, scope: &ContextScope) {
+        let runtime = routes.runtime();
+        self.with_cursor(runtime, Duration::ZERO, |cursor| {
+            while let Some(oldest) = cursor.windows.oldest()
+                && oldest.check(scope, Wait::For(Duration::ZERO))?
+            {
+                let now = runtime.driver.now();
+                cursor.windows.note_arrived(now);
+                cursor.after.clear();
+                let mut status = self.status.lock();
+                (status.last_progress, status.is_overdue) = (now, false);
+            }
+            while cursor.windows.has_room()
+                && self.queue_window(routes, scope, cursor, cursor.windows.bytes(), false)?
+            {
+            }
+            Ok(())
+        });
+    }
+
+    /// Queues all that is left, and returns the fence of the whole copy.
+    pub fn queue_the_rest(&self, routes: &Routes, scope: &ContextScope) -> Result<Fence> {
+        let runtime = routes.runtime();
+        self.with_cursor(runtime, runtime.timeout, |cursor| {
+            self.queue_window(routes, scope, cursor, usize::MAX, true).map(drop)
+        });
+        self.end().unwrap_or(Err(Error::timeout(Some(self.gpu), "queuing a copy", runtime.timeout)))
+    }
+
+    /// Queues no more of it, unless it is all queued already.
+    pub fn stop(&self, runtime: &Runtime) -> Result<()> {
+        let stop = |cursor: &mut Cursor| {
+            Err(Error::Cancelled { done: cursor.windows.queued, total: cursor.windows.total })
+        };
+        if self.with_cursor(runtime, runtime.timeout, stop) {
+            Ok(())
+        } else {
+            Err(Error::timeout(Some(self.gpu), "queuing a copy", runtime.timeout))
+        }
+    }
+
+    /// Takes the windows in flight for hung. The copy goes on if they arrive after all.
+    pub fn give_up(&self, after: Duration) -> Error {
+        self.status.lock().is_overdue = true;
+        for fence in self.in_flight() {
+            fence.give_up(OPERATION, after);
+        }
+        Error::timeout(Some(self.gpu), OPERATION, after)
+    }
+
+    /// Takes the buffers of a transfer that is being dropped. Until all is queued, nothing else
+    /// keeps their owner from writing to them.
+    pub fn detach(&self, runtime: &Runtime, buffers: Box<dyn Send>, are_tracked: bool) {
+        let detached = Detached { buffers, are_tracked };
+        let mut status = self.status.lock();
+        if status.end.is_none() {
+            status.detached = Some(detached);
+            return;
+        }
+        let in_flight = status.in_flight.clone();
+        drop(status);
+        detached.release(runtime, in_flight);
+    }
+}
+
+impl Detached {
+    fn release(self, runtime: &Runtime, in_flight: Fences) {
+        if !self.are_tracked {
+            runtime.drop_after(self.buffers, in_flight);
+        }
+    }
+}

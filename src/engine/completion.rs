@@ -1,0 +1,210 @@
+//! Starting a copy without waiting to queue it, and learning when any work is over.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::background_copy::{BackgroundCopy, first_window_bytes};
+use super::copy::Engine;
+use super::options::Options;
+use crate::device::Fence;
+use crate::driver::{ContextScope, Wait};
+use crate::error::{Error, Result};
+use crate::lifetime::Runtime;
+use crate::route::Route;
+use crate::routes::Routes;
+use crate::submit::Job;
+
+const OPERATION: &str = "a copy";
+
+/// What stands for some work.
+#[derive(Clone)]
+pub(crate) enum Completion {
+    /// It was over when its call returned.
+    Over,
+    Queued(Fence),
+    InBackground(Arc<BackgroundCopy>),
+}
+
+impl From<Option<Fence>> for Completion {
+    fn from(fence: Option<Fence>) -> Self {
+        fence.map_or(Self::Over, Self::Queued)
+    }
+}
+
+impl Engine {
+    /// Queues the start of a copy, and leaves the rest to a thread. The caller must keep both
+    /// buffers from other writers until it has ended, and then order the caller's streams with it.
+    pub fn start(
+        &self,
+        scope: &ContextScope,
+        options: &Options,
+        job: &Job,
+    ) -> Result<(Route, Completion)> {
+        let request = options.request_for(job);
+        let prepared = self.routes.prepare(&request)?;
+        if self.verifies || job.layout.bytes() <= first_window_bytes(&prepared) {
+            // Verifying waits, and if that fails the buffers go back while the copy may be running.
+            let whole = Job { holds_streams: self.verifies, ..*job };
+            let (route, fence) = self.copy(scope, options, &whole)?;
+            return Ok((route, fence.into()));
+        }
+        let route = prepared.plan.route();
+        let thread = self.background.start_thread(&prepared)?;
+        let copy = BackgroundCopy::new(&self.routes, scope, request, prepared, job);
+        let copy = Arc::new(copy.map_err(|error| error.on_route(Some(route)))?);
+        self.background.add(scope, &copy, thread);
+        // The first window has failed, so the buffers go back at once.
+        if let Some(Err(error)) = copy.end() {
+            for fence in copy.in_flight() {
+                _ = job.buffers().hold_streams(scope, &fence, job.timeout);
+            }
+            return Err(error);
+        }
+        Ok((route, Completion::InBackground(copy)))
+    }
+
+    /// Waits for every copy that has been queued or started, and frees what has been dropped.
+    pub fn synchronize(&self) -> Result<()> {
+        let runtime = self.runtime();
+        let mut outcome = Ok(());
+        for copy in self.background.copies() {
+            // A copy's own failure is on its receipt.
+            if outcome.is_ok() && wait_until_queued(runtime, &copy, runtime.timeout, true).is_none()
+            {
+                outcome = Err(copy.give_up(runtime.timeout));
+            }
+        }
+        outcome.and(runtime.synchronize())
+    }
+}
+
+/// The copy's [end](BackgroundCopy::end), or `None` after `timeout`. If it `restarts`, the timeout
+/// counts from the copy's last progress, since a long copy is not a hung one.
+fn wait_until_queued(
+    runtime: &Runtime,
+    copy: &BackgroundCopy,
+    timeout: Duration,
+    restarts: bool,
+) -> Option<Result<Fence>> {
+    let driver = &runtime.driver;
+    let mut started = driver.now();
+    loop {
+        if let Some(end) = copy.end() {
+            return Some(end);
+        } else if restarts {
+            started = started.max(copy.last_progress());
+        }
+        let now = driver.now();
+        let left = timeout.saturating_sub(now.saturating_sub(started));
+        if left.is_zero() {
+            return None;
+        }
+        driver.sleep(copy.interval(now, 64).min(left));
+    }
+}
+
+impl Completion {
+    pub fn gpu(&self) -> Option<usize> {
+        match self {
+            Self::Over => None,
+            Self::Queued(fence) => Some(fence.context().gpu),
+            Self::InBackground(copy) => Some(copy.gpu),
+        }
+    }
+
+    /// When some of the work was last seen to finish, if that is tracked.
+    pub fn last_progress(&self) -> Duration {
+        if let Self::InBackground(copy) = self { copy.last_progress() } else { Duration::ZERO }
+    }
+
+    /// Whether the work has succeeded yet. It does not block.
+    pub fn poll(&self, scope: &ContextScope) -> Result<bool> {
+        match self {
+            Self::Over => Ok(true),
+            Self::Queued(fence) => fence.check(scope, Wait::Poll),
+            Self::InBackground(copy) => match copy.end() {
+                Some(end) => end?.check(scope, Wait::Poll),
+                None => {
+                    scope.driver().polls_background_work();
+                    Ok(false)
+                }
+            },
+        }
+    }
+
+    /// Whether the work succeeds within `timeout`. Running out of time changes nothing.
+    pub fn check_for(&self, runtime: &Runtime, timeout: Duration) -> Result<bool> {
+        match self {
+            Self::Over => Ok(true),
+            Self::Queued(fence) => fence.check_for(&runtime.scope(), timeout),
+            Self::InBackground(copy) => {
+                let started = runtime.driver.now();
+                let Some(end) = wait_until_queued(runtime, copy, timeout, false) else {
+                    return Ok(false);
+                };
+                end?.check_for(
+                    &runtime.scope(),
+                    timeout.saturating_sub(runtime.driver.now() - started),
+                )
+            }
+        }
+    }
+
+    /// Waits, and [gives up](Completion::give_up) if the work stands still for the timeout.
+    pub fn wait(&self, runtime: &Runtime) -> Result<()> {
+        let timeout = runtime.timeout;
+        match self {
+            Self::Over => Ok(()),
+            Self::Queued(fence) => fence.wait(&runtime.scope(), OPERATION, timeout),
+            Self::InBackground(copy) => match wait_until_queued(runtime, copy, timeout, true) {
+                Some(end) => end?.wait(&runtime.scope(), OPERATION, timeout),
+                None => Err(copy.give_up(timeout)),
+            },
+        }
+    }
+
+    /// Takes the work for hung, without blocking.
+    pub fn give_up(&self, after: Duration) -> Error {
+        match self {
+            Self::Over => Error::timeout(None, OPERATION, after),
+            Self::Queued(fence) => fence.give_up(OPERATION, after),
+            Self::InBackground(copy) => copy.give_up(after),
+        }
+    }
+
+    /// The fence that a stream can wait for, which takes all of the work to be queued.
+    pub fn fence(&self, routes: &Routes, scope: &ContextScope) -> Result<Option<Fence>> {
+        match self {
+            Self::Over => Ok(None),
+            Self::Queued(fence) => Ok(Some(fence.clone())),
+            Self::InBackground(copy) => copy.queue_the_rest(routes, scope).map(Some),
+        }
+    }
+
+    /// Stops what has not been queued, and waits for the rest. Returns how many bytes arrive, or
+    /// `None` if all do.
+    pub fn cancel(&self, runtime: &Runtime) -> Result<Option<usize>> {
+        if let Self::InBackground(copy) = self {
+            copy.stop(runtime)?;
+            if let Some(Err(Error::Cancelled { done, .. })) = copy.end() {
+                for fence in copy.in_flight() {
+                    fence.wait(&runtime.scope(), OPERATION, runtime.timeout)?;
+                }
+                return Ok(Some(done));
+            }
+        }
+        self.wait(runtime).map(|()| None)
+    }
+
+    /// Drops a transfer's buffers once that is safe. They `are_tracked` if they see to it
+    /// themselves that their memory outlives the work that is queued.
+    pub fn drop_after<B: Send + 'static>(&self, runtime: &Runtime, buffers: B, are_tracked: bool) {
+        match self {
+            Self::Queued(fence) if !are_tracked => {
+                runtime.drop_after(Box::new(buffers), [fence.clone()].into_iter().collect());
+            }
+            Self::InBackground(copy) => copy.detach(runtime, Box::new(buffers), are_tracked),
+            Self::Over | Self::Queued(_) => {}
+        }
+    }
+}

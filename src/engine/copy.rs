@@ -1,0 +1,182 @@
+//! The way of a copy that is queued by its caller: prepare, submit, and perhaps verify.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::background::Background;
+use super::options::{Options, Progress};
+use super::waker::Wakers;
+use super::windows::Windows;
+use crate::device::Fence;
+use crate::driver::ContextScope;
+use crate::error::{Error, Result};
+use crate::lifetime::Runtime;
+use crate::plan::request::Request;
+use crate::route::{Priority, Route};
+use crate::routes::{Prepared, Routes};
+use crate::submit::{Job, Window};
+
+const OPERATION: &str = "a copy";
+/// How often a copy reports its progress, and the fewest reports that it makes.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(4);
+const FEWEST_REPORTS: usize = 8;
+
+/// What a [`Ferry`](crate::Ferry) and its clones share.
+pub(crate) struct Engine {
+    /// Whether every copy is read back and compared.
+    pub verifies: bool,
+    pub wakers: Wakers,
+    /// Before `routes`, since dropping it queues what is left of its copies.
+    pub background: Background,
+    pub routes: Arc<Routes>,
+}
+
+impl Engine {
+    pub fn new(routes: Routes, verifies: bool) -> Arc<Self> {
+        let routes = Arc::new(routes);
+        Arc::new(Self {
+            verifies,
+            wakers: Wakers::new(),
+            background: Background::new(&routes),
+            routes,
+        })
+    }
+
+    #[inline]
+    pub fn runtime(&self) -> &Arc<Runtime> {
+        self.routes.runtime()
+    }
+
+    /// Does all that `options.concurrency` such copies at once would otherwise block for.
+    pub fn prepare(&self, options: &Options, request: &Request) -> Result<()> {
+        self.routes.retry_unproven(request);
+        let prepared = self.routes.prepare(request)?;
+        let scope = self.runtime().scope();
+        let copies = options.concurrency.max(1);
+        self.routes.submitter.reserve(&scope, &prepared.executable, request.bytes, copies)?;
+        if request.priority == Priority::Bulk {
+            self.background.start_thread(&prepared)?;
+        }
+        Ok(())
+    }
+
+    /// Queues a whole copy. With no fence, it is over already.
+    #[inline]
+    pub fn copy(
+        &self,
+        scope: &ContextScope,
+        options: &Options,
+        job: &Job,
+    ) -> Result<(Route, Option<Fence>)> {
+        let request = options.request_for(job);
+        loop {
+            let prepared = self.routes.prepare(&request)?;
+            let route = prepared.plan.route();
+            let _span = tracing::debug_span!("copy", %route, bytes = job.layout.bytes(), why = prepared.plan.reason()).entered();
+            let queued = match options.progress.as_deref() {
+                None => self.submit(scope, &request, &prepared, job),
+                Some(progress) => self.submit_and_report(scope, &request, &prepared, job, progress),
+            };
+            let fence = queued.map_err(|error| error.on_route(Some(route)))?;
+            if !self.verifies || self.verify(scope, &prepared, job, fence.as_ref())? {
+                return Ok((route, fence));
+            }
+        }
+    }
+
+    #[inline]
+    fn submit(
+        &self,
+        scope: &ContextScope,
+        request: &Request,
+        prepared: &Prepared,
+        job: &Job,
+    ) -> Result<Option<Fence>> {
+        let _turn = self.routes.hold_off_peer_probes(request, prepared, job.timeout)?;
+        self.routes.submitter.submit(scope, &prepared.executable, job)
+    }
+
+    /// Waits for a copy and compares its ends. If they differ, it rules the paths out and returns
+    /// `false`: the copy is over, so its destination is safe to write again by another route.
+    fn verify(
+        &self,
+        scope: &ContextScope,
+        prepared: &Prepared,
+        job: &Job,
+        fence: Option<&Fence>,
+    ) -> Result<bool> {
+        let route = Some(prepared.plan.route());
+        wait(scope, job, fence).map_err(|error| error.on_route(route))?;
+        match self.routes.verify(scope, job) {
+            Ok(()) => Ok(true),
+            Err(error @ Error::Corrupted { .. }) => {
+                for share in &prepared.plan.shares {
+                    self.routes.rule_out_after_copy(&share.path, &error);
+                }
+                Ok(false)
+            }
+            Err(error) => Err(error.on_route(route)),
+        }
+    }
+
+    /// Runs a copy to its end a window at a time, so that `progress` is called with nothing held.
+    fn submit_and_report(
+        &self,
+        scope: &ContextScope,
+        request: &Request,
+        prepared: &Prepared,
+        job: &Job,
+        progress: &Progress,
+    ) -> Result<Option<Fence>> {
+        let driver = &self.runtime().driver;
+        let users = job.buffers().earlier_users(scope)?;
+        let blockers = users.blockers.inherited(request.priority == Priority::Bulk);
+        let most_bytes = job.layout.bytes() / FEWEST_REPORTS;
+        let windows = Windows::new(prepared, job.layout, PROGRESS_INTERVAL, most_bytes);
+        let mut running = HoldsStreamsWhenDropped { scope, job, windows };
+        let windows = &mut running.windows;
+        while windows.arrived < windows.total {
+            let reported = windows.arrived;
+            if windows.has_room() {
+                let bytes = windows.next(windows.bytes());
+                let previous = windows.last.as_ref();
+                let window =
+                    Window { bytes: bytes.clone(), blockers, after: &[], previous, may_wait: true };
+                let part = Job { window: Some(&window), holds_streams: false, ..*job };
+                let fence = self.submit(scope, request, prepared, &part)?;
+                windows.note_queued(bytes, fence, driver.now());
+            } else {
+                wait(scope, job, windows.oldest())?;
+                windows.note_arrived(driver.now());
+            }
+            if windows.arrived > reported {
+                scope.call_out(|| progress(windows.arrived as u64, windows.total as u64));
+            }
+        }
+        Ok(windows.last.clone())
+    }
+}
+
+/// Waits for the fence that ends a job. With none, it is over already.
+pub(super) fn wait(scope: &ContextScope, job: &Job, fence: Option<&Fence>) -> Result<()> {
+    match fence {
+        Some(fence) => fence.wait(scope, OPERATION, job.timeout),
+        None => Ok(()),
+    }
+}
+
+/// After an error or a panic, windows may still be in flight, and the caller's streams must wait
+/// for them. After a success there is nothing left to wait for.
+struct HoldsStreamsWhenDropped<'a> {
+    scope: &'a ContextScope<'a>,
+    job: &'a Job<'a>,
+    windows: Windows,
+}
+
+impl Drop for HoldsStreamsWhenDropped<'_> {
+    fn drop(&mut self) {
+        if let Some(last) = &self.windows.last {
+            _ = self.job.buffers().hold_streams(self.scope, last, self.job.timeout);
+        }
+    }
+}

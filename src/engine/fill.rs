@@ -1,0 +1,109 @@
+//! Sets device memory to a repeated value.
+
+use super::copy::{Engine, wait};
+use super::host::Host;
+use super::options::Options;
+use crate::device::{Blockers, Claim, Fence};
+use crate::driver::ContextScope;
+use crate::error::Result;
+use crate::layout::Layout;
+use crate::memory::Region;
+use crate::program::Role;
+use crate::route::Priority;
+use crate::submit::{Buffers, Job};
+
+/// How much of a fill that the driver cannot do is uploaded, before it is doubled on the GPU.
+const SEED_BYTES: usize = 64 << 10;
+
+impl Engine {
+    /// `dst` is on a GPU, and is a whole number of elements and not empty.
+    pub fn fill(
+        &self,
+        scope: &ContextScope,
+        options: &Options,
+        dst: &Region,
+        element: &[u8],
+    ) -> Result<Option<Fence>> {
+        let word: [u8; 4] = std::array::from_fn(|index| element[index % element.len()]);
+        let repeats_word =
+            (0..4 * element.len()).all(|index| element[index % element.len()] == word[index % 4]);
+        let is_aligned = (dst.address | dst.bytes as u64).is_multiple_of(4);
+        if repeats_word && (word == [word[0]; 4] || is_aligned) {
+            self.fill_with_word(scope, options, dst, word).map(Some)
+        } else {
+            self.fill_by_doubling(scope, options, dst, element)
+        }
+    }
+
+    fn fill_with_word(
+        &self,
+        scope: &ContextScope,
+        options: &Options,
+        dst: &Region,
+        word: [u8; 4],
+    ) -> Result<Fence> {
+        let runtime = self.runtime();
+        let device = runtime.device(dst.end.gpu().expect("only device memory is filled"))?;
+        let buffers = Buffers::new(None, std::slice::from_ref(dst), &options.streams);
+        let mut users = buffers.earlier_users(scope)?;
+        let priority = options.priority_for(dst.bytes);
+        let is_bulk = priority == Priority::Bulk;
+        users.blockers = users.blockers.inherited(is_bulk);
+        // Fills that wait for the same things share a stream.
+        let Blockers(blockers) = users.blockers;
+        let key = blockers | u64::from(is_bulk);
+        let queue =
+            device.shared_queue(scope, Claim { key, priority, role: Role::Local, blockers })?;
+        if is_bulk {
+            users.blockers |= Blockers::bulk_stream(queue.stream());
+        }
+        let fence = buffers.run_on(scope, &queue, users, || {
+            let stream = queue.stream();
+            stream.make_room(scope, 1, runtime.timeout)?;
+            device.blocking_call(scope, "queuing a fill", |driver| {
+                driver.fill(dst.address, dst.bytes, word, stream.handle)
+            })
+        })?;
+        buffers.hold_streams(scope, &fence, runtime.timeout)?;
+        Ok(fence)
+    }
+
+    fn fill_by_doubling(
+        &self,
+        scope: &ContextScope,
+        options: &Options,
+        dst: &Region,
+        element: &[u8],
+    ) -> Result<Option<Fence>> {
+        let plain = Options { route: None, progress: None, ..options.clone() };
+        let timeout = self.runtime().timeout;
+        let seed = element.repeat((SEED_BYTES.min(dst.bytes) / element.len()).max(1));
+        let pageable = Region::pageable(seed.len());
+        let start = [dst.part(0..seed.len())];
+        let upload = Job::new(&pageable, &start, Layout::Contiguous(seed.len()), timeout);
+        self.copy_with_host(
+            scope,
+            &plain,
+            &Job { streams: &options.streams, ..upload },
+            Host::From(&seed),
+        )?;
+
+        let mut filled = seed.len();
+        let mut last = None;
+        while filled < dst.bytes {
+            let more = filled.min(dst.bytes - filled);
+            let done = dst.part(0..more);
+            let next = [dst.part(filled..filled + more)];
+            let job = Job {
+                streams: &options.streams,
+                ..Job::new(&done, &next, Layout::Contiguous(more), timeout)
+            };
+            let (_, fence) = self.copy(scope, &plain, &job)?;
+            // The last doubling may not read what the one before it wrote, and so not follow it.
+            wait(scope, &job, last.as_ref())?;
+            filled += more;
+            last = fence;
+        }
+        Ok(last)
+    }
+}

@@ -1,0 +1,236 @@
+//! The CPU's part in a copy to or from ordinary memory, a reader or a writer.
+
+use std::cell::RefCell;
+use std::io::{self, Read, Write};
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::copy::{Engine, wait};
+use super::cpu_copy::{copy_on, cores_for};
+use super::options::Options;
+use crate::driver::ContextScope;
+use crate::error::{Error, Result};
+use crate::layout::Layout;
+use crate::lifetime::Allocation;
+use crate::memory::Region;
+use crate::submit::Job;
+
+/// The end of a copy that only the CPU can reach. Chunks come in order.
+pub(crate) enum Host<'a> {
+    From(&'a [u8]),
+    To(&'a mut [u8]),
+    Reader(&'a mut dyn Read),
+    Writer(&'a mut dyn Write),
+}
+
+/// Repeats a read or a write until it has done these bytes of the `total`.
+fn repeat(
+    bytes: Range<usize>,
+    total: usize,
+    at_the_end: &str,
+    mut once: impl FnMut(usize) -> io::Result<usize>,
+) -> Result<()> {
+    let mut done = 0;
+    while done < bytes.len() {
+        let cause = match once(done) {
+            Ok(0) => io::Error::new(io::ErrorKind::UnexpectedEof, at_the_end),
+            Ok(count) => {
+                done += count;
+                continue;
+            }
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            Err(error) => error,
+        };
+        return Err(Error::Io { done: bytes.start + done, total, cause: Arc::new(cause) });
+    }
+    Ok(())
+}
+
+impl Host<'_> {
+    fn is_source(&self) -> bool {
+        matches!(self, Self::From(_) | Self::Reader(_))
+    }
+
+    /// Whether it is the caller's code, which can stall for ever.
+    fn is_io(&self) -> bool {
+        matches!(self, Self::Reader(_) | Self::Writer(_))
+    }
+
+    /// Fills `out` with the bytes from `offset` on.
+    fn read(&mut self, offset: usize, total: usize, cores: usize, out: &mut [u8]) -> Result<()> {
+        let bytes = offset..offset + out.len();
+        match self {
+            Self::From(src) => copy_on(cores, &src[bytes], out),
+            Self::Reader(reader) => {
+                repeat(bytes, total, "it ended early", |done| reader.read(&mut out[done..]))?
+            }
+            Self::To(_) | Self::Writer(_) => unreachable!("only a source is read"),
+        }
+        Ok(())
+    }
+
+    /// Takes the bytes from `offset` on.
+    fn write(&mut self, offset: usize, total: usize, cores: usize, new: &[u8]) -> Result<()> {
+        let bytes = offset..offset + new.len();
+        match self {
+            Self::To(dst) => copy_on(cores, new, &mut dst[bytes]),
+            Self::Writer(writer) => {
+                repeat(bytes, total, "it takes no more", |done| writer.write(&new[done..]))?
+            }
+            Self::From(_) | Self::Reader(_) => unreachable!("only a destination is written"),
+        }
+        Ok(())
+    }
+
+    /// Fills a slot of pinned memory, or empties it.
+    fn exchange(
+        &mut self,
+        offset: usize,
+        total: usize,
+        cpu_count: usize,
+        slot: &Region,
+    ) -> Result<()> {
+        let cores = if self.is_io() { 1 } else { cores_for(slot.bytes, cpu_count) };
+        if self.is_source() {
+            slot.write_on_host(cores, |out| self.read(offset, total, cores, out))
+        } else {
+            slot.read_on_host(cores, |new| self.write(offset, total, cores, new))
+        }
+    }
+}
+
+impl Engine {
+    /// Runs a job whose pageable end is `host`, and blocks until it is over.
+    pub fn copy_with_host(
+        &self,
+        scope: &ContextScope,
+        options: &Options,
+        job: &Job,
+        host: Host,
+    ) -> Result<()> {
+        if self.verifies {
+            return self.copy_through_own_pinned_memory(scope, options, job, host);
+        } else if !host.is_io() {
+            return self.copy_through_ring(scope, options, job, host);
+        }
+        // Preparing takes a ring too, and may show that the system has only one to give.
+        self.routes.prepare(&options.request_for(job))?;
+        match self.routes.submitter.rings.io_permit() {
+            Some(_permit) => self.copy_through_ring(scope, options, job, host),
+            None => self.copy_through_heap(scope, options, job, host),
+        }
+    }
+
+    fn copy_and_wait(&self, scope: &ContextScope, options: &Options, job: &Job) -> Result<()> {
+        let (route, fence) = self.copy(scope, options, job)?;
+        wait(scope, job, fence.as_ref()).map_err(|error| error.on_route(Some(route)))
+    }
+
+    fn copy_through_ring(
+        &self,
+        scope: &ContextScope,
+        options: &Options,
+        job: &Job,
+        host: Host,
+    ) -> Result<()> {
+        let host = RefCell::new(host);
+        let cpu_count = self.routes.topology.cpu_count;
+        let exchange = |offset, slot: &Region| {
+            host.borrow_mut().exchange(offset, job.layout.bytes(), cpu_count, slot)
+        };
+        self.copy_and_wait(scope, options, &Job { host: Some(&exchange), ..*job })
+    }
+
+    /// A reader or a writer that may not hold a ring works on ordinary memory, a piece at a time.
+    fn copy_through_heap(
+        &self,
+        scope: &ContextScope,
+        options: &Options,
+        job: &Job,
+        mut host: Host,
+    ) -> Result<()> {
+        let total = job.layout.bytes();
+        let mut heap = vec![0; total.min(self.routes.submitter.rings.slot_bytes())];
+        in_pieces(scope, options, job, heap.len(), |options, bytes| {
+            let piece = &mut heap[..bytes.len()];
+            let pageable = Region::pageable(bytes.len());
+            if host.is_source() {
+                scope.call_out(|| host.read(bytes.start, total, 1, piece))?;
+                with_piece(job, bytes, pageable, |job| {
+                    self.copy_through_ring(scope, options, job, Host::From(piece))
+                })
+            } else {
+                with_piece(job, bytes.clone(), pageable, |job| {
+                    self.copy_through_ring(scope, options, job, Host::To(piece))
+                })?;
+                scope.call_out(|| host.write(bytes.start, total, 1, piece))
+            }
+        })
+    }
+
+    /// A reader cannot be read twice, so each piece rests in pinned memory until it is verified.
+    fn copy_through_own_pinned_memory(
+        &self,
+        scope: &ContextScope,
+        options: &Options,
+        job: &Job,
+        mut host: Host,
+    ) -> Result<()> {
+        let total = job.layout.bytes();
+        let topology = &self.routes.topology;
+        let step = total.min(self.routes.submitter.rings.slot_bytes() / 4);
+        let node = topology.gpus()[job.gpu()].numa_node();
+        let pinned = Arc::new(Allocation::pinned(self.runtime(), scope, job.gpu(), node, step)?);
+        in_pieces(scope, options, job, step, |options, bytes| {
+            let slot = || Region::of(&pinned).part(0..bytes.len());
+            let copy = || {
+                with_piece(job, bytes.clone(), slot(), |job| {
+                    self.copy_and_wait(scope, options, job)
+                })
+            };
+            let uploads = host.is_source();
+            if !uploads {
+                copy()?;
+            }
+            scope.call_out(|| host.exchange(bytes.start, total, topology.cpu_count, &slot()))?;
+            if uploads { copy() } else { Ok(()) }
+        })
+    }
+}
+
+/// Calls `copy` for each piece of a job in turn, and reports progress between them.
+fn in_pieces(
+    scope: &ContextScope,
+    options: &Options,
+    job: &Job,
+    step: usize,
+    mut copy: impl FnMut(&Options, Range<usize>) -> Result<()>,
+) -> Result<()> {
+    let total = job.layout.bytes();
+    let for_pieces =
+        Options { progress: None, priority: Some(options.priority_for(total)), ..options.clone() };
+    for start in (0..total).step_by(step) {
+        let end = total.min(start + step);
+        copy(&for_pieces, start..end)?;
+        if let Some(progress) = &options.progress {
+            scope.call_out(|| progress(end as u64, total as u64));
+        }
+    }
+    Ok(())
+}
+
+/// Gives `run` the job of these bytes alone, with `on_host` in place of its pageable end.
+fn with_piece(
+    job: &Job,
+    bytes: Range<usize>,
+    on_host: Region,
+    run: impl FnOnce(&Job) -> Result<()>,
+) -> Result<()> {
+    let layout = Layout::Contiguous(bytes.len());
+    let (src, dsts) = if job.src.end.gpu().is_some() {
+        (job.src.part(bytes), vec![on_host])
+    } else {
+        (on_host, job.dsts.iter().map(|dst| dst.part(bytes.clone())).collect())
+    };
+    run(&Job { src: &src, dsts: &dsts, layout, ..*job })
+}

@@ -1,0 +1,50 @@
+//! What one handle has chosen for its copies.
+
+use std::sync::Arc;
+
+use crate::memory::CallerStream;
+use crate::plan::request::{End, Request, size_class};
+use crate::route::{Priority, Route};
+use crate::submit::{Job, Tracer};
+
+pub(crate) type Progress = dyn Fn(u64, u64) + Send + Sync;
+
+#[derive(Clone, Default)]
+pub(crate) struct Options {
+    pub route: Option<Route>,
+    /// By default it goes by the copy's size.
+    pub priority: Option<Priority>,
+    pub via: Arc<[usize]>,
+    pub streams: Arc<[CallerStream]>,
+    /// How many copies at once to prepare for. Zero counts as one.
+    pub concurrency: usize,
+    pub progress: Option<Arc<Progress>>,
+    pub tracer: Option<Arc<Tracer>>,
+}
+
+impl Options {
+    pub fn priority_for(&self, bytes: usize) -> Priority {
+        self.priority.unwrap_or(Priority::for_size(bytes))
+    }
+
+    #[inline]
+    pub fn request(&self, src: End, dsts: impl IntoIterator<Item = End>, bytes: usize) -> Request {
+        Request {
+            src,
+            dsts: dsts.into_iter().collect(),
+            bytes: size_class(bytes),
+            scatter: None,
+            route: self.route,
+            priority: self.priority_for(bytes),
+            via: self.via.clone(),
+        }
+    }
+
+    #[inline]
+    pub fn request_for(&self, job: &Job) -> Request {
+        let mut request =
+            self.request(job.src.end, job.dsts.iter().map(|dst| dst.end), job.layout.bytes());
+        request.scatter = job.layout.scatter();
+        request
+    }
+}

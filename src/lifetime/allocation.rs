@@ -1,0 +1,178 @@
+//! A piece of memory, which outlives the work that uses it.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use super::block_cache::{Block, Kind, Segment};
+use super::deferred_frees::Owned;
+use super::runtime::Runtime;
+use super::uses::{Access, Uses};
+use crate::device::{Device, OwnedStream};
+use crate::driver::{ContextScope, PoolHandle, StreamHandle, Wait};
+use crate::error::Result;
+use crate::layout::Footprint;
+use crate::plan::request::{End, Memory};
+use crate::sync::{Mutex, Rank};
+
+pub(crate) struct Allocation {
+    pub address: u64,
+    pub bytes: usize,
+    pub end: End,
+    /// The stream on which the owner of foreign memory uses it.
+    pub owners_stream: Option<StreamHandle>,
+    pub uses: Uses,
+    /// What is freed or dropped after it. The lock only makes a keep-alive `Sync`.
+    owned: Mutex<Option<Owned>>,
+    pub device: Arc<Device>,
+    /// Last, so that if this is the last owner, everything else has let go before it shuts down.
+    pub runtime: Arc<Runtime>,
+}
+
+impl Allocation {
+    /// Tracks the uses of memory that something else keeps alive.
+    pub fn borrowed(
+        runtime: &Arc<Runtime>,
+        device: &Arc<Device>,
+        address: u64,
+        bytes: usize,
+        end: End,
+    ) -> Self {
+        Self {
+            address,
+            bytes,
+            end,
+            owners_stream: None,
+            uses: Uses::new(),
+            owned: Mutex::new(Rank::Leaf, None),
+            device: device.clone(),
+            runtime: runtime.clone(),
+        }
+    }
+
+    /// Makes it drop `keep_alive` once it has been dropped itself, and its uses have passed.
+    pub fn keeping_alive(mut self, keep_alive: Box<dyn Send>) -> Self {
+        *self.owned.get_mut() = Some(Owned::KeepAlive(self.device.clone(), keep_alive));
+        self
+    }
+
+    fn in_block(mut self, block: Block) -> Self {
+        self.address = block.address;
+        *self.owned.get_mut() = Some(Owned::Block(block));
+        self
+    }
+
+    /// Device memory with anything in it.
+    pub fn on_gpu(
+        runtime: &Arc<Runtime>,
+        scope: &ContextScope,
+        gpu: usize,
+        bytes: usize,
+    ) -> Result<Self> {
+        let device = runtime.device(gpu)?;
+        let allocation = Self::borrowed(runtime, device, 0, bytes, End::plain(gpu));
+        if bytes == 0 {
+            return Ok(allocation);
+        }
+        Ok(allocation.in_block(runtime.obtain(scope, device, Kind::Device, bytes)?.block))
+    }
+
+    /// Zeroed host memory, pinned under a context that is in use anyway.
+    pub fn pinned(
+        runtime: &Arc<Runtime>,
+        scope: &ContextScope,
+        gpu: usize,
+        node: Option<u32>,
+        bytes: usize,
+    ) -> Result<Self> {
+        let device = runtime.device(gpu)?;
+        let allocation = Self::borrowed(runtime, device, 0, bytes, End::Pinned(node));
+        if bytes == 0 {
+            return Ok(allocation);
+        }
+        let obtained = runtime.obtain(scope, device, Kind::Pinned(node), bytes)?;
+        if obtained.is_reused {
+            let address = obtained.block.address;
+            runtime.driver.host_touches(address, bytes, true, 1);
+            // SAFETY: the block is pinned host memory of at least `bytes`, and nothing else uses it.
+            unsafe { std::ptr::write_bytes(address as *mut u8, 0, bytes) };
+        }
+        Ok(allocation.in_block(obtained.block))
+    }
+
+    /// Memory from a caller's pool, for probing with.
+    pub fn pooled(
+        runtime: &Arc<Runtime>,
+        scope: &ContextScope,
+        gpu: usize,
+        pool: PoolHandle,
+        bytes: usize,
+    ) -> Result<Self> {
+        let device = runtime.device(gpu)?;
+        let stream = OwnedStream::new(scope, device)?;
+        let address = device.call(scope, "allocating from a pool", |driver| {
+            driver.allocate_from_pool(bytes, pool, stream.handle())
+        })?;
+        device.allocated.fetch_add(bytes, Ordering::Relaxed);
+        let segment =
+            Segment { device: device.clone(), kind: Kind::Pool, address, bytes, pinned: None };
+        let end = End::Gpu(gpu, Memory::Pool(pool.0));
+        let allocation =
+            Self::borrowed(runtime, device, 0, bytes, end).in_block(Block::whole(segment));
+
+        // The memory exists only once the stream has reached the allocation.
+        let queue = stream.queue();
+        match queue.fence(scope, &[]) {
+            Ok(fence) => allocation.uses.add(scope, allocation.footprint(), Access::Write, &fence),
+            Err(error) => {
+                if let Some(fence) = queue.fence_after_failure(scope, &error, runtime.timeout) {
+                    allocation.uses.add_unordered(allocation.footprint(), Access::Write, &fence);
+                }
+                return Err(error);
+            }
+        }
+        Ok(allocation)
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        self.footprint_of(0..self.bytes)
+    }
+
+    pub fn footprint_of(&self, bytes: Range<usize>) -> Footprint {
+        (self.address + bytes.start as u64..self.address + bytes.end as u64).into()
+    }
+
+    /// Whether no work uses it any more.
+    pub fn is_idle(&self, scope: &ContextScope, wait: Wait) -> bool {
+        self.uses.fences().iter().all(|fence| fence.has_passed(scope, wait).unwrap_or(false))
+    }
+
+    /// Blocks until the CPU may make this access to these bytes.
+    pub fn wait_for_users(
+        &self,
+        scope: &ContextScope,
+        bytes: Range<usize>,
+        access: Access,
+        timeout: Duration,
+    ) -> Result<()> {
+        for fence in self.uses.conflicting_fences(&self.footprint_of(bytes), access) {
+            if let Err(error) = fence.wait(scope, "a copy that uses this pinned memory", timeout) {
+                // What a failed copy left does not matter to one who will overwrite it.
+                let is_over = fence.has_passed(scope, Wait::Poll).unwrap_or(false);
+                if !(access == Access::Write && is_over) {
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if let Some(owned) = self.owned.get_mut().take() {
+            self.runtime.defer(owned, self.uses.fences());
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Memory that no work touches any more, kept for a new buffer until it can be freed.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use crate::device::Device;
+use crate::driver::{ContextScope, Pinned};
+use crate::error::Result;
+
+/// A segment is cut only at multiples of this, which suits any element.
+const ALIGNMENT: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Device,
+    /// From a caller's pool, for a probe.
+    Pool,
+    /// On this NUMA node.
+    Pinned(Option<u32>),
+}
+
+/// What one call to the driver allocated. It can only be freed whole.
+pub(super) struct Segment {
+    pub device: Arc<Device>,
+    pub kind: Kind,
+    pub address: u64,
+    pub bytes: usize,
+    pub pinned: Option<Pinned>,
+}
+
+/// A segment, or part of one that could not be freed.
+pub(super) struct Block {
+    pub segment: Arc<Segment>,
+    pub address: u64,
+    pub bytes: usize,
+}
+
+impl Block {
+    pub fn whole(segment: Segment) -> Self {
+        Self { address: segment.address, bytes: segment.bytes, segment: Arc::new(segment) }
+    }
+
+    fn is_whole(&self) -> bool {
+        self.bytes == self.segment.bytes
+    }
+
+    /// Whether a buffer of `bytes` would waste no more than a quarter on top.
+    pub fn suits(&self, kind: Kind, bytes: usize) -> bool {
+        self.segment.kind == kind && (bytes..=bytes.saturating_add(bytes / 4)).contains(&self.bytes)
+    }
+
+    /// Frees a whole segment. It may block until the GPU and its peers are idle, and for pinned
+    /// memory until every GPU is.
+    pub fn free(&self, scope: &ContextScope) -> Result<()> {
+        debug_assert!(self.is_whole());
+        let Segment { device, address, bytes, pinned, .. } = &*self.segment;
+        device.blocking_call(scope, "freeing memory", |driver| match pinned {
+            Some(memory) => driver.free_pinned(*memory),
+            None => driver.free(*address),
+        })?;
+        if pinned.is_none() {
+            device.allocated.fetch_sub(*bytes, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct BlockCache {
+    /// The oldest first, each with when it came.
+    blocks: Vec<(Block, Duration)>,
+}
+
+impl BlockCache {
+    pub fn is_empty(&self) -> bool {
+        self.blocks.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.blocks.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.blocks.iter().map(|(block, _)| block.bytes).sum()
+    }
+
+    /// Adds a block, joined with its neighbours in the same segment.
+    pub fn insert(&mut self, mut block: Block, now: Duration) {
+        if !block.is_whole() {
+            let (segment, start) = (block.segment.clone(), block.address);
+            let end = start + block.bytes as u64;
+            let is_neighbour = |(other, _): &mut (Block, Duration)| {
+                Arc::ptr_eq(&other.segment, &segment)
+                    && (other.address == end || other.address + other.bytes as u64 == start)
+            };
+            for (neighbour, _) in self.blocks.extract_if(.., is_neighbour) {
+                block.address = block.address.min(neighbour.address);
+                block.bytes += neighbour.bytes;
+            }
+        }
+        self.blocks.push((block, now));
+    }
+
+    /// Takes the newest block of about the right size.
+    pub fn take_suitable(&mut self, kind: Kind, bytes: usize) -> Option<Block> {
+        let index = self.blocks.iter().rposition(|(block, _)| block.suits(kind, bytes))?;
+        Some(self.blocks.remove(index).0)
+    }
+
+    /// Cuts `bytes` from the smallest block that has them. Its segment then cannot be freed until
+    /// every part is back, so this is the last resort.
+    pub fn take_part(&mut self, kind: Kind, bytes: usize) -> Option<Block> {
+        let blocks = self.blocks.iter().map(|(block, _)| block).enumerate();
+        let large_enough =
+            blocks.filter(|(_, block)| block.segment.kind == kind && block.bytes >= bytes);
+        let (index, _) = large_enough.min_by_key(|(_, block)| block.bytes)?;
+        let bytes = bytes.next_multiple_of(ALIGNMENT);
+        let rest = &mut self.blocks[index].0;
+        if rest.bytes <= bytes {
+            return Some(self.blocks.remove(index).0);
+        }
+        let part = Block { segment: rest.segment.clone(), address: rest.address, bytes };
+        rest.address += bytes as u64;
+        rest.bytes -= bytes;
+        Some(part)
+    }
+
+    /// Takes the oldest whole segment, if it came no later than `time`.
+    pub fn take_oldest_segment(&mut self, time: Duration) -> Option<Block> {
+        let index =
+            self.blocks.iter().position(|(block, came)| block.is_whole() && *came <= time)?;
+        Some(self.blocks.remove(index).0)
+    }
+
+    /// Whether some whole segment came no later than `time`.
+    pub fn has_segment_from(&self, time: Duration) -> bool {
+        self.blocks.iter().any(|(block, came)| block.is_whole() && *came <= time)
+    }
+}

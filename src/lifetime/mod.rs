@@ -1,0 +1,16 @@
+//! Owns all that queued work touches until that work has passed: memory, the uses of it that are in
+//! flight, the rings that copies pass through, and memory that has been dropped.
+
+mod allocation;
+mod allocator;
+mod block_cache;
+mod deferred_frees;
+mod pinning;
+mod rings;
+mod runtime;
+mod uses;
+
+pub(crate) use allocation::Allocation;
+pub(crate) use rings::{Ring, RingClaim, RingPool};
+pub(crate) use runtime::Runtime;
+pub(crate) use uses::{Access, Fences, Uses};

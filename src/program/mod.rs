@@ -1,0 +1,14 @@
+//! Pure: a plan's paths become steps over numbered streams, events and ring slots.
+//!
+//! A program holds no address and no handle, so it can be cached, printed and checked without a
+//! GPU. It describes one chunk's steps, which are repeated for every chunk.
+
+#[cfg(all(test, feature = "sim"))]
+mod check;
+mod chunking;
+mod compile;
+mod print;
+mod steps;
+
+pub(crate) use chunking::{Chunking, MOST_SLOTS};
+pub(crate) use steps::{Pipeline, Program, Role, Stage, Step};

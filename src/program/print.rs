@@ -1,0 +1,114 @@
+//! A program as text.
+
+use std::fmt::{self, Write};
+
+use super::chunking::Chunking;
+use super::steps::{Pipeline, Program, Stage, Step};
+use crate::layout::Layout;
+use crate::plan::Plan;
+use crate::plan::path::{Buffer, Method};
+
+impl Plan {
+    /// The program that this plan compiles to: for each path, the waits, moves and records that
+    /// take one chunk along it. It is for people to read, and its wording may change.
+    pub fn steps(&self) -> String {
+        let mut text = String::new();
+        self.write_steps(&mut text).expect("a string takes any text");
+        text
+    }
+
+    fn write_steps(&self, out: &mut String) -> fmt::Result {
+        let program = Program::compile(self);
+        write!(out, "{} program for {} bytes", program.priority, self.bytes)?;
+        let unit = Layout::Contiguous(self.bytes).unit();
+        let mut first_stream = 0;
+        for (index, bytes) in program.split(0..self.bytes, unit) {
+            let pipeline = &program.pipelines[index];
+            let room =
+                pipeline.path.rings.iter().map(|ring| ring.ring_bytes(self.slot_bytes)).min();
+            let chunking = Chunking::new(pipeline, bytes.clone(), room, unit);
+            let Chunking { chunks, chunk_bytes, .. } = chunking;
+            write!(
+                out,
+                "\nbytes {bytes:?}, for each chunk i in 0..{chunks}, of {chunk_bytes} bytes:"
+            )?;
+            let printer = Printer { pipeline, slots: chunking.slots, first_stream };
+            for stage in 0..pipeline.stages.len() {
+                printer.write_stage(out, stage)?;
+            }
+            first_stream += pipeline.stages.len();
+        }
+        write!(out, "\njoin the last chunk of each path, and record the copy's event")
+    }
+}
+
+/// Each stage has the stream and the event of its own number.
+struct Printer<'a> {
+    pipeline: &'a Pipeline,
+    slots: usize,
+    first_stream: usize,
+}
+
+impl Printer<'_> {
+    fn write_stage(&self, out: &mut String, index: usize) -> fmt::Result {
+        let stage = &self.pipeline.stages[index];
+        match stage.role {
+            Some(_) => {
+                write!(out, "\n  stream {} on GPU {}", self.first_stream + index, stage.hop.by)?
+            }
+            None => write!(out, "\n  the CPU")?,
+        }
+        for &step in &stage.steps {
+            if let Some(text) = self.step(index, stage, step) {
+                write!(out, "\n    {text}")?;
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` for a step that does nothing here.
+    fn step(&self, index: usize, stage: &Stage, step: Step) -> Option<String> {
+        let is_on_a_stream = |stage: usize| self.pipeline.stages[stage].role.is_some();
+        Some(match step {
+            Step::WaitForEarlierUsers => {
+                "wait    if i = 0, for earlier users of its buffers".into()
+            }
+            Step::WaitForChunk { stage } if is_on_a_stream(stage) => {
+                format!("wait    for event {} of chunk i", self.first_stream + stage)
+            }
+            Step::WaitForSlot { stage } if is_on_a_stream(stage) => {
+                format!(
+                    "wait    for event {} of chunk i - {}",
+                    self.first_stream + stage,
+                    self.slots
+                )
+            }
+            Step::Yield { every, .. } => format!("yield   to urgent copies, every {every:?}"),
+            Step::Move => {
+                let how = match stage.hop.method {
+                    Method::Peer => ", over the peer link",
+                    Method::Driver => ", by the driver's own copy",
+                    Method::Nccl(_) => ", by NCCL",
+                    Method::Copy | Method::Cpu => "",
+                };
+                format!(
+                    "move    {} -> {}{how}",
+                    self.buffer(stage.hop.from),
+                    self.buffer(stage.hop.to)
+                )
+            }
+            Step::Record if !stage.is_last || matches!(stage.hop.from, Buffer::Ring(_)) => {
+                format!("record  event {} of chunk i", self.first_stream + index)
+            }
+            _ => return None,
+        })
+    }
+
+    fn buffer(&self, buffer: Buffer) -> String {
+        let name = self.pipeline.path.name(buffer);
+        match buffer {
+            Buffer::Ring(_) => format!("slot i % {} of {name}", self.slots),
+            _ => name,
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Writes and reads a buffer's bytes by the plainest means, to check other copies against.
+
+use std::time::Duration;
+
+use super::state::Routes;
+use super::verdicts::Failure;
+use crate::device::Blockers;
+use crate::driver::ContextScope;
+use crate::error::{Error, Result};
+use crate::layout::{Layout, Span};
+use crate::lifetime::{Access, Ring};
+use crate::memory::Region;
+use crate::pattern::{Pattern, first_difference};
+use crate::plan::path::{Method, Path};
+use crate::plan::request::End;
+use crate::program::Program;
+use crate::submit::{Cursor, Executable, Job};
+
+/// A host ring that no work is using. Reads and writes go through its first half.
+pub(super) struct Staging<'a> {
+    routes: &'a Routes,
+    scope: &'a ContextScope<'a>,
+    pub ring: Ring<'a>,
+    timeout: Duration,
+}
+
+impl Routes {
+    /// `timeout` is for each copy through it.
+    pub(super) fn staging<'a>(
+        &'a self,
+        scope: &'a ContextScope<'a>,
+        gpu: usize,
+        timeout: Duration,
+    ) -> Result<Staging<'a>, Failure> {
+        let claim = self.submitter.staging_claim(gpu, self.topology.gpus()[gpu].numa_node());
+        let longest = self.runtime().timeout;
+        let ring = self.submitter.rings.lend(scope, claim, longest).map_err(Failure::Shortage)?;
+        let bytes = 0..ring.memory.bytes;
+        ring.memory
+            .wait_for_users(scope, bytes, Access::Write, longest)
+            .map_err(Failure::Shortage)?;
+        Ok(Staging { routes: self, scope, ring, timeout })
+    }
+
+    /// Runs a job on a path that need not have been proved, waits for it, and says how long it took
+    /// once nothing else was in its way.
+    pub(super) fn run_alone(
+        &self,
+        scope: &ContextScope,
+        executable: &Executable,
+        job: &Job,
+        operation: &'static str,
+    ) -> Result<Duration, Failure> {
+        let runtime = self.runtime();
+        let mut cursor = Cursor::new(scope, runtime, job, executable.program.priority);
+        self.submitter.bind(&mut cursor, executable, Blockers::PROBE).map_err(Failure::Shortage)?;
+        cursor.wait_for_other_work(runtime.timeout).map_err(Failure::Shortage)?;
+        let started = runtime.driver.now();
+        let fence = cursor.run().map_err(Failure::Copy)?;
+        drop(cursor);
+        if let Some(fence) = fence {
+            fence.wait(scope, operation, job.timeout).map_err(Failure::Copy)?;
+        }
+        Ok(runtime.driver.now() - started)
+    }
+
+    /// Compares every byte of the ends of a copy that is over.
+    pub fn verify(&self, scope: &ContextScope, job: &Job) -> Result<()> {
+        let compare_all = || {
+            let staging = self.staging(scope, job.gpu(), job.timeout)?;
+            let total = job.layout.bytes();
+            let step = staging.ring.memory.bytes / 2;
+            for start in (0..total).step_by(step) {
+                for Span { src, dst, bytes, .. } in job.layout.spans(start..total.min(start + step))
+                {
+                    let sent = staging.read(&job.src.part(src..src + bytes), <[u8]>::to_vec)?;
+                    for whole in job.dsts {
+                        staging.compare(job.src.end, &whole.part(dst..dst + bytes), &sent, dst)?;
+                    }
+                }
+            }
+            Ok(())
+        };
+        compare_all().map_err(|failure: Failure| failure.error().clone())
+    }
+}
+
+impl Staging<'_> {
+    fn slot(&self, bytes: usize) -> Region<'_> {
+        Region::of(&self.ring.memory).part(0..bytes)
+    }
+
+    fn copy(&self, src: &Region, dst: &Region) -> Result<(), Failure> {
+        let end = |region: &Region| region.end.gpu().map_or(End::Pinned(None), End::plain);
+        let program =
+            Program::of_path(&Path::straight(end(src), end(dst), Method::Copy), src.bytes);
+        let executable =
+            self.routes.submitter.load(self.scope, program).map_err(Failure::of_setup)?;
+        let job =
+            Job::new(src, std::slice::from_ref(dst), Layout::Contiguous(src.bytes), self.timeout);
+        self.routes.run_alone(
+            self.scope,
+            &executable,
+            &job,
+            "a copy between the GPU and the host",
+        )?;
+        Ok(())
+    }
+
+    pub fn write(&self, dst: &Region, bytes: &[u8]) -> Result<(), Failure> {
+        if dst.end.gpu().is_none() {
+            dst.write_on_host(1, |out| out.copy_from_slice(bytes));
+            return Ok(());
+        }
+        let slot = self.slot(bytes.len());
+        slot.write_on_host(1, |out| out.copy_from_slice(bytes));
+        self.copy(&slot, dst)
+    }
+
+    fn read<R>(&self, src: &Region, read: impl FnOnce(&[u8]) -> R) -> Result<R, Failure> {
+        if src.end.gpu().is_none() {
+            return Ok(src.read_on_host(1, read));
+        }
+        // If the download is lost, what is read must not be the right answer from last time.
+        let slot = self.slot(src.bytes);
+        slot.write_on_host(1, |out| Pattern::fresh().write(0, out));
+        self.copy(src, &slot)?;
+        Ok(slot.read_on_host(1, read))
+    }
+
+    /// Checks part of a destination, which starts `at` that offset of the whole.
+    pub fn compare(
+        &self,
+        src: End,
+        part: &Region,
+        expected: &[u8],
+        at: usize,
+    ) -> Result<(), Failure> {
+        match self.read(part, |found| first_difference(found, expected))? {
+            Some(offset) => Err(Failure::Copy(Error::Corrupted {
+                src: src.to_string(),
+                dst: part.end.to_string(),
+                offset: at + offset,
+                gpu: part.end.gpu().or(src.gpu()),
+                route: None,
+            })),
+            None => Ok(()),
+        }
+    }
+}

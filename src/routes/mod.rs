@@ -1,0 +1,13 @@
+//! What is known of each path. A path is probed before it carries a caller's bytes, and a request
+//! whose paths have all passed is compiled once and cached.
+
+mod access;
+mod cache;
+mod inspect;
+mod prepare;
+mod probe;
+mod state;
+mod verdicts;
+
+pub(crate) use cache::Prepared;
+pub(crate) use state::Routes;

@@ -1,0 +1,220 @@
+//! From a request to a program that is ready to run: plan, probe, and plan again until one holds.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::cache::Prepared;
+use super::state::Routes;
+use super::verdicts::Failure;
+use crate::device::{OLDEST_NCCL, with_deadline};
+use crate::driver::codes::{NCCL_REMEDY, nccl_release};
+use crate::error::{Error, Result};
+use crate::plan::path::Path;
+use crate::plan::request::Request;
+use crate::plan::{self, Plan};
+use crate::program::Program;
+use crate::route::Route;
+
+/// If other threads keep changing the verdicts, a plan is used without being cached after so many.
+const MOST_ATTEMPTS_TO_CACHE: usize = 3;
+
+/// What probing a plan's paths came to.
+enum Probed {
+    AllPassed,
+    /// One is slow, so another route may now be better.
+    FoundSlow,
+    RuledOut(Error),
+}
+
+impl Routes {
+    /// What would be chosen, as far as is known now.
+    pub fn plan(&self, request: &Request, bytes: usize) -> Result<Plan> {
+        // NCCL is hundreds of megabytes, so it is loaded only where it could be the choice.
+        let plan = || plan::plan(&self.topology, &self.knowledge.read(), request, bytes);
+        match plan() {
+            Ok(chosen) if chosen.route() == Route::Nccl && self.nccl_failure().is_some() => plan(),
+            outcome => outcome,
+        }
+    }
+
+    /// Loads NCCL, and says why if it cannot be used.
+    pub fn nccl_failure(&self) -> Option<String> {
+        let library = if cfg!(feature = "nccl") {
+            self.runtime().driver.nccl()
+        } else {
+            Err("gpuferry was built without its `nccl` feature".into())
+        };
+        let failure = match library.map(|nccl| nccl.version()) {
+            Ok(Ok(OLDEST_NCCL..)) => None,
+            Ok(Ok(version)) => {
+                let (major, minor, patch) = nccl_release(version);
+                Some(format!("NCCL {major}.{minor}.{patch} is too old; {NCCL_REMEDY}"))
+            }
+            Ok(Err(failure)) => {
+                Some(Error::nccl(None, "asking for NCCL's version")(failure).to_string())
+            }
+            Err(reason) => Some(reason),
+        };
+        self.knowledge.write().nccl_failure.clone_from(&failure);
+        failure
+    }
+
+    /// Gives back what NCCL holds. Only for an instance that no other thread uses, and that has no
+    /// NCCL copy in flight.
+    pub fn close_communicators(&self) {
+        self.cache.invalidate(|_, prepared| prepared.plan.route() == Route::Nccl);
+        for communicator in self.runtime().take_communicators() {
+            communicator.close();
+        }
+    }
+
+    /// It blocks the first time that a kind of request is seen.
+    #[inline]
+    pub fn prepare(self: &Arc<Self>, request: &Request) -> Result<Arc<Prepared>> {
+        self.retry_what_is_due(request);
+        if let Some(prepared) = self.cache.get(request) {
+            match prepared.executable.failure() {
+                None => return Ok(prepared),
+                Some((path, error)) => self.rule_out_after_copy(path, error),
+            }
+        }
+        self.prepare_anew(request)
+    }
+
+    #[cold]
+    fn prepare_anew(self: &Arc<Self>, request: &Request) -> Result<Arc<Prepared>> {
+        let _span = tracing::info_span!("prepare", src = %request.src, dst = request.destinations(), bytes = request.bytes).entered();
+        // With no route left, those that are merely unproven get another chance at once.
+        if self.plan(request, request.bytes).is_err_and(|error| error.is_retryable()) {
+            self.retry_unproven(request);
+        }
+        let mut attempts = 0;
+        let mut last_failure = None;
+        loop {
+            let generation = self.cache.generation();
+            let plan = match (self.plan(request, request.bytes), last_failure.take()) {
+                // With no pinned memory nothing can be probed, which is no fault of any route.
+                (Err(_), Some(error @ Error::OutOfPinnedMemory { .. })) => return Err(error),
+                (outcome, _) => outcome?,
+            };
+            for gpu in request.end_gpus() {
+                self.runtime().device(gpu)?;
+            }
+            match self.probe_all(plan.shares.iter().map(|share| &share.path))? {
+                Probed::AllPassed => {}
+                Probed::FoundSlow => continue,
+                Probed::RuledOut(error) => {
+                    last_failure = Some(error);
+                    continue;
+                }
+            }
+            let executable =
+                self.submitter.load(&self.runtime().scope(), Program::compile(&plan))?;
+            let prepared = Arc::new(Prepared { plan, executable });
+            attempts += 1;
+            if self.cache.insert(request, &prepared, generation)
+                || attempts == MOST_ATTEMPTS_TO_CACHE
+            {
+                tracing::info!(route = %prepared.plan.route(), why = prepared.plan.reason(), "route chosen");
+                return Ok(prepared);
+            }
+        }
+    }
+
+    /// Probes what these paths rest on, and returns the first failure.
+    pub fn require_sound<'a>(
+        self: &Arc<Self>,
+        paths: impl IntoIterator<Item = &'a Path> + Clone,
+    ) -> Result<()> {
+        loop {
+            match self.probe_all(paths.clone())? {
+                Probed::AllPassed => return Ok(()),
+                Probed::FoundSlow => {}
+                Probed::RuledOut(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Probes what these paths rest on, up to the first that fails or is slow. Paths that have
+    /// passed already take no turn, so a pair that is proven never waits for another's probe.
+    fn probe_all<'a>(
+        self: &Arc<Self>,
+        paths: impl IntoIterator<Item = &'a Path>,
+    ) -> Result<Probed> {
+        let has_passed = |path: &Path| self.knowledge.read().passed.contains(path);
+        for path in paths.into_iter().flat_map(|path| path.required_probes(&self.topology)) {
+            if has_passed(&path) {
+                continue;
+            }
+            let was_ruled_out = self.knowledge.read().ruled_out.contains_key(&path);
+            let _turn = self.take_pairs(&path, self.probe_deadline())?;
+            // Another thread may have probed it while this one waited.
+            let refusal = self.knowledge.read().ruled_out.get(&path).cloned();
+            if let Some(refusal) = refusal.filter(|_| !was_ruled_out) {
+                return Ok(Probed::RuledOut(Error::Unavailable { reason: refusal.reason }));
+            } else if has_passed(&path) {
+                continue;
+            }
+            match self.probe_and_note(&path)? {
+                Probed::AllPassed => {}
+                other => return Ok(other),
+            }
+        }
+        Ok(Probed::AllPassed)
+    }
+
+    /// Each wait within a probe has a deadline of its own. This one is for a call that blocks.
+    fn probe_deadline(&self) -> std::time::Duration {
+        self.runtime().timeout.saturating_add(self.probe_timeout).saturating_mul(2)
+    }
+
+    fn probe_and_note(self: &Arc<Self>, path: &Path) -> Result<Probed> {
+        let runtime = self.runtime();
+        let is_running = Arc::new(());
+        let probe = Arc::downgrade(&is_running);
+        let mut outcome = Ok(None);
+        for gpu in path.gpus() {
+            if outcome.is_ok()
+                && let Err(error) = runtime.device(gpu)
+            {
+                outcome = Err(Failure::Copy(error));
+            }
+        }
+        if outcome.is_ok() {
+            let started = runtime.driver.now();
+            let setup_before = runtime.setup_time();
+            let (routes, owned) = (self.clone(), path.clone());
+            let work = move || {
+                let _is_running = is_running;
+                routes.probe(&owned)
+            };
+            let operation = "a driver call in a probe";
+            outcome = with_deadline(
+                &runtime.driver,
+                path.gpus().next(),
+                operation,
+                self.probe_deadline(),
+                work,
+            )
+            .unwrap_or_else(|error| Err(Failure::Copy(error)));
+            let taken = (runtime.driver.now() - started)
+                .saturating_sub(runtime.setup_time() - setup_before);
+            self.probe_nanoseconds.fetch_add(taken.as_nanos() as u64, Ordering::Relaxed);
+        }
+        match outcome {
+            Ok(None) => {
+                self.note_passed(path);
+                Ok(Probed::AllPassed)
+            }
+            Ok(Some(slow)) => {
+                self.note_slow(path, slow.rate, slow.expected);
+                Ok(Probed::FoundSlow)
+            }
+            Err(failure) if failure.error().is_fatal() => Err(failure.error().clone()),
+            Err(failure) => {
+                self.rule_out(path, &failure, Some(probe));
+                Ok(Probed::RuledOut(failure.error().clone()))
+            }
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Sends fresh bytes along a path, with the very calls and kinds of memory that a copy would use.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::inspect::Staging;
+use super::state::Routes;
+use super::verdicts::Failure;
+use crate::driver::{ContextScope, PoolHandle};
+use crate::error::{Error, Result};
+use crate::layout::{BlockMap, Layout};
+use crate::lifetime::Allocation;
+use crate::memory::Region;
+use crate::pattern::Pattern;
+use crate::plan::expected_seconds;
+use crate::plan::path::{BlockMethod, Method, Path};
+use crate::plan::request::{End, Memory};
+use crate::program::{MOST_SLOTS, Program};
+use crate::submit::{Executable, Job};
+
+/// Some links lose only the smallest copies.
+const TINY: usize = 7;
+/// A smaller probe times the calls, and not the link.
+const SMALLEST_TIMED: usize = 1 << 20;
+/// A path is slow if it takes this many times its estimate, and this much more.
+const SLOW_FACTOR: f64 = 4.0;
+const SLOW_MARGIN: Duration = Duration::from_micros(200);
+/// One slow run may be the host's doing, or another copy's, so the best of this many counts.
+const MOST_TIMINGS: usize = 3;
+
+/// The rate that a slow path reached and the rate that was expected, in bytes a second.
+pub(super) struct Slow {
+    pub rate: f64,
+    pub expected: f64,
+}
+
+/// One path's probe, with memory for its ends.
+struct Probe<'a> {
+    routes: &'a Routes,
+    scope: &'a ContextScope<'a>,
+    path: &'a Path,
+    /// The source's, then each destination's. A pinned end has none, and uses the staging ring.
+    ends: Vec<Option<Arc<Allocation>>>,
+    /// The size of each.
+    bytes: usize,
+}
+
+impl Routes {
+    pub(super) fn probe(&self, path: &Path) -> Result<Option<Slow>, Failure> {
+        let scope = &self.runtime().scope();
+        // Loaded now, so that a failure comes before any access is opened.
+        self.load_for_probe(scope, path, TINY)?;
+        let mut opened = Vec::new();
+        self.open_access(scope, path, &mut opened).map_err(Failure::of_setup)?;
+        let outcome = Probe::new(self, scope, path).and_then(|probe| probe.run());
+        if matches!(outcome, Err(Failure::Copy(Error::Corrupted { .. }))) {
+            for access in &opened {
+                _ = self.close_access(scope, access);
+            }
+        }
+        outcome
+    }
+
+    fn load_for_probe(
+        &self,
+        scope: &ContextScope,
+        path: &Path,
+        chunk: usize,
+    ) -> Result<Executable, Failure> {
+        // Starting NCCL already sends bytes between the GPUs.
+        let uses_nccl = path.hops.iter().any(|hop| matches!(hop.method, Method::Nccl(_)));
+        let failure = if uses_nccl { Failure::Copy } else { Failure::of_setup };
+        self.submitter.load(scope, Program::of_path(path, chunk)).map_err(failure)
+    }
+}
+
+impl<'a> Probe<'a> {
+    fn new(
+        routes: &'a Routes,
+        scope: &'a ContextScope<'a>,
+        path: &'a Path,
+    ) -> Result<Self, Failure> {
+        let mut probe = Self { routes, scope, path, ends: Vec::new(), bytes: 0 };
+        probe.bytes = probe.staging()?.ring.memory.bytes / 8;
+        let runtime = routes.runtime();
+        for end in [&path.src].into_iter().chain(&path.dsts) {
+            let allocation = match *end {
+                End::Gpu(gpu, Memory::Pool(pool)) => {
+                    Some(Allocation::pooled(runtime, scope, gpu, PoolHandle(pool), probe.bytes))
+                }
+                End::Gpu(gpu, _) => Some(Allocation::on_gpu(runtime, scope, gpu, probe.bytes)),
+                End::Pinned(_) | End::Pageable => None,
+            };
+            probe.ends.push(allocation.transpose().map_err(Failure::Shortage)?.map(Arc::new));
+        }
+        Ok(probe)
+    }
+
+    fn staging(&self) -> Result<Staging<'a>, Failure> {
+        self.routes.staging(self.scope, self.path.hops[0].by, self.routes.probe_timeout)
+    }
+
+    /// Tries a tiny size and a large one; for blocks, each alignment that the kernel tells apart.
+    fn run(&self) -> Result<Option<Slow>, Failure> {
+        let large = self.bytes;
+        if self.path.block_method == BlockMethod::Loop {
+            self.send(Layout::Contiguous(TINY))?;
+            let taken = self.send(Layout::Contiguous(large))?;
+            return self.judge_speed(taken);
+        }
+        for (block_bytes, count) in
+            [(TINY, 3), (20, 3), (large / 16, 16), (16, (large / 16).min(600))]
+        {
+            let reversal =
+                BlockMap::new(block_bytes, (0..count).map(|block| (block, count - 1 - block)));
+            self.send(Layout::Blocks { map: &reversal.map_err(Failure::Refused)?, block_bytes })?;
+        }
+        Ok(None)
+    }
+
+    /// The estimate comes from the links' own generation and width, so a narrow link is not slow.
+    fn judge_speed(&self, mut taken: Duration) -> Result<Option<Slow>, Failure> {
+        let Routes { topology, knowledge, .. } = self.routes;
+        // Every path over a host link is timed itself, with its memory on the right node.
+        if self.bytes < SMALLEST_TIMED || *self.path == Path::host_link(self.path.hops[0].by) {
+            return Ok(None);
+        }
+        let expected = expected_seconds(topology, &knowledge.read(), self.path, self.bytes);
+        let is_slow = |taken: Duration| {
+            taken.saturating_sub(SLOW_MARGIN).as_secs_f64() > SLOW_FACTOR * expected
+        };
+        for _ in 1..MOST_TIMINGS {
+            if is_slow(taken) {
+                taken = taken.min(self.send(Layout::Contiguous(self.bytes))?);
+            }
+        }
+        let bytes = self.bytes as f64;
+        Ok(is_slow(taken)
+            .then(|| Slow { rate: bytes / taken.as_secs_f64(), expected: bytes / expected }))
+    }
+
+    /// Copies fresh bytes over wrong ones, checks them, and says how long the copy took.
+    fn send(&self, layout: Layout) -> Result<Duration, Failure> {
+        let bytes = layout.bytes();
+        let sent = Pattern::fresh().to_vec(0, bytes);
+        let mut expected = vec![0; bytes];
+        for span in layout.spans(0..bytes) {
+            expected[span.dst..][..span.bytes].copy_from_slice(&sent[span.src..][..span.bytes]);
+        }
+        let wrong: Vec<u8> = expected.iter().map(|byte| !byte).collect();
+
+        // A pinned end is the second half of the staging ring, and keeps it. Any other path may
+        // need that very ring, so it is borrowed only for each use.
+        let kept = if self.ends.iter().any(Option::is_none) { Some(self.staging()?) } else { None };
+        let with_staging = |work: &dyn Fn(&Staging) -> Result<(), Failure>| match &kept {
+            Some(staging) => work(staging),
+            None => work(&self.staging()?),
+        };
+        let mut regions = Vec::new();
+        for end in &self.ends {
+            let (memory, start) = match (end, &kept) {
+                (Some(allocation), _) => (allocation, 0),
+                (None, Some(staging)) => (&staging.ring.memory, staging.ring.memory.bytes / 2),
+                (None, None) => unreachable!("a pinned end keeps the ring"),
+            };
+            regions.push(Region::of(memory).part(start..start + bytes));
+        }
+        let (src, dsts) = (&regions[0], &regions[1..]);
+
+        with_staging(&|staging| {
+            staging.write(src, &sent)?;
+            // The wrong bytes go last, so that the ring is not left holding the right ones.
+            dsts.iter().try_for_each(|dst| staging.write(dst, &wrong))
+        })?;
+        // More chunks than slots, so that a pipeline's slots are used again.
+        let is_pipeline = self.path.hops.len() > 1 && bytes > TINY;
+        let chunk = if is_pipeline { (bytes / (MOST_SLOTS + 2)).max(layout.unit()) } else { bytes };
+        let executable = self.routes.load_for_probe(self.scope, self.path, chunk)?;
+        let job = Job::new(src, dsts, layout, self.routes.probe_timeout);
+        let taken = self.routes.run_alone(self.scope, &executable, &job, "a probe")?;
+        with_staging(&|staging| {
+            dsts.iter().try_for_each(|dst| staging.compare(src.end, dst, &expected, 0))
+        })?;
+        Ok(taken)
+    }
+}

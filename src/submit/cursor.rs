@@ -1,0 +1,413 @@
+//! Runs through a program's steps, and queues each. This is the one place where they become waits
+//! and records.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::job::{Job, Moment};
+use super::moves::Move;
+use super::ordering::EarlierUsers;
+use crate::device::{Blockers, Communicator, Fence, Queue};
+use crate::driver::ContextScope;
+use crate::error::{Error, Result};
+use crate::lifetime::{Access, Ring, Runtime};
+use crate::plan::path::Buffer;
+use crate::program::{Chunking, MOST_SLOTS, Pipeline, Stage, Step};
+use crate::route::Priority;
+
+const OPERATION: &str = "a copy";
+
+/// A pipeline, with real streams, rings and events in place of its numbers.
+pub(super) struct BoundPipeline<'a> {
+    index: usize,
+    pipeline: &'a Pipeline,
+    communicator: Option<&'a Arc<Communicator>>,
+    pub rings: SmallVec<[Ring<'a>; 2]>,
+    /// For each stage. The CPU's have none.
+    pub queues: SmallVec<[Option<Queue<'a>>; 3]>,
+    /// For each stage and slot, the event of the latest chunk.
+    events: SmallVec<[Option<Fence>; 3 * MOST_SLOTS]>,
+    chunking: Chunking,
+    /// How many rounds have been queued.
+    round: usize,
+}
+
+impl<'a> BoundPipeline<'a> {
+    pub fn new(
+        index: usize,
+        pipeline: &'a Pipeline,
+        communicator: Option<&'a Arc<Communicator>>,
+    ) -> Self {
+        Self {
+            index,
+            pipeline,
+            communicator,
+            rings: SmallVec::new(),
+            queues: SmallVec::new(),
+            events: SmallVec::new(),
+            chunking: Chunking::default(),
+            round: 0,
+        }
+    }
+
+    /// A window goes on round the ring from where the last one stopped.
+    pub fn cut(&mut self, chunking: Chunking, is_window: bool) {
+        self.chunking = chunking;
+        for _ in 0..self.pipeline.stages.len() * chunking.slots {
+            self.events.push(None);
+        }
+        if is_window && let Some(ring) = self.rings.first() {
+            self.chunking.first_slot = ring.next_slot.load(Ordering::Relaxed);
+        }
+    }
+
+    fn event_index(&self, stage: usize, chunk: usize) -> usize {
+        stage * self.chunking.slots + self.chunking.slot_of(chunk)
+    }
+
+    fn event(&self, stage: usize, chunk: usize) -> Option<&Fence> {
+        self.events[self.event_index(stage, chunk)].as_ref()
+    }
+
+    /// The stages that run on a stream and end the pipeline.
+    fn last_stages(&self) -> impl Iterator<Item = usize> {
+        let stages = self.pipeline.stages.iter().enumerate();
+        stages.filter(|(_, stage)| stage.is_last && stage.role.is_some()).map(|(index, _)| index)
+    }
+
+    /// The one stage that reads this ring, if there is just one and it runs on a stream.
+    fn only_reader(&self, ring: usize) -> Option<usize> {
+        let stages = self.pipeline.stages.iter().enumerate();
+        let mut readers = stages.filter(|(_, stage)| stage.hop.from == Buffer::Ring(ring));
+        match (readers.next(), readers.next()) {
+            (Some((index, stage)), None) if stage.role.is_some() => Some(index),
+            _ => None,
+        }
+    }
+}
+
+/// One job's way through its program.
+pub(crate) struct Cursor<'a> {
+    pub(super) scope: &'a ContextScope<'a>,
+    pub(super) job: &'a Job<'a>,
+    runtime: &'a Runtime,
+    priority: Priority,
+    pub(super) earlier_users: EarlierUsers,
+    pub(super) pipelines: SmallVec<[BoundPipeline<'a>; 1]>,
+    /// The pipeline and the stage on whose stream the job's fence is recorded.
+    finisher: Option<(usize, usize)>,
+    /// True while work is queued that no fence covers.
+    is_unguarded: bool,
+    failure: Option<Error>,
+}
+
+impl<'a> Cursor<'a> {
+    pub fn new(
+        scope: &'a ContextScope<'a>,
+        runtime: &'a Runtime,
+        job: &'a Job<'a>,
+        priority: Priority,
+    ) -> Self {
+        Self {
+            scope,
+            job,
+            runtime,
+            priority,
+            earlier_users: EarlierUsers::default(),
+            pipelines: SmallVec::new(),
+            finisher: None,
+            is_unguarded: false,
+            failure: None,
+        }
+    }
+
+    fn queues(&self) -> impl Iterator<Item = &Queue<'a>> {
+        self.pipelines.iter().flat_map(|bound| bound.queues.iter().flatten())
+    }
+
+    /// Waits for other copies' work on its rings and streams, so that a probe times only its own.
+    pub fn wait_for_other_work(&self, timeout: Duration) -> Result<()> {
+        for ring in self.pipelines.iter().flat_map(|bound| &bound.rings) {
+            ring.memory.wait_for_users(self.scope, 0..ring.memory.bytes, Access::Write, timeout)?;
+        }
+        for queue in self.queues().filter(|queue| queue.has_other_work) {
+            let fence = queue.last_fence(self.scope, [queue], &[], Blockers::default())?;
+            fence.wait(self.scope, "another copy on the same stream", timeout)?;
+        }
+        Ok(())
+    }
+
+    /// Queues every step, and notes the job's uses. With no fence, it is over already.
+    #[inline]
+    pub fn run(&mut self) -> Result<Option<Fence>> {
+        self.is_unguarded = true;
+        let fence = self.queue_steps().inspect_err(|error| self.failure = Some(error.clone()))?;
+        self.is_unguarded = false;
+        let Some(fence) = fence else { return Ok(None) };
+        let buffers = self.job.buffers();
+        buffers.note_use(self.scope, &fence);
+        self.note_ring_uses(&fence);
+        if self.job.holds_streams {
+            buffers.hold_streams(self.scope, &fence, self.job.timeout)?;
+        }
+        Ok(Some(fence))
+    }
+
+    fn queue_steps(&mut self) -> Result<Option<Fence>> {
+        let mut pipelines = self.pipelines.iter().enumerate();
+        self.finisher =
+            pipelines.find_map(|(index, bound)| Some((index, bound.last_stages().last()?)));
+        // A window follows the one before it at once, so its streams have not run dry.
+        if self.priority == Priority::Bulk
+            && self.job.window.is_none_or(|window| window.previous.is_none())
+        {
+            let now = self.runtime.driver.now();
+            for queue in self.queues() {
+                queue.stream().note_time(now);
+            }
+        }
+        while let Some(index) = self.furthest_behind() {
+            let BoundPipeline { pipeline, chunking, round, .. } = self.pipelines[index];
+            for (number, stage) in pipeline.stages.iter().enumerate() {
+                if let Some(chunk) = chunking.chunk_in_round(stage, round) {
+                    self.queue_stage(index, number, stage, chunk)?;
+                }
+            }
+            self.pipelines[index].round += 1;
+        }
+        self.join()
+    }
+
+    /// The pipeline to queue a round of next, so that all of them stay fed.
+    fn furthest_behind(&self) -> Option<usize> {
+        let mut behind: Option<(usize, &BoundPipeline)> = None;
+        for (index, bound) in self.pipelines.iter().enumerate() {
+            let is_further = |other: &BoundPipeline| {
+                bound.round * other.chunking.rounds < other.round * bound.chunking.rounds
+            };
+            if bound.round < bound.chunking.rounds
+                && behind.is_none_or(|(_, other)| is_further(other))
+            {
+                behind = Some((index, bound));
+            }
+        }
+        behind.map(|(index, _)| index)
+    }
+
+    fn queue_stage(
+        &mut self,
+        index: usize,
+        number: usize,
+        stage: &Stage,
+        chunk: usize,
+    ) -> Result<()> {
+        for step in &stage.steps {
+            let bound = &self.pipelines[index];
+            let queue = bound.queues[number].as_ref();
+            match *step {
+                Step::WaitForEarlierUsers => {
+                    self.wait_for_earlier_users(bound, queue, stage, chunk)?
+                }
+                Step::WaitForChunk { stage } => self.wait(queue, bound.event(stage, chunk))?,
+                Step::WaitForSlot { stage } => {
+                    if let Some(previous) = bound.chunking.previous_in_slot(chunk) {
+                        self.wait(queue, bound.event(stage, previous))?;
+                    }
+                }
+                Step::Yield { every, seconds_per_byte } => {
+                    let seconds = bound.chunking.bytes_of(chunk).len() as f64 * seconds_per_byte;
+                    let stream = queue.expect("only a stream yields").stream();
+                    stream.yield_if_due(self.scope, (seconds * 1e9) as u64, every)?;
+                }
+                Step::Move => self.queue_move(bound, number, chunk)?,
+                Step::Record => self.record(index, number, stage, chunk)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a stream wait, or without one waits on the CPU. The CPU's own steps have no fence.
+    #[inline]
+    fn wait(&self, queue: Option<&Queue>, fence: Option<&Fence>) -> Result<()> {
+        match (queue, fence) {
+            (Some(queue), Some(fence)) => queue.wait_for(self.scope, fence),
+            (None, Some(fence)) => fence.wait(self.scope, OPERATION, self.job.timeout),
+            (_, None) => Ok(()),
+        }
+    }
+
+    fn wait_for_earlier_users(
+        &self,
+        bound: &BoundPipeline<'a>,
+        queue: Option<&Queue>,
+        stage: &Stage,
+        chunk: usize,
+    ) -> Result<()> {
+        if chunk == 0 && queue.is_some() {
+            for fence in self.earlier_users.of(stage.hop) {
+                self.wait(queue, Some(fence))?;
+            }
+        }
+        let Buffer::Ring(ring) = stage.hop.to else { return Ok(()) };
+        let ring = &bound.rings[ring].memory;
+        // A window waits slot by slot, so that it overlaps the end of the one before it.
+        let bytes = match self.job.window {
+            Some(_) if chunk < bound.chunking.slots => bound.chunking.whole_slot_of(chunk),
+            None if chunk == 0 => 0..ring.bytes,
+            _ => return Ok(()),
+        };
+        if queue.is_none() {
+            return ring.wait_for_users(self.scope, bytes, Access::Write, self.job.timeout);
+        }
+        for fence in ring.uses.conflicting_fences(&ring.footprint_of(bytes), Access::Write) {
+            self.wait(queue, Some(&fence))?;
+        }
+        Ok(())
+    }
+
+    fn queue_move(&self, bound: &BoundPipeline<'a>, number: usize, chunk: usize) -> Result<()> {
+        let queue = bound.queues[number].as_ref();
+        let path = &bound.pipeline.path;
+        let bytes = bound.chunking.bytes_of(chunk);
+        let trace = |is_start| match self.job.tracer {
+            Some(tracer) => tracer(Moment {
+                path,
+                pipeline: bound.index,
+                hop: number,
+                chunk,
+                bytes: bytes.len(),
+                queue,
+                is_start,
+            }),
+            None => Ok(()),
+        };
+        trace(true)?;
+        let work = Move {
+            scope: self.scope,
+            runtime: self.runtime,
+            job: self.job,
+            path,
+            hop: path.hops[number],
+            rings: &bound.rings,
+            communicator: bound.communicator,
+            bytes: bytes.clone(),
+            slot: bound.chunking.whole_slot_of(chunk).start,
+        };
+        match queue {
+            Some(queue) => work.queue_on(queue)?,
+            None => work.run_on_cpu()?,
+        }
+        trace(false)
+    }
+
+    fn record(&mut self, index: usize, number: usize, stage: &Stage, chunk: usize) -> Result<()> {
+        let bound = &mut self.pipelines[index];
+        let is_joined =
+            chunk + 1 == bound.chunking.chunks && self.finisher != Some((index, number));
+        let frees_a_slot_for_the_next_window =
+            self.job.window.is_some() && matches!(stage.hop.from, Buffer::Ring(_));
+        if !(bound.chunking.is_awaited(stage, chunk)
+            || is_joined
+            || frees_a_slot_for_the_next_window)
+        {
+            return Ok(());
+        }
+        let event = bound.event_index(number, chunk);
+        // Dropped first, so that its event is the one that is recorded again.
+        bound.events[event] = None;
+        let queue = bound.queues[number].as_ref().expect("only a stream records");
+        bound.events[event] = Some(queue.fence(self.scope, &self.earlier_users.communicators)?);
+        Ok(())
+    }
+
+    /// Records the one fence that stands for every pipeline.
+    fn join(&mut self) -> Result<Option<Fence>> {
+        let Some(finisher) = self.finisher else { return Ok(None) };
+        let previous = self.job.window.and_then(|window| window.previous);
+        if let Some(previous) = previous {
+            previous.pass_on_communicators(&mut self.earlier_users.communicators);
+        }
+        let queue = self.pipelines[finisher.0].queues[finisher.1].as_ref();
+        self.wait(queue, previous)?;
+        for (index, bound) in self.pipelines.iter().enumerate() {
+            for stage in bound.last_stages().filter(|&stage| (index, stage) != finisher) {
+                self.wait(queue, bound.event(stage, bound.chunking.chunks - 1))?;
+            }
+        }
+        let queue = queue.expect("the finisher runs on a stream");
+        let mut blockers = self.earlier_users.blockers;
+        if self.priority == Priority::Bulk {
+            blockers |= Blockers::bulk_stream(queue.stream());
+        }
+        queue
+            .last_fence(self.scope, self.queues(), &self.earlier_users.communicators, blockers)
+            .map(Some)
+    }
+
+    fn note_ring_uses(&self, fence: &Fence) {
+        for bound in &self.pipelines {
+            let chunking = &bound.chunking;
+            for (index, ring) in bound.rings.iter().enumerate() {
+                let memory = &ring.memory;
+                let note = |bytes, fence| {
+                    memory.uses.add(self.scope, memory.footprint_of(bytes), Access::Write, fence)
+                };
+                let Some(reader) = self.job.window.and_then(|_| bound.only_reader(index)) else {
+                    note(0..memory.bytes, fence);
+                    continue;
+                };
+                for chunk in chunking.chunks.saturating_sub(chunking.slots)..chunking.chunks {
+                    note(
+                        chunking.whole_slot_of(chunk),
+                        bound.event(reader, chunk).unwrap_or(fence),
+                    );
+                }
+                // It orders nothing, but shows the ring to be hung if the window times out.
+                note(0..0, fence);
+                ring.next_slot.store(chunking.slot_of(chunking.chunks), Ordering::Relaxed);
+            }
+        }
+    }
+
+    /// A job that fails halfway, or that a caller's reader panics out of, has work on its streams
+    /// that no fence covers. Nothing that those may touch is freed or reused before they finish.
+    #[cold]
+    fn guard_after_failure(&mut self) {
+        let cause = self.failure.take().unwrap_or_else(|| {
+            Error::invalid("a callback panicked during an earlier copy of this memory")
+        });
+        let buffers = self.job.buffers();
+        for bound in &self.pipelines {
+            let mut nccl_queues = Vec::new();
+            for gpu in bound.communicator.iter().flat_map(|communicator| communicator.gpus()) {
+                nccl_queues.extend(
+                    self.runtime.device(gpu).and_then(|device| device.nccl_queue(self.scope)),
+                );
+            }
+            for queue in bound.queues.iter().flatten().chain(&nccl_queues) {
+                if let Some(fence) =
+                    buffers.guard_after_failure(self.scope, queue, &cause, self.job.timeout)
+                {
+                    for ring in &bound.rings {
+                        ring.memory.uses.add_unordered(
+                            ring.memory.footprint(),
+                            Access::Write,
+                            &fence,
+                        );
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Cursor<'_> {
+    fn drop(&mut self) {
+        if self.is_unguarded {
+            self.guard_after_failure();
+        }
+    }
+}

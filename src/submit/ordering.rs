@@ -1,0 +1,223 @@
+//! Orders one operation after the earlier users of its buffers, and the later ones after it.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use crate::device::{Blockers, Communicators, Device, Fence, Queue};
+use crate::driver::{ContextScope, StreamHandle};
+use crate::error::{Error, Result};
+use crate::layout::{Footprint, Layout, Side};
+use crate::lifetime::{Access, Uses};
+use crate::memory::{CallerStream, Region};
+use crate::plan::path::{Buffer, Hop};
+
+/// The ends of one operation, and the caller's streams that it is to be ordered with.
+#[derive(Clone, Copy)]
+pub(crate) struct Buffers<'a> {
+    src: Option<&'a Region<'a>>,
+    dsts: &'a [Region<'a>],
+    streams: &'a [CallerStream],
+    /// A layout, and the start and end of the gathered bytes that are touched. By default, all are.
+    part: Option<(Layout<'a>, usize, usize)>,
+}
+
+/// What must pass before an operation touches its buffers.
+#[derive(Default)]
+pub(crate) struct EarlierUsers {
+    /// Each with the buffer that it uses, or `None` if it may use any.
+    fences: SmallVec<[(Option<Buffer>, Fence); 4]>,
+    /// Those that carried bytes which the operation reads.
+    pub communicators: Communicators,
+    pub blockers: Blockers,
+}
+
+impl EarlierUsers {
+    /// Those that this hop must wait for.
+    pub(super) fn of(&self, hop: Hop) -> impl Iterator<Item = &Fence> {
+        let applies = move |buffer: Option<Buffer>| match buffer {
+            Some(buffer) => buffer == hop.to || (buffer == hop.from && buffer == Buffer::Source),
+            None => hop.from == Buffer::Source || matches!(hop.to, Buffer::Destination(_)),
+        };
+        self.fences.iter().filter(move |(buffer, _)| applies(*buffer)).map(|(_, fence)| fence)
+    }
+
+    pub(super) fn add(&mut self, buffer: Option<Buffer>, fence: Fence) {
+        self.blockers |= fence.blockers();
+        self.fences.push((buffer, fence));
+    }
+
+    pub fn into_fences(self) -> Vec<Fence> {
+        self.fences.into_iter().map(|(_, fence)| fence).collect()
+    }
+}
+
+type CallersStreams<'a> = SmallVec<[(Option<Buffer>, &'a Arc<Device>, StreamHandle); 2]>;
+
+impl<'a> Buffers<'a> {
+    pub fn new(
+        src: Option<&'a Region<'a>>,
+        dsts: &'a [Region<'a>],
+        streams: &'a [CallerStream],
+    ) -> Self {
+        Self { src, dsts, streams, part: None }
+    }
+
+    /// For an operation that touches only these of a layout's gathered bytes.
+    pub(super) fn only(self, layout: Layout<'a>, bytes: Range<usize>) -> Self {
+        Self { part: Some((layout, bytes.start, bytes.end)), ..self }
+    }
+
+    fn regions(&self) -> impl Iterator<Item = (Buffer, &'a Region<'a>)> {
+        let dsts =
+            self.dsts.iter().enumerate().map(|(index, dst)| (Buffer::Destination(index), dst));
+        self.src.map(|src| (Buffer::Source, src)).into_iter().chain(dsts)
+    }
+
+    /// Visits each buffer whose uses we track, with what the operation does to it.
+    #[inline]
+    fn for_each_tracked(&self, mut visit: impl FnMut(Buffer, &Uses, Footprint, Access)) {
+        for (buffer, region) in self.regions() {
+            let Some(allocation) = region.allocation else { continue };
+            let (side, access) = match buffer {
+                Buffer::Source => (Side::Source, Access::Read),
+                _ => (Side::Destination, Access::Write),
+            };
+            let footprint = match self.part {
+                Some((layout, start, end)) => {
+                    Footprint::new(layout, start..end, side, region.address)
+                }
+                None => region.range().into(),
+            };
+            visit(buffer, &allocation.uses, footprint, access);
+        }
+    }
+
+    /// Each of the caller's streams once, whether it is named or is a buffer's own.
+    fn callers_streams(&self) -> CallersStreams<'a> {
+        let mut streams = CallersStreams::new();
+        let mut add = |buffer, device: &'a Arc<Device>, stream| match streams
+            .iter_mut()
+            .find(|known| (known.1.gpu, known.2) == (device.gpu, stream))
+        {
+            Some(known) => known.0 = None,
+            None => streams.push((buffer, device, stream)),
+        };
+        for (buffer, region) in self.regions() {
+            if let Some((device, stream)) = region.owners_stream {
+                add(Some(buffer), device, stream);
+            }
+        }
+        for named in self.streams {
+            add(None, &named.device, named.handle);
+        }
+        streams
+    }
+
+    fn has_callers_streams(&self) -> bool {
+        !self.streams.is_empty() || self.regions().any(|(_, region)| region.owners_stream.is_some())
+    }
+
+    /// Queues nothing but events, so an error here leaves no trace.
+    #[inline]
+    pub fn find_earlier_users(&self, scope: &ContextScope, users: &mut EarlierUsers) -> Result<()> {
+        self.for_each_tracked(|buffer, uses, footprint, access| {
+            uses.conflicts(&footprint, access, |fence, earlier| {
+                if access == Access::Read && earlier == Access::Write {
+                    fence.pass_on_communicators(&mut users.communicators);
+                }
+                users.add(Some(buffer), fence.clone());
+            });
+        });
+        // A quarantined buffer is refused.
+        for (_, fence) in &users.fences {
+            fence.event()?;
+        }
+        if self.has_callers_streams() {
+            for named in self.streams {
+                named.check_not_capturing(scope)?;
+            }
+            for (buffer, device, stream) in self.callers_streams() {
+                users.add(buffer, device.record(scope, stream, &[])?);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn earlier_users(&self, scope: &ContextScope) -> Result<EarlierUsers> {
+        let mut users = EarlierUsers::default();
+        self.find_earlier_users(scope, &mut users)?;
+        Ok(users)
+    }
+
+    /// Notes that `fence` ends the operation, for our own later copies and for frees.
+    #[inline]
+    pub fn note_use(&self, scope: &ContextScope, fence: &Fence) {
+        self.for_each_tracked(|_, uses, footprint, access| {
+            uses.add(scope, footprint, access, fence)
+        });
+    }
+
+    /// Makes the caller's streams wait for `fence`. Where one cannot be made to, the host waits,
+    /// since the caller may be about to free the memory on it.
+    #[inline]
+    pub fn hold_streams(
+        &self,
+        scope: &ContextScope,
+        fence: &Fence,
+        timeout: Duration,
+    ) -> Result<()> {
+        if !self.has_callers_streams() {
+            return Ok(());
+        }
+        for (_, device, stream) in self.callers_streams() {
+            if let Err(error) = fence.order_before(scope, device, stream) {
+                _ = fence.wait(scope, "a copy", timeout);
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// After a failure halfway, keeps the buffers from being freed or reused while `queue` may
+    /// still touch them. Returns what stands for its work, if anything must.
+    pub fn guard_after_failure(
+        &self,
+        scope: &ContextScope,
+        queue: &Queue,
+        cause: &Error,
+        timeout: Duration,
+    ) -> Option<Fence> {
+        let fence = queue.fence_after_failure(scope, cause, timeout)?;
+        self.for_each_tracked(|_, uses, footprint, access| {
+            uses.add_unordered(footprint, access, &fence)
+        });
+        _ = self.hold_streams(scope, &fence, timeout);
+        Some(fence)
+    }
+
+    /// Runs an operation that lives on one stream: after `users`, and noted for later ones.
+    pub fn run_on(
+        &self,
+        scope: &ContextScope,
+        queue: &Queue,
+        users: EarlierUsers,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<Fence> {
+        let queue_all = || {
+            for (_, fence) in &users.fences {
+                queue.wait_for(scope, fence)?;
+            }
+            work()?;
+            queue.last_fence(scope, [queue], &users.communicators, users.blockers)
+        };
+        let queued = queue_all();
+        match &queued {
+            Ok(fence) => self.note_use(scope, fence),
+            Err(error) => _ = self.guard_after_failure(scope, queue, error, queue.device.timeout),
+        }
+        queued
+    }
+}

@@ -1,0 +1,246 @@
+//! Loads programs, and finds the streams and rings that they run on.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::cursor::{BoundPipeline, Cursor};
+use super::job::Job;
+use super::ordering::EarlierUsers;
+use crate::device::{Blockers, Claim, Communicator, Fence, SLOWEST_SETUP, with_deadline};
+use crate::driver::ContextScope;
+use crate::error::{Error, Result};
+use crate::lifetime::{RingClaim, RingPool, Runtime};
+use crate::plan::path::{BlockMethod, Location, Method, Path};
+use crate::program::{Chunking, MOST_SLOTS, Pipeline, Program, Step};
+use crate::route::Priority;
+
+/// A stream's events in one copy: one for each slot, and a few for its buffers and its receipt.
+const EVENTS_A_STREAM: usize = 2 * MOST_SLOTS + 4;
+
+/// A program, with the communicators that it needs. Its kernels are loaded.
+pub(crate) struct Executable {
+    pub program: Program,
+    /// For each pipeline.
+    communicators: Vec<Option<Arc<Communicator>>>,
+}
+
+impl Executable {
+    /// A path whose communicator has failed, and why.
+    #[inline]
+    pub fn failure(&self) -> Option<(&Path, &Error)> {
+        let mut both = self.program.pipelines.iter().zip(&self.communicators);
+        both.find_map(|(pipeline, communicator)| {
+            Some((&pipeline.path, communicator.as_ref()?.failure()?))
+        })
+    }
+}
+
+pub(crate) struct Submitter {
+    pub rings: RingPool,
+    pub runtime: Arc<Runtime>,
+}
+
+/// Mixes `more` into a key.
+fn mix(key: u64, more: u64) -> u64 {
+    (key ^ more).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
+}
+
+impl Submitter {
+    pub fn new(runtime: Arc<Runtime>, pinned_limit: usize) -> Self {
+        Self { rings: RingPool::new(runtime.clone(), pinned_limit), runtime }
+    }
+
+    pub fn load(&self, scope: &ContextScope, program: Program) -> Result<Executable> {
+        let mut communicators = Vec::new();
+        for pipeline in &program.pipelines {
+            communicators.push(self.communicator(scope, &pipeline.path)?);
+            for stage in &pipeline.stages {
+                let gpu = stage.hop.by;
+                if pipeline.path.block_method == BlockMethod::Kernel {
+                    let device = self.runtime.device(gpu)?;
+                    self.runtime.as_setup(|| device.kernel(scope))?;
+                } else if stage.steps.iter().any(|step| matches!(step, Step::Yield { .. }))
+                    && let Err(error) = self.load_kernel(gpu)
+                {
+                    tracing::warn!(%error, "urgent copies on GPU {gpu} will wait for whole bulk copies");
+                }
+            }
+        }
+        Ok(Executable { program, communicators })
+    }
+
+    fn load_kernel(&self, gpu: usize) -> Result<()> {
+        let context = self.runtime.device(gpu)?.context.clone();
+        if context.loaded_kernel().is_some() {
+            return Ok(());
+        }
+        let load = move || context.kernel(&ContextScope::new(&*context.driver)).map(drop);
+        let deadline = self.runtime.timeout.max(SLOWEST_SETUP);
+        self.runtime.as_setup(|| {
+            with_deadline(
+                &self.runtime.driver,
+                Some(gpu),
+                "loading the copy kernel",
+                deadline,
+                load,
+            )
+        })?
+    }
+
+    fn communicator(&self, scope: &ContextScope, path: &Path) -> Result<Option<Arc<Communicator>>> {
+        for hop in &path.hops {
+            if let Method::Nccl(bridge) = hop.method {
+                let ranks = [path.gpu_at(hop.from), path.gpu_at(hop.to), bridge];
+                let mut gpus: Vec<usize> = ranks.into_iter().flatten().collect();
+                gpus.sort_unstable();
+                gpus.dedup();
+                return self.runtime.communicator(scope, &gpus).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    /// The claim on ring `index` of a pipeline that carries `bytes`.
+    fn ring_claim(
+        &self,
+        program: &Program,
+        pipeline: &Pipeline,
+        index: usize,
+        bytes: usize,
+        blockers: Blockers,
+    ) -> RingClaim {
+        RingClaim {
+            location: pipeline.path.rings[index],
+            gpu: pipeline.stages[0].hop.by,
+            // A probe makes do with the ring that it reads its bytes back through.
+            is_small: program.priority == Priority::Urgent
+                && bytes <= self.rings.small_ring_bytes()
+                && blockers.0 & Blockers::PROBE.0 == 0,
+            key: mix(mix(pipeline.key, blockers.0), index as u64),
+            gpus: pipeline.gpu_bits,
+        }
+    }
+
+    /// A host ring that is not for any one copy.
+    pub fn staging_claim(&self, gpu: usize, node: Option<u32>) -> RingClaim {
+        RingClaim {
+            location: Location::Host(node),
+            gpu,
+            is_small: false,
+            key: u64::MAX,
+            gpus: 1 << (gpu % 64),
+        }
+    }
+
+    /// Makes the rings, streams and events for so many `copies` of `bytes` at once.
+    pub fn reserve(
+        &self,
+        scope: &ContextScope,
+        executable: &Executable,
+        bytes: usize,
+        copies: usize,
+    ) -> Result<()> {
+        let program = &executable.program;
+        let mut rings = Vec::new();
+        let mut stream_gpus = Vec::new();
+        for (index, part) in program.split(0..bytes.max(1), 1) {
+            let pipeline = &program.pipelines[index];
+            for ring in 0..pipeline.path.rings.len() {
+                rings.push(self.ring_claim(
+                    program,
+                    pipeline,
+                    ring,
+                    part.len(),
+                    Blockers::default(),
+                ));
+            }
+            let on_streams = pipeline.stages.iter().filter(|stage| stage.role.is_some());
+            stream_gpus.extend(on_streams.map(|stage| stage.hop.by));
+            // NCCL's events are on both GPUs.
+            stream_gpus.extend(executable.communicators[index].iter().flat_map(|each| each.gpus()));
+        }
+        for &claim in &rings {
+            let alike = rings.iter().filter(|other| {
+                (other.location, other.is_small) == (claim.location, claim.is_small)
+            });
+            self.rings.reserve(scope, claim, alike.count().saturating_mul(copies))?;
+        }
+        for &gpu in &stream_gpus {
+            let streams =
+                stream_gpus.iter().filter(|&&other| other == gpu).count().saturating_mul(copies);
+            let device = self.runtime.device(gpu)?;
+            self.runtime
+                .as_setup(|| device.reserve(scope, program.priority, streams, EVENTS_A_STREAM))?;
+        }
+        Ok(())
+    }
+
+    /// Queues a job. With no fence, it is over already.
+    #[inline]
+    pub fn submit(
+        &self,
+        scope: &ContextScope,
+        executable: &Executable,
+        job: &Job,
+    ) -> Result<Option<Fence>> {
+        let mut cursor = Cursor::new(scope, &self.runtime, job, executable.program.priority);
+        self.bind(&mut cursor, executable, Blockers::default())?;
+        cursor.run()
+    }
+
+    /// Finds what the job must wait for, and the streams and rings for it. Nothing that touches
+    /// memory is queued yet, so an error here leaves no trace.
+    #[inline]
+    pub fn bind<'a>(
+        &'a self,
+        cursor: &mut Cursor<'a>,
+        executable: &'a Executable,
+        extra: Blockers,
+    ) -> Result<()> {
+        let Cursor { scope, job, .. } = *cursor;
+        let program = &executable.program;
+        let users: &mut EarlierUsers = &mut cursor.earlier_users;
+        job.buffers().find_earlier_users(scope, users)?;
+        let mut ring_timeout = self.runtime.timeout;
+        users.blockers = users.blockers.inherited(program.priority == Priority::Bulk) | extra;
+        if let Some(window) = job.window {
+            for fence in window.after {
+                users.add(None, fence.clone());
+            }
+            users.blockers = window.blockers;
+            if !window.may_wait {
+                ring_timeout = Duration::ZERO;
+            }
+        }
+
+        let blockers = users.blockers;
+        for (index, bytes) in program.split(job.bytes(), job.layout.unit()) {
+            let pipeline = &program.pipelines[index];
+            let communicator = executable.communicators[index].as_ref();
+            cursor.earlier_users.communicators.extend(communicator.cloned());
+            let mut bound = BoundPipeline::new(index, pipeline, communicator);
+            // Every window of a large copy takes the same ring, however short the last one is.
+            let size = if job.window.is_some() { job.layout.bytes() } else { bytes.len() };
+            for ring in 0..pipeline.path.rings.len() {
+                let claim = self.ring_claim(program, pipeline, ring, size, blockers);
+                bound.rings.push(self.rings.lend(scope, claim, ring_timeout)?);
+            }
+            for (number, stage) in pipeline.stages.iter().enumerate() {
+                let Some(role) = stage.role else {
+                    bound.queues.push(None);
+                    continue;
+                };
+                let key = mix(mix(pipeline.key, blockers.0), number as u64);
+                let claim = Claim { key, priority: program.priority, role, blockers: blockers.0 };
+                bound
+                    .queues
+                    .push(Some(self.runtime.device(stage.hop.by)?.shared_queue(scope, claim)?));
+            }
+            let room = bound.rings.iter().map(|ring| ring.memory.bytes).min();
+            bound
+                .cut(Chunking::new(pipeline, bytes, room, job.layout.unit()), job.window.is_some());
+            cursor.pipelines.push(bound);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,26 @@
+//! The library's locks, and the order in which they nest.
+//!
+//! There are two kinds. A [`Mutex`] or an [`RwLock`] guards data, and is held briefly: never across
+//! a wait for the GPU, a driver call that can block, or a caller's code. Debug builds check that,
+//! and the order of [`Rank`].
+//!
+//! A *turn* excludes other threads from a long operation, so every wait for one has a deadline.
+//! Turns are taken before any lock, and in this order:
+//!
+//! 1. a background copy's cursor;
+//! 2. a pair of GPUs, for a probe;
+//! 3. a ring;
+//! 4. a set of GPUs, to start NCCL on them;
+//! 5. the launch gate;
+//! 6. a communicator.
+
+mod locks;
+mod pool;
+mod turns;
+
+pub(crate) use locks::{Condvar, Mutex, Rank, RwLock, assert_no_lock_is_held};
+pub(crate) use pool::{Loan, Pool};
+pub(crate) use turns::{Turn, Turns};
+
+/// The model checker's tests put their own in place of these.
+pub(crate) use std::sync::atomic;
