@@ -52,7 +52,10 @@ fn device_attribute(wiring: &Wiring, address: &str, name: &str) -> Option<String
         "iommu_group/type" => wiring.iommu.then(|| "DMA-FQ".into()),
         // The card states what it could do; its port holds it back.
         _ => link_attribute(
-            Pcie { generation: gpu.pcie.generation.max(gpu.model.pcie_generation), width: 16 },
+            Pcie {
+                generation: gpu.pcie.generation.max(gpu.model.pcie_generation),
+                width: gpu.pcie.width.clamp(gpu.model.pcie_width, 16),
+            },
             name,
         ),
     }

@@ -1,8 +1,7 @@
 //! The guesses that every format makes in the same way.
 
 use super::assumptions::Topic;
-use super::wiring::{Gpu, Wiring};
-use super::{Machine, file};
+use super::description::Machine;
 
 impl Machine {
     /// Gives peer access where the stock driver does.
@@ -47,7 +46,7 @@ impl Machine {
         );
     }
 
-    /// Says that a link runs at its GPU's generation for want of a stated one.
+    /// Records that a link with no stated generation was given its GPU's.
     pub(super) fn note_assumed_generation(&mut self, generation: u32) {
         self.assumptions.add(
             Topic::Generation,
@@ -57,7 +56,7 @@ impl Machine {
         );
     }
 
-    /// Says so if a GPU was described with more NVLinks than its model has.
+    /// Records it if a GPU was described with more NVLinks than its model has.
     pub(super) fn note_excess_nvlinks(&mut self) {
         let wiring = &self.wiring;
         let over = |&gpu: &usize| wiring.nvlinks_of(gpu) > wiring.gpus[gpu].model.nvlink_budget;
@@ -74,20 +73,19 @@ impl Machine {
             );
         }
     }
-}
 
-/// Names a machine after its wiring, so that every spelling of one machine has the same UUIDs and
-/// different machines do not.
-pub(super) fn name_after_content(wiring: &mut Wiring) {
-    let model = wiring.gpus[0].model;
-    let digest = Gpu::new(&file::write(wiring), 0, model).uuid.as_fields().0;
-    let uniform = wiring.gpus.iter().all(|gpu| gpu.model == model);
-    let kind = if uniform { model.key } else { "mixed" };
-    let name = format!("{}x{kind}-{digest:08x}", wiring.gpus.len());
-    for (index, gpu) in wiring.gpus.iter_mut().enumerate() {
-        if gpu.uuid == Gpu::new(&wiring.name, index, gpu.model).uuid {
-            gpu.uuid = Gpu::new(&name, index, gpu.model).uuid;
+    /// Records the rates of any C2C link, since no description gives a measured one.
+    pub(super) fn note_c2c(&mut self) {
+        for gpu in &self.wiring.gpus {
+            if let Some((upload, download)) = gpu.model.family.c2c_gbs {
+                self.assumptions.add(
+                    Topic::HostLink,
+                    format!(
+                        "Host copies of the {} are taken to run over C2C and not PCIe, at {upload:.0} GB/s to the GPU and {download:.0} from it.",
+                        gpu.model.key
+                    ),
+                );
+            }
         }
     }
-    wiring.name = name;
 }

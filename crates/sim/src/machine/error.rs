@@ -1,15 +1,15 @@
-//! Refusals.
+//! Errors in a description, and safe quoting of the input in them.
 
 use std::sync::Arc;
 
-use super::Machine;
+use super::presets;
 
 /// Why a machine's description was refused.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum MachineError {
     /// No preset has this name.
-    #[error("there is no preset called {0:?}; the presets are {all}", all = Machine::presets().collect::<Vec<_>>().join(", "))]
+    #[error("there is no preset called {name}; the presets are {all}", name = quoted_name(.0), all = presets::names().collect::<Vec<_>>().join(", "))]
     UnknownPreset(String),
     /// A hint is not one of the choices, which the message lists.
     #[error("{0}")]
@@ -46,6 +46,11 @@ impl MachineError {
 /// A piece of the input in quotes, short and safe to print on a terminal.
 pub(super) fn quoted(text: &str) -> String {
     format!("{:?}", clipped(text, 40))
+}
+
+/// The command tries every path as a preset's name, so this leaves room for a path.
+fn quoted_name(name: &str) -> String {
+    format!("{:?}", clipped(name, 200))
 }
 
 /// A parser's message, which may repeat any amount of the input, made safe in the same way.

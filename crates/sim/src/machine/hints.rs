@@ -3,10 +3,12 @@
 use std::str::FromStr;
 
 use super::assumptions::Topic;
-use super::error::quoted;
+use super::catalog::{self, Product};
+use super::description::Machine;
+use super::error::{MachineError, quoted};
+use super::limits;
 use super::model::Model;
 use super::wiring::{Gpu, Wiring};
-use super::{Machine, MachineError, limits};
 
 /// Facts that a description lacks, or that should replace its own.
 ///
@@ -32,7 +34,7 @@ pub enum PeerAccess {
 }
 
 impl Hints {
-    /// The model of every GPU, such as `rtx3090` or `h100`.
+    /// The model of every GPU, as a key such as `h100`, or a product's name such as `H100 NVL`.
     pub fn gpu(self, model: impl Into<String>) -> Self {
         Self { gpu: Some(model.into()), ..self }
     }
@@ -51,7 +53,7 @@ impl Hints {
         let generation = |value| limits::within("the PCIe generation", value, limits::GENERATIONS);
         let check = || {
             Ok(CheckedHints {
-                model: self.gpu.as_deref().map(model_called).transpose()?,
+                product: self.gpu.as_deref().map(catalog::by_key_or_name).transpose()?,
                 generation: self.pcie.map(generation).transpose()?,
                 peer_access: self.peer_access,
             })
@@ -86,25 +88,24 @@ impl PeerAccess {
     }
 }
 
-/// The model with this key, in any case and with any spaces or dashes.
-pub(super) fn model_called(name: &str) -> Result<&'static Model, String> {
-    Model::by_key(&name.to_ascii_lowercase().replace([' ', '-', '_'], "")).ok_or_else(|| {
-        let keys: Vec<_> = Model::all().iter().map(|model| model.key).collect();
-        format!("there is no GPU model {}; the models are {}", quoted(name), keys.join(", "))
-    })
-}
-
 /// [`Hints`] that are known to be valid.
 pub(super) struct CheckedHints {
-    pub model: Option<&'static Model>,
+    pub product: Option<Product>,
     pub generation: Option<u32>,
     pub peer_access: Option<PeerAccess>,
 }
 
 impl CheckedHints {
     pub fn apply(&self, machine: &mut Machine) {
-        if let Some(model) = self.model {
-            machine.set_model(model);
+        if let Some(product) = self.product {
+            machine.set_model(product.model);
+            // A key leaves a GPU of that model as it is. A variant's name also sets its memory.
+            if product.name != product.model.name {
+                for gpu in &mut machine.wiring.gpus {
+                    gpu.name = product.name.into();
+                    gpu.memory_bytes = product.memory_bytes;
+                }
+            }
         }
         if let Some(generation) = self.generation {
             machine.set_generation(generation);
@@ -126,8 +127,19 @@ impl Machine {
             Topic::Model,
             format!("--gpu replaces the machine's {} with the {}.", old.key, model.key),
         );
+        self.assumptions.withdraw(Topic::HostLink);
         for (index, gpu) in self.wiring.gpus.iter_mut().enumerate() {
             if gpu.model != model {
+                if gpu.model.family.c2c_gbs.is_some() && model.family.c2c_gbs.is_none() {
+                    gpu.pcie.width = model.pcie_width;
+                    let sentence = format!(
+                        "The {} has no C2C link, so host copies go over a full-width PCIe link.",
+                        model.key
+                    );
+                    self.assumptions.add(Topic::HostLink, sentence);
+                } else if model.pcie_width < 16 {
+                    gpu.pcie.width = gpu.pcie.width.min(model.pcie_width);
+                }
                 // Another card has another UUID, which keeps the old one's profile from applying.
                 let card = Gpu::new(&self.wiring.name, index, model);
                 (gpu.model, gpu.name, gpu.uuid) = (model, card.name, card.uuid);
@@ -147,6 +159,7 @@ impl Machine {
                 ),
             );
         }
+        self.note_c2c();
         self.cut_nvlinks_to_budget(model);
         self.assumptions.withdraw(Topic::PeerAccess);
         self.assume_peer_access();

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use super::MachineError;
+use super::error::MachineError;
 
 pub(super) const BYTES: usize = 4 << 20;
 pub(super) const GPUS: usize = 256;

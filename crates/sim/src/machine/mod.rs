@@ -1,111 +1,22 @@
-//! A machine's description, and the ways to come by one.
+//! A machine's description: presets, readers and the machine file.
 
 mod assumptions;
+mod catalog;
 mod cpu_list;
 mod defaults;
+mod description;
 mod error;
 mod file;
 mod hints;
 mod import;
 mod level_names;
 mod limits;
+mod load;
 pub(crate) mod model;
+mod model_table;
 mod presets;
 pub(crate) mod wiring;
 
-use std::io::Read;
-use std::sync::Arc;
-
-use assumptions::Assumptions;
+pub use description::Machine;
 pub use error::MachineError;
 pub use hints::{Hints, PeerAccess};
-use wiring::Wiring;
-
-/// The GPUs of a machine and how they are wired.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Machine {
-    pub(crate) wiring: Wiring,
-    assumptions: Assumptions,
-}
-
-impl Machine {
-    /// One of the built-in machines.
-    ///
-    /// # Errors
-    /// If `name` is not one of [`Machine::presets`].
-    pub fn preset(name: &str) -> Result<Self, MachineError> {
-        let wiring =
-            presets::named(name).ok_or_else(|| MachineError::UnknownPreset(name.into()))?;
-        Ok(Self::from_wiring(wiring))
-    }
-
-    /// The names of the built-in machines.
-    pub fn presets() -> impl Iterator<Item = &'static str> {
-        presets::ALL.iter().map(|(name, _)| *name)
-    }
-
-    /// Reads the output of `nvidia-smi topo -m`, an NCCL topology file or a machine file, telling
-    /// them apart by content. The text may be part of a log or a bug report.
-    ///
-    /// # Errors
-    /// If the text is none of those, is cut short, contradicts itself or passes a limit (4 MiB,
-    /// 256 GPUs, XML 64 levels deep), or if a hint is not valid.
-    pub fn parse(text: &str, hints: &Hints) -> Result<Self, MachineError> {
-        let hints = hints.checked()?;
-        limits::check_size(text.len())?;
-        let mut machine = import::any_format(text, &hints)?;
-        hints.apply(&mut machine);
-        Ok(machine)
-    }
-
-    /// [`Machine::parse`] for a file or a pipe in UTF-8, or in UTF-16 with a byte-order mark.
-    /// It stops reading one byte past the size limit.
-    ///
-    /// # Errors
-    /// If reading fails, and as [`Machine::parse`].
-    pub fn read(reader: impl Read, hints: &Hints) -> Result<Self, MachineError> {
-        // A mistyped hint should not wait for the end of standard input.
-        hints.checked()?;
-        let mut bytes = Vec::new();
-        (reader.take(limits::BYTES as u64 + 1).read_to_end(&mut bytes))
-            .map_err(|error| MachineError::Unreadable(Arc::new(error)))?;
-        limits::check_size(bytes.len())?;
-        Self::parse(&encoding_rs::UTF_8.decode(&bytes).0, hints)
-    }
-
-    /// The same machine with other GPUs, PCIe links or peer access. Where a hint cannot be
-    /// followed to the letter, [`Machine::assumptions`] says what was done.
-    ///
-    /// # Errors
-    /// If a hint is not valid.
-    pub fn with_hints(mut self, hints: &Hints) -> Result<Self, MachineError> {
-        hints.checked()?.apply(&mut self);
-        Ok(self)
-    }
-
-    /// The machine file that [`Machine::parse`] reads back as this machine. What was assumed is
-    /// written as fact.
-    pub fn to_toml(&self) -> String {
-        file::write(&self.wiring)
-    }
-
-    /// What the machine is called.
-    pub fn name(&self) -> &str {
-        &self.wiring.name
-    }
-
-    /// What the description did not say and had to be assumed, a sentence each.
-    pub fn assumptions(&self) -> &[String] {
-        self.assumptions.sentences()
-    }
-
-    #[doc(hidden)]
-    pub fn from_wiring(wiring: Wiring) -> Self {
-        Self { wiring, assumptions: Assumptions::default() }
-    }
-
-    #[doc(hidden)]
-    pub fn wiring(&self) -> &Wiring {
-        &self.wiring
-    }
-}

@@ -174,7 +174,7 @@ impl Gpu {
             domain: 0,
             host_bridge: 0,
             switch: None,
-            pcie: Pcie { generation: model.pcie_generation, width: 16 },
+            pcie: Pcie { generation: model.pcie_generation, width: model.pcie_width },
             nvswitch_links: 0,
         }
     }

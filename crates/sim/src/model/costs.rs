@@ -52,6 +52,11 @@ pub const NCCL_GROUP_THREAD: f64 = 37.0 * MICROSECOND;
 /// of their usual rate (A100, P100, RTX 3090).
 pub const BOUNCE_SHARED_UPLINK: f64 = 0.6;
 
+/// Reported: with both directions busy, each gets half of its rate over C2C (GH200).
+pub const C2C_DUPLEX_SHARE: f64 = 0.5;
+/// Assumed: Grace's memory carries the published C2C upload of a GH200, and no more.
+pub const GRACE_MEMORY_RATE: f64 = 346.0 * GB;
+
 /// Assumed: one core's `memcpy`, which also bounds the driver's copy of pageable memory.
 pub const CORE_COPY_RATE: f64 = 10.0 * GB;
 /// Reported: a stream holds about this many launches before the next call blocks. Records and

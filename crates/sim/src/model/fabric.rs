@@ -7,7 +7,7 @@ use super::scales::Scales;
 use super::sharing::{Path, Port, Resource};
 use crate::machine::wiring::Wiring;
 
-/// One PCIe link. Rates are in bytes a second.
+/// One PCIe or C2C link. Rates are in bytes a second.
 #[derive(Clone, Copy)]
 struct Link {
     port: Port,
@@ -42,21 +42,34 @@ pub(crate) struct Fabric {
     wiring: Arc<Wiring>,
     scales: Scales,
     generation: u32,
+    node_memory_rate: f64,
 }
 
 impl Fabric {
     pub fn new(wiring: Arc<Wiring>, scales: Scales) -> Self {
         let generation = wiring.gpus.iter().map(|gpu| gpu.pcie.generation).max().unwrap_or(3);
-        Self { wiring, scales, generation }
+        let has_c2c = wiring.gpus.iter().any(|gpu| gpu.model.family.c2c_gbs.is_some());
+        let node_memory_rate =
+            if has_c2c { costs::GRACE_MEMORY_RATE } else { costs::node_memory_rate(generation) };
+        Self { wiring, scales, generation, node_memory_rate }
     }
 
-    /// The memory that a GPU is nearest to, whether or not the system admits it.
+    /// The memory that a GPU is nearest to, even where the system reports no NUMA node.
     pub fn node(&self, gpu: usize) -> u32 {
         self.wiring.gpus[gpu].numa_node.unwrap_or(self.wiring.gpus[gpu].domain)
     }
 
-    /// The links from a GPU up to its root port.
+    /// The links from a GPU up to its root port, or its C2C link alone.
     fn links(&self, gpu: usize) -> Vec<Link> {
+        if let Some((upload, download)) = self.wiring.gpus[gpu].model.family.c2c_gbs {
+            return vec![Link {
+                port: Port::Gpu(gpu),
+                down: upload * GB * self.scales.upload_rate,
+                up: download * GB * self.scales.download_rate,
+                duplex_down: self.wiring.host.duplex_upload.unwrap_or(costs::C2C_DUPLEX_SHARE),
+                duplex_up: self.wiring.host.duplex_download.unwrap_or(costs::C2C_DUPLEX_SHARE),
+            }];
+        }
         let mut ports = vec![(Port::Gpu(gpu), self.wiring.gpus[gpu].pcie)];
         for switch in self.wiring.switches_above(gpu) {
             ports.push((Port::Switch(switch), self.wiring.switches[switch].uplink));
@@ -87,7 +100,7 @@ impl Fabric {
     }
 
     pub fn node_memory_rate(&self) -> f64 {
-        costs::node_memory_rate(self.generation) * self.scales.node_memory_rate
+        self.node_memory_rate * self.scales.node_memory_rate
     }
 
     pub fn download(&self, gpu: usize, node: u32) -> Path {

@@ -5,24 +5,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytesize::ByteSize;
 use uuid::Uuid;
 
-use super::GpuEntry;
+use super::schema::GpuEntry;
+use crate::machine::catalog::{self, Product};
 use crate::machine::error::quoted;
-use crate::machine::hints::model_called;
-use crate::machine::model::Model;
 use crate::machine::wiring::{Gpu, PciAddress, Pcie, Wiring};
 use crate::machine::{cpu_list, limits};
 
 impl GpuEntry {
-    /// The next GPU of `wiring`, but for its switch and host bridge.
-    pub(super) fn build(
-        &self,
-        wiring: &Wiring,
-        hinted: Option<&'static Model>,
-    ) -> Result<Gpu, String> {
-        let model = (self.model.as_deref().map(model_called).transpose()?.or(hinted)).ok_or(
-            "this [[gpu]] has no model; add one, such as model = \"rtx3090\", or give --gpu",
-        )?;
-        let card = Gpu::new(&wiring.name, wiring.gpus.len(), model);
+    /// The next GPU of `wiring`. The caller sets its switch and host bridge.
+    pub(super) fn build(&self, wiring: &Wiring, hinted: Option<Product>) -> Result<Gpu, String> {
+        let product = match &self.model {
+            Some(name) => catalog::by_key_or_name(name)?,
+            None => hinted.ok_or(
+                "this [[gpu]] has no model; add one, such as model = \"rtx3090\", or give --gpu",
+            )?,
+        };
+        let model = product.model;
+        let mut card = Gpu::new(&wiring.name, wiring.gpus.len(), model);
+        card.name = product.name.into();
+        card.memory_bytes = product.memory_bytes;
         let id = |key, value: Option<u32>, default| {
             limits::within(key, value.unwrap_or(default), limits::IDS)
         };
@@ -42,7 +43,10 @@ impl GpuEntry {
             numa_node: numa_node.transpose()?,
             cpus: given(&self.cpus, cpu_list::parse)?.unwrap_or_default(),
             domain: id("domain", self.domain, self.numa_node.unwrap_or(0))?,
-            pcie: link(self.pcie.unwrap_or(model.pcie_generation), self.width)?,
+            pcie: link(
+                self.pcie.unwrap_or(model.pcie_generation),
+                self.width.unwrap_or(model.pcie_width),
+            )?,
             nvswitch_links: limits::within("nvswitch_links", nvswitch_links, 0..=limits::NVLINKS)?,
             ..card
         })
@@ -56,10 +60,10 @@ fn given<T>(
     value.as_deref().map(parse).transpose()
 }
 
-pub(super) fn link(generation: u32, width: Option<u32>) -> Result<Pcie, String> {
+pub(super) fn link(generation: u32, width: u32) -> Result<Pcie, String> {
     Ok(Pcie {
         generation: limits::within("pcie", generation, limits::GENERATIONS)?,
-        width: limits::width("width", width.unwrap_or(16))?,
+        width: limits::width("width", width)?,
     })
 }
 

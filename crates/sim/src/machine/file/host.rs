@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use super::write::exact_size;
+use super::size::exact_size;
 use crate::machine::error::quoted;
 use crate::machine::limits;
 use crate::machine::wiring::{Host, WriteCache};

@@ -6,24 +6,15 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use toml::Spanned;
 
-use super::{FORMAT_VERSION, File, Peers, gpu, switches};
-use crate::machine::error::{printable, quoted};
+use super::located::{Located, LocatedError};
+use super::name::name_after_content;
+use super::schema::{FORMAT_VERSION, File, Peers};
+use super::{gpu, switches};
+use crate::machine::description::Machine;
+use crate::machine::error::{MachineError, printable, quoted};
 use crate::machine::hints::{CheckedHints, PeerAccess};
 use crate::machine::wiring::{Pcie, Switch, Wiring};
-use crate::machine::{Machine, MachineError, defaults, level_names, limits};
-
-/// A problem, and the offset of the value or table that has it.
-pub(super) struct Fault(usize, String);
-
-pub(super) trait Located<T> {
-    fn at<V>(self, place: &Spanned<V>) -> Result<T, Fault>;
-}
-
-impl<T> Located<T> for Result<T, String> {
-    fn at<V>(self, place: &Spanned<V>) -> Result<T, Fault> {
-        self.map_err(|problem| Fault(place.span().start, problem))
-    }
-}
+use crate::machine::{level_names, limits};
 
 pub(in crate::machine) fn read(text: &str, hints: &CheckedHints) -> Result<Machine, MachineError> {
     check_version(text)?;
@@ -34,14 +25,14 @@ pub(in crate::machine) fn read(text: &str, hints: &CheckedHints) -> Result<Machi
         ));
     }
     build(&file, hints)
-        .map_err(|Fault(offset, problem)| MachineError::at_offset(text, offset, problem))
+        .map_err(|LocatedError(offset, problem)| MachineError::at_offset(text, offset, problem))
 }
 
 fn deserialize<T: DeserializeOwned>(text: &str) -> Result<T, MachineError> {
     toml::from_str(text).map_err(|error| {
         let problem = format!("{}; correct the machine file", printable(error.message()));
         match error.span() {
-            // Web pages put these in, and the parser's own words would point at nothing visible.
+            // Text copied from a web page has non-breaking spaces, which look like plain ones.
             Some(span) if line_around(text, span.start).contains('\u{a0}') => {
                 let problem = format!("{problem}, and retype this line's non-breaking spaces");
                 MachineError::at_offset(text, span.start, problem)
@@ -57,7 +48,7 @@ fn line_around(text: &str, offset: usize) -> &str {
     text.lines().nth(breaks).unwrap_or_default()
 }
 
-/// Comes first, because a newer file's unknown keys are not its fault.
+/// Comes first, so that a newer file is refused for its version and not for an unknown key.
 fn check_version(text: &str) -> Result<(), MachineError> {
     #[derive(Deserialize)]
     struct Versioned {
@@ -80,7 +71,7 @@ fn check_version(text: &str) -> Result<(), MachineError> {
     Err(MachineError::at_offset(text, version.span().start, problem))
 }
 
-fn build(file: &File, hints: &CheckedHints) -> Result<Machine, Fault> {
+fn build(file: &File, hints: &CheckedHints) -> Result<Machine, LocatedError> {
     let name = file.name.as_ref().map(|name| gpu::checked_name(name.get_ref()).at(name));
     let name = name.transpose()?.unwrap_or_default();
     let mut machine = Machine::from_wiring(Wiring { name, iommu: file.iommu, ..Wiring::default() });
@@ -108,6 +99,7 @@ fn build(file: &File, hints: &CheckedHints) -> Result<Machine, Fault> {
         set_pairs(&mut wiring.reported_levels, &entry.get_ref().gpus, count, level).at(entry)?;
     }
     machine.note_excess_nvlinks();
+    machine.note_c2c();
     match &file.peer_access {
         Some(peers) => set_peer_access(&mut machine.wiring, peers.get_ref()).at(peers)?,
         None => machine.assume_peer_access(),
@@ -117,12 +109,16 @@ fn build(file: &File, hints: &CheckedHints) -> Result<Machine, Fault> {
         None => machine.assume_cpu_count(),
     }
     if file.name.is_none() {
-        defaults::name_after_content(&mut machine.wiring);
+        name_after_content(&mut machine.wiring);
     }
     Ok(machine)
 }
 
-fn add_devices(machine: &mut Machine, file: &File, hints: &CheckedHints) -> Result<(), Fault> {
+fn add_devices(
+    machine: &mut Machine,
+    file: &File,
+    hints: &CheckedHints,
+) -> Result<(), LocatedError> {
     let switch_entries = switches::ordered(&file.switch)?;
     let find = |name: &Option<String>| {
         name.as_deref().map(|name| switches::position(&switch_entries, name)).transpose()
@@ -140,7 +136,7 @@ fn add_devices(machine: &mut Machine, file: &File, hints: &CheckedHints) -> Resu
         let count = limits::within("count", keys.count.unwrap_or(1), 1..=limits::GPUS).at(entry)?;
         limits::check_gpu_count(gpu_entries.len() + count).at(entry)?;
         for _ in 0..count {
-            let mut gpu = keys.build(&machine.wiring, hints.model).at(entry)?;
+            let mut gpu = keys.build(&machine.wiring, hints.product).at(entry)?;
             gpu.switch = find(&keys.switch).at(entry)?;
             if keys.pcie.is_none() {
                 machine.note_assumed_generation(gpu.pcie.generation);
@@ -163,7 +159,8 @@ fn add_devices(machine: &mut Machine, file: &File, hints: &CheckedHints) -> Resu
             (0..wiring.gpus.len()).filter(|&gpu| wiring.switches_above(gpu).any(|it| it == switch));
         let fastest = || below.map(|gpu| wiring.gpus[gpu].pcie.generation).max();
         let generation = keys.pcie.or_else(fastest).unwrap_or(wiring.gpus[0].pcie.generation);
-        machine.wiring.switches[switch].uplink = gpu::link(generation, keys.width).at(entry)?;
+        machine.wiring.switches[switch].uplink =
+            gpu::link(generation, keys.width.unwrap_or(16)).at(entry)?;
         if keys.pcie.is_none() {
             machine.note_assumed_generation(generation);
         }

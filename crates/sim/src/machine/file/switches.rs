@@ -2,20 +2,23 @@
 
 use toml::Spanned;
 
-use super::SwitchEntry;
-use super::read::{Fault, Located};
+use super::located::{Located, LocatedError};
+use super::schema::SwitchEntry;
 use crate::machine::error::quoted;
 use crate::machine::limits;
 
 /// The entries with each after its parent, and otherwise in the file's order.
 pub(super) fn ordered(
     entries: &[Spanned<SwitchEntry>],
-) -> Result<Vec<&Spanned<SwitchEntry>>, Fault> {
+) -> Result<Vec<&Spanned<SwitchEntry>>, LocatedError> {
+    // Checked first, since looking names up takes time in the square of their number.
+    if let Some(surplus) = entries.get(limits::SWITCHES) {
+        limits::check_switch_count(entries.len()).at(surplus)?;
+    }
     let all: Vec<_> = entries.iter().collect();
     let mut parents = Vec::new();
     for (index, entry) in entries.iter().enumerate() {
         let SwitchEntry { name, parent, .. } = entry.get_ref();
-        limits::check_switch_count(index + 1).at(entry)?;
         if position(&all, name).at(entry)? != index {
             return Err(format!("two switches are called {}; rename one", quoted(name))).at(entry);
         }

@@ -1,9 +1,11 @@
-//! Writes a machine file, leaving out what the reader takes for granted.
+//! Writes a machine file, leaving out the keys that have their default.
 
 use toml::Spanned;
 
+use super::gpu;
 use super::host::HostEntry;
-use super::{File, GpuEntry, LevelEntry, NvLinkEntry, Peers, SwitchEntry, gpu};
+use super::schema::{File, GpuEntry, LevelEntry, NvLinkEntry, Peers, SwitchEntry};
+use super::size::exact_size;
 use crate::machine::hints::PeerAccess;
 use crate::machine::wiring::{Gpu, Wiring};
 use crate::machine::{cpu_list, level_names};
@@ -26,20 +28,20 @@ pub(in crate::machine) fn write(wiring: &Wiring) -> String {
         // The oldest version that holds it. An unnamed machine's UUIDs are a hash of this text,
         // and stored profiles hold them.
         format_version: if host.is_some() { 2 } else { 1 },
-        host: host.map(unplaced),
-        name: Some(unplaced(wiring.name.clone())),
-        cpu_count: Some(unplaced(wiring.cpu_count)),
+        host: host.map(without_span),
+        name: Some(without_span(wiring.name.clone())),
+        cpu_count: Some(without_span(wiring.cpu_count)),
         iommu: wiring.iommu,
-        peer_access: Some(unplaced(peers(wiring))),
-        switch: switches.map(unplaced).collect(),
-        gpu: gpus(wiring).into_iter().map(unplaced).collect(),
-        nvlink: nvlinks.filter(|entry| entry.links > 0).map(unplaced).collect(),
-        reported_level: levels.map(unplaced).collect(),
+        peer_access: Some(without_span(peers(wiring))),
+        switch: switches.map(without_span).collect(),
+        gpu: gpus(wiring).into_iter().map(without_span).collect(),
+        nvlink: nvlinks.filter(|entry| entry.links > 0).map(without_span).collect(),
+        reported_level: levels.map(without_span).collect(),
     };
     toml::to_string(&file).expect("TOML holds strings, small numbers and lists of them")
 }
 
-fn unplaced<T>(value: T) -> Spanned<T> {
+fn without_span<T>(value: T) -> Spanned<T> {
     Spanned::new(0..0, value)
 }
 
@@ -100,15 +102,7 @@ fn entry(gpu: &Gpu, default: &Gpu) -> GpuEntry {
         host_bridge: None,
         switch: gpu.switch.map(switch_name),
         pcie: Some(gpu.pcie.generation),
-        width: unless(gpu.pcie.width, 16),
+        width: unless(gpu.pcie.width, default.pcie.width),
         nvswitch_links: unless(gpu.nvswitch_links, 0),
-    }
-}
-
-pub(super) fn exact_size(bytes: u64) -> String {
-    match bytes.trailing_zeros() {
-        30.. => format!("{}GiB", bytes >> 30),
-        20.. => format!("{}MiB", bytes >> 20),
-        _ => format!("{bytes}B"),
     }
 }

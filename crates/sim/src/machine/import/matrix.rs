@@ -1,9 +1,10 @@
 //! Finds the matrices of `nvidia-smi topo -m` among the lines of a paste, and checks them.
 
+use super::affinity::{self, Affinity};
 use super::paste::{Line, gpu_number, is_affinity, is_device, is_link};
-use crate::machine::error::quoted;
+use crate::machine::error::{MachineError, quoted};
 use crate::machine::wiring::Level;
-use crate::machine::{MachineError, cpu_list, level_names, limits};
+use crate::machine::{level_names, limits};
 
 const PASTE_AGAIN: &str = "paste the whole output of `nvidia-smi topo -m` again";
 
@@ -16,11 +17,12 @@ pub(super) enum Cell {
 
 /// What a matrix says of one GPU.
 pub(super) struct Row {
+    /// The 3 of `GPU3`.
+    pub number: u32,
     /// Symmetric, with [`Cell::Itself`] on the diagonal only.
     pub to_gpus: Vec<Cell>,
     pub to_nics: Vec<Cell>,
-    pub cpus: Vec<u32>,
-    pub numa_node: Option<u32>,
+    pub affinity: Affinity,
 }
 
 impl Row {
@@ -40,6 +42,15 @@ struct Header {
     gpus: Vec<u32>,
     nics: usize,
     /// How many of `CPU Affinity`, `NUMA Affinity` and `GPU NUMA ID` follow the devices.
+    affinities: usize,
+    /// The line ends among the devices, so it may have lost some.
+    ends_in_devices: bool,
+}
+
+/// The columns of a matrix after its GPUs.
+#[derive(Clone, Copy)]
+struct Columns {
+    nics: usize,
     affinities: usize,
 }
 
@@ -87,13 +98,18 @@ impl Header {
         }
         let heading = |name: [&str; 2]| rest.windows(2).position(|pair| pair == name);
         let affinities = [["CPU", "AFFINITY"], ["NUMA", "AFFINITY"], ["NUMA", "ID"]].map(heading);
+        // A narrow terminal cuts the line anywhere, even within a word.
+        let devices = rest.iter().take_while(|word| is_device(word)).count();
+        let remainder = rest[devices..].concat();
+        let is_cut = ["CPUAFFINITY", "NIC", "MLX"].iter().any(|word| word.starts_with(&remainder));
         let header = Self {
             gpus,
-            nics: affinities[0].unwrap_or(rest.len()),
+            nics: affinities[0].unwrap_or(devices),
             affinities: affinities.iter().flatten().count(),
+            ends_in_devices: is_cut && !remainder.starts_with('C'),
         };
         let plausible = match header.affinities {
-            0 => header.gpus.len() > 1 && rest.iter().all(|word| is_device(word) || *word == "CPU"),
+            0 => header.gpus.len() > 1 && is_cut,
             _ => !header.gpus.is_empty(),
         };
         plausible.then_some(header)
@@ -105,19 +121,37 @@ impl Block<'_> {
         limits::check_gpu_count(self.header.gpus.len())
             .map_err(|problem| MachineError::at_line(self.line, problem))?;
         let lines = self.row_lines()?;
+        let columns = self.columns(&lines);
         let mut rows: Vec<Row> = Vec::new();
         for (index, line) in lines.iter().enumerate() {
-            let row = self.row(index, line).and_then(|row| {
+            let row = self.row(index, line, columns).and_then(|row| {
                 self.check_agreement(&row, &rows, &lines)?;
                 Ok(row)
             });
             rows.push(row.map_err(|cause| refusal(line.number, &cause))?);
         }
-        self.check_last_row_is_whole(&lines)?;
+        if rows.last().is_some_and(|row| row.affinity.split_cell.is_none()) {
+            self.check_last_row_is_whole(&lines)?;
+        }
         Ok(rows)
     }
 
-    /// The GPUs' rows as pasted, by which a repeated matrix is known without reading it again.
+    /// The header's columns, and any more that the rows have because the header was cut short.
+    fn columns(&self, lines: &[&Line]) -> Columns {
+        let mut columns = Columns { nics: self.header.nics, affinities: self.header.affinities };
+        for line in lines {
+            let words = line.words();
+            let links = words[1..].iter().take_while(|word| is_link(word)).count();
+            let cells = words[1 + links..].iter().take_while(|word| is_affinity(word)).count();
+            columns.affinities = columns.affinities.max(cells.min(affinity::MOST_COLUMNS));
+            if self.header.ends_in_devices {
+                columns.nics = columns.nics.max(links.saturating_sub(self.header.gpus.len()));
+            }
+        }
+        columns
+    }
+
+    /// The GPUs' rows as pasted. Comparing them finds a repeated matrix without parsing it.
     pub fn row_texts(&self) -> Option<Vec<&str>> {
         Some(self.row_lines().ok()?.into_iter().map(|line| line.text.as_str()).collect())
     }
@@ -154,12 +188,12 @@ impl Block<'_> {
         Ok(lines)
     }
 
-    fn row(&self, index: usize, line: &Line) -> Result<Row, String> {
+    fn row(&self, index: usize, line: &Line, layout: Columns) -> Result<Row, String> {
         let words = line.words();
         let label = words[0];
         let (links, tail) =
             words[1..].split_at(words[1..].iter().take_while(|word| is_link(word)).count());
-        let columns = self.header.gpus.len() + self.header.nics;
+        let columns = self.header.gpus.len() + layout.nics;
         if links.len() < columns
             && let Some(word) = tail.first().filter(|word| !is_affinity(word))
         {
@@ -181,38 +215,8 @@ impl Block<'_> {
             ));
         }
         let to_nics = to_gpus.split_off(self.header.gpus.len());
-        let (cpus, numa_node) = self.affinities(label, tail)?;
-        Ok(Row { to_gpus, to_nics, cpus, numa_node })
-    }
-
-    fn affinities(&self, label: &str, tail: &[&str]) -> Result<(Vec<u32>, Option<u32>), String> {
-        let columns = self.header.affinities;
-        let (cells, after) =
-            tail.split_at(tail.iter().take_while(|word| is_affinity(word)).count());
-        if cells.len() > columns {
-            return Err(format!("the row of {label} has more affinities than the header"));
-        }
-        // A remark may follow a whole row.
-        if let Some(word) = after.first().filter(|_| cells.len() < columns) {
-            return Err(format!("{} in the row of {label} is not an affinity", quoted(word)));
-        }
-        // Blank cells leave no word. A lone number in a short row is a node, since no GPU has one core.
-        let (cpus, nodes) = match cells {
-            [node, ..] if cells.len() < columns && node.parse::<u32>().is_ok() => {
-                (None, Some(node))
-            }
-            _ => (cells.first(), cells.get(1)),
-        };
-        let cpus = cpus.filter(|&&word| word != "N/A").map(|word| cpu_list::parse(word));
-        let numa_node = match nodes.filter(|&&word| word != "N/A") {
-            None => None,
-            Some(word) => match cpu_list::parse(word).as_deref() {
-                Ok(&[node]) => Some(limits::within("the NUMA node", node, limits::NUMA_NODES)?),
-                Ok(_) => None,
-                Err(_) => return Err(format!("{} is not a list of NUMA nodes", quoted(word))),
-            },
-        };
-        Ok((cpus.transpose()?.unwrap_or_default(), numa_node))
+        let affinity = affinities(label, tail, layout.affinities)?;
+        Ok(Row { number: self.header.gpus[index], to_gpus, to_nics, affinity })
     }
 
     fn check_agreement(&self, row: &Row, earlier: &[Row], lines: &[&Line]) -> Result<(), String> {
@@ -245,6 +249,18 @@ impl Block<'_> {
         }
         Ok(())
     }
+}
+
+fn affinities(label: &str, tail: &[&str], columns: usize) -> Result<Affinity, String> {
+    let (cells, after) = tail.split_at(tail.iter().take_while(|word| is_affinity(word)).count());
+    if cells.len() > columns {
+        return Err(format!("the row of {label} has more affinities than the header"));
+    }
+    // A remark may follow a whole row.
+    if let Some(word) = after.first().filter(|_| cells.len() < columns) {
+        return Err(format!("{} in the row of {label} is not an affinity", quoted(word)));
+    }
+    affinity::read(cells, columns)
 }
 
 fn cell(word: &str) -> Result<Cell, String> {

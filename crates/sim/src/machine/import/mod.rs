@@ -1,36 +1,28 @@
 //! Tells the formats apart, and reads those that other programs write.
 
+mod affinity;
+mod glued;
+mod gpu_names;
 mod guess_model;
 mod matrix;
 mod nccl_xml;
 mod nvlinks;
 mod paste;
+mod pattern;
 mod smi;
 mod tree;
 mod xml_attributes;
 mod xml_bounds;
-
-use std::sync::LazyLock;
-
-use regex::Regex;
+mod xml_gpus;
+mod xml_links;
+mod xml_model;
 
 use super::assumptions::Topic;
+use super::description::Machine;
+use super::error::MachineError;
+use super::file;
 use super::hints::CheckedHints;
-use super::{Machine, MachineError, file};
-
-/// Compiles a pattern the first time that it is used.
-macro_rules! pattern {
-    ($source:expr) => {{
-        static PATTERN: $crate::machine::import::Pattern =
-            $crate::machine::import::Pattern::new(|| {
-                regex::Regex::new($source).expect("the pattern is valid")
-            });
-        &*PATTERN
-    }};
-}
-use pattern;
-
-type Pattern = LazyLock<Regex>;
+use pattern::pattern;
 
 pub(super) fn any_format(text: &str, hints: &CheckedHints) -> Result<Machine, MachineError> {
     let text = text.trim_start_matches('\u{feff}');
@@ -61,6 +53,9 @@ pub(super) fn any_format(text: &str, hints: &CheckedHints) -> Result<Machine, Ma
         None => "the description is empty",
         Some('<') => return nccl_xml::read(text, hints),
         Some(_) if text.contains('\0') => "this is binary data, or UTF-16 with no byte-order mark",
+        Some(_) if text.contains("XGMI") || text.contains("ROCm System Management") => {
+            "this is the output of AMD's tools, and only NVIDIA GPUs are simulated"
+        }
         Some(_) => "no machine is described here",
     };
     Err(MachineError::invalid(format!(

@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 
 use roxmltree::{Document, Node};
 
-use super::{guess_model, xml_attributes as attributes, xml_bounds};
+use super::xml_attributes::{self as attributes, DUMP_AGAIN, refusal};
+use super::xml_gpus::{self, Slot};
+use super::{xml_bounds, xml_links, xml_model};
 use crate::machine::assumptions::Topic;
-use crate::machine::error::{printable, quoted};
+use crate::machine::catalog::Product;
+use crate::machine::description::Machine;
+use crate::machine::error::{MachineError, printable, quoted};
+use crate::machine::file::name_after_content;
 use crate::machine::hints::CheckedHints;
-use crate::machine::model::Model;
-use crate::machine::wiring::{Gpu, PciAddress, Pcie, Switch, Wiring};
-use crate::machine::{Machine, MachineError, defaults, limits};
+use crate::machine::limits;
+use crate::machine::wiring::{Gpu, Switch, Wiring};
 
-const DUMP_AGAIN: &str = "give the whole file that NCCL_TOPO_DUMP_FILE writes";
 const NVSWITCH_CLASS: u32 = 0x06_80_00;
 /// NCCL's mark for an NVLink to a POWER CPU.
 const CPU_CLASS: u32 = 0x06_80_01;
@@ -41,80 +44,35 @@ pub(super) fn read(text: &str, hints: &CheckedHints) -> Result<Machine, MachineE
         switches: Vec::new(),
     };
     if another {
-        reader.say("Only the first <system> element is read; remove it to read the next.");
+        reader.assume("Only the first <system> element is read; remove it to read the next.");
     }
-    let slots = gpu_slots(document.root_element())?;
+    let slots = xml_gpus::find(document.root_element(), &mut reader.machine.assumptions)?;
+    let mut products = Vec::new();
     for slot in &slots {
-        reader.add_gpu(slot)?;
+        products.push(reader.add_gpu(slot)?);
     }
     reader.add_nvlinks(&slots)?;
     if slots.len() > 1 {
-        reader.say("NCCL does not record host bridges, so each device directly under a <cpu> is taken to have its own; change that in a machine file.");
+        reader.assume("NCCL does not record host bridges, so each device directly under a <cpu> is taken to have its own; change that in a machine file.");
     }
     let mut machine = reader.machine;
     machine.note_excess_nvlinks();
+    machine.note_c2c();
     machine.assume_peer_access();
     machine.assume_cpu_count();
-    defaults::name_after_content(&mut machine.wiring);
+    name_after_content(&mut machine.wiring);
+    // Set after the UUIDs are made: a variant has its model's speeds, so one profile serves both.
+    for (gpu, product) in machine.wiring.gpus.iter_mut().zip(products) {
+        gpu.name = product.name.into();
+        gpu.memory_bytes = product.memory_bytes;
+    }
     Ok(machine)
-}
-
-/// A GPU's place in the document.
-struct Slot<'a> {
-    pci: Node<'a, 'a>,
-    /// Hint files leave it out.
-    gpu: Option<Node<'a, 'a>>,
-    address: PciAddress,
-    dev: Option<u32>,
-}
-
-pub(super) fn refusal(node: Node, problem: impl Into<String>) -> MachineError {
-    MachineError::at_offset(node.document().input_text(), node.range().start, problem)
-}
-
-/// The GPUs in the order of their numbers, and then of their addresses.
-fn gpu_slots<'a>(system: Node<'a, 'a>) -> Result<Vec<Slot<'a>>, MachineError> {
-    let mut slots: Vec<Slot> = Vec::new();
-    for node in system.descendants() {
-        let (pci, gpu) = match node.tag_name().name() {
-            "gpu" => (node.parent().unwrap_or(node), Some(node)),
-            "pci" if is_bare_gpu(node)? => (node, None),
-            _ => continue,
-        };
-        let above = pci.ancestors().find(|above| !above.has_tag_name("pci"));
-        if !pci.has_tag_name("pci") || !above.is_some_and(|above| above.has_tag_name("cpu")) {
-            let problem = format!("this GPU is not within <cpu> and <pci> elements; {DUMP_AGAIN}");
-            return Err(refusal(node, problem));
-        }
-        limits::check_gpu_count(slots.len() + 1).map_err(|problem| refusal(node, problem))?;
-        let address = attributes::address(pci, "busid")?;
-        let dev = gpu.map(|gpu| attributes::number(gpu, "dev", limits::IDS)).transpose()?.flatten();
-        if slots.iter().any(|slot| slot.address == address || (dev.is_some() && slot.dev == dev)) {
-            let problem = "this GPU has the busid or dev of an earlier one; describe one host, and give each GPU its own";
-            return Err(refusal(node, problem));
-        }
-        slots.push(Slot { pci, gpu, address, dev });
-    }
-    if slots.is_empty() {
-        let problem = format!(
-            "the XML has no <gpu> element and no <pci> element of a GPU's class (0x03....); {DUMP_AGAIN}"
-        );
-        return Err(refusal(system, problem));
-    }
-    slots.sort_by_key(|slot| (slot.dev.is_none(), slot.dev, slot.address));
-    Ok(slots)
-}
-
-fn is_bare_gpu(pci: Node) -> Result<bool, MachineError> {
-    Ok(!pci.children().any(|child| child.has_tag_name("gpu") || child.has_tag_name("pci"))
-        && attributes::hex(pci, "class")?.is_some_and(|class| class >> 16 == 0x03)
-        && attributes::hex(pci, "vendor")?.is_none_or(|vendor| vendor == 0x10de))
 }
 
 struct Reader<'a> {
     hints: &'a CheckedHints,
     machine: Machine,
-    /// The elements behind the wiring's numbers, in the order of those numbers.
+    /// The element of each domain, host bridge and switch, indexed by its number in the wiring.
     domains: Vec<Node<'a, 'a>>,
     bridges: Vec<Node<'a, 'a>>,
     switches: Vec<Node<'a, 'a>>,
@@ -128,17 +86,17 @@ fn number_in<'a>(seen: &mut Vec<Node<'a, 'a>>, node: Node<'a, 'a>) -> usize {
 }
 
 impl<'a> Reader<'a> {
-    fn say(&mut self, sentence: &str) {
+    fn assume(&mut self, sentence: &str) {
         self.machine.assumptions.add(Topic::Other, sentence);
     }
 
-    fn add_gpu(&mut self, slot: &Slot<'a>) -> Result<(), MachineError> {
+    fn add_gpu(&mut self, slot: &Slot<'a>) -> Result<Product, MachineError> {
         let sm = slot.gpu.map(|gpu| attributes::number(gpu, "sm", 10..=999)).transpose()?.flatten();
         let capability = sm.map(|sm| (sm / 10, sm % 10));
-        let model = self.model(slot, capability)?;
-        if slot.gpu.is_none() {
-            self.say("Each <pci> element of a GPU's class with no <gpu> in it is taken to be a GPU with no NVLink, numbered by its address; a dump from NCCL_TOPO_DUMP_FILE says more.");
-        }
+        let product =
+            xml_model::choose(slot, capability, self.hints.product, &mut self.machine.assumptions)?;
+        let model = product.model;
+        let pcie = xml_links::of_gpu(slot.pci, model, &mut self.machine)?;
 
         let mut path: Vec<Node> =
             slot.pci.ancestors().take_while(|node| node.has_tag_name("pci")).collect();
@@ -149,7 +107,7 @@ impl<'a> Reader<'a> {
             let index = number_in(&mut self.switches, node);
             limits::check_switch_count(index + 1).map_err(|problem| refusal(node, problem))?;
             if index == self.machine.wiring.switches.len() {
-                let uplink = self.link(node, model)?;
+                let uplink = xml_links::of_switch(node, model, pcie, &mut self.machine)?;
                 self.machine.wiring.switches.push(Switch { parent: switch, uplink });
             }
             switch = Some(index);
@@ -165,70 +123,21 @@ impl<'a> Reader<'a> {
             smi_index: smi_index.map_err(|problem| refusal(slot.pci, problem))?,
             numa_node: attributes::numa_node(cpu)?,
             cpus: attributes::cores(cpu)?,
-            domain: self.domain(cpu)?,
+            domain: self.domain(cpu),
             host_bridge: number_in(&mut self.bridges, path[0]) as u32,
             switch,
-            pcie: self.link(slot.pci, model)?,
+            pcie,
             ..card
         };
         self.machine.wiring.gpus.push(gpu);
-        Ok(())
+        Ok(product)
     }
 
-    fn domain(&mut self, cpu: Node<'a, 'a>) -> Result<u32, MachineError> {
-        let hosts = self.domains.iter().filter_map(|seen| seen.attribute("host_hash"));
-        if cpu.attribute("host_hash").is_some_and(|host| { hosts }.any(|seen| seen != host)) {
-            return Err(refusal(
-                cpu,
-                "this <cpu> belongs to another host; keep those of one host_hash",
-            ));
-        }
+    /// `<cpu>` elements with one `numaid` are one domain.
+    fn domain(&mut self, cpu: Node<'a, 'a>) -> u32 {
         let same_node = |seen: &&Node| seen.attribute("numaid") == cpu.attribute("numaid");
         let first = self.domains.iter().find(same_node).copied().unwrap_or(cpu);
-        Ok(number_in(&mut self.domains, first) as u32)
-    }
-
-    fn model(
-        &mut self,
-        slot: &Slot,
-        capability: Option<(u32, u32)>,
-    ) -> Result<&'static Model, MachineError> {
-        let id = attributes::hex(slot.pci, "device")?;
-        let has_id =
-            |model: &&Model| model.device_ids.iter().any(|&own| Some(u32::from(own)) == id);
-        if let Some(model) = Model::all().iter().find(has_id).or(self.hints.model) {
-            return Ok(model);
-        }
-        let (model, reason) = match capability {
-            Some(capability) => (Model::nearest("", capability), "the nearest to its sm"),
-            // Only clouds' training machines come with hint files.
-            None if slot.pci.attribute("link_speed").is_some_and(|it| it.starts_with("32")) => {
-                (guess_model::known("h100"), "the usual Gen5 card in a cloud")
-            }
-            None => (guess_model::known("a100"), "the usual card in a cloud"),
-        };
-        self.machine.assumptions.add(
-            Topic::Model,
-            format!(
-                "A GPU with no known device id is taken to be the {}, {reason}; set it with --gpu.",
-                model.key
-            ),
-        );
-        Ok(model)
-    }
-
-    fn link(&mut self, pci: Node, model: &Model) -> Result<Pcie, MachineError> {
-        let (generation, width) = (attributes::generation(pci)?, attributes::width(pci)?);
-        if generation.is_none() {
-            self.machine.note_assumed_generation(model.pcie_generation);
-        }
-        if width.is_none() {
-            self.say("PCIe links of unstated width are taken to have 16 lanes; change that in a machine file.");
-        }
-        Ok(Pcie {
-            generation: generation.unwrap_or(model.pcie_generation),
-            width: width.unwrap_or(16),
-        })
+        number_in(&mut self.domains, first) as u32
     }
 
     fn add_nvlinks(&mut self, slots: &[Slot]) -> Result<(), MachineError> {
@@ -243,13 +152,14 @@ impl<'a> Reader<'a> {
                         .map_err(|problem| refusal(link, problem))?;
                 match attributes::hex(link, "tclass")? {
                     Some(NVSWITCH_CLASS) => self.machine.wiring.gpus[from].nvswitch_links += count,
-                    Some(CPU_CLASS) => self
-                        .say("NVLinks to a CPU are left out, so copies to the host go over PCIe."),
+                    Some(CPU_CLASS) => self.assume(
+                        "NVLinks to a CPU are left out, so copies to the host go over PCIe.",
+                    ),
                     _ => {
                         let target = attributes::address(link, "target")?;
                         match slots.iter().position(|slot| slot.address == target) {
                             Some(to) if to != from => *direct.entry(to).or_default() += count,
-                            _ => self.say("NVLinks whose target is the GPU itself, or is not in the file, are left out; add them in a machine file."),
+                            _ => self.assume("NVLinks whose target is the GPU itself, or is not in the file, are left out; add them in a machine file."),
                         }
                     }
                 }

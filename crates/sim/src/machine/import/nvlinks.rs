@@ -1,12 +1,12 @@
 //! Tells an NVSwitch from direct links, which a matrix prints alike.
 
 use super::matrix::Row;
-use crate::machine::Machine;
 use crate::machine::assumptions::Topic;
+use crate::machine::description::Machine;
 use crate::machine::model::Model;
 
-/// The NVLinks that a matrix calls for on its busiest GPU.
-pub(super) struct Demand {
+/// The NVLinks that the best-connected GPU of a matrix needs.
+pub(super) struct LinkCounts {
     /// If every link runs straight to another GPU.
     pub direct: u32,
     /// The widest single pair, which is all that a GPU needs behind an NVSwitch.
@@ -15,7 +15,7 @@ pub(super) struct Demand {
     pub switched: Option<Vec<u32>>,
 }
 
-impl Demand {
+impl LinkCounts {
     pub fn of(rows: &[Row]) -> Self {
         let widest: Vec<u32> = rows.iter().map(|row| row.nvlinks().max().unwrap_or(0)).collect();
         let like_a_switch = rows.iter().enumerate().all(|(a, row)| {
@@ -28,9 +28,9 @@ impl Demand {
         }
     }
 
-    pub fn check_fits(&self, model: &'static Model) -> Result<&'static Model, String> {
+    pub fn check_fits(&self, model: &'static Model) -> Result<(), String> {
         if model.nvlink_budget >= self.widest {
-            return Ok(model);
+            return Ok(());
         }
         let able = Model::all().iter().filter(|model| model.nvlink_budget >= self.widest);
         let choices: String = able.map(|model| format!(" {}", model.key)).collect();
@@ -44,12 +44,13 @@ impl Demand {
     }
 }
 
-pub(super) fn wire(machine: &mut Machine, rows: &[Row], demand: &Demand) {
-    let Model { key, nvlink_budget: budget, .. } = *machine.wiring.gpus[0].model;
-    let direct = demand.direct;
-    let sentence = match &demand.switched {
+pub(super) fn wire(machine: &mut Machine, rows: &[Row], counts: &LinkCounts) {
+    let direct = counts.direct;
+    let busiest = rows.iter().position(|row| row.nvlinks().sum::<u32>() == direct).unwrap_or(0);
+    let Model { key, nvlink_budget: budget, .. } = *machine.wiring.gpus[busiest].model;
+    let sentence = match &counts.switched {
         _ if direct == 0 => return,
-        Some(switched) if direct > budget && direct > demand.widest => {
+        Some(switched) if direct > budget && direct > counts.widest => {
             for (gpu, &links) in machine.wiring.gpus.iter_mut().zip(switched) {
                 gpu.nvswitch_links = links;
             }

@@ -1,6 +1,7 @@
 //! Undoes what terminals, logs and web pages do to a table, leaving its words.
 
-use super::pattern;
+use super::glued;
+use super::pattern::pattern;
 use crate::machine::level_names;
 
 /// The words, in upper case, of one line as `nvidia-smi` would have printed it.
@@ -22,13 +23,16 @@ impl Line {
     }
 }
 
+/// Errors repeat labels and links, so one with more digits than this is not taken for one.
+const MOST_DIGITS: usize = 20;
+
 /// The 3 of `GPU3`.
 pub(super) fn gpu_number(word: &str) -> Option<u32> {
-    word.strip_prefix("GPU")?.parse().ok()
+    word.strip_prefix("GPU").filter(|digits| digits.len() <= MOST_DIGITS)?.parse().ok()
 }
 
 pub(super) fn is_link(word: &str) -> bool {
-    let nvlinks = |count: &str| count.parse::<u64>().is_ok();
+    let nvlinks = |count: &str| count.len() <= MOST_DIGITS && count.parse::<u64>().is_ok();
     word == "X"
         || level_names::parse(word).is_some()
         || word.strip_prefix("NV").is_some_and(nvlinks)
@@ -75,7 +79,7 @@ pub(super) fn lines(text: &str) -> Vec<Line> {
     lines
 }
 
-/// Cuts before each row and legend, which parts a row from a log's prefix and mends lost line breaks.
+/// Splits before each row and legend. That removes a log's prefix, and restores lost line breaks.
 fn pieces<'a>(words: &'a [&'a str]) -> impl Iterator<Item = &'a [&'a str]> {
     let starts_line = |at: usize| {
         words[at] == "LEGEND:"
@@ -107,7 +111,7 @@ fn plain(text: &str) -> String {
     let text = pattern!(r"[\x{2010}-\x{2015}\x{2212}]").replace_all(&text, "-");
     let text = pattern!(r", +([0-9])").replace_all(&text, ",$1");
     // Headings run into each other when they are long, and into the line before.
-    pattern!(r"GPU[0-9]|NIC[0-9]|MLX[0-9]|CPU[^\S\n]+AFFINITY")
-        .replace_all(&text, " $0")
-        .into_owned()
+    let heading =
+        pattern!(r"GPU[0-9]|NIC[0-9]|MLX[0-9]|(?:CPU|NUMA)[^\S\n]+AFFINITY|GPU[^\S\n]+NUMA");
+    glued::separate(&heading.replace_all(&text, " $0"))
 }

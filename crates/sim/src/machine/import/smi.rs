@@ -1,11 +1,13 @@
 //! Makes a machine of the output of `nvidia-smi topo -m`.
 
-use super::nvlinks::Demand;
+use super::nvlinks::LinkCounts;
 use super::{guess_model, matrix, nvlinks, paste, tree};
 use crate::machine::assumptions::Topic;
+use crate::machine::description::Machine;
+use crate::machine::error::MachineError;
+use crate::machine::file::name_after_content;
 use crate::machine::hints::CheckedHints;
 use crate::machine::wiring::{Gpu, Wiring};
-use crate::machine::{Machine, MachineError, defaults};
 
 /// Gives `None` if the text holds no part of a matrix.
 pub(super) fn read(text: &str, hints: &CheckedHints) -> Result<Option<Machine>, MachineError> {
@@ -33,26 +35,43 @@ pub(super) fn read(text: &str, hints: &CheckedHints) -> Result<Option<Machine>, 
         );
     }
 
-    let demand = Demand::of(&rows);
-    let model = match hints.model {
-        Some(model) => demand
-            .check_fits(model)
-            .map_err(|problem| MachineError::at_line(first.line, problem))?,
-        None => guess_model::choose(text, &demand, hints.generation, &mut machine.assumptions),
-    };
-    machine.wiring.gpus = (rows.iter().enumerate())
-        .map(|(index, row)| Gpu {
-            numa_node: row.numa_node,
-            cpus: row.cpus.clone(),
-            ..Gpu::new("", index, model)
-        })
-        .collect();
-    machine.note_assumed_generation(model.pcie_generation);
-    nvlinks::wire(&mut machine, &rows, &demand);
+    if let Some((gpu, cell)) = rows
+        .iter()
+        .enumerate()
+        .find_map(|(gpu, row)| Some((gpu, row.affinity.split_cell.as_ref()?)))
+    {
+        machine.assumptions.add(
+            Topic::Other,
+            format!("Cells such as {cell} in the row of GPU {gpu} are taken to be cores and a NUMA node that ran together; put a space between them to settle it."),
+        );
+    }
+
+    let links = LinkCounts::of(&rows);
+    if let Some(product) = hints.product {
+        links
+            .check_fits(product.model)
+            .map_err(|problem| MachineError::at_line(first.line, problem))?;
+    }
+    let choices = guess_model::choose(text, &rows, &links, hints, &mut machine.assumptions);
+    for (index, (row, choice)) in rows.iter().zip(&choices).enumerate() {
+        machine.wiring.gpus.push(Gpu {
+            numa_node: row.affinity.numa_node,
+            cpus: row.affinity.cpus.clone(),
+            ..Gpu::new("", index, choice.model)
+        });
+        machine.note_assumed_generation(choice.model.pcie_generation);
+    }
+    machine.note_c2c();
+    nvlinks::wire(&mut machine, &rows, &links);
     machine.note_excess_nvlinks();
     machine.assume_peer_access();
     tree::rebuild(&mut machine, &rows);
     machine.assume_cpu_count();
-    defaults::name_after_content(&mut machine.wiring);
+    name_after_content(&mut machine.wiring);
+    // Set after the UUIDs are made: a variant has its model's speeds, so one profile serves both.
+    for (gpu, choice) in machine.wiring.gpus.iter_mut().zip(choices) {
+        gpu.name = choice.name;
+        gpu.memory_bytes = choice.memory_bytes;
+    }
     Ok(Some(machine))
 }

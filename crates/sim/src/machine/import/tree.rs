@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::matrix::{Cell, Row};
-use crate::machine::Machine;
 use crate::machine::assumptions::Topic;
-use crate::machine::wiring::{Level, Switch, Wiring};
+use crate::machine::description::Machine;
+use crate::machine::wiring::{Level, Pcie, Switch, Wiring};
 
 /// The levels at which GPUs share something: a switch, a tree of switches, a host bridge, a domain.
 const SHARED: [Level; 4] = [Level::Pix, Level::Pxb, Level::Phb, Level::Node];
@@ -36,26 +36,27 @@ pub(super) fn rebuild(machine: &mut Machine, rows: &[Row]) {
         1 => "1 switch".into(),
         count => format!("{count} switches"),
     };
-    let mut say = |sentence: String| machine.assumptions.add(Topic::Other, sentence);
-    say(format!(
-        "The PCIe tree is rebuilt from the matrix, with {switches} and 16 lanes on every link; change it in a machine file."
+    let mut assume = |sentence: String| machine.assumptions.add(Topic::Other, sentence);
+    assume(format!(
+        "The PCIe tree is rebuilt from the matrix, with {switches} and every link at its full width; change it in a machine file."
     ));
     if !inferred.is_empty() {
-        say("NV# hides how far apart a pair is over PCIe, so that is inferred from the other cells and the affinities.".into());
+        assume("NV# hides how far apart a pair is over PCIe, so that is inferred from the other cells and the affinities.".into());
     }
     if let Some((_, a, b)) = stated.first() {
-        say(format!(
+        assume(format!(
             "No tree gives every cell (GPU {a} to GPU {b}, for one); such pairs are shown as pasted, and copies follow the rebuilt tree."
         ));
     }
 }
 
 fn level_behind_nvlink(a: &Row, b: &Row) -> Level {
-    let same_node = (a.numa_node, &a.cpus) == (b.numa_node, &b.cpus);
+    let same_node =
+        a.affinity.numa_node == b.affinity.numa_node && a.affinity.cpus == b.affinity.cpus;
     let mut at_most = if same_node { Level::Node } else { Level::Sys };
     for pair in a.to_nics.iter().zip(&b.to_nics) {
         match pair {
-            // In a tree, two devices at different distances from a third are the larger apart.
+            // If two GPUs are at different distances from a NIC, the larger is their own distance.
             (Cell::Pcie(a), Cell::Pcie(b)) if a != b => return *a.max(b),
             (Cell::Pcie(both), Cell::Pcie(_)) => at_most = at_most.min(*both),
             _ => {}
@@ -110,10 +111,15 @@ impl Groups<'_> {
             };
             (gpu.domain, gpu.host_bridge) = (rank(domains), rank(bridges));
             let mut switch_for = |key: (Level, usize), parent| {
-                *made.entry(key).or_insert_with(|| {
-                    wiring.switches.push(Switch { parent, uplink: gpu.pcie });
+                let switch = *made.entry(key).or_insert_with(|| {
+                    let uplink = Pcie { generation: gpu.pcie.generation, width: 16 };
+                    wiring.switches.push(Switch { parent, uplink });
                     wiring.switches.len() - 1
-                })
+                });
+                // An uplink has the generation of the fastest GPU below it.
+                let uplink = &mut wiring.switches[switch].uplink;
+                uplink.generation = uplink.generation.max(gpu.pcie.generation);
+                switch
             };
             let (on_switch, in_tree) =
                 (self.members(0, index).count(), self.members(1, index).count());

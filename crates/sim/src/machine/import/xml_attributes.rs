@@ -4,12 +4,18 @@ use std::ops::RangeInclusive;
 
 use roxmltree::Node;
 
-use super::nccl_xml::refusal;
-use crate::machine::error::quoted;
+use crate::machine::error::{MachineError, quoted};
+use crate::machine::limits;
 use crate::machine::wiring::PciAddress;
-use crate::machine::{MachineError, limits};
 
-fn text<'a>(node: Node<'a, '_>, name: &str) -> Option<&'a str> {
+pub(super) const DUMP_AGAIN: &str = "give the whole file that NCCL_TOPO_DUMP_FILE writes";
+
+/// An error at the line of `node`.
+pub(super) fn refusal(node: Node, problem: impl Into<String>) -> MachineError {
+    MachineError::at_offset(node.document().input_text(), node.range().start, problem)
+}
+
+pub(super) fn text<'a>(node: Node<'a, '_>, name: &str) -> Option<&'a str> {
     node.attribute(name).map(str::trim).filter(|value| !value.is_empty())
 }
 

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::pattern;
-use crate::machine::{MachineError, limits};
+use super::pattern::pattern;
+use crate::machine::error::MachineError;
+use crate::machine::limits;
 
 // The parser's time grows with the square of a tag's attributes, and of the namespaces in scope.
 const TAG_BYTES: usize = 4096;
@@ -52,7 +53,7 @@ pub(super) fn system_element(text: &str) -> Result<(Range<usize>, bool), Machine
         }
     }
     match start {
-        // The parser says best what is left open.
+        // The element is never closed. The parser gives the better error for that.
         Some(start) => Ok((start..text.len(), false)),
         None => Err(MachineError::invalid(
             "this XML has no <system> element, so it is not an NCCL topology; give the whole file that NCCL_TOPO_DUMP_FILE writes",
