@@ -45,6 +45,7 @@ mod api;
 pub mod diagnostics;
 mod driver;
 mod error;
+mod excerpt;
 mod exec;
 mod memory;
 pub mod placement;

@@ -1,71 +1,104 @@
 //! From workers to GPUs and cores.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
-use super::error::counted;
-use super::handover::Inherited;
-use super::host::Device;
+use super::budget::Budget;
+use super::cores::Cores;
+use super::error::{MOST_WORKERS, PlacementError, Result, check_workers, counted};
+use super::host::{Device, Host};
+use super::inherited::Inherited;
 use super::launcher::GpuBinding;
-use super::rank::{MOST_WORKERS, check_workers};
-use super::{Budget, Cores, Host, Placement, PlacementError, Policy, Rank, Result, Share, split};
+use super::policy::Policy;
+use super::rank::Rank;
+use super::share::Share;
+use super::split;
 use crate::GpuUuid;
 
-pub(super) fn all(host: &Host, workers: usize, policy: &Policy) -> Result<Vec<Placement>> {
-    let gpus = gpus_of_workers(host, workers, policy)?;
-    let cores = cores_of_workers(host, &gpus, policy)?;
-    let visible = uuids(host);
-    let place = |(local, (gpu, cores))| {
-        Ok(placement(host, &visible, Rank::new(local).of(workers)?, gpu, policy, cores))
-    };
-    gpus.into_iter().zip(cores).enumerate().map(place).collect()
+/// What one worker gets.
+pub(super) struct Assignment {
+    pub gpu: Option<Device>,
+    pub gpu_share: Option<Share>,
+    pub cores: Cores,
+    pub notes: Vec<String>,
 }
 
-pub(super) fn one(host: &Host, rank: &Rank, policy: &Policy) -> Result<Placement> {
+impl Assignment {
+    fn new(host: &Host, gpu: Option<&Device>, policy: &Policy, cores: Cores) -> Self {
+        // The host's notes are all about GPUs, so a CPU-only worker gets none.
+        let mut notes = Vec::new();
+        if let Some(gpu) = gpu {
+            notes.extend(host.notes.iter().cloned());
+            notes.extend(why_far(host, gpu, &cores));
+        }
+        Self { gpu: gpu.cloned(), gpu_share: gpu.and(policy.gpu_share), cores, notes }
+    }
+}
+
+pub(super) fn all(host: &Host, workers: usize, policy: &Policy) -> Result<Vec<Assignment>> {
+    let gpus = gpus_of_workers(host, workers, policy)?;
+    let cores = cores_of_workers(host, &gpus, policy)?;
+    let pairs = gpus.into_iter().zip(cores);
+    Ok(pairs.map(|(gpu, cores)| Assignment::new(host, gpu, policy, cores)).collect())
+}
+
+pub(super) fn one(host: &Host, rank: &Rank, policy: &Policy) -> Result<Assignment> {
     let per_gpu = gpu_share(policy)?.per_gpu();
     if let Some(inherited) = &rank.inherited {
-        return as_inherited(host, rank, policy, inherited);
+        return as_inherited(host, policy, inherited);
     }
     let workers = rank.workers.unwrap_or_else(|| guess_workers(host, rank, policy, per_gpu));
     let gpu_workers = count_gpu_workers(workers, policy)?;
-    let needs_gpu = rank.local < gpu_workers;
     let gpus_needed = gpu_workers.div_ceil(per_gpu);
-    // A launcher binds real cores, and leaves a simulated machine's undivided.
-    let cores_are_its_own = rank.bindings.cores && !host.simulated;
-
-    // Such a worker cannot know its peers' GPUs, so it plans for itself alone.
     if gpus_needed > host.gpus.len() && is_shown_only_its_own(host, rank, gpus_needed) {
-        if needs_gpu {
-            host.require_a_gpu()?;
-        }
-        let gpu = host.gpus.first().filter(|_| needs_gpu);
-        let cores = match gpu {
-            Some(gpu) if !cores_are_its_own => cores_of_seat(host, gpu, policy),
-            _ => host.cores.clone(),
-        };
-        let mut placed = alone(host, rank, gpu, policy, cores)?;
-        if needs_gpu && !matches!(rank.bindings.gpus, GpuBinding::PerTask) {
-            placed.notes.push(
-                "only one GPU is visible, so it is taken to be this worker's own; if every worker was shown the same one, they now share it".into(),
-            );
-        }
-        return Ok(placed);
+        return with_only_visible_gpu(host, rank, policy, rank.local < gpu_workers);
     }
 
     let gpus = gpus_of_workers(host, workers, policy)?;
     let gpu = gpus[rank.local];
-    if cores_are_its_own {
-        return alone(host, rank, gpu, policy, host.cores.clone());
+    if has_own_cpuset(host, rank) {
+        return alone(host, gpu, policy, host.cores.clone());
     }
     let cores = cores_of_workers(host, &gpus, policy)?.swap_remove(rank.local);
-    Ok(placement(host, &uuids(host), rank.clone(), gpu, policy, cores))
+    Ok(Assignment::new(host, gpu, policy, cores))
+}
+
+/// A launcher binds real cores, so it leaves a simulated machine's undivided.
+fn has_own_cpuset(host: &Host, rank: &Rank) -> bool {
+    rank.bindings.cores && !host.simulated
+}
+
+/// For a worker that cannot see its peers' GPUs, and so plans for itself alone.
+fn with_only_visible_gpu(
+    host: &Host,
+    rank: &Rank,
+    policy: &Policy,
+    needs_gpu: bool,
+) -> Result<Assignment> {
+    if !needs_gpu {
+        return alone(host, None, policy, host.cores.clone());
+    }
+    host.require_a_gpu()?;
+    let gpu = &host.gpus[0];
+    let cores =
+        if has_own_cpuset(host, rank) { host.cores.clone() } else { cores_for(host, gpu, policy) };
+    let mut assignment = alone(host, Some(gpu), policy, cores)?;
+    if !matches!(rank.bindings.gpus, GpuBinding::PerTask) {
+        assignment.notes.push(
+            "only one GPU is visible, so it is taken to be this worker's own; if every worker was shown the same one, they now share it".into(),
+        );
+    }
+    Ok(assignment)
 }
 
 /// As many as the host holds, so that every worker guesses the same, and enough to include `rank`.
 fn guess_workers(host: &Host, rank: &Rank, policy: &Policy, per_gpu: usize) -> usize {
     let by_gpus = (host.gpus.len() * per_gpu).saturating_add(policy.cpu_workers);
     // Shares of cores are handed out in order of rank, so later workers change nothing.
-    let is_enough = policy.cpu_share.is_some() && policy.cpu_workers == 0;
-    rank.local.saturating_add(1).max(if is_enough { 0 } else { by_gpus.min(MOST_WORKERS) })
+    let up_to_rank = rank.local.saturating_add(1);
+    if policy.cpu_share.is_some() && policy.cpu_workers == 0 {
+        return up_to_rank;
+    }
+    up_to_rank.max(by_gpus.min(MOST_WORKERS))
 }
 
 /// Whether the launcher divided enough GPUs among the workers, or there really are too few.
@@ -74,23 +107,24 @@ fn is_shown_only_its_own(host: &Host, rank: &Rank, gpus_needed: usize) -> bool {
     let may_be_enough = |count: Option<usize>| count.is_none_or(|count| count >= gpus_needed);
     match (host.gpus.len(), rank.bindings.gpus) {
         (0, _) | (1, GpuBinding::PerTask) => true,
-        (1, GpuBinding::Hidden(on_node)) => was_chosen && may_be_enough(on_node),
-        (1, GpuBinding::Unsaid) => was_chosen && may_be_enough(host.unmasked_gpus),
+        (1, GpuBinding::MayHide { gpus_on_host }) => was_chosen && may_be_enough(gpus_on_host),
+        (1, GpuBinding::Unknown) => was_chosen && may_be_enough(host.unmasked_gpus),
         _ => false,
     }
 }
 
 /// The part of the nearby cores that goes with `gpu`, when hidden GPUs have workers too.
-fn cores_of_seat(host: &Host, gpu: &Device, policy: &Policy) -> Vec<u32> {
-    let near = Some(host.cores_near(gpu)).filter(|near| !near.is_empty());
-    let part = split::part(near.as_ref().unwrap_or(&host.cores), gpu.seat.0, gpu.seat.1);
+fn cores_for(host: &Host, gpu: &Device, policy: &Policy) -> Vec<u32> {
+    let near = host.cores_near(gpu);
+    let cores = if near.is_empty() { &host.cores } else { &near };
+    let part = split::part(cores, gpu.index_on_node, gpu.gpus_on_node);
     match policy.cpu_share {
         Some(share) if share.times(1) > Share::ONE.times(part.len()) => host.cores.clone(),
         _ => part.to_vec(),
     }
 }
 
-fn as_inherited(host: &Host, rank: &Rank, policy: &Policy, from: &Inherited) -> Result<Placement> {
+fn as_inherited(host: &Host, policy: &Policy, from: &Inherited) -> Result<Assignment> {
     let find = |uuid: GpuUuid| {
         let found = host.gpus.iter().find(|gpu| gpu.uuid.to_bytes() == uuid.to_bytes());
         found.ok_or_else(|| PlacementError::NoGpu {
@@ -101,30 +135,29 @@ fn as_inherited(host: &Host, rank: &Rank, policy: &Policy, from: &Inherited) -> 
     };
     let gpu = from.gpu.map(find).transpose()?;
     let mut cores = host.cores.clone();
-    if cores.iter().any(|core| from.cores.contains(core)) {
-        cores.retain(|core| from.cores.contains(core));
+    let given: BTreeSet<u32> = from.cores.iter().copied().collect();
+    if cores.iter().any(|core| given.contains(core)) {
+        cores.retain(|core| given.contains(core));
     }
     // A child may ask for less than it was given, but not for more.
     let gpu_share = policy.gpu_share.into_iter().chain(from.gpu_share).min();
     let policy = Policy { gpu_share, ..policy.clone() };
     if policy.cpu_share.is_some() {
-        return alone(host, rank, gpu, &policy, cores);
+        return alone(host, gpu, &policy, cores);
     }
-    Ok(placement(host, &uuids(host), rank.clone(), gpu, &policy, host.core_set(cores)))
+    Ok(Assignment::new(host, gpu, &policy, host.core_set(cores)))
 }
 
 /// Places a worker whose GPU is settled, and that has `cores` to itself.
 fn alone(
     host: &Host,
-    rank: &Rank,
     gpu: Option<&Device>,
     policy: &Policy,
     cores: Vec<u32>,
-) -> Result<Placement> {
-    let mut own = host.clone();
-    (own.gpus, own.cores) = (gpu.into_iter().cloned().collect(), cores);
+) -> Result<Assignment> {
+    let own = Host { gpus: gpu.into_iter().cloned().collect(), cores, ..host.clone() };
     let cores = cores_of_workers(&own, &[gpu], policy)?.swap_remove(0);
-    Ok(placement(host, &uuids(host), rank.clone(), gpu, policy, cores))
+    Ok(Assignment::new(host, gpu, policy, cores))
 }
 
 fn gpu_share(policy: &Policy) -> Result<Share> {
@@ -158,8 +191,10 @@ fn gpus_of_workers<'a>(
 }
 
 fn too_few_gpus(host: &Host, workers: usize, share: Share) -> PlacementError {
-    let (count, per_gpu) = (host.gpus.len(), share.per_gpu());
-    let (gpus, room) = (counted(count, "visible GPU"), count * per_gpu);
+    let count = host.gpus.len();
+    let per_gpu = share.per_gpu();
+    let gpus = counted(count, "visible GPU");
+    let room = count * per_gpu;
     let sum = match share {
         Share::ONE => format!("{workers} workers with a GPU each do not fit on {gpus}"),
         _ => format!(
@@ -194,35 +229,14 @@ fn cores_of_workers(host: &Host, gpus: &[Option<&Device>], policy: &Policy) -> R
         });
     }
     // The budget fills the GPUs in the same order, so it knows which cores are near.
-    let (mut budget, gpu_share) = (Budget::new(host), gpu_share(policy)?);
-    let take =
-        |gpu: &Option<&Device>| Ok(budget.take(gpu.and(Some(gpu_share)), share)?.cores().clone());
-    gpus.iter().map(take).collect()
-}
-
-fn uuids(host: &Host) -> Arc<[GpuUuid]> {
-    host.gpus.iter().map(|gpu| gpu.uuid).collect()
-}
-
-fn placement(
-    host: &Host,
-    visible: &Arc<[GpuUuid]>,
-    rank: Rank,
-    gpu: Option<&Device>,
-    policy: &Policy,
-    cores: Cores,
-) -> Placement {
-    // The host's notes are all about GPUs, which a CPU-only worker does not miss.
-    let notes =
-        gpu.map(|gpu| host.notes.iter().cloned().chain(why_far(host, gpu, &cores)).collect());
-    Placement {
-        rank,
-        gpu: gpu.cloned(),
-        gpu_share: gpu.and(policy.gpu_share),
-        cores,
-        visible: visible.clone(),
-        notes: notes.unwrap_or_default(),
+    let mut budget = Budget::new(host);
+    let gpu_share = gpu_share(policy)?;
+    let mut cores = Vec::new();
+    for gpu in gpus {
+        let grant = budget.take(gpu.and(Some(gpu_share)), share)?;
+        cores.push(grant.cores().clone());
     }
+    Ok(cores)
 }
 
 fn why_far(host: &Host, gpu: &Device, cores: &Cores) -> Option<String> {

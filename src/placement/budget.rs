@@ -2,10 +2,10 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::error::counted;
-use super::host::Device;
-use super::share::{Sum, WHOLE};
-use super::{Cores, Host, PlacementError, Result, Share};
+use super::cores::Cores;
+use super::error::{PlacementError, Result, counted};
+use super::host::{Device, Host};
+use super::share::{Share, Sum, WHOLE};
 use crate::GpuUuid;
 
 /// Hands out shares of a host's GPUs and cores, and takes them back. It only keeps the account:
@@ -56,7 +56,10 @@ impl Budget {
     /// [`PlacementError::DoesNotFit`] if too little is free, [`PlacementError::NoGpu`] if the host
     /// has no GPU, and [`PlacementError::Invalid`] for a GPU share above 1.
     pub fn take(&mut self, gpu_share: Option<Share>, cpu_share: Share) -> Result<Grant> {
-        let gpu = gpu_share.map(|share| Ok((self.gpu_with_room(share)?, share))).transpose()?;
+        let gpu = match gpu_share {
+            Some(share) => Some((self.gpu_with_room(share)?, share)),
+            None => None,
+        };
         let portions = self.take_cores(gpu.map(|(index, _)| index), cpu_share)?;
         if let Some((index, share)) = gpu {
             self.free_gpus[index] -= share.0;
@@ -108,7 +111,8 @@ impl Budget {
     }
 
     fn take_cores(&mut self, gpu: Option<usize>, share: Share) -> Result<Vec<(usize, u64)>> {
-        let (count, free) = (self.free_cores.len(), &mut self.free_cores);
+        let free = &mut self.free_cores;
+        let count = free.len();
         let used: u128 = free.iter().map(|&units| u128::from(WHOLE - units)).sum();
         let wanted = Sum(used + u128::from(share.0));
         if wanted > Share::ONE.times(count) {
@@ -121,7 +125,8 @@ impl Budget {
             });
         }
         let is_far = |core: usize| gpu.is_some_and(|gpu| !self.is_near[gpu][core]);
-        let (mut left, mut portions) = (share.0, Vec::new());
+        let mut left = share.0;
+        let mut portions = Vec::new();
         while left > 0 {
             // Near before far; then the fullest core that holds the piece, or else the emptiest.
             let piece = left.min(WHOLE);

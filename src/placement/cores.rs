@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{PlacementError, Result};
+use super::error::{PlacementError, Result};
 use crate::driver::affinity;
 
 /// A set of cores, never empty, by Linux's numbers: each hardware thread counts as one. It prints

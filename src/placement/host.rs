@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::error::counted;
-use super::{Cores, PlacementError, Result, mask, numa};
+use super::cores::Cores;
+use super::error::{PlacementError, Result};
+use super::visible::{self, VisibleGpu};
+use super::{mask, numa};
+use crate::GpuUuid;
+use crate::driver::System;
 use crate::driver::linux::Linux;
-use crate::driver::{DeviceFacts, DeviceOrder, NvmlFacts, NvmlGpu, System};
-use crate::{GpuUuid, PciAddress};
 
 const MOST_SIMULATED_CORES: usize = 8192;
 
@@ -34,17 +36,10 @@ pub(super) struct Device {
     pub numa_node: Option<u32>,
     /// The cores near it, whether or not this process may use them. Empty if unknown.
     pub near: Arc<BTreeSet<u32>>,
-    /// Its place among the GPUs near those same cores, hidden ones included, and their number.
-    pub seat: (usize, usize),
-}
-
-/// What NVML or CUDA says of a GPU.
-#[derive(Clone, Copy)]
-struct Found<'a> {
-    uuid: GpuUuid,
-    pci: Option<PciAddress>,
-    memory_bytes: u64,
-    nvml: Option<&'a NvmlGpu>,
+    /// How many GPUs are near those same cores, hidden ones included.
+    pub gpus_on_node: usize,
+    /// Its place among them.
+    pub index_on_node: usize,
 }
 
 impl Host {
@@ -80,10 +75,10 @@ impl Host {
         let most = if self.simulated { MOST_SIMULATED_CORES } else { self.cores.len() };
         if !(1..=most).contains(&count) {
             let reason = format!("cannot plan with {count} cores here; give from 1 to {most}");
-            return Err(match count == 0 || self.simulated {
-                true => PlacementError::Invalid { reason },
-                false => PlacementError::DoesNotFit { reason },
-            });
+            if count == 0 || self.simulated {
+                return Err(PlacementError::Invalid { reason });
+            }
+            return Err(PlacementError::DoesNotFit { reason });
         }
         let beyond = self.cores.iter().max().map_or(0, |last| last + 1)..;
         self.cores = self.cores.into_iter().chain(beyond).take(count).collect();
@@ -100,6 +95,10 @@ impl Host {
         self.core_set(self.cores.clone())
     }
 
+    pub(super) fn uuids(&self) -> Arc<[GpuUuid]> {
+        self.gpus.iter().map(|gpu| gpu.uuid).collect()
+    }
+
     pub(super) fn core_set(&self, numbers: Vec<u32>) -> Cores {
         Cores::new(numbers, self.simulated)
     }
@@ -109,8 +108,7 @@ impl Host {
         self.cores.iter().copied().filter(|core| gpu.near.contains(core)).collect()
     }
 
-    /// # Errors
-    /// Why no GPU is visible, if none is.
+    /// Fails with the reason if no GPU is visible.
     pub(super) fn require_a_gpu(&self) -> Result<()> {
         if !self.gpus.is_empty() {
             return Ok(());
@@ -132,24 +130,20 @@ impl Host {
 
         let nvml = system.nvml().unwrap_or_default();
         let mask = system.visible_devices();
-        let (found, notes) = visible_gpus(system, &nvml, mask.as_deref());
-        let all_near: Vec<(u32, Vec<u32>)> = (nvml.gpus.iter())
-            .map(|gpu| (gpu.index, numa::locate(system, address(gpu), Some(gpu)).1))
-            .collect();
-        let describe = |(ordinal, gpu): (usize, Found)| {
-            let (numa_node, near) = numa::locate(system, gpu.pci, gpu.nvml);
-            let neighbours = || all_near.iter().filter(|(_, cores)| *cores == near);
-            let own = gpu.nvml.map(|nvml| nvml.index);
-            let place = neighbours().position(|(index, _)| Some(*index) == own);
-            let seat = place.map_or((0, 1), |place| (place, neighbours().count()));
-            let Found { uuid, memory_bytes, .. } = gpu;
-            let near = Arc::new(near.into_iter().collect());
-            Device { ordinal, uuid, memory_bytes, numa_node, near, seat }
-        };
+        let (visible, notes) = visible::list(system, &nvml, mask.as_deref());
+        let mut cores_by_index = Vec::new();
+        for gpu in &nvml.gpus {
+            let (_, near) = numa::locate(system, visible::address(gpu), Some(gpu));
+            cores_by_index.push((gpu.index, near));
+        }
+        let mut gpus = Vec::new();
+        for (ordinal, gpu) in visible.into_iter().enumerate() {
+            gpus.push(Device::locate(system, ordinal, gpu, &cores_by_index));
+        }
         // NVML's list has a MIG GPU once, however many slices it has.
         let is_countable = !nvml.gpus.is_empty() && nvml.gpus.iter().all(|gpu| !gpu.mig);
         Ok(Self {
-            gpus: found.into_iter().enumerate().map(describe).collect(),
+            gpus,
             cores,
             mask_entries: mask.map(|mask| mask::entries(mask.trim_end_matches(',')).len()),
             unmasked_gpus: is_countable.then_some(nvml.gpus.len()),
@@ -159,88 +153,31 @@ impl Host {
     }
 }
 
-fn address(gpu: &NvmlGpu) -> Option<PciAddress> {
-    PciAddress::parse(gpu.pci.as_deref()?)
-}
-
-fn uuid(gpu: &NvmlGpu) -> Option<GpuUuid> {
-    GpuUuid::parse(gpu.uuid.as_deref()?)
-}
-
-/// By ordinal, with the reasons why any are missing.
-fn visible_gpus<'a>(
-    system: &dyn System,
-    nvml: &'a NvmlFacts,
-    mask: Option<&str>,
-) -> (Vec<Found<'a>>, Vec<String>) {
-    // Once CUDA has started, its numbers hold whatever the mask has become.
-    let started = system.started_cuda_devices();
-    if started.is_none() && mask.is_some_and(|mask| mask.trim().is_empty()) {
-        return (Vec::new(), vec!["CUDA_VISIBLE_DEVICES is empty, which hides every GPU".into()]);
-    }
-    let listed = listed_by_address(nvml).filter(|_| started.is_none());
-    let mut notes = Vec::new();
-    if let Some(all) = &listed {
-        let uuids: Vec<GpuUuid> = all.iter().map(|gpu| gpu.uuid).collect();
-        let reading = mask.map(|mask| mask::read(mask, &uuids));
-        let (shown, note) =
-            reading.map_or_else(|| ((0..all.len()).collect(), None), |it| (it.shown, it.note));
-        // The order changes which GPU an index means, but not which entries are dropped.
-        notes.extend(note);
-        if shown.is_empty() || mask.is_some_and(mask::is_by_uuid) || is_by_address(system, nvml) {
-            return (shown.into_iter().map(|index| all[index]).collect(), notes);
+impl Device {
+    /// `cores_by_index` has each GPU of NVML's, with the cores near it.
+    fn locate(
+        system: &dyn System,
+        ordinal: usize,
+        gpu: VisibleGpu,
+        cores_by_index: &[(u32, Vec<u32>)],
+    ) -> Self {
+        let (numa_node, near) = numa::locate(system, gpu.pci, gpu.nvml);
+        let neighbours: Vec<u32> =
+            cores_by_index.iter().filter(|(_, cores)| *cores == near).map(|it| it.0).collect();
+        let own_index = gpu.nvml.map(|nvml| nvml.index);
+        let (index_on_node, gpus_on_node) =
+            match neighbours.iter().position(|&index| Some(index) == own_index) {
+                Some(position) => (position, neighbours.len()),
+                None => (0, 1),
+            };
+        Self {
+            ordinal,
+            uuid: gpu.uuid,
+            memory_bytes: gpu.memory_bytes,
+            numa_node,
+            near: Arc::new(near.into_iter().collect()),
+            gpus_on_node,
+            index_on_node,
         }
     }
-    let devices = started.map_or_else(|| system.cuda_devices_of_a_child(), Ok);
-    let entries = mask::entries(mask.unwrap_or_default().trim_end_matches(','));
-    match &devices {
-        Err(reason) => notes.push(reason.clone()),
-        Ok(devices) if listed.is_none() && devices.len() < entries.len() => {
-            let why = format!(
-                "is not taken by the driver, which shows {}",
-                counted(devices.len(), "GPU")
-            );
-            notes.push(mask::dropped(&entries[devices.len()..], &why));
-        }
-        Ok(_) => {}
-    }
-    let names_slices = mask.is_some_and(|mask| mask.trim_start().starts_with("MIG-"));
-    let found = devices.unwrap_or_default().into_iter().map(|gpu| join(gpu, nvml, names_slices));
-    (found.collect(), notes)
-}
-
-/// `None` unless NVML's list is whole, and is of the same devices as CUDA's.
-fn listed_by_address(nvml: &NvmlFacts) -> Option<Vec<Found<'_>>> {
-    let describe = |gpu| {
-        let (uuid, pci) = (uuid(gpu)?, Some(address(gpu)?));
-        Some(Found { uuid, pci, memory_bytes: gpu.memory_bytes?, nvml: Some(gpu) })
-            .filter(|_| !gpu.mig)
-    };
-    let mut all: Vec<Found> = nvml.gpus.iter().map(describe).collect::<Option<_>>()?;
-    all.sort_by_key(|gpu| gpu.pci);
-    Some(all).filter(|all| !all.is_empty() && nvml.lost.is_empty())
-}
-
-/// Whether CUDA's order is that of the PCI addresses.
-fn is_by_address(system: &dyn System, nvml: &NvmlFacts) -> bool {
-    match system.device_order() {
-        DeviceOrder::PciBusId => true,
-        DeviceOrder::FastestFirst => {
-            nvml.gpus.windows(2).all(|pair| pair[0].name.is_some() && pair[0].name == pair[1].name)
-        }
-        DeviceOrder::Unknown => false,
-    }
-}
-
-/// A MIG slice has a UUID of its own and its parent's address.
-fn join(cuda: DeviceFacts, nvml: &NvmlFacts, names_slices: bool) -> Found<'_> {
-    let pci = PciAddress::parse(&cuda.pci);
-    let is_same = |gpu: &NvmlGpu| uuid(gpu).map(|uuid| uuid.to_bytes() == cuda.uuid);
-    let nvml = (nvml.gpus.iter().find(|gpu| is_same(gpu) == Some(true)))
-        .or_else(|| nvml.gpus.iter().find(|gpu| pci.is_some() && address(gpu) == pci));
-    let is_slice = match nvml.and_then(is_same) {
-        Some(is_same) => !is_same,
-        None => names_slices || cuda.name.contains(" MIG "),
-    };
-    Found { uuid: GpuUuid::new(cuda.uuid, is_slice), pci, memory_bytes: cuda.memory_bytes, nvml }
 }

@@ -2,6 +2,7 @@
 
 use super::error::counted;
 use crate::GpuUuid;
+use crate::excerpt::excerpt;
 
 /// What a mask leaves visible.
 pub(super) struct Reading {
@@ -22,36 +23,35 @@ pub(super) fn entries(mask: &str) -> Vec<&str> {
 
 /// `gpus` are in the order that the driver gives them with no mask.
 pub(super) fn read(mask: &str, gpus: &[GpuUuid]) -> Reading {
-    let (entries, by_uuid) = (entries(mask), is_by_uuid(mask));
+    let entries = entries(mask);
+    let by_uuid = is_by_uuid(mask);
     let mut shown = Vec::new();
-    let mut note = None;
     for (at, entry) in entries.iter().enumerate() {
-        match if by_uuid { find_uuid(entry, gpus) } else { find_index(entry, gpus.len()) } {
+        let found = if by_uuid { find_uuid(entry, gpus) } else { find_index(entry, gpus.len()) };
+        match found {
             Ok(gpu) if shown.contains(&gpu) => {
-                shown.clear();
-                note = Some(format!(
-                    "CUDA_VISIBLE_DEVICES repeats a GPU at {entry:?}, and a duplicate hides every GPU; list each once"
-                ));
+                let note = format!(
+                    "CUDA_VISIBLE_DEVICES repeats a GPU at {:?}, and a duplicate hides every GPU; list each once",
+                    excerpt(entry)
+                );
+                return Reading { shown: Vec::new(), note: Some(note) };
             }
             Ok(gpu) => shown.push(gpu),
             // A comma at the end loses nothing.
             Err(_) if entry.is_empty() && at + 1 == entries.len() => {}
-            Err(why) => note = Some(dropped(&entries[at..], &why)),
-        }
-        if note.is_some() {
-            break;
+            Err(why) => return Reading { shown, note: Some(dropped(&entries[at..], &why)) },
         }
     }
-    Reading { shown, note }
+    Reading { shown, note: None }
 }
 
 /// Explains the entries from the first bad one on.
 pub(super) fn dropped(entries: &[&str], why: &str) -> String {
     let rest = match &entries[1..] {
         [] => String::new(),
-        rest => format!(", and with it the rest ({:?})", rest.join(",")),
+        rest => format!(", and with it the rest ({:?})", excerpt(&rest.join(","))),
     };
-    format!("CUDA_VISIBLE_DEVICES entry {:?} {why}, so it is dropped{rest}", entries[0])
+    format!("CUDA_VISIBLE_DEVICES entry {:?} {why}, so it is dropped{rest}", excerpt(entries[0]))
 }
 
 fn find_index(entry: &str, count: usize) -> Result<usize, String> {

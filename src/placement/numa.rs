@@ -14,16 +14,19 @@ pub(super) fn locate(
 ) -> (Option<u32>, Vec<u32>) {
     let device = pci.and_then(|pci| sysfs::Device::gpu(system, pci));
     let sysfs_node = device.and_then(|device| device.numa_node());
-    let node = sysfs_node.or_else(|| match nvml?.memory_nodes[..] {
-        [node] => Some(node),
-        _ => None,
-    });
-    let local = device.and_then(|device| device.cpus());
-    // Where sysfs knows no node it lists every core, so then it is asked last.
-    let cores = (local.clone().filter(|_| sysfs_node.is_some()))
-        .or_else(|| Some(nvml?.cpus.clone()).filter(|cores| !cores.is_empty()))
-        .or_else(|| cores_nearest(system, node?))
-        .or(local);
+    let node = match (sysfs_node, nvml.map(|nvml| &nvml.memory_nodes[..])) {
+        (None, Some(&[node])) => Some(node),
+        _ => sysfs_node,
+    };
+    let sysfs_cores = device.and_then(|device| device.cpus());
+    // Where sysfs knows no node it lists every core, so then it is believed last.
+    let cores = if sysfs_node.is_some() && sysfs_cores.is_some() {
+        sysfs_cores
+    } else if let Some(nvml) = nvml.filter(|nvml| !nvml.cpus.is_empty()) {
+        Some(nvml.cpus.clone())
+    } else {
+        node.and_then(|node| cores_nearest(system, node)).or(sysfs_cores)
+    };
     (node, cores.unwrap_or_default())
 }
 
@@ -33,15 +36,16 @@ fn cores_nearest(system: &dyn System, node: u32) -> Option<Vec<u32>> {
     let cores_of = |node: u32| {
         parse_cpu_list(&read(format!("node{node}/cpulist"))?).filter(|cores| !cores.is_empty())
     };
-    cores_of(node).or_else(|| {
-        // The distances are listed for the online nodes, whose numbers may have gaps.
-        let online = parse_cpu_list(&read("online".into())?)?;
-        let distances = read(format!("node{node}/distance"))?;
-        let distances = distances.split_whitespace().map_while(|text| text.parse::<u32>().ok());
-        let mut others: Vec<(u32, u32)> = distances.zip(online).collect();
-        others.sort_unstable();
-        others.into_iter().find_map(|(_, other)| cores_of(other))
-    })
+    if let Some(cores) = cores_of(node) {
+        return Some(cores);
+    }
+    // The distances are listed for the online nodes, whose numbers may have gaps.
+    let online = parse_cpu_list(&read("online".into())?)?;
+    let distances = read(format!("node{node}/distance"))?;
+    let distances = distances.split_whitespace().map_while(|text| text.parse::<u32>().ok());
+    let mut others: Vec<(u32, u32)> = distances.zip(online).collect();
+    others.sort_unstable();
+    others.into_iter().find_map(|(_, other)| cores_of(other))
 }
 
 /// Puts the threads of each physical core together, so that they go to the same worker.

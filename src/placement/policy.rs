@@ -1,6 +1,6 @@
 //! What each worker asks for.
 
-use super::Share;
+use super::share::Share;
 
 /// What each worker asks for. By default, a GPU to itself and an even part of the cores near it.
 #[derive(Clone, Debug, Default)]

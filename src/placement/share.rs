@@ -3,7 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{PlacementError, Result};
+use super::error::{PlacementError, Result};
+use crate::excerpt::excerpt;
 
 /// The units in one GPU or core: divisible by a million, by 1024 and by every number up to 16.
 pub(super) const WHOLE: u64 = 1024 * 15_625 * 9 * 7 * 11 * 13;
@@ -85,9 +86,12 @@ impl FromStr for Share {
     fn from_str(text: &str) -> Result<Self> {
         let (above, below) = text.split_once('/').unwrap_or((text, "1"));
         let number = |digits: &str| digits.trim().parse::<f64>().ok().filter(|&it| it > 0.0);
-        (number(above).zip(number(below)))
-            .and_then(|(above, below)| Self::new(above / below).ok())
-            .ok_or_else(|| not_a_share(format_args!("{text:?}")))
+        if let (Some(above), Some(below)) = (number(above), number(below))
+            && let Ok(share) = Self::new(above / below)
+        {
+            return Ok(share);
+        }
+        Err(not_a_share(format_args!("{:?}", excerpt(text))))
     }
 }
 

@@ -1,9 +1,8 @@
 //! Divides all of a host's cores among workers that asked for no particular share.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::Host;
-use super::host::Device;
+use super::host::{Device, Host};
 
 /// Cores, and the workers that divide them.
 struct Pool {
@@ -19,35 +18,10 @@ pub(super) fn part(cores: &[u32], index: usize, parts: usize) -> &[u32] {
 
 /// Each worker's cores, given each worker's GPU.
 pub(super) fn evenly(host: &Host, gpus: &[Option<&Device>]) -> Vec<Vec<u32>> {
-    let near: Vec<Vec<u32>> = host.gpus.iter().map(|gpu| host.cores_near(gpu)).collect();
-    let mut pools: Vec<Pool> = Vec::new();
-    let mut unattached = Vec::new();
-    for (worker, gpu) in gpus.iter().enumerate() {
-        let own = gpu.and_then(|gpu| host.gpus.iter().position(|it| it.ordinal == gpu.ordinal));
-        match own.map(|own| &near[own]).filter(|cores| !cores.is_empty()) {
-            None => unattached.push(worker),
-            Some(cores) => match pools.iter_mut().find(|pool| pool.cores == *cores) {
-                Some(pool) => pool.workers.push(worker),
-                None => pools.push(Pool { cores: cores.clone(), workers: vec![worker] }),
-            },
-        }
-    }
-
-    // Where one GPU's cores include another's, the one with less choice keeps them.
-    pools.sort_by_key(|pool| pool.cores.len());
-    let mut taken = BTreeSet::new();
-    let mut untaken = |cores: &[u32]| -> Vec<u32> {
-        cores.iter().copied().filter(|&core| taken.insert(core)).collect()
-    };
-    for pool in &mut pools {
-        let left = untaken(&pool.cores);
-        if !left.is_empty() {
-            pool.cores = left;
-        }
-    }
-    pools.push(Pool { cores: untaken(&host.cores), workers: Vec::new() });
-
+    let (mut pools, unattached) = pools_by_near_cores(host, gpus);
+    make_disjoint(&mut pools, &host.cores);
     for worker in unattached {
+        // Compares the cores that each pool would have for a worker, without dividing.
         let room = |pool: &Pool, other: &Pool| pool.cores.len() * (other.workers.len() + 1);
         if let Some(roomiest) = pools.iter_mut().max_by(|a, b| room(a, b).cmp(&room(b, a))) {
             roomiest.workers.push(worker);
@@ -61,4 +35,40 @@ pub(super) fn evenly(host: &Host, gpus: &[Option<&Device>]) -> Vec<Vec<u32>> {
         }
     }
     cores
+}
+
+/// A pool for each set of cores that is near some worker's GPU, and the workers that have none.
+fn pools_by_near_cores(host: &Host, gpus: &[Option<&Device>]) -> (Vec<Pool>, Vec<usize>) {
+    let near: BTreeMap<usize, Vec<u32>> =
+        host.gpus.iter().map(|gpu| (gpu.ordinal, host.cores_near(gpu))).collect();
+    let mut pools: Vec<Pool> = Vec::new();
+    let mut unattached = Vec::new();
+    for (worker, gpu) in gpus.iter().enumerate() {
+        let cores = gpu.and_then(|gpu| near.get(&gpu.ordinal));
+        let Some(cores) = cores.filter(|cores| !cores.is_empty()) else {
+            unattached.push(worker);
+            continue;
+        };
+        match pools.iter_mut().find(|pool| pool.cores == *cores) {
+            Some(pool) => pool.workers.push(worker),
+            None => pools.push(Pool { cores: cores.clone(), workers: vec![worker] }),
+        }
+    }
+    (pools, unattached)
+}
+
+/// Leaves each core in the smallest pool that has it, unless that would empty another, and adds a
+/// pool of the cores that none has.
+fn make_disjoint(pools: &mut Vec<Pool>, all_cores: &[u32]) {
+    pools.sort_by_key(|pool| pool.cores.len());
+    let mut taken = BTreeSet::new();
+    for pool in pools.iter_mut() {
+        let free: Vec<u32> = pool.cores.iter().copied().filter(|it| !taken.contains(it)).collect();
+        taken.extend(free.iter().copied());
+        if !free.is_empty() {
+            pool.cores = free;
+        }
+    }
+    let cores = all_cores.iter().copied().filter(|core| !taken.contains(core)).collect();
+    pools.push(Pool { cores, workers: Vec::new() });
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::*;
+use crate::GpuUuid;
 use crate::driver::{DeviceFacts, DeviceOrder, NvmlFacts, NvmlGpu, System};
 
 /// Two equal GPUs, of which sysfs knows only what a test adds, and a CUDA that cannot be asked.
@@ -135,6 +136,7 @@ fn a_cpuset_that_the_launcher_made_for_one_worker_is_not_divided_again() {
     let (mpi, slurm) = (("OMPI_COMM_WORLD_LOCAL_RANK", "1"), ("SLURM_LOCALID", "1"));
     assert_eq!(cores(&[mpi]), "6-7");
     assert_eq!(cores(&[mpi, ("OMPI_MCA_orte_bound_at_launch", "1")]), "4-7");
+    assert_eq!(cores(&[("JSM_NAMESPACE_LOCAL_RANK", "1")]), "4-7");
     assert_eq!(cores(&[slurm, ("SLURM_CPU_BIND_LIST", "0xF0,0xF0")]), "6-7");
     assert_eq!(cores(&[slurm, ("SLURM_CPU_BIND_LIST", "0x0F,0xF0")]), "4-7");
 }

@@ -1,0 +1,61 @@
+//! How a placement passes from a process to its child.
+
+use super::inherited::{
+    CPUS, GLOBAL_RANK, GPU, GPU_SHARE, LOCAL_RANK, ORDINAL, SIGNATURE, WORKERS,
+};
+use super::launcher;
+use super::share::Share;
+use super::vars::Vars;
+use super::worker::Placement;
+use crate::GpuUuid;
+
+/// Which of its parent's GPUs a child sees. A CPU-only worker's child sees none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Visibility {
+    /// All of them, rotated so that its own is device 0.
+    #[default]
+    OwnFirst,
+    /// Only its own, as device 0. It cannot reach its peers directly.
+    OwnOnly,
+    /// All of them, with the numbers that they have in the parent.
+    KeepOrder,
+}
+
+impl Placement {
+    /// The variables to add to a child's environment so that it becomes this worker.
+    ///
+    /// `CUDA_VISIBLE_DEVICES` lists UUIDs, all of them visible here. `GPUFERRY_ORDINAL` is the
+    /// number that the worker's GPU has in the child. The rest let [`Placement::from_env`] give
+    /// the child this GPU, share and cores, unless another launcher comes between.
+    pub fn child_env(&self, visibility: Visibility) -> Vec<(String, String)> {
+        let (shown, ordinal) = match (self.cuda_ordinal(), visibility) {
+            (None, _) => (Vec::new(), None),
+            (Some(own), Visibility::OwnFirst) => {
+                ([&self.visible[own..], &self.visible[..own]].concat(), Some(0))
+            }
+            (Some(own), Visibility::OwnOnly) => (vec![self.visible[own]], Some(0)),
+            (Some(own), Visibility::KeepOrder) => (self.visible.to_vec(), Some(own)),
+        };
+        let mask: Vec<String> = shown.iter().map(GpuUuid::to_string).collect();
+        // Even with an explicit rank, the child inherits whatever a launcher set here.
+        let signature = match &self.rank().signature {
+            Some(signature) => signature.clone(),
+            None => launcher::signature(&Vars::of_this_process()),
+        };
+        // What does not apply is set to nothing, so that a grandparent's value is not inherited.
+        [
+            ("CUDA_VISIBLE_DEVICES", Some(mask.join(","))),
+            (GPU, self.uuid().map(|uuid| uuid.to_string())),
+            (ORDINAL, ordinal.map(|ordinal| ordinal.to_string())),
+            (GPU_SHARE, self.gpu_share.map(Share::to_exact_string)),
+            (CPUS, Some(self.cores().to_string())),
+            (LOCAL_RANK, Some(self.rank().local.to_string())),
+            (WORKERS, self.rank().workers.map(|workers| workers.to_string())),
+            (GLOBAL_RANK, self.rank().global.map(|rank| rank.to_string())),
+            (SIGNATURE, Some(signature)),
+        ]
+        .map(|(name, value)| (name.into(), value.unwrap_or_default()))
+        .into()
+    }
+}

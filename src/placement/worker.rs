@@ -1,0 +1,109 @@
+//! One worker's placement.
+
+use std::sync::Arc;
+
+use super::assign::{self, Assignment};
+use super::cores::Cores;
+#[cfg(doc)]
+use super::error::PlacementError;
+use super::error::Result;
+use super::host::{Device, Host};
+use super::policy::Policy;
+use super::rank::Rank;
+use super::share::Share;
+use crate::GpuUuid;
+
+/// One worker's GPU and cores.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    rank: Rank,
+    gpu: Option<Device>,
+    pub(super) gpu_share: Option<Share>,
+    cores: Cores,
+    /// Every GPU that the worker sees, by ordinal.
+    pub(super) visible: Arc<[GpuUuid]>,
+    notes: Vec<String>,
+}
+
+impl Placement {
+    /// This process's placement on the real machine, with a GPU to itself. Under `gpuferry run`
+    /// it is the placement that the command chose.
+    ///
+    /// # Errors
+    /// As [`Rank::from_env`], [`Host::discover`] and [`Placement::new`].
+    pub fn from_env() -> Result<Self> {
+        let rank = Rank::from_env()?;
+        Self::new(&Host::discover()?, &rank, &Policy::default())
+    }
+
+    /// The placement of one worker.
+    ///
+    /// A worker that was shown one GPU of a host that has enough for all takes that GPU, whatever
+    /// its rank. If the number of workers is unknown, it is taken to be as many as the GPUs hold.
+    ///
+    /// # Errors
+    /// As [`Placement::all`], and [`PlacementError::NoGpu`] if a GPU that a parent chose for this
+    /// worker has since been hidden.
+    pub fn new(host: &Host, rank: &Rank, policy: &Policy) -> Result<Self> {
+        let assignment = assign::one(host, rank, policy)?;
+        Ok(Self::from_assignment(rank.clone(), assignment, host.uuids()))
+    }
+
+    /// The placements of so many workers, by rank. Each GPU is filled before the next is used.
+    ///
+    /// # Errors
+    /// [`PlacementError::DoesNotFit`] if the GPUs or the cores are too few,
+    /// [`PlacementError::NoGpu`] if a GPU is needed and none is visible, and
+    /// [`PlacementError::Invalid`] unless there are 1 to 65,536 workers, no fewer than the
+    /// CPU-only ones, with at most one GPU each.
+    pub fn all(host: &Host, workers: usize, policy: &Policy) -> Result<Vec<Self>> {
+        let visible = host.uuids();
+        let mut placements = Vec::new();
+        for (local, assignment) in assign::all(host, workers, policy)?.into_iter().enumerate() {
+            let rank = Rank::new(local).of(workers)?;
+            placements.push(Self::from_assignment(rank, assignment, visible.clone()));
+        }
+        Ok(placements)
+    }
+
+    fn from_assignment(rank: Rank, assignment: Assignment, visible: Arc<[GpuUuid]>) -> Self {
+        let Assignment { gpu, gpu_share, cores, mut notes } = assignment;
+        notes.extend(rank.note.clone());
+        Self { rank, gpu, gpu_share, cores, visible, notes }
+    }
+
+    /// Which worker this is.
+    pub fn rank(&self) -> &Rank {
+        &self.rank
+    }
+
+    /// Its GPU's number in this process, or `None` for a CPU-only worker.
+    pub fn cuda_ordinal(&self) -> Option<usize> {
+        Some(self.gpu.as_ref()?.ordinal)
+    }
+
+    /// Its GPU's name in every process, or `None` for a CPU-only worker.
+    pub fn uuid(&self) -> Option<GpuUuid> {
+        Some(self.gpu.as_ref()?.uuid)
+    }
+
+    /// Its GPU's NUMA node, if the system says.
+    pub fn numa_node(&self) -> Option<u32> {
+        self.gpu.as_ref()?.numa_node
+    }
+
+    /// The bytes of GPU memory that its share allows, or `None` if it was given no share.
+    pub fn memory_limit(&self) -> Option<usize> {
+        Some(self.gpu_share?.of_bytes(self.gpu.as_ref()?.memory_bytes))
+    }
+
+    /// Its cores. Nothing is bound to them until [`Cores::bind_this_thread`] is called.
+    pub fn cores(&self) -> &Cores {
+        &self.cores
+    }
+
+    /// What was dropped, guessed or made do with on the way, a sentence each.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+}
