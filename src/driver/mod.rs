@@ -75,6 +75,8 @@ pub(crate) struct NvmlGpu {
     pub pcie_width: Option<u32>,
     /// It may drop while the GPU is idle.
     pub current_pcie_width: Option<u32>,
+    /// The rated MB/s, in each direction, of all its C2C links to a Grace CPU.
+    pub c2c_mbs: Option<u64>,
     pub cpus: Vec<u32>,
     pub memory_nodes: Vec<u32>,
     /// For each active NVLink, the address of the GPU at its far end, or `None` for a switch.

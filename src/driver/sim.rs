@@ -45,6 +45,11 @@ impl Sim {
             pcie_generation: nvml.nvml_query(index, |gpu| gpu.pcie.generation).ok(),
             pcie_width: nvml.nvml_query(index, |gpu| gpu.pcie.width).ok(),
             current_pcie_width: nvml.nvml_current_width(index).ok(),
+            c2c_mbs: nvml
+                .nvml_query(index, |gpu| gpu.c2c)
+                .ok()
+                .flatten()
+                .map(|c2c| c2c.total_mbs()),
             cpus: nvml.nvml_query(index, |gpu| gpu.cpus).unwrap_or_default(),
             memory_nodes: nvml
                 .nvml_query(index, |gpu| gpu.numa_node.into_iter().collect())

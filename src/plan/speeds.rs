@@ -17,6 +17,8 @@ const WITHIN_A_GPU: f64 = 700.0 * GB;
 const CPU_COPY: f64 = 30.0 * GB;
 /// NCCL moves bytes with kernels, which get less from a link than copy engines do.
 const NCCL_EFFICIENCY: f64 = 0.65;
+/// Copy engines get about two thirds of a C2C link's rated speed in its slower direction.
+const C2C_EFFICIENCY: f64 = 0.67;
 
 /// Something that hops can contend for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,15 +41,6 @@ pub(super) fn slowest(claims: &Claims) -> f64 {
     claims.iter().map(|claim| claim.1).fold(f64::INFINITY, f64::min)
 }
 
-/// The PCIe generation that GPUs of this one's age usually have.
-pub(crate) fn assumed_generation(gpu: &Gpu) -> u32 {
-    match gpu.compute_capability().0 {
-        ..=7 => 3,
-        8 => 4,
-        _ => 5,
-    }
-}
-
 fn pcie_rate(generation: u32, width: u32) -> f64 {
     let x16 = match generation {
         ..=3 => 12.0 * 2f64.powi(generation as i32 - 3),
@@ -57,17 +50,24 @@ fn pcie_rate(generation: u32, width: u32) -> f64 {
     x16 * f64::from(width) / 16.0 * GB
 }
 
-/// Each link from a GPU up to its root port: its number, and its rate.
+/// Each link from a GPU up to its root port, or its C2C link alone: its number, and its rate.
 fn pcie_links(gpu: &Gpu) -> impl DoubleEndedIterator<Item = (usize, f64)> {
-    gpu.pcie_path().iter().map(|link| {
-        (
-            link.id(),
-            pcie_rate(
-                link.generation().unwrap_or(assumed_generation(gpu)),
-                link.width().unwrap_or(16),
-            ),
-        )
+    let count = if gpu.c2c_gbs().is_some() { 1 } else { gpu.pcie_path().len() };
+    gpu.pcie_path()[..count].iter().map(|link| {
+        let generation = link.generation().unwrap_or(gpu.usual_generation());
+        match gpu.c2c_gbs() {
+            Some(rated) => (link.id(), rated * GB * C2C_EFFICIENCY),
+            None => (link.id(), pcie_rate(generation, link.width().unwrap_or(16))),
+        }
     })
+}
+
+/// What a GPU's link is known to carry to another socket. For C2C that is only a PCIe link's worth.
+fn socket_rate(gpu: &Gpu) -> f64 {
+    match gpu.c2c_gbs() {
+        Some(_) => pcie_rate(gpu.usual_generation(), 16),
+        None => host_link_rate(gpu),
+    }
 }
 
 /// What the narrowest link between a GPU and the host should carry.
@@ -120,7 +120,7 @@ impl Planner<'_> {
         let mut claims: Claims = up.chain(down).collect();
         // Sockets are known to carry one full link between them, and no more is counted on.
         if let Some((out, into)) = node(from).zip(node(to)).filter(|(out, into)| out != into) {
-            let rate = self.topology.gpus().iter().map(host_link_rate).fold(0.0, f64::max);
+            let rate = self.topology.gpus().iter().map(socket_rate).fold(0.0, f64::max);
             claims.extend([(Resource::NodeOut(out), rate), (Resource::NodeIn(into), rate)]);
         }
         claims

@@ -2,8 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::{Gpu, GpuUuid, Link, Pair, PciAddress, PcieLink, Topology, sysfs};
-use crate::driver::{DeviceFacts, Driver, NvmlFacts, NvmlGpu};
+use super::gpu::Gpu;
+use super::ids::{GpuUuid, PciAddress};
+use super::link::{Link, PcieLink};
+use super::machine::{Pair, Topology};
+use super::pcie::Speed;
+use super::sysfs;
+use crate::driver::{DeviceFacts, Driver, NvmlFacts, NvmlGpu, System};
 use crate::error::{Error, Result};
 
 /// What is known of one GPU from each source.
@@ -22,27 +27,44 @@ fn address(text: &Option<String>) -> Option<PciAddress> {
     PciAddress::parse(text.as_deref()?)
 }
 
+fn known_and_equal<T: PartialEq>(a: Option<T>, b: Option<T>) -> bool {
+    a.is_some() && a == b
+}
+
+fn known_and_different<T: PartialEq>(a: Option<T>, b: Option<T>) -> bool {
+    a.is_some() && b.is_some() && a != b
+}
+
 impl<'a> Sources<'a> {
-    fn gather(cuda: DeviceFacts, nvml: &'a NvmlFacts, driver: &'a dyn Driver) -> Self {
+    fn gather(cuda: DeviceFacts, nvml: &'a NvmlFacts, system: &'a dyn System) -> Self {
         let pci = PciAddress::parse(&cuda.pci).unwrap_or_default();
         let uuid = |gpu: &NvmlGpu| Some(GpuUuid::parse(gpu.uuid.as_deref()?)?.to_bytes());
         // The two libraries number GPUs differently, so they are joined by UUID. A MIG slice has
         // a UUID of its own and its parent's address.
-        let nvml = (nvml.gpus.iter().find(|gpu| uuid(gpu) == Some(cuda.uuid)))
-            .or_else(|| nvml.gpus.iter().find(|gpu| address(&gpu.pci) == Some(pci)));
+        let by_uuid = nvml.gpus.iter().find(|gpu| uuid(gpu) == Some(cuda.uuid));
+        let nvml = by_uuid.or_else(|| nvml.gpus.iter().find(|gpu| address(&gpu.pci) == Some(pci)));
         let is_slice = nvml.and_then(uuid).is_some_and(|parent| parent != cuda.uuid);
-        let sysfs = sysfs::Device::gpu(driver.system(), pci);
+        let sysfs = sysfs::Device::gpu(system, pci);
         let (host_bridge, chain) = sysfs.and_then(|device| device.ancestry()).unzip();
         Self { cuda, pci, nvml, is_slice, sysfs, host_bridge, chain: chain.unwrap_or_default() }
     }
 
     fn numa_node(&self) -> Option<u32> {
-        self.sysfs.and_then(|device| device.numa_node()).or_else(|| {
-            match self.nvml?.memory_nodes[..] {
-                [node] => Some(node),
-                _ => None,
-            }
-        })
+        if let Some(node) = self.sysfs.and_then(|device| device.numa_node()) {
+            return Some(node);
+        }
+        match self.nvml?.memory_nodes[..] {
+            [node] => Some(node),
+            _ => None,
+        }
+    }
+
+    fn cpus(&self) -> Vec<u32> {
+        match (self.sysfs.and_then(|device| device.cpus()), self.nvml) {
+            (Some(cpus), _) => cpus,
+            (None, Some(nvml)) => nvml.cpus.clone(),
+            (None, None) => Vec::new(),
+        }
     }
 
     /// The switches above the GPU, the nearest first.
@@ -50,47 +72,120 @@ impl<'a> Sources<'a> {
         self.chain.chunks_exact(2).skip(1).map(|link| link[0].address)
     }
 
+    /// How far apart two GPUs are over PCIe: as NVML says, or else as sysfs shows.
     fn level(&self, other: &Self) -> Link {
-        let reported = self
-            .nvml
-            .zip(other.nvml)
-            .and_then(|(this, that)| this.levels.iter().find(|(index, _)| *index == that.index));
-        let both_known_and =
-            |same: bool| self.host_bridge.is_some() && other.host_bridge.is_some() && same;
-        match reported.map(|(_, level)| level) {
-            Some(..=10) => Link::Pix,
-            Some(11..=20) => Link::Pxb,
-            Some(21..=30) => Link::Phb,
-            Some(31..=40) => Link::Node,
-            Some(_) => Link::Sys,
-            None if self
-                .switches()
-                .next()
-                .is_some_and(|switch| other.switches().next() == Some(switch)) =>
-            {
-                Link::Pix
-            }
-            None if self
-                .switches()
-                .last()
-                .is_some_and(|switch| other.switches().last() == Some(switch)) =>
-            {
-                Link::Pxb
-            }
-            None if self
-                .numa_node()
-                .zip(other.numa_node())
-                .is_some_and(|(this, that)| this != that) =>
-            {
-                Link::Sys
-            }
-            None if both_known_and(self.host_bridge != other.host_bridge) => Link::Node,
-            None => Link::Phb,
+        if let Some(level) = self.nvml_level(other) {
+            level
+        } else if known_and_equal(self.switches().next(), other.switches().next()) {
+            Link::Pix
+        } else if known_and_equal(self.switches().last(), other.switches().last()) {
+            Link::Pxb
+        } else if known_and_different(self.numa_node(), other.numa_node()) {
+            Link::Sys
+        } else if known_and_different(self.host_bridge.as_ref(), other.host_bridge.as_ref()) {
+            Link::Node
+        } else {
+            Link::Phb
         }
     }
 
+    fn nvml_level(&self, other: &Self) -> Option<Link> {
+        let wanted = other.nvml?.index;
+        let (_, level) = self.nvml?.levels.iter().find(|(index, _)| *index == wanted)?;
+        Some(match level {
+            ..=10 => Link::Pix,
+            11..=20 => Link::Pxb,
+            21..=30 => Link::Phb,
+            31..=40 => Link::Node,
+            _ => Link::Sys,
+        })
+    }
+
+    /// For each active NVLink, the address at its far end if it has one. A MIG slice can use none.
     fn far_ends(&self) -> impl Iterator<Item = Option<PciAddress>> {
         self.nvml.filter(|_| !self.is_slice).into_iter().flat_map(|gpu| &gpu.nvlinks).map(address)
+    }
+
+    fn nvlinks_to(&self, other: &Self) -> u32 {
+        self.far_ends().filter(|&end| end == Some(other.pci) && !other.is_slice).count() as u32
+    }
+
+    /// What the card could do in any slot.
+    fn card_speed(&self) -> Speed {
+        let Some(card) = self.sysfs else { return Speed::default() };
+        Speed::new(card.generation(), card.width()).unless_idle(self.cuda.compute_capability)
+    }
+
+    /// The GPU's own link: the most that the card, its port and NVML all allow.
+    fn own_link_speed(&self) -> Speed {
+        let port = self.chain.get(1).map(Speed::of_bridge).unwrap_or_default();
+        let mut nvml = match self.nvml {
+            Some(nvml) => Speed::new(nvml.pcie_generation, nvml.pcie_width),
+            None => Speed::default(),
+        };
+        if port.is_assumed {
+            nvml = nvml.unless_emulated();
+        }
+        // A real port that reports Gen1 settles it, and nothing is then assumed.
+        if port.generation != Some(1) {
+            nvml = nvml.unless_idle(self.cuda.compute_capability);
+        }
+        self.card_speed().min(port).min(nvml)
+    }
+
+    fn pcie_path(&self, all: &[Sources], ids: &mut LinkIds) -> Vec<PcieLink> {
+        let link = |id, Speed { generation, width, is_assumed }| PcieLink {
+            id,
+            generation,
+            width,
+            is_assumed,
+        };
+        let mut below = self.own_link_speed();
+        let mut path = vec![link(ids.of_device(self.pci), below)];
+        for ends in self.chain.chunks_exact(2).skip(1) {
+            let mut speed = Speed::of_bridge(&ends[0]).min(Speed::of_bridge(&ends[1]));
+            if speed.is_assumed {
+                speed.generation = speed.generation.or(below.generation);
+                speed.width = speed.width.or(below.width);
+            }
+            path.push(link(ids.of_device(ends[0].address), speed));
+            below = speed;
+        }
+
+        // With no tree to read, GPUs that NVML puts under one switch still share its uplink.
+        if self.chain.is_empty() {
+            let shares_switch = |other: &&Sources| {
+                other.pci != self.pci && matches!(self.level(other), Link::Pix | Link::Pxb)
+            };
+            if let Some(other) = all.iter().filter(shares_switch).map(|other| other.pci).min() {
+                path.push(link(ids.of_unseen_switch(other.min(self.pci)), below));
+            }
+        }
+        path
+    }
+
+    fn describe(&self, ordinal: usize, pcie_path: Vec<PcieLink>, nvml: &NvmlFacts) -> Gpu {
+        // A VM may give an NVSwitch any address at all, so what is not a GPU counts as one.
+        let is_gpu = |pci| nvml.gpus.iter().any(|gpu| address(&gpu.pci) == Some(pci));
+        let card = self.card_speed();
+        Gpu {
+            ordinal,
+            smi_index: self.nvml.map(|nvml| nvml.index),
+            uuid: GpuUuid::new(self.cuda.uuid, self.is_slice),
+            pci: self.pci,
+            name: self.cuda.name.clone(),
+            memory_bytes: self.cuda.memory_bytes,
+            compute_capability: self.cuda.compute_capability,
+            numa_node: self.numa_node(),
+            cpus: self.cpus(),
+            pcie_path,
+            nvswitch_links: self.far_ends().filter(|end| !end.is_some_and(is_gpu)).count() as u32,
+            c2c_gbs: self.nvml.and_then(|nvml| nvml.c2c_mbs).map(|mbs| mbs as f64 / 1e3),
+            nvlink_count: self.far_ends().count() as u32,
+            card_generation: card.generation,
+            card_width: card.width,
+            behind_iommu: self.sysfs.is_some_and(|device| device.is_behind_iommu()),
+        }
     }
 }
 
@@ -99,104 +194,67 @@ impl<'a> Sources<'a> {
 struct LinkIds(BTreeMap<(PciAddress, bool), usize>);
 
 impl LinkIds {
-    /// `below` is the device at the link's lower end, or for a guessed uplink the first GPU under it.
-    fn get(&mut self, below: PciAddress, guessed: bool) -> usize {
+    /// The link above this device.
+    fn of_device(&mut self, address: PciAddress) -> usize {
+        self.number((address, false))
+    }
+
+    /// The uplink of a switch that sysfs does not show, named after the first GPU under it.
+    fn of_unseen_switch(&mut self, first_gpu: PciAddress) -> usize {
+        self.number((first_gpu, true))
+    }
+
+    fn number(&mut self, key: (PciAddress, bool)) -> usize {
         let next = self.0.len();
-        *self.0.entry((below, guessed)).or_insert(next)
+        *self.0.entry(key).or_insert(next)
     }
 }
 
-fn pcie_path(gpu: &Sources, all: &[Sources], ids: &mut LinkIds) -> Vec<PcieLink> {
-    let lowest =
-        |values: [Option<u32>; 2]| values.into_iter().flatten().filter(|&value| value > 0).min();
-    let mut link = |ends: &[sysfs::Device]| PcieLink {
-        id: ids.get(ends[0].address, false),
-        generation: lowest([ends[0].generation(), ends[1].generation()]),
-        width: lowest([ends[0].width(), ends[1].width()]),
-    };
-    let mut path: Vec<PcieLink> = gpu.chain.chunks_exact(2).map(&mut link).collect();
-    if path.is_empty() {
-        path.push(PcieLink { id: ids.get(gpu.pci, false), generation: None, width: None });
+fn pairs(all: &[Sources], driver: &dyn Driver) -> Vec<Pair> {
+    let mut pairs = Vec::new();
+    for (from, this) in all.iter().enumerate() {
+        for (to, that) in all.iter().enumerate() {
+            pairs.push(Pair {
+                level: if from < to { this.level(that) } else { that.level(this) },
+                nvlinks: this.nvlinks_to(that),
+                peer_access: from != to && driver.can_access_peer(from, to).unwrap_or(false),
+            });
+        }
     }
-    // NVML's figures allow for the system too.
-    path[0].generation =
-        lowest([path[0].generation, gpu.nvml.and_then(|nvml| nvml.pcie_generation)]);
-    path[0].width = lowest([path[0].width, gpu.nvml.and_then(|nvml| nvml.pcie_width)]);
-
-    // With no tree to read, NVML's word that GPUs share a switch is enough to know of its uplink.
-    let neighbours = all
-        .iter()
-        .filter(|other| other.pci != gpu.pci && matches!(gpu.level(other), Link::Pix | Link::Pxb));
-    if let Some(first) =
-        neighbours.map(|other| other.pci.min(gpu.pci)).min().filter(|_| gpu.chain.is_empty())
-    {
-        path.push(PcieLink { id: ids.get(first, true), ..path[0] });
-    }
-    path
+    pairs
 }
 
 impl Topology {
     pub(crate) fn discover(driver: &dyn Driver) -> Result<Self> {
+        let system = driver.system();
         let devices = driver.devices().map_err(Error::cuda(None, "listing the GPUs"))?;
-        let (nvml, nvml_failure) = match driver.system().nvml() {
+        let (nvml, nvml_failure) = match system.nvml() {
             Ok(facts) => (facts, None),
             Err(reason) => (NvmlFacts::default(), Some(reason)),
         };
         let all: Vec<Sources> =
-            devices.into_iter().map(|cuda| Sources::gather(cuda, &nvml, driver)).collect();
+            devices.into_iter().map(|cuda| Sources::gather(cuda, &nvml, system)).collect();
 
-        // A VM may give a switch any address at all, so what is not a GPU counts as a switch.
-        let is_gpu = |pci| nvml.gpus.iter().any(|gpu| address(&gpu.pci) == Some(pci));
         let mut ids = LinkIds::default();
-        let describe = |(ordinal, gpu): (usize, &Sources)| Gpu {
-            ordinal,
-            smi_index: gpu.nvml.map(|nvml| nvml.index),
-            uuid: GpuUuid::new(gpu.cuda.uuid, gpu.is_slice),
-            pci: gpu.pci,
-            name: gpu.cuda.name.clone(),
-            memory_bytes: gpu.cuda.memory_bytes,
-            compute_capability: gpu.cuda.compute_capability,
-            numa_node: gpu.numa_node(),
-            cpus: gpu
-                .sysfs
-                .and_then(|device| device.cpus())
-                .or_else(|| Some(gpu.nvml?.cpus.clone()))
-                .unwrap_or_default(),
-            pcie_path: pcie_path(gpu, &all, &mut ids),
-            nvswitch_links: gpu.far_ends().filter(|end| !end.is_some_and(is_gpu)).count() as u32,
-            card_width: gpu.sysfs.and_then(|device| device.width()),
-            behind_iommu: gpu.sysfs.is_some_and(|device| device.is_behind_iommu()),
-        };
-        let gpus: Vec<Gpu> = all.iter().enumerate().map(describe).collect();
-
-        let mut pairs = Vec::new();
-        for (from, this) in all.iter().enumerate() {
-            pairs.extend(all.iter().enumerate().map(|(to, that)| Pair {
-                level: if from < to { this.level(that) } else { that.level(this) },
-                nvlinks:
-                    this.far_ends().filter(|&end| end == Some(that.pci) && !that.is_slice).count()
-                        as u32,
-                peer_access: from != to && driver.can_access_peer(from, to).unwrap_or(false),
-            }));
+        let mut gpus = Vec::new();
+        for (ordinal, sources) in all.iter().enumerate() {
+            gpus.push(sources.describe(ordinal, sources.pcie_path(&all, &mut ids), &nvml));
         }
-        let is_shown = |index| gpus.iter().any(|gpu| gpu.smi_index == Some(index));
+        let pairs = pairs(&all, driver);
+        let is_hidden = |&index: &u32| gpus.iter().all(|gpu| gpu.smi_index != Some(index));
+        let hidden = nvml.gpus.iter().map(|gpu| gpu.index).filter(is_hidden).collect();
+        let cuda_version =
+            driver.version().map_err(Error::cuda(None, "asking for the driver's version"))?;
         Ok(Self {
-            hidden: nvml
-                .gpus
-                .iter()
-                .map(|gpu| gpu.index)
-                .filter(|&index| !is_shown(index))
-                .collect(),
-            lost: nvml.lost.clone(),
-            simulated: driver.system().is_simulated(),
-            cuda_version: driver
-                .version()
-                .map_err(Error::cuda(None, "asking for the driver's version"))?,
-            driver_version: nvml.driver_version.clone(),
-            cpu_count: driver.system().cpu_count(),
-            nvml_failure,
             gpus,
             pairs,
+            simulated: system.is_simulated(),
+            cuda_version,
+            driver_version: nvml.driver_version.clone(),
+            cpu_count: system.cpu_count(),
+            nvml_failure,
+            hidden,
+            lost: nvml.lost.clone(),
         })
     }
 }

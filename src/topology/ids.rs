@@ -26,7 +26,6 @@ impl GpuUuid {
         self.uuid.into_bytes()
     }
 
-    #[cfg(feature = "sim")]
     pub(crate) fn is_mig(self) -> bool {
         self.mig
     }

@@ -1,19 +1,25 @@
 //! What `/sys` says of a PCI device. A VM or a container may say nothing, or very little.
 
-use super::PciAddress;
+use super::ids::PciAddress;
 use crate::driver::System;
 
 /// No kernel has more cores than this.
 const MOST_CPUS: u32 = 1 << 16;
+const NVIDIA: u32 = 0x10de;
 
 /// Reads a list such as `0-15,32-47`.
 pub(crate) fn parse_cpu_list(text: &str) -> Option<Vec<u32>> {
     let mut cpus = Vec::new();
     for part in text.trim().split(',').filter(|part| !part.is_empty()) {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
-        cpus.extend(
-            first.parse::<u32>().ok()?..=last.parse().ok().filter(|&last| last < MOST_CPUS)?,
-        );
+        let (first, last) = (first.parse::<u32>().ok()?, last.parse::<u32>().ok()?);
+        if last >= MOST_CPUS {
+            return None;
+        }
+        cpus.extend(first..=last);
+        if cpus.len() > MOST_CPUS as usize {
+            return None;
+        }
     }
     Some(cpus)
 }
@@ -27,8 +33,8 @@ pub(crate) struct Device<'a> {
 impl<'a> Device<'a> {
     /// `None` unless an NVIDIA device is there: a VM can show CUDA an address that is a disk's.
     pub fn gpu(system: &'a dyn System, address: PciAddress) -> Option<Self> {
-        Some(Self { system, address })
-            .filter(|device| device.read("vendor").as_deref() == Some("0x10de"))
+        let device = Self { system, address };
+        (device.vendor_id() == Some(NVIDIA)).then_some(device)
     }
 
     fn path(&self) -> String {
@@ -37,6 +43,18 @@ impl<'a> Device<'a> {
 
     fn read(&self, attribute: &str) -> Option<String> {
         Some(self.system.read_sysfs(&format!("{}/{attribute}", self.path()))?.trim().into())
+    }
+
+    fn read_hex(&self, attribute: &str) -> Option<u32> {
+        u32::from_str_radix(self.read(attribute)?.strip_prefix("0x")?, 16).ok()
+    }
+
+    pub fn vendor_id(&self) -> Option<u32> {
+        self.read_hex("vendor")
+    }
+
+    pub fn device_id(&self) -> Option<u32> {
+        self.read_hex("device")
     }
 
     /// Unknown is written as -1, which does not parse.
@@ -55,10 +73,8 @@ impl<'a> Device<'a> {
     /// The most that it can do. The current speed and width drop when it is idle.
     pub fn generation(&self) -> Option<u32> {
         let transfers: f64 = self.read("max_link_speed")?.split(' ').next()?.parse().ok()?;
-        (1..)
-            .zip([2.5, 5.0, 8.0, 16.0, 32.0, 64.0, 128.0])
-            .find(|&(_, rate)| rate == transfers)
-            .map(|(generation, _)| generation)
+        let rates = [2.5, 5.0, 8.0, 16.0, 32.0, 64.0, 128.0];
+        rates.iter().position(|&rate| rate == transfers).map(|index| index as u32 + 1)
     }
 
     pub fn width(&self) -> Option<u32> {

@@ -43,9 +43,14 @@ pub struct Sharing {
 
 impl Sharing {
     pub fn policy(&self) -> Policy {
-        let policy = Policy::default().cpu_workers(self.cpu_workers);
-        let policy = self.gpu_share.into_iter().fold(policy, Policy::gpu_share);
-        self.cpu_share.into_iter().fold(policy, Policy::cpu_share)
+        let mut policy = Policy::default().cpu_workers(self.cpu_workers);
+        if let Some(share) = self.gpu_share {
+            policy = policy.gpu_share(share);
+        }
+        if let Some(share) = self.cpu_share {
+            policy = policy.cpu_share(share);
+        }
+        policy
     }
 
     pub fn host(&self, session: &Session) -> Result<Host, PlacementError> {
@@ -56,7 +61,10 @@ impl Sharing {
             }
             None => Host::discover()?,
         };
-        self.cpus.into_iter().try_fold(host, Host::with_core_count)
+        match self.cpus {
+            Some(count) => host.with_core_count(count),
+            None => Ok(host),
+        }
     }
 }
 
@@ -76,8 +84,8 @@ pub fn failure(error: PlacementError, session: &Session) -> Failure {
 }
 
 pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
-    let workers = (args.sharing.host(session))
-        .and_then(|host| Placement::all(&host, args.workers, &args.sharing.policy()))
+    let host = args.sharing.host(session).map_err(|error| failure(error, session))?;
+    let workers = Placement::all(&host, args.workers, &args.sharing.policy())
         .map_err(|error| failure(error, session))?;
 
     let mut seen = BTreeSet::new();

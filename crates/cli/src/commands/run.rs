@@ -48,7 +48,10 @@ impl Args {
             Some(local) => Rank::new(local),
             None => Rank::from_env()?,
         };
-        self.workers.into_iter().try_fold(rank, Rank::of)
+        match self.workers {
+            Some(workers) => rank.of(workers),
+            None => Ok(rank),
+        }
     }
 
     fn visibility(&self) -> Visibility {
@@ -72,7 +75,9 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let (program, arguments) =
         args.command.split_first().ok_or_else(|| Failure::usage("give a command after --"))?;
     let me = args.place_and_bind(session).map_err(|error| failure(error, session))?;
-    me.notes().iter().for_each(note);
+    for text in me.notes() {
+        note(text);
+    }
     warn_of_local_rank(&me, args.keep_order);
 
     let error = Command::new(program).args(arguments).envs(me.child_env(args.visibility())).exec();
@@ -84,9 +89,10 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
 /// Scripts written for torchrun nearly all call `set_device(LOCAL_RANK)`.
 fn warn_of_local_rank(me: &Placement, keep_order: bool) {
     let local_rank = std::env::var("LOCAL_RANK").ok().and_then(|rank| rank.parse::<usize>().ok());
-    let ordinal = me.cuda_ordinal().map(|ordinal| if keep_order { ordinal } else { 0 });
-    if let Some((rank, ordinal)) = local_rank.zip(ordinal).filter(|(rank, it)| rank != it) {
-        let or_else = if me.cuda_ordinal() == Some(rank) { ", or give --keep-order" } else { "" };
+    let (Some(rank), Some(own)) = (local_rank, me.cuda_ordinal()) else { return };
+    let ordinal = if keep_order { own } else { 0 };
+    if rank != ordinal {
+        let or_else = if own == rank { ", or give --keep-order" } else { "" };
         note(format_args!(
             "LOCAL_RANK is {rank}, but this worker's GPU is device {ordinal}; if the script picks its GPU by LOCAL_RANK, use GPUFERRY_ORDINAL instead{or_else}"
         ));

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use gpuferry::{Gpu, Plan};
+use gpuferry::{Ferry, Gpu, PcieLink, Plan, Topology};
 use serde_json::{Value, json};
 
 use crate::arguments::{self, Reach};
@@ -29,8 +29,17 @@ pub struct Args {
     reach: Reach,
 }
 
+fn link_json(link: &PcieLink) -> Value {
+    json!({
+        "id": link.id(),
+        "generation": link.generation(),
+        "width": link.width(),
+        "assumed": link.is_assumed(),
+    })
+}
+
 fn gpu_json(gpu: &Gpu) -> Value {
-    let links: Vec<Value> = gpu.pcie_path().iter().map(|link| json!({ "id": link.id(), "generation": link.generation(), "width": link.width() })).collect();
+    let links: Vec<Value> = gpu.pcie_path().iter().map(link_json).collect();
     json!({
         "ordinal": gpu.ordinal(),
         "smi_index": gpu.smi_index(),
@@ -42,18 +51,30 @@ fn gpu_json(gpu: &Gpu) -> Value {
         "memory_bytes": gpu.memory_bytes(),
         "pcie_path": links,
         "nvswitch_links": gpu.nvswitch_links(),
+        "c2c_gbs": gpu.c2c_gbs(),
     })
 }
 
-fn gpu_row(gpu: &Gpu) -> Vec<String> {
+fn links_to_host(gpu: &Gpu) -> String {
     let links: Vec<String> = gpu.pcie_path().iter().map(wording::pcie).collect();
+    let mut text = links.join(" > ");
+    if gpu.pcie_path().iter().any(PcieLink::is_assumed) {
+        text += " (assumed)";
+    }
+    if let Some(gbs) = gpu.c2c_gbs() {
+        text += &format!("; copies use C2C, rated {gbs:.0} GB/s");
+    }
+    text
+}
+
+fn gpu_row(gpu: &Gpu) -> Vec<String> {
     vec![
         gpu.ordinal().to_string(),
         known(gpu.smi_index()),
         wording::model(gpu).into(),
         gpu.pci().to_string(),
         known(gpu.numa_node()),
-        links.join(" > "),
+        links_to_host(gpu),
         gpu.uuid().to_string(),
     ]
 }
@@ -62,42 +83,87 @@ fn gpu_row(gpu: &Gpu) -> Vec<String> {
 fn matrix(count: usize, mut cell: impl FnMut(usize, usize) -> String) -> String {
     let names: Vec<String> = (0..count).map(|gpu| format!("GPU{gpu}")).collect();
     let header: Vec<&str> = [""].into_iter().chain(names.iter().map(String::as_str)).collect();
-    let row = |from: usize| {
-        [names[from].clone()]
-            .into_iter()
-            .chain((0..count).map(|to| if from == to { "X".into() } else { cell(from, to) }))
-            .collect()
-    };
-    table(&header, (0..count).map(row))
+    let mut rows = Vec::new();
+    for (from, name) in names.iter().enumerate() {
+        let mut row = vec![name.clone()];
+        for to in 0..count {
+            row.push(if from == to { "X".into() } else { cell(from, to) });
+        }
+        rows.push(row);
+    }
+    table(&header, rows)
 }
 
 /// Past eight GPUs the routes' names are cut, so that a row still fits a terminal.
 fn routes(plans: &[Vec<Option<Plan>>]) -> String {
-    let (is_crowded, mut key) = (plans.len() > 8, BTreeSet::new());
+    let is_crowded = plans.len() > 8;
+    let mut legend = BTreeSet::new();
     let routes = matrix(plans.len(), |from, to| {
         let Some(plan) = &plans[from][to] else { return "none".into() };
-        let (mut name, gbs) = (plan.route().name(), plan.predicted_gbs());
+        let mut name = plan.route().name();
+        let gbs = plan.predicted_gbs();
         if is_crowded {
-            key.insert(format!("\n{}: {name}", &name[..2]));
+            legend.insert(format!("\n{}: {name}", &name[..2]));
             name = &name[..2];
         }
         format!("{name} {gbs:.*}", usize::from(gbs < 9.95))
     });
-    routes + &String::from_iter(key)
+    routes + &String::from_iter(legend)
+}
+
+fn link_name(topology: &Topology, from: usize, to: usize) -> String {
+    topology.link(from, to).map(|link| link.to_string()).unwrap_or_default()
+}
+
+/// A plan from each GPU to each, where there is a route.
+fn plans(ferry: &Ferry, bytes: usize) -> Vec<Vec<Option<Plan>>> {
+    let count = ferry.topology().gpus().len();
+    let row = |from| (0..count).map(|to| ferry.plan(from, to, bytes).ok()).collect();
+    (0..count).map(row).collect()
+}
+
+fn as_json(topology: &Topology, plans: &[Vec<Option<Plan>>]) -> Value {
+    let mut pairs = Vec::new();
+    for (from, row) in plans.iter().enumerate() {
+        for (to, plan) in row.iter().enumerate().filter(|&(to, _)| to != from) {
+            pairs.push(json!({
+                "src": from,
+                "dst": to,
+                "link": link_name(topology, from, to),
+                "peer_access": topology.peer_access(from, to),
+                "route": plan.as_ref().map(|plan| plan.route().name()),
+                "predicted_gbs": plan.as_ref().map(Plan::predicted_gbs),
+            }));
+        }
+    }
+    let gpus: Vec<Value> = topology.gpus().iter().map(gpu_json).collect();
+    json!({ "gpus": gpus, "pairs": pairs })
+}
+
+fn as_text(topology: &Topology, plans: &[Vec<Option<Plan>>], bytes: usize) -> String {
+    let gpus = table(
+        &["GPU", "smi", "Name", "PCI", "NUMA", "PCIe, up to the host", "UUID"],
+        topology.gpus().iter().map(gpu_row),
+    );
+    if plans.len() < 2 {
+        return gpus;
+    }
+    let links = matrix(plans.len(), |from, to| {
+        link_name(topology, from, to) + if topology.peer_access(from, to) { "*" } else { "" }
+    });
+    format!(
+        "{gpus}\n\nLinks (* the driver offers peer access)\n{links}\n\nRoute and predicted GB/s for {}, from row to column, before any probe\n{}",
+        arguments::show_size(bytes),
+        routes(plans)
+    )
 }
 
 pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let ferry = args.reach.open(session.builder())?;
     let topology = ferry.topology();
     if let Some(path) = &args.save {
-        write_file(
-            path,
-            topology
-                .to_machine(
-                    session.machine().map_or("saved from hardware", |machine| machine.name()),
-                )
-                .to_toml(),
-        )?;
+        let name = session.machine().map_or("saved from hardware", |machine| machine.name());
+        write_file(path, topology.to_machine(name).to_toml())?;
     }
     if let Some(path) = &args.svg {
         let mut provenance = session.provenance();
@@ -106,41 +172,6 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         }
         write_file(path, pictures::topology(topology, &provenance))?;
     }
-
-    let count = topology.gpus().len();
-    let plans: Vec<Vec<Option<Plan>>> = (0..count)
-        .map(|from| (0..count).map(|to| ferry.plan(from, to, args.size).ok()).collect())
-        .collect();
-    let link = |from, to| topology.link(from, to).map(|link| link.to_string()).unwrap_or_default();
-    let pair_json = |(from, to): (usize, usize)| {
-        let plan = plans[from][to].as_ref();
-        json!({
-            "src": from,
-            "dst": to,
-            "link": link(from, to),
-            "peer_access": topology.peer_access(from, to),
-            "route": plan.map(|plan| plan.route().name()),
-            "predicted_gbs": plan.map(Plan::predicted_gbs),
-        })
-    };
-    let pairs = (0..count)
-        .flat_map(|from| (0..count).map(move |to| (from, to)))
-        .filter(|(from, to)| from != to);
-    let json = json!({ "gpus": topology.gpus().iter().map(gpu_json).collect::<Value>(), "pairs": pairs.map(pair_json).collect::<Value>() });
-
-    let mut text = table(
-        &["GPU", "smi", "Name", "PCI", "NUMA", "PCIe, up to the host", "UUID"],
-        topology.gpus().iter().map(gpu_row),
-    );
-    if count > 1 {
-        let links = matrix(count, |from, to| {
-            link(from, to) + if topology.peer_access(from, to) { "*" } else { "" }
-        });
-        text += &format!(
-            "\n\nLinks (* the driver offers peer access)\n{links}\n\nRoute and predicted GB/s for {}, from row to column, before any probe\n{}",
-            arguments::show_size(args.size),
-            routes(&plans)
-        );
-    }
-    session.report(json, text)
+    let plans = plans(&ferry, args.size);
+    session.report(as_json(topology, &plans), as_text(topology, &plans, args.size))
 }

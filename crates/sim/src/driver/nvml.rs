@@ -5,6 +5,7 @@ use uuid::Uuid;
 use super::{Driver, State, Status};
 use crate::Call;
 use crate::fault::set::Victim;
+use crate::machine::model::C2c;
 use crate::machine::wiring::{Level, PciAddress, Pcie};
 
 const NO_PERMISSION: i32 = 4;
@@ -24,7 +25,9 @@ pub struct NvmlDevice {
     pub pci: PciAddress,
     pub memory_bytes: u64,
     pub mig: bool,
+    /// The most that the card and the system allow.
     pub pcie: Pcie,
+    pub c2c: Option<C2c>,
     pub cpus: Vec<u32>,
     pub numa_node: Option<u32>,
     pub nvlinks: Vec<NvLinkEnd>,
@@ -51,7 +54,8 @@ impl Driver {
 
     pub fn nvml_current_width(&self, index: u32) -> Status<u32> {
         let state = self.nvml(Call::NvmlCurrentWidth, index)?;
-        Ok(state.answer().map_or(state.nvml_device(index)?.pcie.width, |width| width as u32))
+        let actual = state.wiring.gpus[state.place_of(index)?].pcie.width;
+        Ok(state.answer().map_or(actual, |width| width as u32))
     }
 
     pub fn nvml_level(&self, a: u32, b: u32) -> Status<Level> {
@@ -78,6 +82,13 @@ impl State {
                 (0..self.wiring.direct_nvlinks(place, other)).map(|_| NvLinkEnd::Gpu(peer.pci)),
             );
         }
+        let pcie = if self.wiring.host.emulated_bridges {
+            Pcie::PLACEHOLDER
+        } else if self.wiring.host.idle_links {
+            Pcie { generation: 1, ..gpu.pcie }
+        } else {
+            gpu.pcie
+        };
         Ok(NvmlDevice {
             name: gpu.name.clone(),
             // NVML lists a MIG slice's parent, whose UUID CUDA never shows.
@@ -85,7 +96,8 @@ impl State {
             pci: gpu.pci,
             memory_bytes: gpu.memory_bytes,
             mig: gpu.mig,
-            pcie: gpu.pcie,
+            pcie,
+            c2c: gpu.model.family.c2c,
             cpus: gpu.cpus.clone(),
             numa_node: gpu.numa_node,
             nvlinks,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Driver;
 use crate::Part;
-use crate::machine::wiring::{PciAddress, Pcie, Wiring};
+use crate::machine::wiring::{Gpu, PciAddress, Pcie, Wiring};
 
 const DEVICES: &str = "/sys/bus/pci/devices/";
 const NODES: &str = "/sys/devices/system/node/";
@@ -34,30 +34,41 @@ fn link_attribute(link: Pcie, name: &str) -> Option<String> {
     }
 }
 
-fn device_attribute(wiring: &Wiring, address: &str, name: &str) -> Option<String> {
-    let Some(gpu) = find_gpu(wiring, address).map(|index| &wiring.gpus[index]) else {
-        let domain = u32::from_str_radix(address.split(':').next()?, 16).ok()?;
-        let index = (domain & 0xffff) as usize;
-        let link = match domain & !0xffff {
-            PORT_ABOVE_GPU => wiring.gpus.get(index)?.pcie,
-            PORT_ABOVE_SWITCH | SWITCH => wiring.switches.get(index)?.uplink,
-            _ => return None,
-        };
-        return link_attribute(link, name);
-    };
+fn gpu_attribute(wiring: &Wiring, gpu: &Gpu, name: &str) -> Option<String> {
     match name {
         "vendor" => Some("0x10de".into()),
         "numa_node" => Some(gpu.numa_node.map_or(-1, i64::from).to_string()),
         "local_cpulist" => Some(gpu.cpus.iter().map(u32::to_string).collect::<Vec<_>>().join(",")),
         "iommu_group/type" => wiring.iommu.then(|| "DMA-FQ".into()),
-        // The card states what it could do; its port holds it back.
-        _ => link_attribute(
-            Pcie {
-                generation: gpu.pcie.generation.max(gpu.model.pcie_generation),
-                width: gpu.pcie.width.clamp(gpu.model.pcie_width, 16),
-            },
-            name,
-        ),
+        _ => {
+            // A card reports what it could do in any slot. Its port reports the slot's limit.
+            let fastest = gpu.pcie.generation.max(gpu.model.pcie_generation);
+            let generation = if wiring.host.idle_links { 1 } else { fastest };
+            let width = gpu.pcie.width.clamp(gpu.model.pcie_width, 16);
+            link_attribute(Pcie { generation, width }, name)
+        }
+    }
+}
+
+fn bridge_attribute(wiring: &Wiring, address: &str, name: &str) -> Option<String> {
+    let domain = u32::from_str_radix(address.split(':').next()?, 16).ok()?;
+    let (kind, index) = (domain & !0xffff, (domain & 0xffff) as usize);
+    let link = match kind {
+        PORT_ABOVE_GPU => wiring.gpus.get(index)?.pcie,
+        PORT_ABOVE_SWITCH | SWITCH => wiring.switches.get(index)?.uplink,
+        _ => return None,
+    };
+    let (vendor, device, link) = match kind {
+        // A PLX PEX 8747.
+        _ if !wiring.host.emulated_bridges => ("0x10b5", "0x8747", link),
+        // QEMU's switch, and its root port.
+        SWITCH => ("0x104c", "0x8232", Pcie::PLACEHOLDER),
+        _ => ("0x1b36", "0x000c", Pcie::PLACEHOLDER),
+    };
+    match name {
+        "vendor" => Some(vendor.into()),
+        "device" => Some(device.into()),
+        _ => link_attribute(link, name),
     }
 }
 
@@ -80,10 +91,14 @@ fn node_attribute(wiring: &Wiring, path: &str) -> Option<String> {
             list(cpus.into_iter().collect(), ",")
         }
         "distance" => {
-            let distance = |(&other, its_domain)| match other == node {
-                true => 10,
-                false if its_domain == domain => 12,
-                false => 32,
+            let distance = |(&other, its_domain)| {
+                if other == node {
+                    10
+                } else if its_domain == domain {
+                    12
+                } else {
+                    32
+                }
             };
             list(domains.iter().map(distance).collect(), " ")
         }
@@ -93,17 +108,27 @@ fn node_attribute(wiring: &Wiring, path: &str) -> Option<String> {
 
 impl Driver {
     pub fn read_sysfs(&self, path: &str) -> Option<String> {
-        let state = Some(self.lock()).filter(|state| !state.faults.is_missing(Part::Sysfs))?;
+        let state = self.lock();
+        if state.faults.is_missing(Part::Sysfs) {
+            return None;
+        }
         if let Some(path) = path.strip_prefix(NODES) {
             return node_attribute(&state.wiring, path).map(|text| text + "\n");
         }
         let (address, name) = path.strip_prefix(DEVICES)?.split_once('/')?;
-        device_attribute(&state.wiring, address, name).map(|text| text + "\n")
+        let text = match find_gpu(&state.wiring, address) {
+            Some(index) => gpu_attribute(&state.wiring, &state.wiring.gpus[index], name),
+            None => bridge_attribute(&state.wiring, address, name),
+        };
+        text.map(|text| text + "\n")
     }
 
     /// Follows a device's link to its place in the tree.
     pub fn resolve_sysfs(&self, path: &str) -> Option<String> {
-        let state = Some(self.lock()).filter(|state| !state.faults.is_missing(Part::Sysfs))?;
+        let state = self.lock();
+        if state.faults.is_missing(Part::Sysfs) {
+            return None;
+        }
         let index = find_gpu(&state.wiring, path.strip_prefix(DEVICES)?)?;
         let gpu = &state.wiring.gpus[index];
         let mut below = format!("{}/{}", bridge(PORT_ABOVE_GPU, index), gpu.pci);

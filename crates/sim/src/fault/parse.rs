@@ -4,6 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::{Call, Fault, Part, Target};
+use crate::machine::error::quoted;
 
 /// Why a fault's text was refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -43,7 +44,8 @@ fn one_of<T: Copy>(choices: &[(T, &str)], name: &str) -> Parsed<T> {
         None => {
             let names: Vec<&str> = choices.iter().map(|(_, name)| *name).collect();
             refuse(format!(
-                "{name:?} is not a target of this action; use one of {}",
+                "{} is not a target of this action; use one of {}",
+                quoted(name),
                 names.join(", ")
             ))
         }
@@ -66,13 +68,11 @@ fn positive(text: Option<&str>, example: &str) -> Parsed<f64> {
 
 fn action(action: &str, target: &str, text: Option<&str>) -> Parsed<Fault> {
     let traffic = || one_of(&TRAFFIC, target);
-    let traffic_or_call = || match target.starts_with("cu")
+    let names_call = target.starts_with("cu")
         || target.starts_with("nvml")
-        || target.contains(char::is_uppercase)
-    {
-        true => one_of(Call::NAMES, target).map(Target::Call),
-        false => traffic(),
-    };
+        || target.contains(char::is_uppercase);
+    let traffic_or_call =
+        || if names_call { one_of(Call::NAMES, target).map(Target::Call) } else { traffic() };
     if text.is_some()
         && ["drop", "truncate", "garble", "hang", "stall", "missing"].contains(&action)
     {
@@ -107,7 +107,8 @@ fn action(action: &str, target: &str, text: Option<&str>) -> Parsed<Fault> {
         },
         _ => {
             return refuse(format!(
-                "{action:?} is not an action; use drop, truncate, garble, hang, stall, rate, delay, fail, poison, answer, missing or limit"
+                "{} is not an action; use drop, truncate, garble, hang, stall, rate, delay, fail, poison, answer, missing or limit",
+                quoted(action)
             ));
         }
     })
@@ -117,24 +118,27 @@ impl FromStr for Fault {
     type Err = ParseFaultError;
 
     fn from_str(text: &str) -> Parsed<Self> {
-        let (selector, value) =
-            text.split_once('=').map_or((text, None), |(left, right)| (left, Some(right)));
+        let (selector, value) = match text.split_once('=') {
+            Some((selector, value)) => (selector, Some(value)),
+            None => (text, None),
+        };
         let (fault, gpus) = match selector.split(':').collect::<Vec<_>>()[..] {
             [name, target] => return action(name, target, value),
             [name, target, gpus] => (action(name, target, value)?, gpus),
             _ => return refuse("a fault is ACTION:TARGET[:A-B][=VALUE], as in drop:direct:0-1"),
         };
-        match (
-            fault.target,
-            gpus.split('-').map(str::parse).collect::<Result<Vec<_>, _>>().as_deref(),
-        ) {
+        let ordinals: Result<Vec<usize>, _> = gpus.split('-').map(str::parse).collect();
+        match (fault.target, ordinals.as_deref()) {
             (None, _) => refuse("this fault is for the whole machine; remove the GPUs"),
             (_, Ok(&[gpu])) => Ok(fault.on(gpu)),
             (Some(target), _) if target == Target::Host || target.is_duplex() => {
                 refuse("a host fault takes one GPU, as in drop:host:0")
             }
             (_, Ok(&[from, to])) => Ok(fault.between(from, to)),
-            _ => refuse(format!("{gpus:?} is not a GPU or a pair; write ordinals, as in 0 or 0-1")),
+            _ => refuse(format!(
+                "{} is not a GPU or a pair; write ordinals, as in 0 or 0-1",
+                quoted(gpus)
+            )),
         }
     }
 }
@@ -172,6 +176,14 @@ mod tests {
         ] {
             let error = text.parse::<Fault>().unwrap_err().to_string();
             assert!(error.contains(cause), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_long_fault_gets_a_short_error() {
+        let long = "x".repeat(1 << 20);
+        for text in [format!("{long}:host"), format!("drop:{long}"), format!("drop:nccl:{long}")] {
+            assert!(text.parse::<Fault>().unwrap_err().to_string().len() < 300);
         }
     }
 }

@@ -132,4 +132,13 @@ impl Model {
             |model: &&Model| rank(model.compute_capability).abs_diff(rank(compute_capability));
         MODELS.iter().min_by_key(distance).unwrap_or(&MODELS[0])
     }
+
+    /// [`Model::nearest`] for a GPU that is known to have a C2C link.
+    pub fn nearest_with_c2c(name: &str, compute_capability: (u32, u32)) -> &'static Model {
+        match Self::nearest(name, compute_capability) {
+            model if model.family.c2c.is_some() => model,
+            _ if compute_capability.0 >= 10 => known("gb200"),
+            _ => known("gh200"),
+        }
+    }
 }

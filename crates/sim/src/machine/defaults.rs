@@ -2,6 +2,7 @@
 
 use super::assumptions::Topic;
 use super::description::Machine;
+use super::model::C2c;
 
 impl Machine {
     /// Gives peer access where the stock driver does.
@@ -77,7 +78,9 @@ impl Machine {
     /// Records the rates of any C2C link, since no description gives a measured one.
     pub(super) fn note_c2c(&mut self) {
         for gpu in &self.wiring.gpus {
-            if let Some((upload, download)) = gpu.model.family.c2c_gbs {
+            if let Some(C2c { upload_gbs: upload, download_gbs: download, .. }) =
+                gpu.model.family.c2c
+            {
                 self.assumptions.add(
                     Topic::HostLink,
                     format!(

@@ -44,7 +44,7 @@ impl MachineError {
 }
 
 /// A piece of the input in quotes, short and safe to print on a terminal.
-pub(super) fn quoted(text: &str) -> String {
+pub(crate) fn quoted(text: &str) -> String {
     format!("{:?}", clipped(text, 40))
 }
 

@@ -130,7 +130,7 @@ impl Machine {
         self.assumptions.withdraw(Topic::HostLink);
         for (index, gpu) in self.wiring.gpus.iter_mut().enumerate() {
             if gpu.model != model {
-                if gpu.model.family.c2c_gbs.is_some() && model.family.c2c_gbs.is_none() {
+                if gpu.model.family.c2c.is_some() && model.family.c2c.is_none() {
                     gpu.pcie.width = model.pcie_width;
                     let sentence = format!(
                         "The {} has no C2C link, so host copies go over a full-width PCIe link.",

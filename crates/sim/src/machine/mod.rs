@@ -5,7 +5,7 @@ mod catalog;
 mod cpu_list;
 mod defaults;
 mod description;
-mod error;
+pub(crate) mod error;
 mod file;
 mod hints;
 mod import;

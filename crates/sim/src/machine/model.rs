@@ -35,8 +35,24 @@ pub struct Family {
     pub nvlink_gbs: f64,
     /// The most GB/s that a GPU's NVLinks carry in both directions together.
     pub nvlink_duplex_gbs: f64,
-    /// GB/s to the GPU and from it, where a chip-to-chip link to the CPU carries host copies.
-    pub c2c_gbs: Option<(f64, f64)>,
+    pub c2c: Option<C2c>,
+}
+
+/// The chip-to-chip links to a Grace CPU, which carry host copies in place of PCIe.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct C2c {
+    pub links: u32,
+    pub upload_gbs: f64,
+    pub download_gbs: f64,
+}
+
+impl C2c {
+    /// The MB/s of one link, as NVML reports it.
+    pub const LINK_MBS: u32 = 44_712;
+
+    pub fn total_mbs(self) -> u64 {
+        u64::from(self.links * Self::LINK_MBS)
+    }
 }
 
 /// A product that has a model's speeds, and its own name, device ids and memory.

@@ -1,6 +1,8 @@
 //! The GPU models, as data. `docs/simulator.md` gives the source of each speed.
+//!
+//! From Turing on, names and device ids are those in the README of NVIDIA's open kernel modules.
 
-use super::model::{Family, Model, Variant};
+use super::model::{C2c, Family, Model, Variant};
 
 const fn family(bounce_one_way: f64, bounce_both_ways: f64, nvlink_gbs: f64) -> Family {
     Family {
@@ -8,7 +10,7 @@ const fn family(bounce_one_way: f64, bounce_both_ways: f64, nvlink_gbs: f64) -> 
         bounce_both_ways,
         nvlink_gbs,
         nvlink_duplex_gbs: f64::INFINITY,
-        c2c_gbs: None,
+        c2c: None,
     }
 }
 
@@ -26,9 +28,15 @@ const HOPPER: Family = family(37.1 / 55.1, 37.1 / 55.1 * 24.3 / 20.0, 376.0 / 18
 // The faster of two published machines, whose link gives 56.3.
 const BLACKWELL: Family = family(45.8 / 56.3, 65.9 / 56.3, 2.0 * HOPPER.nvlink_gbs);
 // Published for the GH200: 346 GB/s to the GPU, which is 15% more than from it.
-const GRACE_HOPPER: Family = Family { c2c_gbs: Some((346.0, 346.0 / 1.15)), ..HOPPER };
+const GRACE_HOPPER: Family = Family {
+    c2c: Some(C2c { links: 10, upload_gbs: 346.0, download_gbs: 346.0 / 1.15 }),
+    ..HOPPER
+};
 // Assumed: half of that, since two GPUs share one Grace.
-const GRACE_BLACKWELL: Family = Family { c2c_gbs: Some((173.0, 173.0 / 1.15)), ..BLACKWELL };
+const GRACE_BLACKWELL: Family = Family {
+    c2c: Some(C2c { links: 5, upload_gbs: 173.0, download_gbs: 173.0 / 1.15 }),
+    ..BLACKWELL
+};
 
 macro_rules! models {
     ($($key:literal $name:literal $cc:tt $gib:literal $pcie:literal $lanes:literal $p2p:literal $links:literal $local:literal $family:ident $ids:tt;)*) => {
@@ -174,6 +182,7 @@ pub(super) static VARIANTS: &[Variant] = variants! {
     "v100"       "Tesla V100-DGXS-16GB"                   16  [0x1db2];
     "v100"       "Tesla V100-DGXS-32GB"                   32  [0x1db7];
     "v100"       "Tesla V100S-PCIE-32GB"                  32  [0x1df6];
+    "gtx1650"    "NVIDIA GeForce GTX 1630"                4   [0x1f83];
     "gtx1650"    "NVIDIA GeForce GTX 1650 SUPER"          4   [0x2187];
     "gtx1660"    "NVIDIA GeForce GTX 1660 SUPER"          6   [0x21c4];
     "gtx1660"    "NVIDIA GeForce GTX 1660 Ti"             6   [0x2182];
@@ -190,11 +199,14 @@ pub(super) static VARIANTS: &[Variant] = variants! {
     "a800"       "NVIDIA A800-SXM4-40GB"                  40  [0x20bd];
     "a800"       "NVIDIA A800 40GB Active"                40  [0x20f6];
     "a800"       "NVIDIA A800 80GB PCIe"                  80  [0x20f5];
+    "a800"       "NVIDIA AX800"                           80  [0x20fd];
     "a10g"       "NVIDIA A10"                             24  [0x2236];
+    "a10g"       "NVIDIA A10M"                            24  [0x2238];
     "a2000"      "NVIDIA RTX A2000 12GB"                  12  [0x2571];
     "a5000"      "NVIDIA RTX A5500"                       24  [0x2233];
     "rtx3050"    "NVIDIA GeForce RTX 3050 6GB"            6   [0x2584];
     "rtx3070"    "NVIDIA GeForce RTX 3070 Ti"             8   [0x2207, 0x2482];
+    "rtx3060"    "NVIDIA GeForce RTX 3060 8GB"            8   [0x24c7];
     "rtx3080"    "NVIDIA GeForce RTX 3080 12GB"           12  [0x220a];
     "rtx3090"    "NVIDIA GeForce RTX 3090 Ti"             24  [0x2203];
     "l40s"       "NVIDIA L40"                             48  [0x26b5];
@@ -210,6 +222,7 @@ pub(super) static VARIANTS: &[Variant] = variants! {
     "h800"       "NVIDIA H800 NVL"                        94  [0x233a];
     "h200"       "NVIDIA H200 NVL"                        141 [0x233b];
     "h20"        "NVIDIA H20-3e"                          141 [0x232c];
+    "h20"        "NVIDIA H20 NVL16"                       96  [0x230e];
     "gh200"      "NVIDIA GH200 120GB"                     96  [];
     "gh200"      "NVIDIA GH200 144G HBM3e"                144 [0x2348];
     "rtxpro5000" "NVIDIA RTX PRO 5000 72GB Blackwell"     72  [0x2bb3];

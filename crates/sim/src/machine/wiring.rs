@@ -30,7 +30,7 @@ pub struct Wiring {
     pub host: Host,
 }
 
-/// Where a host's speeds differ from those of the published machines.
+/// Where a host differs from the published machines.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Host {
     /// The share of its rate that an upload keeps while a download uses the same link.
@@ -44,6 +44,10 @@ pub struct Host {
     pub cross_socket_host_gbs: Option<f64>,
     /// The GB/s of the driver's own copy between sockets.
     pub cross_socket_driver_gbs: Option<f64>,
+    /// sysfs and NVML report a hypervisor's bridges at 2.5 GT/s x1, whatever the links carry.
+    pub emulated_bridges: bool,
+    /// sysfs and NVML report every GPU's maximum as 2.5 GT/s, as some do while idle.
+    pub idle_links: bool,
 }
 
 /// Downloads run at full rate only into memory that is among the last `bytes` written.
@@ -97,6 +101,11 @@ pub struct Switch {
 pub struct Pcie {
     pub generation: u32,
     pub width: u32,
+}
+
+impl Pcie {
+    /// What a hypervisor's port reports when it has not been given a speed: 2.5 GT/s x1.
+    pub const PLACEHOLDER: Self = Self { generation: 1, width: 1 };
 }
 
 /// How far apart two GPUs are over PCIe, in `nvidia-smi`'s terms.

@@ -48,7 +48,7 @@ pub(crate) struct Fabric {
 impl Fabric {
     pub fn new(wiring: Arc<Wiring>, scales: Scales) -> Self {
         let generation = wiring.gpus.iter().map(|gpu| gpu.pcie.generation).max().unwrap_or(3);
-        let has_c2c = wiring.gpus.iter().any(|gpu| gpu.model.family.c2c_gbs.is_some());
+        let has_c2c = wiring.gpus.iter().any(|gpu| gpu.model.family.c2c.is_some());
         let node_memory_rate =
             if has_c2c { costs::GRACE_MEMORY_RATE } else { costs::node_memory_rate(generation) };
         Self { wiring, scales, generation, node_memory_rate }
@@ -61,11 +61,11 @@ impl Fabric {
 
     /// The links from a GPU up to its root port, or its C2C link alone.
     fn links(&self, gpu: usize) -> Vec<Link> {
-        if let Some((upload, download)) = self.wiring.gpus[gpu].model.family.c2c_gbs {
+        if let Some(c2c) = self.wiring.gpus[gpu].model.family.c2c {
             return vec![Link {
                 port: Port::Gpu(gpu),
-                down: upload * GB * self.scales.upload_rate,
-                up: download * GB * self.scales.download_rate,
+                down: c2c.upload_gbs * GB * self.scales.upload_rate,
+                up: c2c.download_gbs * GB * self.scales.download_rate,
                 duplex_down: self.wiring.host.duplex_upload.unwrap_or(costs::C2C_DUPLEX_SHARE),
                 duplex_up: self.wiring.host.duplex_download.unwrap_or(costs::C2C_DUPLEX_SHARE),
             }];

@@ -36,8 +36,12 @@ impl Canvas {
 
     /// `y` is the middle of the letters' height. `style` is further attributes.
     pub fn text(&mut self, (x, y): (i32, i32), text: &str, size: i32, style: &[(&str, &str)]) {
-        let text = Text::new(text).set("x", x).set("y", y + size * 3 / 8).set("font-size", size);
-        self.words.append(style.iter().fold(text, |text, &(name, value)| text.set(name, value)));
+        let mut text =
+            Text::new(text).set("x", x).set("y", y + size * 3 / 8).set("font-size", size);
+        for &(name, value) in style {
+            text.assign(name, value);
+        }
+        self.words.append(text);
     }
 
     /// Lines of text centred on a point.

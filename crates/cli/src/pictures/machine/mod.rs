@@ -35,7 +35,9 @@ pub fn topology(topology: &Topology, provenance: &str) -> String {
     let layout = Layout::new(topology);
     let mut picture = Picture::new(&layout);
     picture.heading(&wording::models(topology), provenance);
-    layout.parts.iter().for_each(|part| picture.part(part));
+    for part in &layout.parts {
+        picture.part(part);
+    }
     picture.cpu_links();
     let bottom = picture.brackets();
     let bottom = picture.nvswitch(bottom);
@@ -167,7 +169,11 @@ impl<'a> Picture<'a> {
         let parent_bottom = row_top(part.depth - 1) + BAR_HEIGHT;
         self.canvas.line(&[(centre, parent_bottom), (centre, top)], PCIE, 2.0);
         if let Some(link) = &part.uplink {
-            let speed = label::two_lines(&wording::pcie(link), SMALL, room);
+            let speed = match part.kind {
+                Kind::Gpu(gpu) if gpu.c2c_gbs().is_some() => "C2C".into(),
+                _ => wording::pcie(link),
+            };
+            let speed = label::two_lines(&speed, SMALL, room);
             self.canvas.tag((centre, top - (ROW_HEIGHT - BAR_HEIGHT) / 2), &speed, SMALL, PCIE);
         }
     }

@@ -1,4 +1,4 @@
-//! The `[host]` table: speeds that differ from those of the published machines.
+//! The `[host]` table: where a host differs from the published machines.
 
 use std::ops::RangeInclusive;
 
@@ -23,6 +23,8 @@ pub(super) struct HostEntry {
     cross_socket_peer_gbs: Option<f64>,
     cross_socket_host_gbs: Option<f64>,
     cross_socket_driver_gbs: Option<f64>,
+    emulated_bridges: Option<bool>,
+    idle_links: Option<bool>,
 }
 
 fn checked(
@@ -72,6 +74,8 @@ impl HostEntry {
                 self.cross_socket_driver_gbs,
                 GBS,
             )?,
+            emulated_bridges: self.emulated_bridges.unwrap_or(false),
+            idle_links: self.idle_links.unwrap_or(false),
         })
     }
 
@@ -85,6 +89,8 @@ impl HostEntry {
             cross_socket_peer_gbs: host.cross_socket_peer_gbs,
             cross_socket_host_gbs: host.cross_socket_host_gbs,
             cross_socket_driver_gbs: host.cross_socket_driver_gbs,
+            emulated_bridges: host.emulated_bridges.then_some(true),
+            idle_links: host.idle_links.then_some(true),
         })
     }
 }

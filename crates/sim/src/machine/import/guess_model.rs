@@ -150,7 +150,7 @@ fn from_mentions(text: &str, links: &LinkCounts, generation: Option<u32>) -> Cho
 /// Machines are built with every NVLink in use, so a model with exactly that many is the best fit.
 fn by_nvlinks(links: &LinkCounts) -> &'static Model {
     let bridged_pairs = links.direct == links.widest;
-    let cards = ["rtx2080ti", "rtx3090"].into_iter().filter(|_| bridged_pairs);
+    let cards = ["rtx2080ti", "rtx3090", "rtx2080"].into_iter().filter(|_| bridged_pairs);
     let models: Vec<_> = cards.chain(["v100", "a100", "h100", "a800"]).map(known).collect();
     let first = |fits: &dyn Fn(u32) -> bool| models.iter().find(|model| fits(model.nvlink_budget));
     first(&|budget| budget == links.direct)

@@ -9,9 +9,6 @@ use crate::machine::error::MachineError;
 use crate::machine::model::Model;
 use crate::machine::wiring::Pcie;
 
-/// What a hypervisor's port reports when it has not been given a speed: 2.5 GT/s x1.
-const PLACEHOLDER: Pcie = Pcie { generation: 1, width: 1 };
-
 /// A GPU's own link.
 pub(super) fn of_gpu(
     pci: Node,
@@ -23,7 +20,7 @@ pub(super) fn of_gpu(
         return Ok(link);
     }
     let generation = model.pcie_generation;
-    if link == PLACEHOLDER {
+    if link == Pcie::PLACEHOLDER {
         let width = model.pcie_width;
         machine.assumptions.add(Topic::Other, format!("A GPU's link of 2.5 GT/s x1 is taken to be the claim of a virtual machine's emulated port, and to be Gen{generation} x{width} in fact; for a real x1 riser, set pcie and width in a machine file."));
         return Ok(Pcie { generation, width });
@@ -40,10 +37,7 @@ pub(super) fn of_switch(
     machine: &mut Machine,
 ) -> Result<Pcie, MachineError> {
     let link = stated(pci, model.pcie_generation, 16, machine)?;
-    let is_emulated = match attributes::hex(pci, "vendor")? {
-        Some(vendor) => is_emulated_bridge(vendor, attributes::hex(pci, "device")?),
-        None => link == PLACEHOLDER,
-    };
+    let is_emulated = is_emulated(pci, link)?;
     let Pcie { generation, width } = link;
     if is_emulated && (generation < below.generation || width < below.width) {
         machine.assumptions.add(Topic::Other, format!("A bridge that claims Gen{generation} x{width} is taken to be emulated by a hypervisor, and to be as fast as the GPU below it; change that in a machine file."));
@@ -55,12 +49,17 @@ pub(super) fn of_switch(
     Ok(link)
 }
 
-/// The bridges of QEMU (its own, and the TI XIO3130 and Intel IOH that it imitates), VMware and Hyper-V.
-fn is_emulated_bridge(vendor: u32, device: Option<u32>) -> bool {
-    matches!(
-        (vendor, device),
-        (0x1b36 | 0x15ad | 0x1414, _) | (0x104c, Some(0x8232 | 0x8233)) | (0x8086, Some(0x3420))
-    )
+/// The library applies the same rule to sysfs.
+fn is_emulated(bridge: Node, stated: Pcie) -> Result<bool, MachineError> {
+    Ok(match (attributes::hex(bridge, "vendor")?, attributes::hex(bridge, "device")?) {
+        // QEMU, VMware and Hyper-V.
+        (Some(0x1b36 | 0x15ad | 0x1414), _) => true,
+        // The TI XIO3130 switch and the Intel IOH root port, which QEMU imitates.
+        (Some(0x104c), Some(0x8232 | 0x8233)) | (Some(0x8086), Some(0x3420)) => true,
+        // Intel, AMD, ASMedia, PLX, Broadcom and Pericom, whose real bridges carry x1 risers.
+        (Some(0x8086 | 0x1022 | 0x1b21 | 0x10b5 | 0x1000 | 0x12d8), _) => false,
+        _ => stated == Pcie::PLACEHOLDER,
+    })
 }
 
 /// The link as the element states it, with these defaults for what it leaves out.

@@ -42,7 +42,7 @@ pub(super) fn choose(
             None => guess(slot, id, capability, has_c2c, assumptions),
         },
     };
-    if has_c2c && product.model.family.c2c_gbs.is_none() {
+    if has_c2c && product.model.family.c2c.is_none() {
         assumptions.add(Topic::HostLink, format!("The <c2c> link is left out because the {} has none, so host copies go over PCIe; give --gpu gh200 or gb200 to keep it.", product.model.key));
     }
     Ok(product)
@@ -69,8 +69,9 @@ fn guess(
 ) -> Product {
     let is_gen5 = slot.pci.attribute("link_speed").is_some_and(|speed| speed.starts_with("32"));
     let (model, reason) = match capability {
-        Some((10.., _)) if has_c2c => (known("gb200"), "the nearest to its sm that has C2C"),
-        _ if has_c2c => (known("gh200"), "the first model with C2C"),
+        _ if has_c2c => {
+            (Model::nearest_with_c2c("", capability.unwrap_or((9, 0))), "the nearest that has C2C")
+        }
         Some(capability) => (Model::nearest("", capability), "the nearest to its sm"),
         // Only clouds' training machines come with hint files.
         None if is_gen5 => (known("h100"), "the usual Gen5 card in a cloud"),
