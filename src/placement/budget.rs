@@ -37,6 +37,14 @@ pub struct Grant {
 
 impl Budget {
     /// With all of `host` free.
+    ///
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// # use gpuferry::sim::{Machine, Simulator};
+    /// # let host = Host::simulated(&Simulator::new(&Machine::preset("4xa100-mesh")?))?;
+    /// assert!(Budget::new(&host).take(None, Share::new(64.0)?).is_ok());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn new(host: &Host) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let is_near = |gpu: &Device| host.cores.iter().map(|it| gpu.near.contains(it)).collect();
@@ -55,6 +63,18 @@ impl Budget {
     /// # Errors
     /// [`PlacementError::DoesNotFit`] if too little is free, [`PlacementError::NoGpu`] if the host
     /// has no GPU, and [`PlacementError::Invalid`] for a GPU share above 1.
+    ///
+    /// # Examples
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// # use gpuferry::sim::{Machine, Simulator};
+    /// # let host = Host::simulated(&Simulator::new(&Machine::preset("4xa100-mesh")?))?;
+    /// let mut budget = Budget::new(&host);
+    /// let first = budget.take(Some(Share::new(0.75)?), Share::ONE)?;
+    /// let second = budget.take(Some(Share::new(0.5)?), Share::ONE)?;
+    /// assert_eq!([first.cuda_ordinal(), second.cuda_ordinal()], [Some(0), Some(1)]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn take(&mut self, gpu_share: Option<Share>, cpu_share: Share) -> Result<Grant> {
         let gpu = match gpu_share {
             Some(share) => Some((self.gpu_with_room(share)?, share)),
@@ -77,6 +97,19 @@ impl Budget {
     ///
     /// # Errors
     /// [`PlacementError::Invalid`] if it came from another budget. Neither budget changes.
+    ///
+    /// # Examples
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// # use gpuferry::sim::{Machine, Simulator};
+    /// # let host = Host::simulated(&Simulator::new(&Machine::preset("4xa100-mesh")?))?;
+    /// let mut budget = Budget::new(&host);
+    /// let every_core = budget.take(None, Share::new(64.0)?)?;
+    /// assert!(budget.take(None, Share::ONE).is_err());
+    /// budget.give_back(every_core)?;
+    /// assert!(budget.take(None, Share::ONE).is_ok());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn give_back(&mut self, grant: Grant) -> Result<()> {
         if grant.budget != self.id {
             return Err(PlacementError::invalid(
@@ -145,21 +178,57 @@ impl Budget {
 
 impl Grant {
     /// Its GPU's number in this process, or `None` if it has no GPU.
+    ///
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// # use gpuferry::sim::{Machine, Simulator};
+    /// # let host = Host::simulated(&Simulator::new(&Machine::preset("4xa100-mesh")?))?;
+    /// # let grant = Budget::new(&host).take(Some(Share::new(0.25)?), Share::new(4.0)?)?;
+    /// assert_eq!(grant.cuda_ordinal(), Some(0));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn cuda_ordinal(&self) -> Option<usize> {
         Some(self.gpu.as_ref()?.0.ordinal)
     }
 
     /// Its GPU's name in every process, or `None` if it has no GPU.
+    ///
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// # use gpuferry::sim::{Machine, Simulator};
+    /// # let host = Host::simulated(&Simulator::new(&Machine::preset("4xa100-mesh")?))?;
+    /// # let grant = Budget::new(&host).take(Some(Share::new(0.25)?), Share::new(4.0)?)?;
+    /// assert!(grant.uuid().is_some());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn uuid(&self) -> Option<GpuUuid> {
         Some(self.gpu.as_ref()?.0.uuid)
     }
 
     /// The bytes of GPU memory that its share allows, or `None` if it has no GPU.
+    ///
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// # use gpuferry::sim::{Machine, Simulator};
+    /// # let host = Host::simulated(&Simulator::new(&Machine::preset("4xa100-mesh")?))?;
+    /// # let grant = Budget::new(&host).take(Some(Share::new(0.25)?), Share::new(4.0)?)?;
+    /// assert_eq!(grant.memory_limit(), Some(20 << 30)); // a quarter of 80 GiB
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn memory_limit(&self) -> Option<usize> {
         self.gpu.as_ref().map(|(gpu, share)| share.of_bytes(gpu.memory_bytes))
     }
 
     /// The cores that its share lies on.
+    ///
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// # use gpuferry::sim::{Machine, Simulator};
+    /// # let host = Host::simulated(&Simulator::new(&Machine::preset("4xa100-mesh")?))?;
+    /// # let grant = Budget::new(&host).take(Some(Share::new(0.25)?), Share::new(4.0)?)?;
+    /// assert_eq!(grant.cores().to_string(), "0-3");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn cores(&self) -> &Cores {
         &self.cores
     }

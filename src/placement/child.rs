@@ -28,6 +28,17 @@ impl Placement {
     /// `CUDA_VISIBLE_DEVICES` lists UUIDs, all of them visible here. `GPUFERRY_ORDINAL` is the
     /// number that the worker's GPU has in the child. The rest let [`Placement::from_env`] give
     /// the child this GPU, share and cores, unless another launcher comes between.
+    ///
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// # use gpuferry::sim::{Machine, Simulator};
+    /// # let host = Host::simulated(&Simulator::new(&Machine::preset("4xa100-mesh")?))?;
+    /// # let me = Placement::new(&host, &Rank::new(2), &Policy::default())?;
+    /// let vars = me.child_env(Visibility::KeepOrder);
+    /// assert!(vars.contains(&("GPUFERRY_ORDINAL".into(), "2".into())));
+    /// std::process::Command::new("./worker").envs(vars);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn child_env(&self, visibility: Visibility) -> Vec<(String, String)> {
         let (shown, ordinal) = match (self.cuda_ordinal(), visibility) {
             (None, _) => (Vec::new(), None),

@@ -1,4 +1,4 @@
-//! The variables that each launcher sets. `docs/processes.md` lists their sources.
+//! The variables that each launcher sets. `docs/processes.md` has the same table.
 
 /// Launchers that need more than their row says.
 #[derive(Clone, Copy, PartialEq)]

@@ -22,6 +22,11 @@ pub struct Rank {
 
 impl Rank {
     /// Worker `local` of this host, counting from 0, for launchers that export no rank.
+    ///
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// assert_eq!(Rank::new(3).local(), 3);
+    /// ```
     pub fn new(local: usize) -> Self {
         Self::from_launch(Launch { local, ..Launch::default() })
     }
@@ -30,6 +35,14 @@ impl Rank {
     ///
     /// # Errors
     /// [`PlacementError::Invalid`] unless `workers` is from 1 to 65,536 and above the rank.
+    ///
+    /// # Examples
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// assert_eq!(Rank::new(3).of(8)?.workers(), Some(8));
+    /// assert!(Rank::new(3).of(3).is_err());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn of(self, workers: usize) -> Result<Self> {
         check_rank(self.local, workers)?;
         Ok(Self { workers: Some(workers), ..self })
@@ -42,6 +55,14 @@ impl Rank {
     /// # Errors
     /// [`PlacementError::Invalid`] if the variables hold junk or contradict each other, or if they
     /// show other workers but give no rank within the host.
+    ///
+    /// # Examples
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// let rank = Rank::from_env()?;
+    /// println!("worker {} of {:?}", rank.local(), rank.workers());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn from_env() -> Result<Self> {
         Self::read(&Vars::of_this_process())
     }
@@ -50,6 +71,14 @@ impl Rank {
     ///
     /// # Errors
     /// As [`Rank::from_env`].
+    ///
+    /// # Examples
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// let rank = Rank::from_vars([("FLUX_TASK_LOCAL_ID", "2"), ("FLUX_TASK_RANK", "6")])?;
+    /// assert_eq!((rank.local(), rank.global()), (2, Some(6)));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn from_vars(
         vars: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
     ) -> Result<Self> {
@@ -61,6 +90,14 @@ impl Rank {
     ///
     /// # Errors
     /// [`PlacementError::Invalid`] if `hosts` has no name for `global`, or has an empty name.
+    ///
+    /// # Examples
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// let rank = Rank::from_host_names(2, &["a", "b", "a", "b"])?;
+    /// assert_eq!((rank.local(), rank.workers()), (1, Some(2)));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn from_host_names(global: usize, hosts: &[impl AsRef<str>]) -> Result<Self> {
         let names: Vec<&str> = hosts.iter().map(|name| name.as_ref().trim()).collect();
         let unnamed = if global < names.len() {
@@ -82,16 +119,33 @@ impl Rank {
     }
 
     /// Its number within its host.
+    ///
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// assert_eq!(Rank::from_vars([("LOCAL_RANK", "1")])?.local(), 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn local(&self) -> usize {
         self.local
     }
 
     /// How many workers its host has, if that is known.
+    ///
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// assert_eq!(Rank::new(1).workers(), None);
+    /// ```
     pub fn workers(&self) -> Option<usize> {
         self.workers
     }
 
     /// Its number within the whole job, if that is known.
+    ///
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// assert_eq!(Rank::from_host_names(1, &["a", "b"])?.global(), Some(1));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn global(&self) -> Option<usize> {
         self.global
     }

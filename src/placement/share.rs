@@ -34,6 +34,14 @@ impl Share {
     ///
     /// # Errors
     /// [`PlacementError::Invalid`] unless `amount` is from 0.000001 to 8192.
+    ///
+    /// # Examples
+    /// ```
+    /// # use gpuferry::placement::*;
+    /// assert_eq!(Share::new(1.0)?, Share::ONE);
+    /// assert!(Share::new(0.0).is_err());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn new(amount: f64) -> Result<Self> {
         if !(LEAST..=MOST).contains(&amount) {
             return Err(not_a_share(format_args!("{amount:?}")));

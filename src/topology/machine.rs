@@ -34,6 +34,14 @@ pub(super) struct Pair {
 
 impl Topology {
     /// The GPUs, by CUDA ordinal.
+    ///
+    /// ```
+    /// # use gpuferry::{*, sim::*};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dgx1-v100")?))?;
+    /// # let topology = ferry.topology();
+    /// assert_eq!(topology.gpus().len(), 8);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn gpus(&self) -> &[Gpu] {
         &self.gpus
     }
@@ -42,6 +50,16 @@ impl Topology {
     ///
     /// # Errors
     /// [`Error::UnknownGpu`] if there is none.
+    ///
+    /// # Examples
+    /// ```
+    /// # use gpuferry::{*, sim::*};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dgx1-v100")?))?;
+    /// # let topology = ferry.topology();
+    /// assert_eq!(topology.gpu(7)?.numa_node(), Some(1));
+    /// assert!(topology.gpu(8).is_err());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn gpu(&self, ordinal: usize) -> Result<&Gpu> {
         self.gpus.get(ordinal).ok_or_else(|| self.unknown(&ordinal.to_string()))
     }
@@ -51,6 +69,16 @@ impl Topology {
     ///
     /// # Errors
     /// [`Error::UnknownGpu`] unless exactly one does.
+    ///
+    /// # Examples
+    /// ```
+    /// # use gpuferry::{*, sim::*};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dgx1-v100")?))?;
+    /// # let topology = ferry.topology();
+    /// let uuid = topology.find("smi:3")?.uuid().to_string();
+    /// assert_eq!(topology.find(&uuid[..12])?.ordinal(), 3);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn find(&self, name: &str) -> Result<&Gpu> {
         let wanted = name.trim().to_lowercase();
         let mut found = self.gpus.iter().filter(|gpu| goes_by(gpu, &wanted));
@@ -70,6 +98,15 @@ impl Topology {
     }
 
     /// How two GPUs are joined. `None` unless they are two different, visible GPUs.
+    ///
+    /// ```
+    /// # use gpuferry::{*, sim::*};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dgx1-v100")?))?;
+    /// # let topology = ferry.topology();
+    /// assert_eq!(topology.link(0, 1), Some(Link::NvLink(2)));
+    /// assert_eq!(topology.link(0, 5), Some(Link::Sys));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn link(&self, a: usize, b: usize) -> Option<Link> {
         let pair = self.pair(a, b)?;
         Some(match pair.nvlinks + self.gpus[a].nvswitch_links.min(self.gpus[b].nvswitch_links) {
@@ -79,12 +116,28 @@ impl Topology {
     }
 
     /// How two GPUs are joined by PCIe, whatever NVLinks they have.
+    ///
+    /// ```
+    /// # use gpuferry::{*, sim::*};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dgx1-v100")?))?;
+    /// # let topology = ferry.topology();
+    /// assert_eq!(topology.link_without_nvlink(0, 1), Some(Link::Pix));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn link_without_nvlink(&self, a: usize, b: usize) -> Option<Link> {
         self.pair(a, b).map(|pair| pair.level)
     }
 
     /// Whether the driver claims that `from` can reach `to`'s memory. It is only a claim:
     /// gpuferry sends real bytes across before it believes it.
+    ///
+    /// ```
+    /// # use gpuferry::{*, sim::*};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dgx1-v100")?))?;
+    /// # let topology = ferry.topology();
+    /// assert!(topology.peer_access(0, 1) && !topology.peer_access(0, 5));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn peer_access(&self, from: usize, to: usize) -> bool {
         self.pair(from, to).is_some_and(|pair| pair.peer_access)
     }
@@ -100,6 +153,15 @@ impl Topology {
     }
 
     /// The ordinals of the two GPUs that are furthest apart, or of the only one twice.
+    ///
+    /// ```
+    /// # use gpuferry::{*, sim::*};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dgx1-v100")?))?;
+    /// # let topology = ferry.topology();
+    /// let (from, to) = topology.most_distant_pair();
+    /// assert_eq!(topology.link(from, to), Some(Link::Sys));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn most_distant_pair(&self) -> (usize, usize) {
         self.distances().max_by_key(|(_, distance)| *distance).map_or((0, 0), |(pair, _)| pair)
     }
@@ -110,6 +172,14 @@ impl Topology {
     }
 
     /// Whether this is a simulated machine, whose figures are predictions.
+    ///
+    /// ```
+    /// # use gpuferry::{*, sim::*};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dgx1-v100")?))?;
+    /// # let topology = ferry.topology();
+    /// assert!(topology.is_simulated());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn is_simulated(&self) -> bool {
         self.simulated
     }

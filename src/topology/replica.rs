@@ -13,6 +13,15 @@ use super::machine::Topology;
 impl Topology {
     /// Describes the visible GPUs as a machine to simulate, or to save with
     /// [`Machine::to_toml`]. It has the same topology, and so gets the same plans.
+    ///
+    /// ```
+    /// # use gpuferry::{*, sim::*};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dgx1-v100")?))?;
+    /// # let topology = ferry.topology();
+    /// let machine = topology.to_machine("saved");
+    /// assert_eq!(Ferry::simulated(&Simulator::new(&machine))?.topology(), topology);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn to_machine(&self, name: &str) -> Machine {
         let mut wiring = Wiring {
             name: name.into(),

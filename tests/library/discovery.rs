@@ -1,7 +1,8 @@
 //! Finding out what is there, from sources that may each be missing.
 
+use gpuferry::diagnostics::Trial;
 use gpuferry::sim::{Call, Fault, Machine, Options, Part, Simulator};
-use gpuferry::{Error, Ferry, Link, Route, Topology};
+use gpuferry::{Error, Ferry, Link, Place, Route, Topology};
 
 use crate::support::*;
 
@@ -210,4 +211,55 @@ fn a_saved_machine_has_the_same_topology_and_plans() {
         };
         assert_eq!(plan(&replayed), plan(&original));
     }
+}
+
+#[test]
+fn emulated_bridges_and_idle_links_do_not_slow_the_plan() {
+    let predicted = |rig: &Rig| rig.plan(Place::Pinned, 7, GIB).unwrap().predicted_gbs();
+    let sound = predicted(&Rig::timed(GEFORCE));
+    for (emulated, missing) in [
+        (true, None),
+        (false, None),
+        (true, Some(Part::Sysfs)),
+        (false, Some(Part::Sysfs)),
+        (true, Some(Part::Nvml)),
+        (false, Some(Part::Nvml)),
+    ] {
+        let machine = altered(GEFORCE, |wiring| {
+            wiring.host.emulated_bridges = emulated;
+            wiring.host.idle_links = !emulated;
+        });
+        let rig = Rig::faulty(&machine, missing.map(Fault::missing));
+        assert_eq!(predicted(&rig), sound, "{emulated} {missing:?}");
+        assert!(rig.topology().gpus()[7].pcie_path()[0].is_assumed());
+    }
+}
+
+#[test]
+fn a_real_gen1_riser_is_believed() {
+    let riser = gpuferry::sim::raw::Pcie { generation: 1, width: 1 };
+    let rig = Rig::timed(&altered(NVLINK, |wiring| wiring.gpus[1].pcie = riser));
+    assert!(rig.plan(Place::Pinned, 1, GIB).unwrap().predicted_gbs() < 0.2);
+    assert!(!rig.topology().gpus()[1].pcie_path()[0].is_assumed());
+}
+
+#[test]
+fn host_copies_of_a_superchip_run_over_c2c() {
+    let file = "format_version = 1\n[[gpu]]\nmodel = 'gh200'\nname = 'Superchip'\nwidth = 1";
+    let original = Rig::timed(file);
+    let saved = Rig::timed(&original.topology().to_machine("saved").to_toml());
+    for rig in [original, saved] {
+        let predicted = rig.plan(0, Place::Pinned, 64 * MIB).unwrap().predicted_gbs();
+        let measured = Trial::new(0, Place::Pinned, 64 * MIB).run(&rig).unwrap().gbs();
+        assert!(
+            measured > 250.0 && (predicted / measured - 1.0).abs() < 0.1,
+            "{predicted} {measured}"
+        );
+    }
+}
+
+#[test]
+fn a_long_name_gets_a_short_error() {
+    let error = Rig::new(NVLINK).topology().find(&"f".repeat(MIB)).unwrap_err();
+    assert!(error.to_string().len() < 400);
 }

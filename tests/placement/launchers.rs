@@ -92,3 +92,101 @@ fn workers_that_do_not_know_their_number_do_not_overlap() {
     assert_eq!(cores(&[0, 1, 2, 3].map(|local| place(local).unwrap())), cores(&one_each(&host)));
     assert_refused(place(4), "5 workers");
 }
+
+#[test]
+fn every_launchers_worker_takes_its_own_gpu_and_passes_it_on() {
+    for (environment, workers) in [
+        ("LOCAL_RANK=3 LOCAL_SIZE=4 RANK=7", Some(4)),
+        ("HOROVOD_LOCAL_RANK=3 HOROVOD_LOCAL_SIZE=4 HOROVOD_RANK=7", Some(4)),
+        ("PADDLE_LOCAL_RANK=3 PADDLE_LOCAL_SIZE=4 PADDLE_GLOBAL_RANK=7", Some(4)),
+        ("JSM_NAMESPACE_LOCAL_RANK=3 JSM_NAMESPACE_LOCAL_SIZE=4 JSM_NAMESPACE_RANK=7", Some(4)),
+        ("PALS_LOCAL_RANKID=3 PALS_LOCAL_SIZE=4 PALS_RANKID=7", Some(4)),
+        ("PMI_LOCAL_RANK=3 PMI_LOCAL_SIZE=4 PMI_RANK=7", Some(4)),
+        ("PMIX_LOCAL_RANK=3 PMIX_RANK=7", None),
+        ("FLUX_TASK_LOCAL_ID=3 FLUX_TASK_RANK=7 FLUX_JOB_SIZE=9 FLUX_JOB_NNODES=2", None),
+        ("FLUX_TASK_LOCAL_ID=3 FLUX_TASK_RANK=7 FLUX_JOB_SIZE=8 FLUX_JOB_NNODES=1", Some(8)),
+    ] {
+        // Each runs inside an allocation, whose variables it inherits.
+        let mut vars = vars(&format!("SLURM_LOCALID=0 SLURM_PROCID=0 {environment}"));
+        assert_eq!(numbers(Rank::from_vars(vars.clone())), (3, workers, Some(7)), "{environment}");
+        let me = worker(EIGHT, &vars, &Policy::default()).unwrap();
+        assert_eq!((me.cuda_ordinal(), me.notes()), (Some(3), &[][..]), "{environment}");
+        vars.extend(me.child_env(Visibility::OwnFirst));
+        assert_eq!(worker(EIGHT, &vars, &Policy::default()).unwrap().uuid(), me.uuid());
+    }
+}
+
+#[test]
+fn a_launcher_that_calls_every_worker_0_yields_to_one_that_tells_them_apart() {
+    for environment in [
+        "MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1 FLUX_TASK_LOCAL_ID=2",
+        "LOCAL_RANK=0 OMPI_COMM_WORLD_LOCAL_RANK=2",
+        "LOCAL_RANK=0 LOCAL_WORLD_SIZE=1 SLURM_LOCALID=2",
+    ] {
+        let me = plain_worker(EIGHT, environment).unwrap();
+        assert_eq!(me.cuda_ordinal(), Some(2), "{environment}");
+        assert!(me.notes()[0].contains("the second is taken"), "{:?}", me.notes());
+    }
+    let first_of_two = plain_worker(EIGHT, "LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 SLURM_LOCALID=2");
+    assert_eq!(first_of_two.unwrap().cuda_ordinal(), Some(0));
+
+    // Below a placed parent, the outer rank has already chosen the GPU.
+    let mut child = vars("SLURM_LOCALID=2");
+    let parent = worker(EIGHT, &child, &Policy::default()).unwrap();
+    child.extend(parent.child_env(Visibility::OwnFirst));
+    child.extend(vars("LOCAL_RANK=0 LOCAL_WORLD_SIZE=1"));
+    assert_eq!(worker(EIGHT, &child, &Policy::default()).unwrap().uuid(), parent.uuid());
+}
+
+#[test]
+fn signs_of_a_launcher_with_no_local_rank_are_refused_or_said() {
+    for (environment, name) in [
+        ("PMIX_RANK=1", "PMIX_RANK"),
+        ("ALPS_APP_PE=5", "ALPS_APP_PE"),
+        ("FLUX_TASK_RANK=2", "FLUX_TASK_RANK"),
+        ("HOROVOD_SIZE=4", "HOROVOD_SIZE"),
+        ("LOCAL_WORLD_SIZE=2", "LOCAL_WORLD_SIZE"),
+        ("SLURM_LOCALID=0 SLURM_PROCID=0 PMIX_RANK=3", "PMIX_RANK"),
+    ] {
+        assert_invalid(Rank::from_vars(vars(environment)), name);
+    }
+    for environment in ["PMIX_RANK=0", "RANK=0 WORLD_SIZE=4", "FLUX_JOB_ID=f2"] {
+        let me = plain_worker(EIGHT, environment).unwrap();
+        assert!(me.notes()[0].contains("nothing gives the rank"), "{environment}");
+    }
+    for environment in ["", "RANK=0 WORLD_SIZE=1", "SLURM_LOCALID=0 SLURM_PROCID=3 PMIX_RANK=3"] {
+        assert_eq!(plain_worker(EIGHT, environment).unwrap().notes(), [""; 0], "{environment}");
+    }
+}
+
+#[test]
+fn a_jsrun_task_takes_the_one_gpu_of_its_resource_set() {
+    let task = "JSM_NAMESPACE_LOCAL_RANK=4 OMPI_COMM_WORLD_LOCAL_RANK=4 CUDA_VISIBLE_DEVICES=0";
+    assert_eq!(plain_worker("1xh100", task).unwrap().cuda_ordinal(), Some(0));
+}
+
+#[test]
+fn a_child_that_links_release_0_1_recognises_its_placement() {
+    let me = plain_worker(EIGHT, "LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 SLURM_LOCALID=0").unwrap();
+    let child: Vars = me.child_env(Visibility::OwnFirst).into_iter().collect();
+    assert_eq!(child["GPUFERRY_LAUNCHER"], "1:2:::::::0:");
+}
+
+#[test]
+fn a_long_value_gets_a_short_message() {
+    let long = "7x".repeat(1 << 19);
+    let mut messages = vec![long.parse::<Share>().unwrap_err().to_string()];
+    for name in ["FLUX_TASK_LOCAL_ID=", "SLURM_LOCALID=0 SLURM_TASKS_PER_NODE="] {
+        messages.push(Rank::from_vars(vars(&format!("{name}{long}"))).unwrap_err().to_string());
+    }
+    for mask in [format!("0,x{long}"), format!("0,x,{long}")] {
+        let me = plain_worker(EIGHT, &format!("CUDA_VISIBLE_DEVICES={mask}")).unwrap();
+        messages.push(me.notes().concat());
+    }
+    let mut child = Vars::from_iter(one_each(&host(EIGHT))[0].child_env(Visibility::OwnFirst));
+    child.insert("GPUFERRY_CPUS".into(), "0-65535,".repeat(100_000));
+    messages.push(Rank::from_vars(child).unwrap_err().to_string());
+    for message in messages {
+        assert!(message.contains("...") && message.len() < 400, "{}", message.len());
+    }
+}

@@ -79,3 +79,110 @@ fn it_warns_of_numberings_that_disagree() {
     let folder = Folder::with_machine(&(gpu(1) + &gpu(0)));
     finds(&folder, "--machine m.toml", "warning", &["CUDA's 0 is nvidia-smi's 1", "UUID"]);
 }
+
+/// A bug report of `count` GPUs called `name`, with `links(a, b)` NVLinks between two, `a` the lower.
+fn paste(name: &str, count: usize, links: impl Fn(usize, usize) -> u32) -> Folder {
+    let mut text: String = (0..count).map(|gpu| format!("GPU {gpu}: {name}\n")).collect();
+    text.extend((0..count).map(|gpu| format!("\tGPU{gpu}")));
+    text += "\tCPU Affinity\tNUMA Affinity";
+    for a in 0..count {
+        text += &format!("\nGPU{a}");
+        for b in 0..count {
+            match links(a.min(b), a.max(b)) {
+                _ if a == b => text += "\tX",
+                0 => text += "\tNODE",
+                links => text += &format!("\tNV{links}"),
+            }
+        }
+        text += "\t0-15\t0";
+    }
+    let folder = Folder::default();
+    folder.write("paste", &text);
+    folder
+}
+
+fn bridged(links: u32) -> impl Fn(usize, usize) -> u32 {
+    move |a, b| if a / 2 == b / 2 { links } else { 0 }
+}
+
+#[test]
+fn it_warns_of_a_gpu_with_fewer_nvlinks_than_its_peers() {
+    let (h100, a100, v100) =
+        ("NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "Tesla V100-SXM2-16GB");
+    for (folder, words) in [
+        (paste(h100, 4, |_, b| if b == 3 { 0 } else { 18 }), "GPUs 3 have no NVLink"),
+        (paste(h100, 3, |a, _| if a == 0 { 16 } else { 18 }), "GPUs 0 have 16 NVLinks"),
+        (paste(a100, 4, |a, _| if a == 0 { 0 } else { 4 }), "GPUs 0 have no NVLink"),
+        (paste(a100, 3, |a, _| if a == 1 { 3 } else { 4 }), "GPUs 1, 2 have 7 NVLinks"),
+        (paste(v100, 4, |a, _| if a == 2 { 1 } else { 2 }), "GPUs 2, 3 have 5 NVLinks"),
+        (paste("NVIDIA A40", 4, |_, b| if b == 1 { 4 } else { 0 }), "GPUs 2, 3 have no NVLink"),
+    ] {
+        finds(&folder, "--machine paste", "warning", &[words, "others of the same model"]);
+    }
+}
+
+#[test]
+fn it_warns_of_fewer_nvlinks_than_the_model_has() {
+    for (name, count, links, words) in [
+        ("NVIDIA RTX A6000", 2, 2, ["2 of their model's 4", "bridge"]),
+        ("NVIDIA GeForce RTX 2080 Ti", 2, 1, ["1 of their model's 2", "bridge"]),
+        ("NVIDIA A100 80GB PCIe", 2, 8, ["8 of their model's 12", "bridge"]),
+        ("NVIDIA B200", 3, 17, ["17 of their model's 18", "fabricmanager"]),
+    ] {
+        finds(&paste(name, count, |_, _| links), "--machine paste", "warning", &words);
+    }
+    finds(&paste("NVIDIA B200", 2, |_, _| 0), "--machine paste", "info", &["show none"]);
+}
+
+#[test]
+fn sound_meshes_and_pairs_and_their_parts_get_no_finding() {
+    let half_of_a_cube = |a, b| if matches!((a, b), (0, 3) | (1, 2) | (2, 3)) { 2 } else { 1 };
+    for folder in [
+        paste("Tesla V100-SXM2-16GB", 4, half_of_a_cube),
+        paste("NVIDIA A100-SXM4-80GB", 2, |_, _| 4),
+        paste("NVIDIA H100 80GB HBM3", 3, |_, _| 6),
+        paste("NVIDIA H800", 3, |_, _| 8),
+        paste("NVIDIA H100 NVL", 4, bridged(12)),
+        paste("NVIDIA RTX A5000", 3, bridged(4)),
+        paste("NVIDIA GeForce RTX 2080 SUPER", 2, bridged(1)),
+        paste("NVIDIA GeForce RTX 4060", 2, |_, _| 0),
+    ] {
+        let report = folder.report("--machine paste doctor");
+        assert_eq!(items(&report["findings"]).len(), 1, "{report:#}");
+    }
+    let masked = support::report("CUDA_VISIBLE_DEVICES=0,3 --machine dgx1-v100 doctor");
+    assert!(!masked["findings"].to_string().contains("NVLink"), "{masked:#}");
+}
+
+#[test]
+fn it_reports_a_pcie_generation_below_its_peers_or_its_own() {
+    let gpu = |generation| format!("[[gpu]]\nmodel = \"l40s\"\npcie = {generation}\n");
+    for (machine, severity, words) in [
+        (gpu(4) + &gpu(3), "warning", "GPUs 1 reach the host at PCIe Gen3, while others"),
+        (gpu(2), "warning", "Gen4 cards, and reach the host at Gen2"),
+        (gpu(3), "info", "Gen4 cards, and reach the host at Gen3"),
+    ] {
+        finds(&Folder::with_machine(&machine), "--machine m.toml", severity, &[words]);
+    }
+}
+
+#[test]
+fn a_slot_narrower_than_its_peers_is_found_without_sysfs() {
+    let folder = Folder::with_machine(&format!("{TWO_L40S}\n[[gpu]]\nmodel = \"l40s\"\nwidth = 8"));
+    finds(&folder, "--machine m.toml --fault missing:sysfs", "warning", &["GPUs 2 ", "x8"]);
+}
+
+#[test]
+fn neither_an_emulated_bridge_nor_a_superchips_x1_link_is_a_narrow_slot() {
+    for (body, count) in [
+        ("[host]\nemulated_bridges = true\n[[gpu]]\nmodel = \"l4\"", 2),
+        ("[[gpu]]\nmodel = \"gh200\"\npcie = 4\nwidth = 1", 1),
+    ] {
+        let folder = Folder::default();
+        folder.write("m.toml", &format!("format_version = 2\n{body}"));
+        let report = folder.report("--machine m.toml doctor");
+        let findings = items(&report["findings"]);
+        assert!(findings.iter().all(|finding| finding["severity"] == "info"), "{report:#}");
+        assert_eq!(findings.len(), count, "{report:#}");
+    }
+}

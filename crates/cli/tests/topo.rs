@@ -83,3 +83,16 @@ fn the_matrices_fit_a_wide_terminal_with_16_gpus() {
     );
     assert!(out.contains("st: staged"), "{out}");
 }
+
+#[test]
+fn it_shows_a_c2c_link_and_a_speed_that_is_assumed() {
+    let folder = Folder::default();
+    let gpus = "[[gpu]]\nmodel = \"gb200\"\n[[gpu]]\nmodel = \"l4\"";
+    folder.write("m.toml", &format!("format_version = 2\n[host]\nemulated_bridges = true\n{gpus}"));
+    let gpus = &folder.report("topo --machine m.toml")["gpus"];
+    assert_eq!(json!([gpus[0]["c2c_gbs"], gpus[1]["c2c_gbs"]]), json!([223.56, null]));
+    let link = json!({ "id": 1, "generation": 4, "width": 16, "assumed": true });
+    assert_eq!(gpus[1]["pcie_path"][0], link);
+    let (out, _) = folder.outputs("topo --machine m.toml", 0);
+    assert!(out.contains("Gen4 x16 (assumed)") && out.contains("C2C, rated 224 GB/s"), "{out}");
+}

@@ -4,6 +4,7 @@ use gpuferry_sim::raw::{Gpu, Level, Model, PciAddress, Pcie, Switch, Wiring};
 use gpuferry_sim::{Hints, Machine};
 
 const VERSION_1: &str = include_str!("fixtures/version-1.toml");
+const VERSION_2: &str = include_str!("fixtures/version-2.toml");
 
 fn read(text: &str) -> Machine {
     Machine::parse(text, &Hints::default()).unwrap_or_else(|error| panic!("{error}\n{text}"))
@@ -74,7 +75,7 @@ fn the_documented_examples_are_machines() {
     let page = include_str!("../../../docs/machines.md");
     let examples = page.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap());
     let gpus: Vec<usize> = examples.map(|text| read(text).wiring().gpus.len()).collect();
-    assert_eq!(gpus, [4, 6]);
+    assert_eq!(gpus, [4, 6, 2]);
     for model in Model::all() {
         assert!(page.contains(&format!("`{}`", model.key)), "{}", model.key);
     }
@@ -121,4 +122,62 @@ fn a_wrong_file_is_refused_with_its_line_and_cause() {
     assert!(copied.unwrap_err().to_string().contains("non-breaking spaces"));
     let empty = Machine::parse("format_version = 1", &Hints::default()).unwrap_err();
     assert!(empty.to_string().contains("no GPU"), "{empty}");
+}
+
+#[test]
+fn a_version_2_file_opens_whole() {
+    let machine = read(VERSION_2);
+    let card = |index, key| Gpu {
+        numa_node: Some(index),
+        domain: index,
+        host_bridge: index,
+        ..Gpu::new("every host key", index as usize, Model::by_key(key).unwrap())
+    };
+    let narrow = Gpu { pcie: Pcie { generation: 3, width: 8 }, ..card(1, "rtx4060") };
+    assert_eq!(machine.wiring().gpus, [card(0, "a30"), narrow]);
+    let host = &machine.wiring().host;
+    assert_eq!([host.duplex_upload, host.duplex_download], [Some(0.5), Some(0.75)]);
+    assert_eq!(host.write_cache.map(|it| (it.bytes, it.uncached_gbs)), Some((5 << 20, 14.5)));
+    assert_eq!(
+        [host.cross_socket_peer_gbs, host.cross_socket_host_gbs, host.cross_socket_driver_gbs],
+        [Some(9.9), Some(18.0), Some(21.5)]
+    );
+    assert!(host.emulated_bridges && host.idle_links);
+    assert_eq!(read(&machine.to_toml()), machine);
+}
+
+#[test]
+fn a_wrong_host_table_is_refused_with_its_line_and_cause() {
+    for (from, to, start) in [
+        ("format_version = 2", "format_version = 1", "line 7: the [host] table is new"),
+        ("= 0.5", "= 50", "line 7: duplex_upload is 50; give 0.01 to 1"),
+        ("= 9.9", "= nan", "line 7: cross_socket_peer_gbs is NaN"),
+        ("write_cache = \"5MiB\"", "", "line 7: write_cache and uncached_download_gbs go together"),
+    ] {
+        let error = Machine::parse(&VERSION_2.replace(from, to), &Hints::default());
+        let message = error.expect_err(start).to_string();
+        assert!(message.starts_with(start), "{message}");
+    }
+}
+
+/// Stored profiles hold these, so they are those of release 0.1.0.
+#[test]
+fn names_and_uuids_never_change() {
+    let last_uuid = |machine: &Machine| machine.wiring().gpus.last().unwrap().uuid.to_string();
+    for (name, uuid) in [
+        ("1xh100", "b43f5a71-ce99-d735-6dc0-8accca7ea4b1"),
+        ("2x3090-nvlink", "a4e97de2-8388-e172-cd7b-3cd8d92e5c71"),
+        ("4xa100-mesh", "03a9ea7a-32d9-17f2-f302-a62e68ca95a6"),
+        ("cloud-4xl4", "55f68f7a-35cc-0b22-8554-c8d7d4d9cf54"),
+        ("dual-socket-4x6000ada", "1cc8b221-8c7f-e08f-ae00-ca715ce010d3"),
+        ("dual-socket-8x3090", "6fbc6d65-13c9-0803-3184-7ae5d20949ed"),
+        ("dgx1-v100", "7241b934-901a-0638-69c7-a9275072b29c"),
+        ("hgx-8xh100", "e4ae5e66-efd9-22b2-1455-ba921227a36d"),
+    ] {
+        assert_eq!(last_uuid(&Machine::preset(name).unwrap()), uuid, "{name}");
+    }
+    let unnamed = read("format_version = 1\n[[gpu]]\nmodel = \"RTX 4090\"\ncount = 4");
+    assert_eq!(unnamed.name(), "4xrtx4090-73f43a24");
+    assert_eq!(last_uuid(&unnamed), "446decae-d1e2-8378-1a9a-d73774090eae");
+    assert_eq!(read(&VERSION_1.replace("name = \"every key\"", "")).name(), "3xmixed-cea8c58e");
 }

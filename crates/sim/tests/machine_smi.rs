@@ -219,3 +219,51 @@ fn a_paste_of_very_many_headers_or_matrices_is_read_in_linear_time() {
     let single = "GPU0 CPU Affinity\nGPU0 X 0-8191\n";
     assert_eq!(read(&single.repeat(50_000)), read(single));
 }
+
+#[test]
+fn cells_that_ran_together_are_separated() {
+    let clean = read(CLEAN);
+    for (from, to) in [
+        ("PXB\tSYS", "PXBSYS"),
+        ("\tNV4\t", "NV4"),
+        (" X \t", "X"),
+        ("PIX\t0-11", "PIX0-11"),
+        ("\t\tN/A", "N/A"),
+        ("24-35\t", "24-35"),
+        ("36-47\t", "36-47"),
+        ("\t", ""),
+    ] {
+        assert_eq!(read(&CLEAN.replace(from, to)).wiring(), clean.wiring(), "{to}");
+    }
+}
+
+#[test]
+fn cores_are_not_lengthened_by_the_node_that_ran_into_them() {
+    for (cells, highest_core, node) in [
+        ("48-951 N/A", 95, Some(1)),
+        ("1,3,5,71 N/A", 7, Some(1)),
+        ("64-127,192-2541 N/A", 254, Some(1)),
+        ("0-1910-1 N/A", 191, None),
+        ("0-71 02", 71, Some(0)),
+        ("72-143 118", 143, Some(1)),
+    ] {
+        let machine = read(&format!("GPU0 CPU Affinity NUMA Affinity GPU NUMA ID\nGPU0 X {cells}"));
+        let gpu = &machine.wiring().gpus[0];
+        assert_eq!((gpu.cpus.last(), gpu.numa_node), (Some(&highest_core), node), "{cells}");
+        assert!(assumes(&machine, "ran together"), "{cells}");
+    }
+}
+
+#[test]
+fn a_heading_may_be_cut_anywhere_after_the_gpus_or_be_respelled() {
+    let clean = read(CLEAN);
+    let (header, rows) = CLEAN.split_once('\n').unwrap();
+    let devices = header.find("\tNIC0").unwrap();
+    let mut headers: Vec<String> =
+        (devices..header.len()).map(|end| header[..end].into()).collect();
+    headers.extend([header.replace(' ', "_"), header.replace(' ', "")]);
+    headers.push(header.replace(" Affinity", ""));
+    for header in headers {
+        assert_eq!(read(&format!("{header}\n{rows}")), clean, "{header}");
+    }
+}

@@ -106,3 +106,96 @@ fn a_damaged_file_is_refused_with_its_line_and_cause() {
         assert!(message.starts_with(start), "{message}");
     }
 }
+
+/// One GPU with these attributes and children, below a bridge with these attributes.
+fn one_gpu(bridge: &str, gpu: &str, children: &str) -> String {
+    format!(
+        r#"<system version="1"><cpu numaid="0"><pci busid="0000:02:00.0" {bridge}>
+        <pci busid="0000:04:00.0" {gpu}><gpu dev="0" sm="90">{children}</gpu></pci>
+        </pci></cpu></system>"#
+    )
+}
+
+#[test]
+fn only_a_real_bridge_limits_the_gpu_below_it() {
+    let gpu = r#"device="0x26b9" link_speed="16.0 GT/s PCIe" link_width="16""#;
+    for (ids, speed, width, is_real) in [
+        (r#"vendor="0x1b36" device="0x000c""#, 8.0, 4, false),
+        (r#"vendor="0x104c" device="0x8233""#, 2.5, 1, false),
+        (r#"vendor="0x15ad" device="0x07a0""#, 5.0, 32, false),
+        (r#"vendor="0x1d0f" device="0x0200""#, 2.5, 1, false),
+        ("", 2.5, 1, false),
+        (r#"vendor="0x1b21" device="0x1184""#, 2.5, 1, true),
+        (r#"vendor="0x1d0f" device="0x0200""#, 8.0, 8, true),
+    ] {
+        let bridge = format!(r#"{ids} link_speed="{speed:.1} GT/s PCIe" link_width="{width}""#);
+        let machine = read(&one_gpu(&bridge, gpu, ""));
+        let uplink = machine.wiring().switches[0].uplink;
+        assert_eq!(uplink == Pcie { generation: 4, width: 16 }, !is_real, "{bridge}");
+        assert_eq!(assumes(&machine, "taken to be emulated"), !is_real, "{bridge}");
+    }
+}
+
+#[test]
+fn a_gpus_own_link_is_not_gen1() {
+    for (stated_width, width, words) in [(8, 8, "idle"), (1, 16, "virtual machine")] {
+        let gpu = format!(r#"device="0x2684" link_speed="2.5 GT/s" link_width="{stated_width}""#);
+        let machine = read(&one_gpu("", &gpu, ""));
+        assert_eq!(machine.wiring().gpus[0].pcie, Pcie { generation: 4, width });
+        assert!(assumes(&machine, words));
+    }
+}
+
+#[test]
+fn a_c2c_link_is_kept_or_said_to_be_left_out() {
+    for (id, key, words) in [
+        ("0x2348", "gh200", "run over C2C"),
+        ("0x7777", "gh200", "run over C2C"),
+        ("0x2330", "h100", "<c2c> link is left out"),
+    ] {
+        let c2c = r#"<c2c bw="44712" count="10"/>"#;
+        let machine = read(&one_gpu("", &format!("device=\"{id}\""), c2c));
+        assert_eq!(machine.wiring().gpus[0].model.key, key);
+        assert!(assumes(&machine, words), "{id}");
+    }
+}
+
+#[test]
+fn the_device_id_gives_each_gpus_model_and_memory() {
+    let machine = read(&DUMP.replacen("0x2230", "0x20b0", 1));
+    let cards = machine.wiring().gpus.iter().map(|gpu| (gpu.model.key, gpu.memory_bytes >> 30));
+    assert_eq!(cards.skip(2).collect::<Vec<_>>(), [("a6000", 48), ("a100", 40)]);
+}
+
+#[test]
+fn another_makers_gpu_is_refused_unless_one_is_given_in_its_place() {
+    let text = one_gpu("", r#"vendor="0x1002" device="0x74a1""#, "");
+    let message = Machine::parse(&text, &Hints::default()).unwrap_err().to_string();
+    assert!(message.contains("not NVIDIA's (its vendor is 0x1002)"), "{message}");
+    let replaced = Machine::parse(&text, &Hints::default().gpu("h200")).unwrap();
+    assert!(assumes(&replaced, "is replaced by the h200"));
+}
+
+#[test]
+fn a_hint_file_may_leave_out_every_attribute_but_the_address() {
+    let machine = read(
+        r#"<system version="1">
+        <cpu numaid="1"><pci busid="0000:00:1e.0"/><pci busid="0000:00:05.0" class="0x020000"/></cpu>
+        <cpu numaid="0"><pci busid="ffff:ff:01.0"><pci busid="0000:00:1b.0"/></pci></cpu>
+        </system>"#,
+    );
+    let found = machine.wiring().gpus.iter().map(|gpu| (gpu.numa_node, gpu.switch));
+    assert_eq!(found.collect::<Vec<_>>(), [(Some(0), Some(0)), (Some(1), None)]);
+    assert!(assumes(&machine, "No element is marked as a GPU"));
+}
+
+#[test]
+fn of_several_hosts_the_first_is_read_and_that_is_said() {
+    let cpus = &DUMP[DUMP.find("<cpu").unwrap()..DUMP.find("</system>").unwrap()];
+    let host = |hash: &str| cpus.replace("<cpu ", &format!("<cpu host_hash=\"{hash}\" "));
+    let machine = read(&format!("<system>{}{}{}</system>", host("0xa"), host("0xb"), host("0xc")));
+    assert_eq!(machine.wiring(), read(DUMP).wiring());
+    assert!(assumes(&machine, "holds 3 hosts"));
+    let unmarked = Machine::parse(&format!("<system>{cpus}{cpus}</system>"), &Hints::default());
+    assert!(unmarked.unwrap_err().to_string().contains("several hosts"));
+}

@@ -10,7 +10,7 @@ use std::time::Duration;
 pub use call::Call;
 pub use parse::ParseFaultError;
 
-/// One misbehaviour: an action, a [`Target`], and optionally a narrower choice of victims.
+/// One misbehaviour: an action, a [`Target`], and optionally a filter on the calls or copies.
 ///
 /// It also parses from the text that the command's `--fault` takes, `ACTION:TARGET[:A-B][=VALUE]`.
 /// An action is a constructor's name, and a target is a [`Target`] in lower case or a [`Call`]'s C

@@ -4,7 +4,7 @@ use std::ops::RangeBounds;
 
 use super::{Action, Fault, MemoryKind, Part, Target};
 
-/// A call or a copy, as faults choose their victims.
+/// A call or a copy that a fault may apply to.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Victim<'a> {
     pub targets: &'a [Target],
@@ -16,7 +16,7 @@ pub(crate) struct Victim<'a> {
 
 #[derive(Default)]
 pub(crate) struct FaultSet {
-    /// Each with the number of victims that it has matched.
+    /// Each with the number of calls or copies that it has matched.
     faults: Vec<(Fault, u64)>,
     pub fired: u64,
 }

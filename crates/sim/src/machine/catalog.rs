@@ -101,6 +101,12 @@ fn stated_gib(words: &[String]) -> Option<u64> {
     None
 }
 
+/// The bytes that the name of an unknown model states, anywhere in it.
+pub(super) fn memory_in(name: &str) -> Option<u64> {
+    let words = words(name);
+    (1..words.len()).find_map(|at| stated_gib(&words[at..])).map(|gib| gib << 30)
+}
+
 /// The products with this PCI device id. A few ids are shared.
 pub(super) fn by_device_id(id: u32) -> Vec<Product> {
     products()

@@ -12,11 +12,24 @@ pub struct Machine {
 
 impl Machine {
     /// What the machine is called.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// assert_eq!(Machine::preset("1xh100")?.name(), "1xh100");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn name(&self) -> &str {
         &self.wiring.name
     }
 
     /// What the description did not say and had to be assumed, a sentence each.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// let machine = Machine::parse("GPU0 CPU Affinity\nGPU0 X 0-7", &Hints::default())?;
+    /// assert!(machine.assumptions().iter().any(|guess| guess.contains("--gpu")));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn assumptions(&self) -> &[String] {
         self.assumptions.sentences()
     }

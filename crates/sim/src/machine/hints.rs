@@ -35,30 +35,54 @@ pub enum PeerAccess {
 
 impl Hints {
     /// The model of every GPU, as a key such as `h100`, or a product's name such as `H100 NVL`.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// let machine = Machine::preset("1xh100")?.with_hints(&Hints::default().gpu("H100 NVL"))?;
+    /// assert!(machine.to_toml().contains("94GiB"));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn gpu(self, model: impl Into<String>) -> Self {
         Self { gpu: Some(model.into()), ..self }
     }
 
     /// The PCIe generation, 1 to 6, of every slot and switch. A GPU runs no faster than its own.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// let machine = Machine::preset("1xh100")?.with_hints(&Hints::default().pcie(4))?;
+    /// assert!(machine.to_toml().contains("pcie = 4"));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn pcie(self, generation: u32) -> Self {
         Self { pcie: Some(generation), ..self }
     }
 
     /// Which pairs have peer access.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// let hints = Hints::default().peer_access(PeerAccess::None);
+    /// let machine = Machine::preset("cloud-4xl4")?.with_hints(&hints)?;
+    /// assert!(machine.to_toml().contains(r#"peer_access = "none""#));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn peer_access(self, pairs: PeerAccess) -> Self {
         Self { peer_access: Some(pairs), ..self }
     }
 
     pub(super) fn checked(&self) -> Result<CheckedHints, MachineError> {
-        let generation = |value| limits::within("the PCIe generation", value, limits::GENERATIONS);
-        let check = || {
-            Ok(CheckedHints {
-                product: self.gpu.as_deref().map(catalog::by_key_or_name).transpose()?,
-                generation: self.pcie.map(generation).transpose()?,
-                peer_access: self.peer_access,
-            })
-        };
-        check().map_err(MachineError::InvalidHint)
+        let mut checked =
+            CheckedHints { product: None, generation: self.pcie, peer_access: self.peer_access };
+        if let Some(name) = &self.gpu {
+            let product = catalog::by_key_or_name(name).map_err(MachineError::InvalidHint)?;
+            checked.product = Some(product);
+        }
+        if let Some(generation) = self.pcie {
+            limits::within("the PCIe generation", generation, limits::GENERATIONS)
+                .map_err(MachineError::InvalidHint)?;
+        }
+        Ok(checked)
     }
 }
 
@@ -127,27 +151,7 @@ impl Machine {
             Topic::Model,
             format!("--gpu replaces the machine's {} with the {}.", old.key, model.key),
         );
-        self.assumptions.withdraw(Topic::HostLink);
-        for (index, gpu) in self.wiring.gpus.iter_mut().enumerate() {
-            if gpu.model != model {
-                if gpu.model.family.c2c.is_some() && model.family.c2c.is_none() {
-                    gpu.pcie.width = model.pcie_width;
-                    let sentence = format!(
-                        "The {} has no C2C link, so host copies go over a full-width PCIe link.",
-                        model.key
-                    );
-                    self.assumptions.add(Topic::HostLink, sentence);
-                } else if model.pcie_width < 16 {
-                    gpu.pcie.width = gpu.pcie.width.min(model.pcie_width);
-                }
-                // Another card has another UUID, which keeps the old one's profile from applying.
-                let card = Gpu::new(&self.wiring.name, index, model);
-                (gpu.model, gpu.name, gpu.uuid) = (model, card.name, card.uuid);
-                gpu.compute_capability = card.compute_capability;
-                gpu.memory_bytes = card.memory_bytes;
-                gpu.pcie.generation = gpu.pcie.generation.min(model.pcie_generation);
-            }
-        }
+        self.replace_cards(model);
         self.assumptions.withdraw(Topic::Generation);
         let generations = self.wiring.gpus.iter().map(|gpu| gpu.pcie.generation);
         if let Some(slowest) = generations.min().filter(|&slot| slot < model.pcie_generation) {
@@ -163,6 +167,32 @@ impl Machine {
         self.cut_nvlinks_to_budget(model);
         self.assumptions.withdraw(Topic::PeerAccess);
         self.assume_peer_access();
+    }
+
+    fn replace_cards(&mut self, model: &'static Model) {
+        self.assumptions.withdraw(Topic::HostLink);
+        for (index, gpu) in self.wiring.gpus.iter_mut().enumerate() {
+            if gpu.model != model {
+                if gpu.model.family.c2c.is_some() && model.family.c2c.is_none() {
+                    gpu.pcie.width = model.pcie_width;
+                    let sentence = format!(
+                        "The {} has no C2C link, so host copies go over a full-width PCIe link.",
+                        model.key
+                    );
+                    self.assumptions.add(Topic::HostLink, sentence);
+                } else if model.pcie_width < 16 {
+                    gpu.pcie.width = gpu.pcie.width.min(model.pcie_width);
+                }
+                // Another card has another UUID, which keeps the old one's profile from applying.
+                let card = Gpu::new(&self.wiring.name, index, model);
+                gpu.model = model;
+                gpu.name = card.name;
+                gpu.uuid = card.uuid;
+                gpu.compute_capability = card.compute_capability;
+                gpu.memory_bytes = card.memory_bytes;
+                gpu.pcie.generation = gpu.pcie.generation.min(model.pcie_generation);
+            }
+        }
     }
 
     fn cut_nvlinks_to_budget(&mut self, model: &Model) {
@@ -210,12 +240,11 @@ impl Machine {
         self.assumptions.withdraw(Topic::PeerAccess);
         let wiring = &mut self.wiring;
         wiring.set_peer_access(|wiring, a, b| pairs.allows(wiring, a, b));
-        let forced = (wiring.peer_access.iter())
-            .find(|&&(a, b)| {
-                !wiring.gpus[a].model.pcie_peer_access && wiring.nvlinks_between(a, b) == 0
-            })
-            .map(|&(a, _)| wiring.gpus[a].model.key);
-        if let Some(key) = forced {
+        let is_forced = |&&(a, b): &&(usize, usize)| {
+            !wiring.gpus[a].model.pcie_peer_access && wiring.nvlinks_between(a, b) == 0
+        };
+        if let Some(&(gpu, _)) = wiring.peer_access.iter().find(is_forced) {
+            let key = wiring.gpus[gpu].model.key;
             self.assumptions.add(
                 Topic::PeerAccess,
                 format!(

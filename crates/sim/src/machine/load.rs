@@ -13,6 +13,13 @@ impl Machine {
     ///
     /// # Errors
     /// If `name` is not one of [`Machine::presets`].
+    ///
+    /// # Examples
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// assert_eq!(Machine::preset("dgx1-v100")?.name(), "dgx1-v100");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn preset(name: &str) -> Result<Self, MachineError> {
         let wiring =
             presets::named(name).ok_or_else(|| MachineError::UnknownPreset(name.into()))?;
@@ -20,6 +27,11 @@ impl Machine {
     }
 
     /// The names of the built-in machines.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// assert!(Machine::presets().any(|name| name == "hgx-8xh100"));
+    /// ```
     pub fn presets() -> impl Iterator<Item = &'static str> {
         presets::names()
     }
@@ -30,6 +42,15 @@ impl Machine {
     /// # Errors
     /// If the text is none of those, is cut short, contradicts itself or passes a limit (4 MiB,
     /// 256 GPUs, XML 64 levels deep), or if a hint is not valid.
+    ///
+    /// # Examples
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// let paste = "GPU0 GPU1 CPU Affinity\nGPU0 X PHB 0-7\nGPU1 PHB X 0-7";
+    /// let machine = Machine::parse(paste, &Hints::default().gpu("l4"))?;
+    /// assert!(machine.name().starts_with("2xl4"));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn parse(text: &str, hints: &Hints) -> Result<Self, MachineError> {
         let hints = hints.checked()?;
         limits::check_size(text.len())?;
@@ -43,6 +64,14 @@ impl Machine {
     ///
     /// # Errors
     /// If reading fails, and as [`Machine::parse`].
+    ///
+    /// # Examples
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// let file = "format_version = 1\nname = 'lab'\n[[gpu]]\nmodel = 'a30'";
+    /// assert_eq!(Machine::read(file.as_bytes(), &Hints::default())?.name(), "lab");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn read(reader: impl Read, hints: &Hints) -> Result<Self, MachineError> {
         // A mistyped hint should not wait for the end of standard input.
         hints.checked()?;
@@ -58,6 +87,14 @@ impl Machine {
     ///
     /// # Errors
     /// If a hint is not valid.
+    ///
+    /// # Examples
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// let machine = Machine::preset("1xh100")?.with_hints(&Hints::default().gpu("b200"))?;
+    /// assert!(machine.assumptions()[0].contains("b200"));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn with_hints(mut self, hints: &Hints) -> Result<Self, MachineError> {
         hints.checked()?.apply(&mut self);
         Ok(self)
@@ -65,6 +102,13 @@ impl Machine {
 
     /// The machine file that [`Machine::parse`] reads back as this machine. What was assumed is
     /// written as fact.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// let machine = Machine::preset("2x3090-nvlink")?;
+    /// assert_eq!(Machine::parse(&machine.to_toml(), &Hints::default())?, machine);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn to_toml(&self) -> String {
         file::write(&self.wiring)
     }

@@ -81,8 +81,12 @@ pub(super) fn checked_name(name: &str) -> Result<String, String> {
 
 fn compute_capability(text: &str) -> Result<(u32, u32), String> {
     let part = |digits: &str| digits.parse().ok().filter(|&number| number < 100);
-    (text.split_once('.').and_then(|(major, minor)| part(major).zip(part(minor))))
-        .ok_or_else(|| format!("compute_capability is {}; write it like \"8.6\"", quoted(text)))
+    if let Some((major, minor)) = text.split_once('.')
+        && let (Some(major), Some(minor)) = (part(major), part(minor))
+    {
+        return Ok((major, minor));
+    }
+    Err(format!("compute_capability is {}; write it like \"8.6\"", quoted(text)))
 }
 
 fn memory(text: &str) -> Result<u64, String> {

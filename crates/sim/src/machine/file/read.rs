@@ -8,7 +8,7 @@ use toml::Spanned;
 
 use super::located::{Located, LocatedError};
 use super::name::name_after_content;
-use super::schema::{FORMAT_VERSION, File, Peers};
+use super::schema::{FORMAT_VERSION, File, Peers, SwitchEntry};
 use super::{gpu, switches};
 use crate::machine::description::Machine;
 use crate::machine::error::{MachineError, printable, quoted};
@@ -72,13 +72,14 @@ fn check_version(text: &str) -> Result<(), MachineError> {
 }
 
 fn build(file: &File, hints: &CheckedHints) -> Result<Machine, LocatedError> {
-    let name = file.name.as_ref().map(|name| gpu::checked_name(name.get_ref()).at(name));
-    let name = name.transpose()?.unwrap_or_default();
+    let name = match &file.name {
+        Some(name) => gpu::checked_name(name.get_ref()).at(name)?,
+        None => String::new(),
+    };
     let mut machine = Machine::from_wiring(Wiring { name, iommu: file.iommu, ..Wiring::default() });
     add_devices(&mut machine, file, hints)?;
 
     let wiring = &mut machine.wiring;
-    let count = wiring.gpus.len();
     if let Some(host) = &file.host {
         if file.format_version < 2 {
             return Err("the [host] table is new in version 2; set format_version = 2".into())
@@ -86,18 +87,7 @@ fn build(file: &File, hints: &CheckedHints) -> Result<Machine, LocatedError> {
         }
         wiring.host = host.get_ref().build().at(host)?;
     }
-    for entry in &file.nvlink {
-        let links =
-            limits::within("links", entry.get_ref().links, 1..=limits::NVLINKS).at(entry)?;
-        set_pairs(&mut wiring.nvlinks, &entry.get_ref().gpus, count, links).at(entry)?;
-    }
-    for entry in &file.reported_level {
-        let name = &entry.get_ref().level;
-        let level = level_names::parse(name)
-            .ok_or_else(|| format!("level is {}; give PIX, PXB, PHB, NODE or SYS", quoted(name)))
-            .at(entry)?;
-        set_pairs(&mut wiring.reported_levels, &entry.get_ref().gpus, count, level).at(entry)?;
-    }
+    add_pairs(wiring, file)?;
     machine.note_excess_nvlinks();
     machine.note_c2c();
     match &file.peer_access {
@@ -112,6 +102,24 @@ fn build(file: &File, hints: &CheckedHints) -> Result<Machine, LocatedError> {
         name_after_content(&mut machine.wiring);
     }
     Ok(machine)
+}
+
+/// The `[[nvlink]]` and `[[reported_level]]` tables.
+fn add_pairs(wiring: &mut Wiring, file: &File) -> Result<(), LocatedError> {
+    let count = wiring.gpus.len();
+    for entry in &file.nvlink {
+        let links =
+            limits::within("links", entry.get_ref().links, 1..=limits::NVLINKS).at(entry)?;
+        set_pairs(&mut wiring.nvlinks, &entry.get_ref().gpus, count, links).at(entry)?;
+    }
+    for entry in &file.reported_level {
+        let name = &entry.get_ref().level;
+        let level = level_names::parse(name)
+            .ok_or_else(|| format!("level is {}; give PIX, PXB, PHB, NODE or SYS", quoted(name)))
+            .at(entry)?;
+        set_pairs(&mut wiring.reported_levels, &entry.get_ref().gpus, count, level).at(entry)?;
+    }
+    Ok(())
 }
 
 fn add_devices(
@@ -152,9 +160,16 @@ fn add_devices(
         wiring.gpus[index].host_bridge = bridge;
         gpu::check_against_earlier(wiring, index).at(gpu_entries[index])?;
     }
+    set_uplinks(machine, &switch_entries)
+}
 
-    for (switch, entry) in switch_entries.iter().enumerate() {
-        let (keys, wiring) = (entry.get_ref(), &machine.wiring);
+fn set_uplinks(
+    machine: &mut Machine,
+    entries: &[&Spanned<SwitchEntry>],
+) -> Result<(), LocatedError> {
+    for (switch, entry) in entries.iter().enumerate() {
+        let keys = entry.get_ref();
+        let wiring = &machine.wiring;
         let below =
             (0..wiring.gpus.len()).filter(|&gpu| wiring.switches_above(gpu).any(|it| it == switch));
         let fastest = || below.map(|gpu| wiring.gpus[gpu].pcie.generation).max();

@@ -25,11 +25,15 @@ pub(super) fn listed<'a>(text: &'a str, numbers: &[u32]) -> BTreeMap<u32, Listed
     let label = pattern!(
         r"(?m-u)(?:\b|\\n)GPU ?([0-9]{1,4}(?:, ?[0-9]{1,4}){0,255}) ?:[ \t]*|\| +([0-9]{1,4}) +|^[ \t>]*([0-9]{1,4}), *"
     );
+    // Under this heading of PyTorch's bug reports, a name counts whatever its brand.
+    let report = pattern!(r"(?-u)GPU models and configuration *:(?:[ \t\n>]*GPU [0-9]+: [ -~]*)+");
+    let report = report.find(text).map_or(0..0, |found| found.range());
     let mut listed = BTreeMap::new();
     let mut lines = 0;
     for found in label.captures_iter(text) {
         let Some(indices) = found.iter().skip(1).flatten().next() else { continue };
-        let Some(entry) = entry_at(&text[found.get_match().end()..]) else { continue };
+        let at = found.get_match().end();
+        let Some(entry) = entry_at(&text[at..], report.contains(&at)) else { continue };
         for index in indices.as_str().split(',').filter_map(|index| index.trim().parse().ok()) {
             listed.entry(index).or_insert(entry);
         }
@@ -47,7 +51,7 @@ pub(super) fn listed<'a>(text: &'a str, numbers: &[u32]) -> BTreeMap<u32, Listed
         pattern!(r#"(?m-u)^[ \t>]*(?:Device:? [0-9]{1,4}[:,] "?)?(NVIDIA|GeForce|Tesla|Quadro) "#);
     let brands = start.captures_iter(text).take(MOST_MENTIONS).filter_map(|found| found.get(1));
     let entries: Vec<Listed> = brands
-        .filter_map(|brand| entry_at(&text[brand.start()..]))
+        .filter_map(|brand| entry_at(&text[brand.start()..], false))
         .filter(|entry| catalog::by_prefix(entry.name).is_some_and(|found| found.is_exact))
         .collect();
     if entries.len() == numbers.len() {
@@ -64,13 +68,14 @@ pub(super) fn mentioned(text: &str) -> Vec<&str> {
     names.filter(|name| is_gpu_name(name)).collect()
 }
 
-fn entry_at(text: &str) -> Option<Listed<'_>> {
+fn entry_at(text: &str, any_brand: bool) -> Option<Listed<'_>> {
     let name = name_at(text);
     let has_brand =
-        pattern!(r"^(?:NVIDIA|GeForce|Tesla|Quadro|GRID|TITAN|AMD|Intel) ").is_match(name);
+        pattern!(r"^(?:NVIDIA|GeForce|Tesla|Quadro|GRID|TITAN|AMD|Radeon|Intel) ").is_match(name);
     // `nvidia-smi` cuts long names to "NVIDIA GeForce ...", which says nothing.
     let is_cut = name.ends_with("...") && catalog::by_prefix(name).is_none();
-    if is_cut || !(has_brand || catalog::by_prefix(name).is_some()) {
+    if is_cut || name.is_empty() || !(any_brand || has_brand || catalog::by_prefix(name).is_some())
+    {
         return None;
     }
     // In CSV the total follows the name. In the table it is on the next line, after the used part.

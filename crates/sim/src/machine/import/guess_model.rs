@@ -95,7 +95,9 @@ fn from_listing(entry: &Listed, row: &Row, fallback: &Choice) -> Choice {
         None => {
             let model = if is_before_pascal(name) { known("gtx1080ti") } else { fallback.model };
             let reason = format!("in place of the unknown {name:?} that the text names");
-            Choice::of(Product::of(model), reason)
+            let mut product = Product::of(model);
+            product.memory_bytes = catalog::memory_in(name).unwrap_or(product.memory_bytes);
+            Choice::of(product, reason)
         }
     };
     choice.name = name.into();
@@ -152,11 +154,16 @@ fn by_nvlinks(links: &LinkCounts) -> &'static Model {
     let bridged_pairs = links.direct == links.widest;
     let cards = ["rtx2080ti", "rtx3090", "rtx2080"].into_iter().filter(|_| bridged_pairs);
     let models: Vec<_> = cards.chain(["v100", "a100", "h100", "a800"]).map(known).collect();
-    let first = |fits: &dyn Fn(u32) -> bool| models.iter().find(|model| fits(model.nvlink_budget));
-    first(&|budget| budget == links.direct)
-        .or_else(|| first(&|budget| links.switched.is_some() && budget == links.widest))
-        .or_else(|| first(&|budget| budget >= links.direct))
-        .or_else(|| first(&|budget| budget >= links.widest))
-        .copied()
-        .unwrap_or_else(|| known("b200"))
+    let fits_best_first: [&dyn Fn(u32) -> bool; 4] = [
+        &|budget| budget == links.direct,
+        &|budget| links.switched.is_some() && budget == links.widest,
+        &|budget| budget >= links.direct,
+        &|budget| budget >= links.widest,
+    ];
+    for fits in fits_best_first {
+        if let Some(model) = models.iter().find(|model| fits(model.nvlink_budget)) {
+            return model;
+        }
+    }
+    known("b200")
 }

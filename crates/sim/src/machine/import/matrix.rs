@@ -101,7 +101,9 @@ impl Header {
         // A narrow terminal cuts the line anywhere, even within a word.
         let devices = rest.iter().take_while(|word| is_device(word)).count();
         let remainder = rest[devices..].concat();
-        let is_cut = ["CPUAFFINITY", "NIC", "MLX"].iter().any(|word| word.starts_with(&remainder));
+        let names_cpu = remainder.starts_with("CPU");
+        let is_cut =
+            names_cpu || ["CPU", "NIC", "MLX"].iter().any(|word| word.starts_with(&remainder));
         let header = Self {
             gpus,
             nics: affinities[0].unwrap_or(devices),
@@ -109,7 +111,7 @@ impl Header {
             ends_in_devices: is_cut && !remainder.starts_with('C'),
         };
         let plausible = match header.affinities {
-            0 => header.gpus.len() > 1 && is_cut,
+            0 if !names_cpu => header.gpus.len() > 1 && is_cut,
             _ => !header.gpus.is_empty(),
         };
         plausible.then_some(header)
@@ -124,11 +126,10 @@ impl Block<'_> {
         let columns = self.columns(&lines);
         let mut rows: Vec<Row> = Vec::new();
         for (index, line) in lines.iter().enumerate() {
-            let row = self.row(index, line, columns).and_then(|row| {
-                self.check_agreement(&row, &rows, &lines)?;
-                Ok(row)
-            });
-            rows.push(row.map_err(|cause| refusal(line.number, &cause))?);
+            let refuse = |cause: String| refusal(line.number, &cause);
+            let row = self.row(index, line, columns).map_err(refuse)?;
+            self.check_agreement(&row, &rows, &lines).map_err(refuse)?;
+            rows.push(row);
         }
         if rows.last().is_some_and(|row| row.affinity.split_cell.is_none()) {
             self.check_last_row_is_whole(&lines)?;

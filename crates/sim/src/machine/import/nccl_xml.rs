@@ -25,16 +25,7 @@ pub(super) fn read(text: &str, hints: &CheckedHints) -> Result<Machine, MachineE
     let (span, another) = xml_bounds::system_element(&text)?;
     // Blank lines stand for what came before, so that line numbers hold.
     let xml = "\n".repeat(text[..span.start].matches('\n').count()) + &text[span];
-    let document = Document::parse(&xml).map_err(|error| match error {
-        roxmltree::Error::UnclosedRootNode | roxmltree::Error::UnexpectedEndOfStream => {
-            let problem = format!("the XML is cut short; {DUMP_AGAIN}");
-            MachineError::at_offset(&xml, xml.trim_end().len(), problem)
-        }
-        _ => MachineError::at_line(
-            error.pos().row as usize,
-            format!("the XML is malformed ({}); {DUMP_AGAIN}", printable(&error.to_string())),
-        ),
-    })?;
+    let document = parse(&xml)?;
 
     let mut reader = Reader {
         hints,
@@ -69,6 +60,19 @@ pub(super) fn read(text: &str, hints: &CheckedHints) -> Result<Machine, MachineE
     Ok(machine)
 }
 
+fn parse(xml: &str) -> Result<Document<'_>, MachineError> {
+    Document::parse(xml).map_err(|error| match error {
+        roxmltree::Error::UnclosedRootNode | roxmltree::Error::UnexpectedEndOfStream => {
+            let problem = format!("the XML is cut short; {DUMP_AGAIN}");
+            MachineError::at_offset(xml, xml.trim_end().len(), problem)
+        }
+        _ => MachineError::at_line(
+            error.pos().row as usize,
+            format!("the XML is malformed ({}); {DUMP_AGAIN}", printable(&error.to_string())),
+        ),
+    })
+}
+
 struct Reader<'a> {
     hints: &'a CheckedHints,
     machine: Machine,
@@ -79,10 +83,11 @@ struct Reader<'a> {
 }
 
 fn number_in<'a>(seen: &mut Vec<Node<'a, 'a>>, node: Node<'a, 'a>) -> usize {
-    seen.iter().position(|&known| known == node).unwrap_or_else(|| {
-        seen.push(node);
-        seen.len() - 1
-    })
+    if let Some(index) = seen.iter().position(|&known| known == node) {
+        return index;
+    }
+    seen.push(node);
+    seen.len() - 1
 }
 
 impl<'a> Reader<'a> {
@@ -91,7 +96,10 @@ impl<'a> Reader<'a> {
     }
 
     fn add_gpu(&mut self, slot: &Slot<'a>) -> Result<Product, MachineError> {
-        let sm = slot.gpu.map(|gpu| attributes::number(gpu, "sm", 10..=999)).transpose()?.flatten();
+        let sm = match slot.gpu {
+            Some(gpu) => attributes::number(gpu, "sm", 10..=999)?,
+            None => None,
+        };
         let capability = sm.map(|sm| (sm / 10, sm % 10));
         let product =
             xml_model::choose(slot, capability, self.hints.product, &mut self.machine.assumptions)?;

@@ -80,17 +80,23 @@ pub(super) fn lines(text: &str) -> Vec<Line> {
 }
 
 /// Splits before each row and legend. That removes a log's prefix, and restores lost line breaks.
-fn pieces<'a>(words: &'a [&'a str]) -> impl Iterator<Item = &'a [&'a str]> {
+fn pieces<'a>(words: &'a [&'a str]) -> Vec<&'a [&'a str]> {
     let starts_line = |at: usize| {
         words[at] == "LEGEND:"
             || words[at - 1] == ESCAPED_BREAK
             || (is_device(words[at]) && words.get(at + 1).is_some_and(|next| is_link(next)))
     };
-    let ends = (1..=words.len()).filter(move |&at| at == words.len() || starts_line(at));
-    let pieces = ends.scan(0, move |start, end| Some(&words[std::mem::replace(start, end)..end]));
+    let mut pieces = Vec::new();
+    let mut start = 0;
+    for end in 1..=words.len() {
+        if end == words.len() || starts_line(end) {
+            let piece = &words[start..end];
+            pieces.push(piece.strip_suffix(&[ESCAPED_BREAK]).unwrap_or(piece));
+            start = end;
+        }
+    }
+    pieces.retain(|piece| !piece.is_empty());
     pieces
-        .map(|piece| piece.strip_suffix(&[ESCAPED_BREAK]).unwrap_or(piece))
-        .filter(|piece| !piece.is_empty())
 }
 
 /// A line break inside a JSON or Python string, in upper case.
@@ -110,6 +116,8 @@ fn plain(text: &str) -> String {
     let text = decoration.replace_all(text, " ").replace(r"\n", r" \n ").to_ascii_uppercase();
     let text = pattern!(r"[\x{2010}-\x{2015}\x{2212}]").replace_all(&text, "-");
     let text = pattern!(r", +([0-9])").replace_all(&text, ",$1");
+    let text = pattern!(r"(CPU|NUMA)_?AFFINITY").replace_all(&text, "$1 AFFINITY");
+    let text = pattern!(r"GPU_?NUMA_?ID").replace_all(&text, "GPU NUMA ID");
     // Headings run into each other when they are long, and into the line before.
     let heading =
         pattern!(r"GPU[0-9]|NIC[0-9]|MLX[0-9]|(?:CPU|NUMA)[^\S\n]+AFFINITY|GPU[^\S\n]+NUMA");

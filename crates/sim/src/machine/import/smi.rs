@@ -1,5 +1,6 @@
 //! Makes a machine of the output of `nvidia-smi topo -m`.
 
+use super::matrix::{Block, Row};
 use super::nvlinks::LinkCounts;
 use super::{guess_model, matrix, nvlinks, paste, tree};
 use crate::machine::assumptions::Topic;
@@ -24,27 +25,8 @@ pub(super) fn read(text: &str, hints: &CheckedHints) -> Result<Option<Machine>, 
     };
     let rows = first.rows()?;
     let mut machine = Machine::from_wiring(Wiring::default());
-    let pasted = first.row_texts();
-    if let Some(other) = others.iter().find(|other| other.row_texts() != pasted) {
-        machine.assumptions.add(
-            Topic::Other,
-            format!(
-                "The matrix on line {} is read and a different one on line {} is not; remove the first to read that.",
-                first.line, other.line
-            ),
-        );
-    }
-
-    if let Some((gpu, cell)) = rows
-        .iter()
-        .enumerate()
-        .find_map(|(gpu, row)| Some((gpu, row.affinity.split_cell.as_ref()?)))
-    {
-        machine.assumptions.add(
-            Topic::Other,
-            format!("Cells such as {cell} in the row of GPU {gpu} are taken to be cores and a NUMA node that ran together; put a space between them to settle it."),
-        );
-    }
+    note_unread_matrix(first, others, &mut machine);
+    note_split_cells(&rows, &mut machine);
 
     let links = LinkCounts::of(&rows);
     if let Some(product) = hints.product {
@@ -74,4 +56,27 @@ pub(super) fn read(text: &str, hints: &CheckedHints) -> Result<Option<Machine>, 
         gpu.memory_bytes = choice.memory_bytes;
     }
     Ok(Some(machine))
+}
+
+fn note_unread_matrix(first: &Block, others: &[Block], machine: &mut Machine) {
+    let pasted = first.row_texts();
+    if let Some(other) = others.iter().find(|other| other.row_texts() != pasted) {
+        let sentence = format!(
+            "The matrix on line {} is read and a different one on line {} is not; remove the first to read that.",
+            first.line, other.line
+        );
+        machine.assumptions.add(Topic::Other, sentence);
+    }
+}
+
+fn note_split_cells(rows: &[Row], machine: &mut Machine) {
+    for (gpu, row) in rows.iter().enumerate() {
+        if let Some(cell) = &row.affinity.split_cell {
+            let sentence = format!(
+                "Cells such as {cell} in the row of GPU {gpu} are taken to be two affinities that ran together; put a space between them to settle it."
+            );
+            machine.assumptions.add(Topic::Other, sentence);
+            return;
+        }
+    }
 }

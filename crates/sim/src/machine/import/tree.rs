@@ -22,7 +22,7 @@ pub(super) fn rebuild(machine: &mut Machine, rows: &[Row]) {
     }
     stated.sort();
     inferred.sort();
-    let mut groups = Groups { rows, leaders: SHARED.map(|_| (0..rows.len()).collect()) };
+    let mut groups = Groups { rows, roots: SHARED.map(|_| (0..rows.len()).collect()) };
     for &(level, a, b) in stated.iter().chain(&inferred) {
         groups.join(level, a, b);
     }
@@ -69,45 +69,45 @@ fn level_behind_nvlink(a: &Row, b: &Row) -> Level {
 struct Groups<'a> {
     rows: &'a [Row],
     /// For each level and GPU, the lowest GPU of its group.
-    leaders: [Vec<usize>; 4],
+    roots: [Vec<usize>; 4],
 }
 
 impl Groups<'_> {
-    fn members(&self, tier: usize, gpu: usize) -> impl Iterator<Item = usize> + '_ {
-        let leaders = &self.leaders[tier];
-        (0..leaders.len()).filter(move |&other| leaders[other] == leaders[gpu])
+    fn members(&self, depth: usize, gpu: usize) -> impl Iterator<Item = usize> + '_ {
+        let roots = &self.roots[depth];
+        (0..roots.len()).filter(move |&other| roots[other] == roots[gpu])
     }
 
     /// Brings two GPUs to within `level`, or as near as can be without bringing any pair nearer
     /// than the matrix says.
     fn join(&mut self, level: Level, a: usize, b: usize) {
-        for tier in (0..SHARED.len()).rev().take_while(|&tier| SHARED[tier] >= level) {
-            let (first, second) = (self.leaders[tier][a], self.leaders[tier][b]);
+        for depth in (0..SHARED.len()).rev().take_while(|&depth| SHARED[depth] >= level) {
+            let (first, second) = (self.roots[depth][a], self.roots[depth][b]);
             if first == second {
                 continue;
             }
-            let others: Vec<usize> = self.members(tier, b).collect();
-            let too_far = |cell: Cell| matches!(cell, Cell::Pcie(stated) if stated > SHARED[tier]);
+            let others: Vec<usize> = self.members(depth, b).collect();
+            let too_far = |cell: Cell| matches!(cell, Cell::Pcie(stated) if stated > SHARED[depth]);
             if self
-                .members(tier, a)
+                .members(depth, a)
                 .any(|a| others.iter().any(|&b| too_far(self.rows[a].to_gpus[b])))
             {
                 return;
             }
-            for leader in &mut self.leaders[tier] {
-                if *leader == first.max(second) {
-                    *leader = first.min(second);
+            for root in &mut self.roots[depth] {
+                if *root == first.max(second) {
+                    *root = first.min(second);
                 }
             }
         }
     }
 
     fn build(&self, wiring: &mut Wiring) {
-        let [switches, trees, bridges, domains] = &self.leaders;
+        let [switches, trees, bridges, domains] = &self.roots;
         let mut made = BTreeMap::new();
         for (index, gpu) in wiring.gpus.iter_mut().enumerate() {
-            let rank = |leaders: &[usize]| {
-                (0..leaders[index]).filter(|&earlier| leaders[earlier] == earlier).count() as u32
+            let rank = |roots: &[usize]| {
+                (0..roots[index]).filter(|&earlier| roots[earlier] == earlier).count() as u32
             };
             (gpu.domain, gpu.host_bridge) = (rank(domains), rank(bridges));
             let mut switch_for = |key: (Level, usize), parent| {

@@ -25,8 +25,11 @@ fn parsed<T>(
     wanted: &str,
     parse: impl Fn(&str) -> Option<T>,
 ) -> Result<Option<T>, MachineError> {
-    let wrong = |value| refusal(node, format!("{name} is {}; give {wanted}", quoted(value)));
-    text(node, name).map(|value| parse(value).ok_or_else(|| wrong(value))).transpose()
+    let Some(value) = text(node, name) else { return Ok(None) };
+    match parse(value) {
+        Some(parsed) => Ok(Some(parsed)),
+        None => Err(refusal(node, format!("{name} is {}; give {wanted}", quoted(value)))),
+    }
 }
 
 pub(super) fn number(
@@ -79,10 +82,7 @@ pub(super) fn generation(pci: Node) -> Result<Option<u32>, MachineError> {
     parsed(pci, "link_speed", "2.5, 5, 8, 16, 32 or 64 GT/s", |speed| {
         let rate: f64 = speed.split("GT/s").next()?.trim().parse().ok()?;
         let rates = [2.5, 5.0, 8.0, 16.0, 32.0, 64.0];
-        limits::GENERATIONS
-            .zip(rates)
-            .find(|&(_, own)| own == rate)
-            .map(|(generation, _)| generation)
+        rates.iter().position(|&own| own == rate).map(|index| index as u32 + 1)
     })
 }
 

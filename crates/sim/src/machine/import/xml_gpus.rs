@@ -48,7 +48,10 @@ pub(super) fn find<'a>(
         }
         limits::check_gpu_count(slots.len() + 1).map_err(|problem| refusal(node, problem))?;
         let address = attributes::address(pci, "busid")?;
-        let dev = gpu.map(|gpu| attributes::number(gpu, "dev", limits::IDS)).transpose()?.flatten();
+        let dev = match gpu {
+            Some(gpu) => attributes::number(gpu, "dev", limits::IDS)?,
+            None => None,
+        };
         if slots.iter().any(|slot| slot.address == address || (dev.is_some() && slot.dev == dev)) {
             let problem = "this GPU has the busid or dev of an earlier one, as in a dump of several hosts; keep the <cpu> elements of one host, and give each GPU its own";
             return Err(refusal(node, problem));
@@ -69,11 +72,16 @@ pub(super) fn find<'a>(
     Ok(slots)
 }
 
-/// Every `<gpu>`, and every `<pci>` that stands for a GPU without one. There is at least one.
-fn candidates<'a>(
-    system: Node<'a, 'a>,
-    assumptions: &mut Assumptions,
-) -> Result<Vec<Node<'a, 'a>>, MachineError> {
+/// The elements that are, or may be, GPUs.
+struct Devices<'a> {
+    gpus: Vec<Node<'a, 'a>>,
+    /// Empty `<pci>` elements with no class.
+    unlabelled: Vec<Node<'a, 'a>>,
+    /// A GPU of another maker, and its vendor id.
+    other_vendor: Option<(Node<'a, 'a>, u32)>,
+}
+
+fn classify<'a>(system: Node<'a, 'a>) -> Result<Devices<'a>, MachineError> {
     let mut gpus = Vec::new();
     let mut unlabelled = Vec::new();
     let mut other_vendor = None;
@@ -100,7 +108,15 @@ fn candidates<'a>(
             _ => {}
         }
     }
+    Ok(Devices { gpus, unlabelled, other_vendor })
+}
 
+/// Every `<gpu>`, and every `<pci>` that stands for a GPU without one. There is at least one.
+fn candidates<'a>(
+    system: Node<'a, 'a>,
+    assumptions: &mut Assumptions,
+) -> Result<Vec<Node<'a, 'a>>, MachineError> {
+    let Devices { gpus, unlabelled, other_vendor } = classify(system)?;
     if gpus.iter().any(|node| node.has_tag_name("pci")) {
         assumptions.add(Topic::Other, "Each <pci> element of a GPU's class with no <gpu> in it is taken to be a GPU with no NVLink, numbered by its address; a dump from NCCL_TOPO_DUMP_FILE says more.");
     }
