@@ -132,6 +132,7 @@ fn it_warns_of_fewer_nvlinks_than_the_model_has() {
         finds(&paste(name, count, |_, _| links), "--machine paste", "warning", &words);
     }
     finds(&paste("NVIDIA B200", 2, |_, _| 0), "--machine paste", "info", &["show none"]);
+    finds(&paste("NVIDIA B200", 3, bridged(18)), "--machine paste", "info", &["GPUs 2 have no"]);
 }
 
 #[test]

@@ -54,3 +54,11 @@ fn text_that_repeats_itself_is_read_in_linear_time() {
         assert_short(Machine::parse(&text, &Hints::default()));
     }
 }
+
+#[test]
+fn a_value_that_would_be_read_for_each_of_many_gpus_is_bounded() {
+    let padding = " ".repeat(1 << 20);
+    let text = format!("format_version = 1\n[[gpu]]\nmodel = 'l4{padding}'\ncount = 256");
+    let message = Machine::parse(&text, &Hints::default()).unwrap_err().to_string();
+    assert!(message.contains("over the limit of 64 KiB"), "{message}");
+}

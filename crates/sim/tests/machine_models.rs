@@ -80,3 +80,16 @@ fn each_kind_of_listing_is_read() {
     assert_eq!(cards(&read("GPU 0,1: NVIDIA A10")), [("a10g", 24); 2]);
     assert_eq!(cards(&read("0, NVIDIA GeForce RTX 4090, 49152 MiB"))[0], ("rtx4090", 48));
 }
+
+#[test]
+fn the_table_of_nvidia_smi_gives_the_memory_and_may_cut_the_names() {
+    let table = "\
+|   0  NVIDIA A100-SXM...  On   | 00000000:07:00.0 Off |                    0 |
+| N/A   33C    P0    61W / 400W |      4MiB / 40960MiB |      0%      Default |
+|   1  NVIDIA GeForce ...  Off  | 00000000:0F:00.0 Off |                  N/A |
+| 27%   31C    P8    19W / 250W |      4MiB / 22528MiB |      0%      Default |";
+    assert_eq!(cards(&read(table))[0], ("a100", 40));
+    assert!(read(table).assumptions().join(" ").contains("unknown \"NVIDIA GeForce ...\""));
+    let with_names = read(&format!("{table}\nGPU 1: NVIDIA GeForce RTX 2080 Ti (UUID: GPU-02)"));
+    assert_eq!(cards(&with_names), [("a100", 40), ("rtx2080ti", 22)]);
+}

@@ -181,7 +181,8 @@ fn a_hint_file_may_leave_out_every_attribute_but_the_address() {
     let machine = read(
         r#"<system version="1">
         <cpu numaid="1"><pci busid="0000:00:1e.0"/><pci busid="0000:00:05.0" class="0x020000"/></cpu>
-        <cpu numaid="0"><pci busid="ffff:ff:01.0"><pci busid="0000:00:1b.0"/></pci></cpu>
+        <cpu numaid="0"><pci busid="ffff:ff:01.0"><pci busid="0000:00:1b.0"/></pci>
+        <pci busid="0000:00:06.0"/> <!-- NIC 1 --></cpu>
         </system>"#,
     );
     let found = machine.wiring().gpus.iter().map(|gpu| (gpu.numa_node, gpu.switch));

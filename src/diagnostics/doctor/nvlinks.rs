@@ -106,8 +106,11 @@ fn review_unlinked(topology: &Topology, gpu: &Gpu, same_model: &[&Gpu], findings
     let (severity, remedy) = if !linked.iter().all(|other| is_in_pair(topology, other)) {
         (Severity::Warning, CHECK_LINKS)
     } else if unlinked.len() == 1 {
-        // Bridges join pairs, so one GPU of an odd number has no partner.
-        return;
+        // Bridges join pairs, so one card of an odd number has no partner.
+        if !is_module(gpu) {
+            return;
+        }
+        (Severity::Info, CHECK_LINKS)
     } else if unlinked.len() > linked.len() {
         // Most have no bridge, so that is likely to be how the machine was built.
         (Severity::Info, CHECK_BRIDGES)

@@ -19,6 +19,8 @@ pub(super) const NVLINKS: u32 = 64;
 pub(super) const GENERATIONS: RangeInclusive<u32> = 1..=6;
 pub(super) const MEMORY_BYTES: RangeInclusive<u64> = 1 << 20..=16 << 40;
 pub(super) const NAME_CHARS: usize = 256;
+/// For a value that is read once for each GPU. It holds a list of every core, one by one.
+pub(super) const VALUE_BYTES: usize = 64 << 10;
 
 pub(super) fn check_size(bytes: usize) -> Result<(), MachineError> {
     if bytes > BYTES {

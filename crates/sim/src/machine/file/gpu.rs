@@ -14,6 +14,14 @@ use crate::machine::{cpu_list, limits};
 impl GpuEntry {
     /// The next GPU of `wiring`. The caller sets its switch and host bridge.
     pub(super) fn build(&self, wiring: &Wiring, hinted: Option<Product>) -> Result<Gpu, String> {
+        for text in [&self.model, &self.cpus, &self.memory, &self.pci, &self.compute_capability]
+            .into_iter()
+            .flatten()
+        {
+            if text.len() > limits::VALUE_BYTES {
+                return Err(format!("{} is over the limit of 64 KiB; shorten it", quoted(text)));
+            }
+        }
         let product = match &self.model {
             Some(name) => catalog::by_key_or_name(name)?,
             None => hinted.ok_or(

@@ -17,7 +17,14 @@ pub(super) struct Listed<'a> {
     pub memory_bytes: Option<u64>,
 }
 
-/// The GPUs that a listing names, by their number in `nvidia-smi`. The first line for each wins.
+impl Listed<'_> {
+    /// `nvidia-smi`'s table cuts long names, as in `NVIDIA GeForce ...`.
+    pub fn is_cut(&self) -> bool {
+        self.name.ends_with("...")
+    }
+}
+
+/// The GPUs that a listing names, by their number in `nvidia-smi`. The first whole name for each wins.
 ///
 /// It reads `nvidia-smi`'s table, `-L` and CSV, and the `GPU 0:` and `GPU 0,1:` of bug reports.
 /// A listing with no such numbers counts if it has one line for each of `numbers`.
@@ -35,7 +42,10 @@ pub(super) fn listed<'a>(text: &'a str, numbers: &[u32]) -> BTreeMap<u32, Listed
         let at = found.get_match().end();
         let Some(entry) = entry_at(&text[at..], report.contains(&at)) else { continue };
         for index in indices.as_str().split(',').filter_map(|index| index.trim().parse().ok()) {
-            listed.entry(index).or_insert(entry);
+            let first = listed.entry(index).or_insert(entry);
+            if first.is_cut() {
+                first.name = entry.name;
+            }
         }
         lines += 1;
         if lines == MOST_MENTIONS {
@@ -72,15 +82,12 @@ fn entry_at(text: &str, any_brand: bool) -> Option<Listed<'_>> {
     let name = name_at(text);
     let has_brand =
         pattern!(r"^(?:NVIDIA|GeForce|Tesla|Quadro|GRID|TITAN|AMD|Radeon|Intel) ").is_match(name);
-    // `nvidia-smi` cuts long names to "NVIDIA GeForce ...", which says nothing.
-    let is_cut = name.ends_with("...") && catalog::by_prefix(name).is_none();
-    if is_cut || name.is_empty() || !(any_brand || has_brand || catalog::by_prefix(name).is_some())
-    {
+    if name.is_empty() || !(any_brand || has_brand || catalog::by_prefix(name).is_some()) {
         return None;
     }
     // In CSV the total follows the name. In the table it is on the next line, after the used part.
     let total = pattern!(
-        r"^(?:, *([0-9]{4,7}) MiB[ \t]*(?:\n|$)|[^\n]{0,100}\n[^\n/]{0,60}/[^\n/]{0,40}[0-9]MiB / +([0-9]{4,7})MiB)"
+        r"^(?:, *([0-9]{4,7}) MiB[ \t]*(?:\n|$)|[^\n]{0,100}\n[^\n]{0,80}[0-9]MiB / +([0-9]{4,7})MiB)"
     );
     let mib = total.captures(&text[name.len()..]).and_then(|found| found.get(1).or(found.get(2)));
     let memory_bytes = mib.and_then(|mib| mib.as_str().parse::<u64>().ok()).map(|mib| mib << 20);

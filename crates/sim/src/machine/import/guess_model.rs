@@ -100,7 +100,9 @@ fn from_listing(entry: &Listed, row: &Row, fallback: &Choice) -> Choice {
             Choice::of(product, reason)
         }
     };
-    choice.name = name.into();
+    if !entry.is_cut() {
+        choice.name = name.into();
+    }
     choice.memory_bytes = entry.memory_bytes.unwrap_or(choice.memory_bytes);
     choice
 }

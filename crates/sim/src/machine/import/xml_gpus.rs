@@ -101,7 +101,9 @@ fn classify<'a>(system: Node<'a, 'a>) -> Result<Devices<'a>, MachineError> {
         match (class, vendor) {
             (Some(DISPLAY_CLASS), None | Some(NVIDIA)) => gpus.push(node),
             (None, Some(NVIDIA)) if has_gpu_device_id(node)? => gpus.push(node),
-            (None, None | Some(NVIDIA)) if node.first_element_child().is_none() => {
+            (None, None | Some(NVIDIA))
+                if node.first_element_child().is_none() && !is_called_a_nic(node) =>
+            {
                 unlabelled.push(node);
             }
             (Some(_), Some(vendor)) if vendor != NVIDIA => other_vendor = Some((node, vendor)),
@@ -144,6 +146,14 @@ fn candidates<'a>(
     }
     assumptions.add(Topic::Other, "No element is marked as a GPU, so each empty <pci> element with no class is taken to be one, with no NVLink and numbered by its address; give a NIC class=\"0x020000\".");
     Ok(unlabelled)
+}
+
+/// Clouds label each element of a hint file with a comment after it, such as `<!-- NIC 0 -->`.
+fn is_called_a_nic(pci: Node) -> bool {
+    let is_gap = |node: &Node| node.is_text() && !node.text().unwrap_or_default().contains('\n');
+    let next = pci.next_siblings().skip(1).find(|node| !is_gap(node));
+    let comment = next.filter(Node::is_comment).and_then(|node| node.text());
+    comment.is_some_and(|text| text.trim_start().starts_with("NIC"))
 }
 
 fn has_gpu_device_id(pci: Node) -> Result<bool, MachineError> {
