@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::driver::codes::nccl_explanation;
 use crate::driver::{Code, NcclFailure};
+use crate::excerpt::excerpt;
 use crate::route::{Place, Rejection, Route};
 
 /// The result of a call into gpuferry.
@@ -278,7 +279,11 @@ impl FromStr for Route {
             }
         }
         let names: Vec<_> = Self::ALL.iter().map(|route| route.name()).collect();
-        Err(Error::invalid(format!("{name:?} is not a route; the routes are {}", names.join(", "))))
+        Err(Error::invalid(format!(
+            "{:?} is not a route; the routes are {}",
+            excerpt(name),
+            names.join(", ")
+        )))
     }
 }
 

@@ -50,6 +50,7 @@ pub mod diagnostics;
 mod driver;
 mod engine;
 mod error;
+mod excerpt;
 mod layout;
 mod lifetime;
 mod memory;

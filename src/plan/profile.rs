@@ -8,14 +8,13 @@ use serde::{Deserialize, Serialize};
 use super::path::FEWEST_SLOTS;
 use super::request::{End, Memory, Request};
 use crate::error::{Error, Result};
+use crate::excerpt::excerpt;
 use crate::route::{Place, Route};
 use crate::topology::Topology;
 
 /// Version 2 added `rings`.
 const FORMAT_VERSION: u64 = 2;
 const MOST_GPUS: usize = 4096;
-/// Of text from the file, in an error.
-const MOST_ECHOED_CHARS: usize = 200;
 const LARGEST_FILE: u64 = 64 << 20;
 const HOST: &str = "host";
 
@@ -80,15 +79,11 @@ fn bad<T>(reason: impl Into<String>) -> Result<T> {
     Err(Error::BadProfile { reason: reason.into() })
 }
 
-/// The two ends of `text`, which may be as long as the file.
-fn shortened(text: &str) -> String {
-    let count = text.chars().count();
-    if count <= MOST_ECHOED_CHARS {
-        return text.into();
-    }
-    let head: String = text.chars().take(MOST_ECHOED_CHARS / 2).collect();
-    let tail: String = text.chars().skip(count - MOST_ECHOED_CHARS / 2).collect();
-    format!("{head} ... {tail}")
+/// The parser's message repeats what it found, and ends with the place.
+fn json_cause(error: &serde_json::Error) -> String {
+    let place = format!(" at line {} column {}", error.line(), error.column());
+    let message = error.to_string();
+    excerpt(message.strip_suffix(&place).unwrap_or(&message)) + &place
 }
 
 impl File {
@@ -105,7 +100,7 @@ impl File {
                 && samples.is_sorted_by(|a, b| a.0 < b.0)
                 && samples.iter().all(|&(bytes, time)| bytes > 0 && time > 0);
             if !(is_sane && is_end(src) && is_end(dst) && route.parse::<Route>().is_ok()) {
-                let [route, src, dst] = [route, src, dst].map(|text| shortened(text));
+                let [route, src, dst] = [route, src, dst].map(|text| excerpt(text));
                 return bad(format!(
                     "it is damaged: the times for {route:?} from {src:?} to {dst:?} make no sense"
                 ));
@@ -115,7 +110,7 @@ impl File {
             let is_sane =
                 (RingShape::SMALLEST_CHUNK..=ring_bytes / FEWEST_SLOTS).contains(chunk_bytes);
             if !(is_sane && gpus.contains(src.as_str()) && gpus.contains(dst.as_str())) {
-                let [src, dst] = [src, dst].map(|text| shortened(text));
+                let [src, dst] = [src, dst].map(|text| excerpt(text));
                 return bad(format!(
                     "it is damaged: the ring from {src:?} to {dst:?} makes no sense"
                 ));
@@ -146,10 +141,7 @@ impl Profile {
         }
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
         let damaged = |error: serde_json::Error| Error::BadProfile {
-            reason: format!(
-                "it is damaged, or is not a profile ({})",
-                shortened(&error.to_string())
-            ),
+            reason: format!("it is damaged, or is not a profile ({})", json_cause(&error)),
         };
         let Version { format_version } = serde_json::from_str(&text).map_err(damaged)?;
         if !(1..=FORMAT_VERSION).contains(&format_version) {
@@ -226,10 +218,7 @@ impl Profile {
             .zip(topology.driver_version.as_ref())
             .filter(|(then, now)| then != now)
         {
-            return bad(format!(
-                "it is stale: the driver was {}, and is now {now}",
-                shortened(then)
-            ));
+            return bad(format!("it is stale: the driver was {}, and is now {now}", excerpt(then)));
         }
         let ordinals: HashMap<String, usize> =
             topology.gpus().iter().map(|gpu| (gpu.uuid().to_string(), gpu.ordinal())).collect();

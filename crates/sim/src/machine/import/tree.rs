@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::matrix::{Cell, Row};
-use crate::machine::Machine;
 use crate::machine::assumptions::Topic;
-use crate::machine::wiring::{Level, Switch, Wiring};
+use crate::machine::description::Machine;
+use crate::machine::wiring::{Level, Pcie, Switch, Wiring};
 
 /// The levels at which GPUs share something: a switch, a tree of switches, a host bridge, a domain.
 const SHARED: [Level; 4] = [Level::Pix, Level::Pxb, Level::Phb, Level::Node];
@@ -22,7 +22,7 @@ pub(super) fn rebuild(machine: &mut Machine, rows: &[Row]) {
     }
     stated.sort();
     inferred.sort();
-    let mut groups = Groups { rows, leaders: SHARED.map(|_| (0..rows.len()).collect()) };
+    let mut groups = Groups { rows, roots: SHARED.map(|_| (0..rows.len()).collect()) };
     for &(level, a, b) in stated.iter().chain(&inferred) {
         groups.join(level, a, b);
     }
@@ -36,26 +36,27 @@ pub(super) fn rebuild(machine: &mut Machine, rows: &[Row]) {
         1 => "1 switch".into(),
         count => format!("{count} switches"),
     };
-    let mut say = |sentence: String| machine.assumptions.add(Topic::Other, sentence);
-    say(format!(
-        "The PCIe tree is rebuilt from the matrix, with {switches} and 16 lanes on every link; change it in a machine file."
+    let mut assume = |sentence: String| machine.assumptions.add(Topic::Other, sentence);
+    assume(format!(
+        "The PCIe tree is rebuilt from the matrix, with {switches} and every link at its full width; change it in a machine file."
     ));
     if !inferred.is_empty() {
-        say("NV# hides how far apart a pair is over PCIe, so that is inferred from the other cells and the affinities.".into());
+        assume("NV# hides how far apart a pair is over PCIe, so that is inferred from the other cells and the affinities.".into());
     }
     if let Some((_, a, b)) = stated.first() {
-        say(format!(
+        assume(format!(
             "No tree gives every cell (GPU {a} to GPU {b}, for one); such pairs are shown as pasted, and copies follow the rebuilt tree."
         ));
     }
 }
 
 fn level_behind_nvlink(a: &Row, b: &Row) -> Level {
-    let same_node = (a.numa_node, &a.cpus) == (b.numa_node, &b.cpus);
+    let same_node =
+        a.affinity.numa_node == b.affinity.numa_node && a.affinity.cpus == b.affinity.cpus;
     let mut at_most = if same_node { Level::Node } else { Level::Sys };
     for pair in a.to_nics.iter().zip(&b.to_nics) {
         match pair {
-            // In a tree, two devices at different distances from a third are the larger apart.
+            // If two GPUs are at different distances from a NIC, the larger is their own distance.
             (Cell::Pcie(a), Cell::Pcie(b)) if a != b => return *a.max(b),
             (Cell::Pcie(both), Cell::Pcie(_)) => at_most = at_most.min(*both),
             _ => {}
@@ -68,52 +69,57 @@ fn level_behind_nvlink(a: &Row, b: &Row) -> Level {
 struct Groups<'a> {
     rows: &'a [Row],
     /// For each level and GPU, the lowest GPU of its group.
-    leaders: [Vec<usize>; 4],
+    roots: [Vec<usize>; 4],
 }
 
 impl Groups<'_> {
-    fn members(&self, tier: usize, gpu: usize) -> impl Iterator<Item = usize> + '_ {
-        let leaders = &self.leaders[tier];
-        (0..leaders.len()).filter(move |&other| leaders[other] == leaders[gpu])
+    fn members(&self, depth: usize, gpu: usize) -> impl Iterator<Item = usize> + '_ {
+        let roots = &self.roots[depth];
+        (0..roots.len()).filter(move |&other| roots[other] == roots[gpu])
     }
 
     /// Brings two GPUs to within `level`, or as near as can be without bringing any pair nearer
     /// than the matrix says.
     fn join(&mut self, level: Level, a: usize, b: usize) {
-        for tier in (0..SHARED.len()).rev().take_while(|&tier| SHARED[tier] >= level) {
-            let (first, second) = (self.leaders[tier][a], self.leaders[tier][b]);
+        for depth in (0..SHARED.len()).rev().take_while(|&depth| SHARED[depth] >= level) {
+            let (first, second) = (self.roots[depth][a], self.roots[depth][b]);
             if first == second {
                 continue;
             }
-            let others: Vec<usize> = self.members(tier, b).collect();
-            let too_far = |cell: Cell| matches!(cell, Cell::Pcie(stated) if stated > SHARED[tier]);
+            let others: Vec<usize> = self.members(depth, b).collect();
+            let too_far = |cell: Cell| matches!(cell, Cell::Pcie(stated) if stated > SHARED[depth]);
             if self
-                .members(tier, a)
+                .members(depth, a)
                 .any(|a| others.iter().any(|&b| too_far(self.rows[a].to_gpus[b])))
             {
                 return;
             }
-            for leader in &mut self.leaders[tier] {
-                if *leader == first.max(second) {
-                    *leader = first.min(second);
+            for root in &mut self.roots[depth] {
+                if *root == first.max(second) {
+                    *root = first.min(second);
                 }
             }
         }
     }
 
     fn build(&self, wiring: &mut Wiring) {
-        let [switches, trees, bridges, domains] = &self.leaders;
+        let [switches, trees, bridges, domains] = &self.roots;
         let mut made = BTreeMap::new();
         for (index, gpu) in wiring.gpus.iter_mut().enumerate() {
-            let rank = |leaders: &[usize]| {
-                (0..leaders[index]).filter(|&earlier| leaders[earlier] == earlier).count() as u32
+            let rank = |roots: &[usize]| {
+                (0..roots[index]).filter(|&earlier| roots[earlier] == earlier).count() as u32
             };
             (gpu.domain, gpu.host_bridge) = (rank(domains), rank(bridges));
             let mut switch_for = |key: (Level, usize), parent| {
-                *made.entry(key).or_insert_with(|| {
-                    wiring.switches.push(Switch { parent, uplink: gpu.pcie });
+                let switch = *made.entry(key).or_insert_with(|| {
+                    let uplink = Pcie { generation: gpu.pcie.generation, width: 16 };
+                    wiring.switches.push(Switch { parent, uplink });
                     wiring.switches.len() - 1
-                })
+                });
+                // An uplink has the generation of the fastest GPU below it.
+                let uplink = &mut wiring.switches[switch].uplink;
+                uplink.generation = uplink.generation.max(gpu.pcie.generation);
+                switch
             };
             let (on_switch, in_tree) =
                 (self.members(0, index).count(), self.members(1, index).count());
