@@ -19,6 +19,7 @@ mod fault;
 mod machine;
 mod model;
 mod simulator;
+mod standin;
 mod visible;
 
 pub use fault::{Call, Fault, MemoryKind, ParseFaultError, Part, Target};
@@ -31,7 +32,8 @@ pub use simulator::{Options, Simulator, Usage};
 #[doc(hidden)]
 pub mod raw {
     pub use crate::driver::nvml::{NvLinkEnd, NvmlDevice};
-    pub use crate::driver::{Driver, PointerFacts, Status};
+    pub use crate::driver::{Driver, PointerFacts, PointerKind, Status, StreamFacts};
     pub use crate::machine::model::Model;
     pub use crate::machine::wiring::{Gpu, Level, PciAddress, Pcie, Switch, Wiring};
+    pub use crate::standin::{STANDIN_FILE, STANDIN_NAMES, Variable};
 }

@@ -23,6 +23,8 @@ pub struct Options {
     pub(crate) launch_blocking: bool,
     pub(crate) scales: Scales,
     pub(crate) real_clock: bool,
+    pub(crate) lenient: bool,
+    pub(crate) on_hazard: Option<fn(&Hazard)>,
 }
 
 impl Options {
@@ -72,6 +74,20 @@ impl Options {
     #[must_use]
     pub fn real_clock(self) -> Self {
         Self { real_clock: true, schedule: Schedule::Timed, ..self }
+    }
+
+    /// Allows what CUDA allows, where the model is otherwise stricter on purpose.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn lenient(self) -> Self {
+        Self { lenient: true, ..self }
+    }
+
+    /// Calls `report` as each hazard is found. The simulator is locked during the call.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn on_hazard(self, report: fn(&Hazard)) -> Self {
+        Self { on_hazard: Some(report), ..self }
     }
 
     /// Obeys this process's `CUDA_VISIBLE_DEVICES`, `CUDA_DEVICE_ORDER`,

@@ -4,11 +4,9 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use gpuferry_sim::raw::{STANDIN_FILE, STANDIN_NAMES, Variable};
 use tempfile::TempDir;
 
-use crate::{FAULTS, MACHINE, REAL_CLOCK};
-
-const NAMES: [&str; 4] = ["libcuda.so.1", "libcuda.so", "libnccl.so.2", "libnvidia-ml.so.1"];
 const BATCH_CALLS: [&str; 2] = ["cuMemcpyBatchAsync", "cuMemcpyBatchAsync_v2"];
 
 /// A folder in which the stand-in goes by NVIDIA's names, and the machine that it is to be.
@@ -19,13 +17,28 @@ pub struct StandIn {
     real_clock: bool,
 }
 
-/// Cargo leaves it beside a test or a benchmark, whose dependency it is.
-fn built_library() -> PathBuf {
-    std::env::current_exe().expect("the test's own path").with_file_name("libgpuferry_standin.so")
-}
-
 impl StandIn {
+    /// The built library. Cargo leaves it beside a test or a benchmark, whose dependency it is,
+    /// and in `deps` for a program or an example.
+    ///
+    /// # Panics
+    /// If it is in none of those places.
+    pub fn library() -> PathBuf {
+        let this = std::env::current_exe().expect("the program's own path");
+        let places =
+            ["", "deps", "../deps"].map(|folder| this.with_file_name(folder).join(STANDIN_FILE));
+        places.into_iter().find(|path| path.is_file()).unwrap_or_else(|| {
+            panic!(
+                "there is no {STANDIN_FILE} beside {}; build it with `cargo build -p gpuferry-standin`, and copy it there",
+                this.display()
+            )
+        })
+    }
+
     /// `machine` is a preset's name, or the text of a description.
+    ///
+    /// # Panics
+    /// As [`StandIn::library`].
     pub fn new(machine: &str) -> Self {
         let standin = Self {
             folder: TempDir::new().expect("a temporary folder"),
@@ -33,13 +46,13 @@ impl StandIn {
             faults: Vec::new(),
             real_clock: false,
         };
-        for (name, target) in NAMES
-            .map(|name| (name, standin.target()))
-            .into_iter()
-            .chain([("standin", built_library())])
-        {
+        let link = |target, name| {
             std::os::unix::fs::symlink(target, standin.folder().join(name))
                 .expect("a link in a new folder");
+        };
+        link(Self::library(), "standin");
+        for name in STANDIN_NAMES {
+            link(standin.target(), name);
         }
         standin
     }
@@ -107,10 +120,10 @@ impl StandIn {
         let mut command = Command::new(program);
         command
             .env("LD_LIBRARY_PATH", self.folder())
-            .env(MACHINE, &self.machine)
-            .env(FAULTS, self.faults.join(" "));
+            .env(Variable::MACHINE, &self.machine)
+            .env(Variable::FAULTS, self.faults.join("\n"));
         if self.real_clock {
-            command.env(REAL_CLOCK, "1");
+            command.env(Variable::REAL_CLOCK, "1");
         }
         for inherited in [
             "CUDA_VISIBLE_DEVICES",
@@ -118,6 +131,8 @@ impl StandIn {
             "CUDA_DEVICE_MAX_CONNECTIONS",
             "CUDA_LAUNCH_BLOCKING",
             "GPUFERRY_NCCL_LIBRARY",
+            Variable::LENIENT,
+            Variable::HAZARDS,
         ] {
             command.env_remove(inherited);
         }
@@ -126,7 +141,7 @@ impl StandIn {
 
     /// Whether this process was started by [`StandIn::command`].
     pub fn is_inside() -> bool {
-        std::env::var_os(MACHINE).is_some()
+        std::env::var_os(Variable::MACHINE).is_some()
     }
 
     /// Runs the test called `name` again in a process on the stand-in, where it runs `body`.

@@ -1,41 +1,25 @@
 //! One shared library that answers as `libcuda.so.1`, `libnccl.so.2` and `libnvidia-ml.so.1`, and
 //! forwards to a simulated machine. Under three names it is still loaded once, so they share it.
 //!
-//! [`StandIn`] puts it in front of a program. [`inside`] is that program's view of it.
+//! `gpuferry standin` puts it in front of any program. [`StandIn`] does so for gpuferry's own tests,
+//! with a model that is stricter than CUDA. [`inside`] is the program's view of it.
 
 mod cuda;
 mod harness;
 pub mod inside;
 mod nccl;
 mod nvml;
+mod setup;
 
 use std::ffi::{c_char, c_int};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use gpuferry_sim::Simulator;
 use gpuferry_sim::raw::{Driver, Status};
-use gpuferry_sim::{Hints, Machine, Options, Schedule, Simulator};
 pub use harness::StandIn;
 
-const MACHINE: &str = "GPUFERRY_STANDIN_MACHINE";
-const FAULTS: &str = "GPUFERRY_STANDIN_FAULTS";
-/// If set, work takes real time.
-const REAL_CLOCK: &str = "GPUFERRY_STANDIN_REAL_CLOCK";
-
-static SIMULATOR: LazyLock<Simulator> = LazyLock::new(|| {
-    let description = std::env::var(MACHINE).expect("the stand-in's machine is set");
-    let machine =
-        Machine::preset(&description).or_else(|_| Machine::parse(&description, &Hints::default()));
-    let mut options = Options::default().obey_environment().schedule(Schedule::Late);
-    if std::env::var_os(REAL_CLOCK).is_some() {
-        options = options.real_clock();
-    }
-    let simulator = Simulator::with_options(&machine.expect("a preset or a description"), &options);
-    for fault in std::env::var(FAULTS).unwrap_or_default().split_whitespace() {
-        simulator.inject(fault.parse().expect("a fault"));
-    }
-    simulator
-});
+static SIMULATOR: LazyLock<Simulator> = LazyLock::new(setup::start);
 
 static DOES_NOTHING: AtomicBool = AtomicBool::new(false);
 static CALLS: AtomicU64 = AtomicU64::new(0);

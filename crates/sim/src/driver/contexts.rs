@@ -1,10 +1,11 @@
 //! Start-up, devices, primary contexts and peer access.
 
-use super::{Driver, INVALID_CONTEXT, Kind, State, Status, UNKNOWN};
+use super::waiting::block_on_work;
+use super::{Driver, INVALID_CONTEXT, Kind, State, Status};
+use crate::Call;
 use crate::fault::set::Victim;
 use crate::machine::wiring::Gpu;
 use crate::model::costs;
-use crate::{Call, HazardKind};
 
 const NO_DEVICE: i32 = 100;
 const PEER_ACCESS_UNSUPPORTED: i32 = 217;
@@ -84,7 +85,7 @@ impl Driver {
         }
         state.retains[ordinal] -= 1;
         if state.retains[ordinal] == 0 {
-            state.block_on_work(|gpu| gpu == ordinal, "the last release of a context")?;
+            block_on_work(&mut state, |gpu| gpu == ordinal, "the last release of a context")?;
             state.peers.retain(|&(from, to)| from != ordinal && to != ordinal);
         }
         Ok(())
@@ -104,7 +105,7 @@ impl Driver {
         state.check_initialized()?;
         let thread = std::thread::current().id();
         match context {
-            0 => state.current.remove(&thread),
+            0 => state.pop_context(),
             _ => {
                 let gpu = Kind::Context
                     .index(context)
@@ -114,6 +115,34 @@ impl Driver {
             }
         };
         Ok(())
+    }
+
+    pub fn push_context(&self, context: u64) -> Status {
+        let mut state = self.bookkeeping()?;
+        let gpu = state.context(context)?;
+        let thread = std::thread::current().id();
+        if let Some(below) = state.current.insert(thread, gpu) {
+            state.pushed_down.entry(thread).or_default().push(below);
+        }
+        Ok(())
+    }
+
+    /// Returns the context that was current.
+    pub fn pop_context(&self) -> Status<u64> {
+        let gpu = self.bookkeeping()?.pop_context().ok_or(INVALID_CONTEXT)?;
+        Ok(Kind::Context.handle(gpu))
+    }
+
+    /// The ordinal of a context's GPU. Zero stands for the current context.
+    pub fn context_gpu(&self, context: u64) -> Status<usize> {
+        let state = self.bookkeeping()?;
+        if context == 0 { state.current_gpu() } else { state.context(context) }
+    }
+
+    pub fn is_primary_active(&self, ordinal: usize) -> Status<bool> {
+        let state = self.bookkeeping()?;
+        state.gpu(ordinal)?;
+        Ok(state.retains[ordinal] > 0)
     }
 
     pub fn enable_peer_access(&self, peer: u64) -> Status {
@@ -149,6 +178,14 @@ impl Driver {
 }
 
 impl State {
+    fn pop_context(&mut self) -> Option<usize> {
+        let thread = std::thread::current().id();
+        match self.pushed_down.get_mut(&thread).and_then(Vec::pop) {
+            Some(below) => self.current.insert(thread, below),
+            None => self.current.remove(&thread),
+        }
+    }
+
     pub(super) fn context(&self, handle: u64) -> Status<usize> {
         let gpu = Kind::Context
             .index(handle)
@@ -168,20 +205,5 @@ impl State {
 
     pub(super) fn are_connected(&self, a: usize, b: usize) -> bool {
         self.peers.contains(&(a, b)) || self.peers.contains(&(b, a))
-    }
-
-    /// Blocks as a free does: until the chosen GPUs are idle, without ordering anything. Where the
-    /// real call would never return, a background thread gets an error, and any other a hazard.
-    pub(super) fn block_on_work(&mut self, chosen: impl Fn(usize) -> bool, call: &str) -> Status {
-        let streams: Vec<usize> =
-            (0..self.streams.len()).filter(|&stream| chosen(self.streams[stream].gpu)).collect();
-        if self.drain(&streams) || self.hardware.poison.is_some() {
-            return Ok(());
-        } else if self.background_threads.contains(&std::thread::current().id()) {
-            return Err(UNKNOWN);
-        }
-        let message = format!("{call} would block for ever, behind work that cannot finish");
-        self.report(HazardKind::Deadlock, 0..0, message);
-        Ok(())
     }
 }

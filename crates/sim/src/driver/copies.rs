@@ -1,22 +1,24 @@
 //! Copies, fills and the block-copy kernel: which way they go, and what they cost.
 
+use parking_lot::MutexGuard;
+
 use super::effects::Effect;
+use super::waiting::{drain, finish};
 use super::{Driver, INVALID_HANDLE, INVALID_VALUE, Kind, State, Status};
 use crate::fault::Action;
 use crate::fault::set::Victim;
 use crate::model::costs::{self, GB};
-use crate::model::memory::{Home, Segment, is_device_address};
+use crate::model::memory::{Allocator, Home, Segment, is_device_address};
 use crate::model::scheduler::{Engine, Stuck, Transit, Work};
 use crate::model::sharing::Path;
 use crate::{Call, Target};
 
-const NOT_FOUND: i32 = 500;
 const ILLEGAL_ADDRESS: i32 = 700;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Method {
     Copy,
-    /// The only one that goes through the host when there is no mapping.
+    /// In the strict model, the only one that goes through the host when there is no mapping.
     PeerCopy,
     Batch,
     Kernel,
@@ -83,6 +85,39 @@ pub(super) struct Way {
     pub struck: Vec<Action>,
 }
 
+/// One copy. Pageable ends count as pinned while it runs, which makes the call block.
+fn copy_anywhere(state: &mut MutexGuard<State>, stream: usize, segment: Segment) -> Status {
+    let Segment { dst, src, len } = segment;
+    let pageable: Vec<u64> =
+        [dst, src].into_iter().filter(|&end| len > 0 && state.is_pageable(end)).collect();
+    if pageable.is_empty() {
+        return state.transfer(stream, vec![segment], Method::Copy, f64::INFINITY);
+    }
+    if state.hardware.awaits_a_peer() {
+        // Waiting for a peer lets other threads in, which must not find these ends pinned.
+        state.begin_work(stream);
+        state.mark(stream);
+        if !drain(state, &[stream]) {
+            return state.give_up("a copy with pageable memory");
+        }
+    }
+    let gpu = state.streams[stream].gpu;
+    for &end in &pageable {
+        state.pin_for(gpu, end, len, None, true);
+    }
+    let mut outcome = state.transfer(stream, vec![segment], Method::Copy, costs::CORE_COPY_RATE);
+    // A download has landed when the call returns. An upload promises nothing of the kind.
+    if outcome.is_ok() && !is_device_address(dst) {
+        outcome = finish(state, &[stream], "a download to pageable memory");
+    } else if outcome.is_ok() && !drain(state, &[stream]) {
+        outcome = state.give_up("an upload from pageable memory");
+    }
+    for end in pageable {
+        state.hardware.memory.remove(end);
+    }
+    outcome
+}
+
 impl Driver {
     /// Either end may be pageable host memory, which makes the call block.
     ///
@@ -95,25 +130,7 @@ impl Driver {
             Victim { bytes: len, ..Victim::default() },
         )?;
         let stream = state.stream_for_work(stream)?;
-        let segments = vec![Segment { dst, src, len }];
-        let pageable = [dst, src]
-            .into_iter()
-            .find(|&end| !is_device_address(end) && state.hardware.memory.find(end).is_none());
-        let Some(host) = pageable.filter(|_| len > 0) else {
-            return state.transfer(stream, segments, Method::Copy, f64::INFINITY);
-        };
-        state.pin(host, len, None, true)?;
-        let outcome =
-            state.transfer(stream, segments, Method::Copy, costs::CORE_COPY_RATE).and_then(|()| {
-                // A download has landed when the call returns. An upload promises nothing of the kind.
-                match host == dst {
-                    true => state.finish(&[stream], "a download to pageable memory"),
-                    false if state.drain(&[stream]) => Ok(()),
-                    false => state.give_up("an upload from pageable memory"),
-                }
-            });
-        state.hardware.memory.remove(host);
-        outcome
+        copy_anywhere(&mut state, stream, Segment { dst, src, len })
     }
 
     pub fn copy_peer(&self, dst: (u64, u64), src: (u64, u64), len: u64, stream: u64) -> Status {
@@ -128,7 +145,8 @@ impl Driver {
         let stream = state.uncaptured_stream(stream)?;
         for (address, context) in [dst, src].into_iter().filter(|_| len > 0) {
             let named = state.context(context)?;
-            if !matches!(state.home_of(address, len)?, Home::Device { gpu, .. } if gpu == named) {
+            let home = state.home_of(address, len)?;
+            if !state.lenient && !matches!(home, Home::Device { gpu, .. } if gpu == named) {
                 return state.misuse(
                     INVALID_VALUE,
                     "a peer copy named a context that does not own the memory",
@@ -143,7 +161,8 @@ impl Driver {
         )
     }
 
-    /// Each copy is a destination, a source and a length.
+    /// Each copy is a destination, a source and a length. Only the lenient model takes pageable
+    /// memory, or more than two places.
     pub fn copy_batch(
         &self,
         copies: impl ExactSizeIterator<Item = (u64, u64, u64)>,
@@ -158,20 +177,14 @@ impl Driver {
                 .misuse(INVALID_VALUE, "a batch was empty, or was queued on the legacy stream");
         }
         let stream = state.stream_for_work(stream)?;
-        state.transfer(
-            stream,
-            copies.map(|(dst, src, len)| Segment { dst, src, len }).collect(),
-            Method::Batch,
-            f64::INFINITY,
-        )
-    }
-
-    /// No PTX is run. The one kernel that the simulator knows is the block copy.
-    pub fn load_kernel(&self, ptx: &str, name: &str) -> Status<u64> {
-        let state = self.cuda(Call::ModuleLoad, costs::ALLOCATION)?;
-        let gpu = state.current_gpu()?;
-        let known = name == "gpuferry_copy_blocks" && ptx.contains(&format!(".entry {name}("));
-        if known { Ok(Kind::Kernel.handle(gpu)) } else { Err(NOT_FOUND) }
+        let segments: Vec<_> = copies.map(|(dst, src, len)| Segment { dst, src, len }).collect();
+        if state.lenient && !state.is_between_two_places(&segments) {
+            for segment in segments {
+                copy_anywhere(&mut state, stream, segment)?;
+            }
+            return Ok(());
+        }
+        state.transfer(stream, segments, Method::Batch, f64::INFINITY)
     }
 
     /// Each move is the source's block number, then the destination's.
@@ -203,19 +216,24 @@ impl Driver {
         state.transfer(stream, moves.iter().map(segment).collect(), Method::Kernel, f64::INFINITY)
     }
 
-    /// Repeats `word`, whose bytes are all the same unless the range is aligned to it.
+    /// Repeats `word`. The range is aligned to the shortest pattern that makes it up.
     pub fn fill(&self, address: u64, len: u64, word: [u8; 4], stream: u64) -> Status {
         let mut state = self.cuda(Call::Memset, costs::COPY_CALL)?;
         let stream = state.stream_for_work(stream)?;
         let gpu = state.streams[stream].gpu;
+        let period = [1, 2].into_iter().find(|&period| word[period..] == word[..4 - period]);
         if len == 0 {
             return Ok(());
-        } else if word != [word[0]; 4] && !(address | len).is_multiple_of(4) {
-            return state.misuse(INVALID_VALUE, "a 32-bit fill was not aligned");
-        } else if !matches!(state.home_of(address, len)?, Home::Device { gpu: owner, .. } if owner == gpu)
-        {
+        } else if !(address | len).is_multiple_of(period.unwrap_or(4) as u64) {
+            return state.misuse(INVALID_VALUE, "a 16-bit or 32-bit fill was not aligned");
+        }
+        let home = state.home_of(address, len)?;
+        let is_local = matches!(home, Home::Device { gpu: owner, .. } if owner == gpu);
+        if !is_local && !state.lenient {
             return state
                 .misuse(INVALID_VALUE, "a fill was queued on another GPU than its memory's");
+        } else if !state.maps(gpu, home) {
+            return state.unmapped(Method::Copy);
         }
         state.make_room(stream)?;
         let access = state.next_access(stream, "a fill");
@@ -246,7 +264,11 @@ impl State {
         let has_room = |scheduler: &crate::model::scheduler::Scheduler<Effect>| {
             scheduler.pending_operations(stream) < costs::QUEUE_DEPTH
         };
-        if !has_room(&self.scheduler) && !self.block_until(&[stream], has_room) {
+        // A peer cannot be waited for here, with the machine locked, so the queue grows instead.
+        if !has_room(&self.scheduler)
+            && !self.block_until(&[stream], has_room)
+            && !self.hardware.awaits_a_peer()
+        {
             self.give_up("queuing on a full stream")?;
         }
         self.begin_work(stream);
@@ -272,18 +294,52 @@ impl State {
     pub(super) fn maps(&self, gpu: usize, home: Home) -> bool {
         match home {
             Home::Pinned { only_for, .. } => only_for.is_none_or(|owner| owner == gpu),
+            Home::Device { allocator: Allocator::Virtual { granted }, .. } => {
+                granted.checked_shr(gpu as u32).is_some_and(|bits| bits & 1 == 1)
+            }
             Home::Device { gpu: owner, .. } if owner == gpu => true,
-            Home::Device { gpu: owner, pooled: true } => self.pool_grants.contains(&(owner, gpu)),
-            Home::Device { gpu: owner, pooled: false } => self.peers.contains(&(gpu, owner)),
+            Home::Device { gpu: owner, allocator: Allocator::Pool } => {
+                self.pool_grants.contains(&(owner, gpu))
+            }
+            Home::Device { gpu: owner, allocator: Allocator::Plain } => {
+                self.peers.contains(&(gpu, owner))
+            }
         }
     }
 
-    /// Whether the driver would use the peer link. The manual leaves this open for pool memory,
-    /// so the model takes the worse case: a pool at either end must be granted to the other end.
+    fn is_pageable(&mut self, address: u64) -> bool {
+        !is_device_address(address) && self.hardware.memory.find(address).is_none()
+    }
+
+    fn is_between_two_places(&mut self, segments: &[Segment]) -> bool {
+        let mut place = |address| Some(self.hardware.memory.find(address)?.0.home);
+        let places: Vec<_> =
+            segments.iter().map(|segment| [place(segment.src), place(segment.dst)]).collect();
+        places.iter().all(|pair| *pair == places[0] && !pair.contains(&None))
+    }
+
+    /// The GPU that makes a copy which was queued on `queued_on`. CUDA accepts any stream, so the
+    /// lenient model hands the copy to a GPU that holds one of its ends.
+    fn copier(&self, queued_on: usize, homes: [Home; 2], method: Method) -> usize {
+        if !self.lenient || method == Method::Kernel {
+            return queued_on;
+        }
+        let holders = homes.map(|home| match home {
+            Home::Device { gpu, .. } => Some(gpu),
+            Home::Pinned { .. } => None,
+        });
+        if holders.contains(&Some(queued_on)) {
+            return queued_on;
+        }
+        holders[0].or(holders[1]).unwrap_or(queued_on)
+    }
+
+    /// Whether the driver would use the peer link. The manual leaves this open for pool and
+    /// virtual memory, so the model takes the worse case: it must be granted to the other end.
     fn uses_peer_link(&self, from: usize, src: Home, to: usize, dst: Home) -> bool {
         let (pushes, pulls) = (self.maps(from, dst), self.maps(to, src));
-        let pooled = |home| matches!(home, Home::Device { pooled: true, .. });
-        let is_out_of_reach = (pooled(dst) && !pushes) || (pooled(src) && !pulls);
+        let is_plain = |home| matches!(home, Home::Device { allocator: Allocator::Plain, .. });
+        let is_out_of_reach = (!is_plain(dst) && !pushes) || (!is_plain(src) && !pulls);
         (pushes || pulls) && !is_out_of_reach
     }
 
@@ -300,8 +356,12 @@ impl State {
             (Home::Device { gpu: from, .. }, Home::Device { gpu: to, .. })
                 if from != to && [from, to].contains(&by) =>
             {
-                if method != Method::PeerCopy {
+                let may_stage =
+                    method == Method::PeerCopy || (self.lenient && method != Method::Kernel);
+                if !may_stage {
                     mapped.then_some(Traffic::Peer { from, to })
+                } else if !self.maps(from, src) || !self.maps(to, dst) {
+                    None
                 } else if self.uses_peer_link(from, src, to, dst) {
                     Some(Traffic::Peer { from, to })
                 } else {
@@ -320,6 +380,7 @@ impl State {
             (Home::Pinned { node, .. }, Home::Device { gpu, .. }) if gpu == by => {
                 Some(Traffic::Upload { node })
             }
+            (Home::Pinned { .. }, Home::Pinned { .. }) if self.lenient => Some(Traffic::Local),
             _ => {
                 return self.misuse(
                     INVALID_VALUE,
@@ -433,7 +494,7 @@ impl State {
         let Some((src, dst)) = homes else { return Ok(()) };
         self.make_room(stream)?;
         let bytes = segments.iter().map(|segment| segment.len).sum();
-        let by = self.streams[stream].gpu;
+        let by = self.copier(self.streams[stream].gpu, [src, dst], method);
         let Some(traffic) = self.traffic(by, src, dst, method)? else {
             return self.unmapped(method);
         };

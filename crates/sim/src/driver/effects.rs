@@ -52,6 +52,11 @@ impl Hardware {
         self.communicators.iter().any(|rank| rank.wire.is_some())
     }
 
+    /// Whether a rank is waiting for a peer that is elsewhere, and is not known to be gone.
+    pub fn awaits_a_peer(&self) -> bool {
+        self.poison.is_none() && self.communicators.iter().any(Rank::awaits_a_peer)
+    }
+
     fn copy(&mut self, segments: &[Segment], struck: &[Action]) {
         if struck.contains(&Action::Drop) {
             return;
@@ -75,7 +80,7 @@ impl Hardware {
         if word == [word[0]; 4] {
             return self.memory.fill(address, len, word[0]);
         }
-        let tile = word.repeat(len.min(64 << 10) as usize / 4);
+        let tile = word.repeat(len.min(64 << 10).div_ceil(4) as usize);
         for offset in (0..len).step_by(tile.len()) {
             self.memory.write(address + offset, &tile[..tile.len().min((len - offset) as usize)]);
         }

@@ -1,11 +1,14 @@
 //! Allocating, pinning and freeing memory, and checking each access to it.
 
+use parking_lot::MutexGuard;
+
 use super::effects::Effect;
-use super::{Driver, INVALID_DEVICE, INVALID_VALUE, Kind, OUT_OF_MEMORY, State, Status};
+use super::waiting::block_on_work;
+use super::{Driver, INVALID_VALUE, OUT_OF_MEMORY, State, Status};
 use crate::fault::set::Victim;
 use crate::model::costs;
 use crate::model::hazard::Access;
-use crate::model::memory::Home;
+use crate::model::memory::{Allocator, Home};
 use crate::model::scheduler::Work;
 use crate::{Call, HazardKind, MemoryKind, Part};
 
@@ -16,54 +19,50 @@ const HOST_PAGE: usize = 4096;
 /// Owns host memory that the simulator handed out.
 pub(super) struct HostBlock(#[expect(dead_code, reason = "held to be dropped")] Vec<u8>);
 
-/// What the driver can say about a device pointer.
-#[derive(Clone, Copy, Debug)]
-pub struct PointerFacts {
-    pub ordinal: usize,
-    pub pool: Option<u64>,
-    pub base: u64,
-    pub len: u64,
+pub(super) fn sized(bytes: u64) -> Victim<'static> {
+    Victim { bytes, ..Victim::default() }
 }
 
-fn sized(bytes: u64) -> Victim<'static> {
-    Victim { bytes, ..Victim::default() }
+/// Waits as a free does, and reports any use of the range that the program has not ordered first.
+fn block_then_check(
+    state: &mut MutexGuard<State>,
+    address: u64,
+    len: u64,
+    chosen: impl Fn(usize) -> bool,
+    call: &str,
+) -> Status {
+    if state.lenient {
+        block_on_work(state, chosen, call)?;
+        state.check_unused(address, len);
+        return Ok(());
+    }
+    state.check_unused(address, len);
+    block_on_work(state, chosen, call)
 }
 
 impl Driver {
     pub fn allocate(&self, bytes: u64) -> Status<u64> {
         let mut state = self.cuda_for(Call::MemAlloc, costs::ALLOCATION, sized(bytes))?;
         let gpu = state.current_gpu()?;
-        state.allocate(gpu, false, bytes)
-    }
-
-    /// From the pool of the stream's GPU, which has just the one.
-    pub fn allocate_async(&self, bytes: u64, stream: u64) -> Status<u64> {
-        let mut state = self.cuda_for(Call::MemAllocAsync, costs::COPY_CALL, sized(bytes))?;
-        let stream = state.stream_for_work(stream)?;
-        if bytes == 0 {
-            return Ok(0);
-        }
-        let gpu = state.streams[stream].gpu;
-        let address = state.allocate(gpu, true, bytes)?;
-        state.begin_work(stream);
-        let access = state.next_access(stream, "its allocation");
-        state.touch(address, bytes, true, Some(access));
-        state.push(stream, Work::Attempt(Effect::Nothing));
-        Ok(address)
+        state.allocate(gpu, Allocator::Plain, bytes)
     }
 
     pub fn free(&self, address: u64) -> Status {
         let mut state = self.cuda(Call::MemFree, costs::ALLOCATION)?;
         state.current_gpu()?;
-        let (Home::Device { gpu, pooled }, len) = state.whole_allocation(address)? else {
+        if address == 0 {
+            return Ok(());
+        }
+        let (Home::Device { gpu, allocator }, len) = state.whole_allocation(address)? else {
             return state.misuse(INVALID_VALUE, "host memory was freed as device memory");
         };
-        state.check_unused(address, len);
-        if !pooled {
+        if allocator == Allocator::Plain {
             let reached: Vec<bool> = (0..state.visible.len())
                 .map(|other| other == gpu || state.are_connected(gpu, other))
                 .collect();
-            state.block_on_work(|other| reached[other], "a free")?;
+            block_then_check(&mut state, address, len, |other| reached[other], "a free")?;
+        } else {
+            state.check_unused(address, len);
         }
         state.hardware.memory.remove(address);
         Ok(())
@@ -119,7 +118,7 @@ impl Driver {
         state.pin(address, bytes, None, portable)
     }
 
-    fn pinning(&self, bytes: u64) -> Status<parking_lot::MutexGuard<'_, State>> {
+    fn pinning(&self, bytes: u64) -> Status<MutexGuard<'_, State>> {
         let mut state = self.cuda_for(Call::MemHostAlloc, costs::ALLOCATION, sized(bytes))?;
         let pinned = state.hardware.memory.bytes_where(|home| matches!(home, Home::Pinned { .. }));
         if bytes == 0 {
@@ -144,8 +143,7 @@ impl Driver {
         else {
             return state.misuse(INVALID_VALUE, "device memory was freed as host memory");
         };
-        state.check_unused(address, len);
-        state.block_on_work(|_| true, "a free of pinned memory")?;
+        block_then_check(&mut state, address, len, |_| true, "a free of pinned memory")?;
         state.hardware.memory.remove(address);
         state.host_blocks.remove(&address);
         Ok(())
@@ -165,86 +163,57 @@ impl Driver {
         }
     }
 
-    /// `None` for what is not device memory.
-    pub fn pointer_facts(&self, address: u64) -> Status<Option<PointerFacts>> {
+    /// The free and the total bytes of the current context's GPU.
+    pub fn memory_info(&self) -> Status<(u64, u64)> {
         let mut state = self.bookkeeping()?;
-        Ok(state.hardware.memory.find(address).and_then(|(allocation, offset)| {
-            match allocation.home {
-                Home::Device { gpu, pooled } => Some(PointerFacts {
-                    ordinal: gpu,
-                    pool: pooled.then(|| Kind::Pool.handle(gpu)),
-                    base: address - offset,
-                    len: allocation.len,
-                }),
-                Home::Pinned { .. } => None,
-            }
-        }))
-    }
-
-    pub fn default_pool(&self, ordinal: usize) -> Status<u64> {
-        self.bookkeeping()?.gpu(ordinal).map(|_| Kind::Pool.handle(ordinal))
-    }
-
-    pub fn has_pool_access(&self, pool: u64, ordinal: usize) -> Status<bool> {
-        let owner = Kind::Pool.index(pool).ok_or(INVALID_VALUE)?;
-        Ok(owner == ordinal || self.bookkeeping()?.pool_grants.contains(&(owner, ordinal)))
-    }
-
-    pub fn set_pool_access(&self, pool: u64, ordinal: usize, granted: bool) -> Status {
-        let mut state = self.cuda(Call::MemPoolSetAccess, costs::ALLOCATION)?;
-        let owner = Kind::Pool.index(pool).ok_or(INVALID_VALUE)?;
-        state.gpu(owner).and(state.gpu(ordinal))?;
-        if !state.could_reach(ordinal, owner) {
-            return state.misuse(
-                INVALID_DEVICE,
-                format!("GPU {ordinal} was named for access to a pool that it cannot reach"),
-            );
-        }
-        _ = if granted {
-            state.pool_grants.insert((owner, ordinal))
-        } else {
-            state.pool_grants.remove(&(owner, ordinal))
-        };
-        Ok(())
+        let gpu = state.current_gpu()?;
+        Ok((state.free_bytes(gpu)?, state.gpu(gpu)?.memory_bytes))
     }
 }
 
 impl State {
-    fn allocate(&mut self, gpu: usize, pooled: bool, bytes: u64) -> Status<u64> {
+    fn free_bytes(&mut self, gpu: usize) -> Status<u64> {
         self.catch_up();
-        let used = self
-            .hardware
-            .memory
-            .bytes_where(|home| matches!(home, Home::Device { gpu: owner, .. } if owner == gpu));
+        let is_here = |home| matches!(home, Home::Device { gpu: owner, .. } if owner == gpu);
+        Ok(self.gpu(gpu)?.memory_bytes - self.hardware.memory.bytes_where(is_here))
+    }
+
+    pub(super) fn allocate(&mut self, gpu: usize, allocator: Allocator, bytes: u64) -> Status<u64> {
         if bytes == 0 {
             Err(INVALID_VALUE)
-        } else if bytes > self.gpu(gpu)?.memory_bytes - used {
+        } else if bytes > self.free_bytes(gpu)? {
             Err(OUT_OF_MEMORY)
         } else {
-            Ok(self.hardware.memory.allocate(gpu, pooled, bytes))
+            self.hardware.memory.allocate(gpu, allocator, bytes).ok_or(OUT_OF_MEMORY)
         }
     }
 
-    pub(super) fn pin(
+    fn pin(&mut self, address: u64, bytes: u64, node: Option<u32>, portable: bool) -> Status {
+        let gpu = self.current_gpu()?;
+        self.pin_for(gpu, address, bytes, node, portable);
+        Ok(())
+    }
+
+    pub(super) fn pin_for(
         &mut self,
+        gpu: usize,
         address: u64,
         bytes: u64,
         node: Option<u32>,
         portable: bool,
-    ) -> Status {
-        let gpu = self.current_gpu()?;
+    ) {
         let node = (node.filter(|_| !self.faults.is_missing(Part::Mbind)))
             .or_else(|| self.thread_nodes.get(&std::thread::current().id()).copied())
             .unwrap_or_else(|| self.fabric.node(0));
-        self.hardware.memory.insert(
-            address,
-            bytes,
-            Home::Pinned { node, only_for: (!portable).then_some(gpu) },
-        );
-        Ok(())
+        // Under unified addressing CUDA lets every context use pinned memory, portable or not.
+        let only_for = (!portable && !self.lenient).then_some(gpu);
+        self.hardware.memory.insert(address, bytes, Home::Pinned { node, only_for }, gpu);
     }
 
     fn whole_allocation(&mut self, address: u64) -> Status<(Home, u64)> {
+        if self.hardware.memory.mapping(address).is_some() {
+            return self.misuse(INVALID_VALUE, "mapped memory was freed; it must be unmapped");
+        }
         match self.hardware.memory.find(address) {
             Some((allocation, 0)) if !allocation.doomed => Ok((allocation.home, allocation.len)),
             _ => {
@@ -258,7 +227,7 @@ impl State {
         }
     }
 
-    fn check_unused(&mut self, address: u64, len: u64) {
+    pub(super) fn check_unused(&mut self, address: u64, len: u64) {
         let Some((allocation, _)) = self.hardware.memory.find(address) else { return };
         if let Some((earlier, bytes)) = allocation.shadow.touch(0..len, true, None, &self.seen) {
             let message = format!(
@@ -269,8 +238,11 @@ impl State {
         }
     }
 
-    /// Where a range lives. It must lie within one live allocation.
+    /// Where a range lives. It must lie within one live allocation, or in adjacent mappings.
     pub(super) fn home_of(&mut self, address: u64, len: u64) -> Status<Home> {
+        if self.hardware.memory.mapping(address).is_some() {
+            return self.home_of_mapped(address, len);
+        }
         match self.hardware.memory.find(address) {
             Some((allocation, offset)) if allocation.doomed => {
                 self.report(
@@ -298,8 +270,8 @@ impl State {
 
     pub(super) fn memory_kind(&self, home: Home) -> Option<MemoryKind> {
         match home {
-            Home::Pinned { .. } => None,
-            Home::Device { pooled: false, .. } => Some(MemoryKind::Plain),
+            Home::Pinned { .. } | Home::Device { allocator: Allocator::Virtual { .. }, .. } => None,
+            Home::Device { allocator: Allocator::Plain, .. } => Some(MemoryKind::Plain),
             Home::Device { gpu, .. } if self.pool_grants.iter().any(|&(owner, _)| owner == gpu) => {
                 Some(MemoryKind::GrantedPool)
             }
@@ -308,7 +280,25 @@ impl State {
     }
 
     /// Checks an access, by a stream or else by the host, against the earlier ones.
-    pub(super) fn touch(&mut self, address: u64, len: u64, write: bool, access: Option<Access>) {
+    pub(super) fn touch(
+        &mut self,
+        mut address: u64,
+        mut len: u64,
+        write: bool,
+        access: Option<Access>,
+    ) {
+        while let Some((mapping, offset)) = self.hardware.memory.mapping(address)
+            && len > mapping.len - offset
+        {
+            let within = mapping.len - offset;
+            self.touch_allocation(address, within, write, access);
+            address += within;
+            len -= within;
+        }
+        self.touch_allocation(address, len, write, access);
+    }
+
+    fn touch_allocation(&mut self, address: u64, len: u64, write: bool, access: Option<Access>) {
         let Some((allocation, offset)) = self.hardware.memory.find(address) else { return };
         let clock = access.map_or(&self.seen, |access| &self.streams[access.stream].clock);
         if let Some((earlier, bytes)) =

@@ -8,10 +8,14 @@ mod contexts;
 mod copies;
 mod effects;
 mod memory;
+mod modules;
 mod nccl;
 pub(crate) mod nvml;
+mod pointers;
+mod pools;
 mod streams;
 mod sysfs;
+mod virtual_memory;
 mod waiting;
 mod wire;
 
@@ -36,7 +40,8 @@ use crate::model::scheduler::Scheduler;
 use crate::model::write_cache::WriteCache;
 use crate::{Call, Options, Part, Target, Usage, visible};
 use effects::{Effect, Hardware};
-pub use memory::PointerFacts;
+pub use pointers::{PointerFacts, PointerKind};
+pub use streams::StreamFacts;
 
 pub type Status<T = ()> = Result<T, i32>;
 
@@ -59,6 +64,9 @@ enum Kind {
     Pool,
     Kernel,
     Communicator,
+    Module,
+    EmptyKernel,
+    PhysicalMemory,
 }
 
 impl Kind {
@@ -92,6 +100,9 @@ pub(crate) struct State {
     mask: Option<String>,
     pci_bus_order: bool,
     launch_blocking: bool,
+    /// True if all that CUDA allows is allowed.
+    lenient: bool,
+    on_hazard: Option<fn(&Hazard)>,
     scales: Scales,
     /// Each ordinal's place in the wiring.
     visible: Vec<usize>,
@@ -121,11 +132,16 @@ pub(crate) struct State {
     initialized_by: Option<u32>,
     retains: Vec<u32>,
     current: HashMap<ThreadId, usize>,
+    /// The contexts below each thread's current one on its stack.
+    pushed_down: HashMap<ThreadId, Vec<usize>>,
     /// The NUMA node of each thread that has been bound to one.
     thread_nodes: HashMap<ThreadId, u32>,
     peers: BTreeSet<(usize, usize)>,
     /// The owner of a pool, and a GPU that may reach it.
     pool_grants: BTreeSet<(usize, usize)>,
+    pools: Vec<pools::Pool>,
+    virtual_memory: virtual_memory::VirtualMemory,
+    modules: Vec<Option<modules::Module>>,
     streams: Vec<streams::Stream>,
     default_streams: HashMap<(usize, Option<ThreadId>), usize>,
     events: Vec<Option<streams::Event>>,
@@ -144,6 +160,8 @@ impl Driver {
             mask: options.visible_devices.clone(),
             pci_bus_order: options.pci_bus_order,
             launch_blocking: options.launch_blocking,
+            lenient: options.lenient,
+            on_hazard: options.on_hazard,
             scales: options.scales,
             fabric: Fabric::new(wiring.clone(), options.scales),
             write_caches: BTreeMap::new(),
@@ -165,9 +183,13 @@ impl Driver {
             initialized_by: None,
             retains: vec![0; visible.len()],
             current: HashMap::new(),
+            pushed_down: HashMap::new(),
             thread_nodes: HashMap::new(),
             peers: BTreeSet::new(),
             pool_grants: BTreeSet::new(),
+            pools: vec![pools::Pool::default(); visible.len()],
+            virtual_memory: virtual_memory::VirtualMemory::default(),
+            modules: Vec::new(),
             streams: Vec::new(),
             default_streams: HashMap::new(),
             events: Vec::new(),
@@ -205,6 +227,10 @@ impl Driver {
     pub fn since_last_finish(&self) -> Duration {
         let state = self.lock();
         Duration::from_secs_f64((state.now - state.scheduler.last_finish()).max(0.0))
+    }
+
+    pub fn is_lenient(&self) -> bool {
+        self.lock().lenient
     }
 
     pub fn launches_block(&self) -> bool {
@@ -337,7 +363,11 @@ impl State {
 
     fn report(&mut self, kind: HazardKind, bytes: Range<u64>, message: String) {
         if self.hazards.len() < MOST_HAZARDS {
-            self.hazards.push(Hazard::new(kind, bytes, message));
+            let hazard = Hazard::new(kind, bytes, message);
+            if let Some(report) = self.on_hazard {
+                report(&hazard);
+            }
+            self.hazards.push(hazard);
         }
     }
 

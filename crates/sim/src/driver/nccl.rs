@@ -1,16 +1,19 @@
 //! NCCL: communicators, groups, send and receive.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::thread::ThreadId;
+
+use parking_lot::MutexGuard;
 
 use super::copies::Way;
 use super::effects::Effect;
+use super::waiting::{drain, with_peers};
 use super::wire::{Exchange, Wire};
 use super::{Driver, Kind, State, Status};
 use crate::fault::Action;
 use crate::fault::set::Victim;
 use crate::model::costs;
-use crate::model::memory::{Home, Segment};
+use crate::model::memory::{Allocator, Home, Segment};
 use crate::model::scheduler::Work;
 use crate::{Call, HazardKind, Target};
 
@@ -20,19 +23,41 @@ const INVALID_USAGE: i32 = 5;
 const IN_PROGRESS: i32 = 7;
 const ILLEGAL_ADDRESS: i32 = 700;
 const VERSION: u64 = 23_007;
+const MOST_RANKS: usize = 1 << 20;
 
-/// One rank of a communicator. Only the non-blocking kind is modelled.
+/// One rank of a communicator.
 pub(super) struct Rank {
     id: u128,
     pub rank: usize,
     size: usize,
     gpu: usize,
+    /// Its groups are on their streams when they end, and start no thread.
+    blocking: bool,
     pub error: Option<i32>,
     pub ended: bool,
     /// How many more polls will find it in progress.
     busy_polls: u32,
     /// Its way to the other ranks, unless all were made in one group.
     pub wire: Option<Wire>,
+    /// Messages on the wire that are queued, and are not over.
+    pub open_messages: usize,
+    /// The streams that its messages have named.
+    streams: Vec<usize>,
+}
+
+impl Rank {
+    fn failure(&self) -> Option<i32> {
+        self.error.or_else(|| self.wire.as_ref()?.error())
+    }
+
+    fn is_connected(&self) -> bool {
+        self.wire.as_ref().is_none_or(Wire::is_connected)
+    }
+
+    pub fn awaits_a_peer(&self) -> bool {
+        let is_joining = self.blocking && !self.is_connected();
+        self.wire.is_some() && (is_joining || self.open_messages > 0) && self.failure().is_none()
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -53,11 +78,33 @@ struct Group {
     messages: Vec<Message>,
 }
 
+impl Group {
+    fn ranks(&self) -> impl Iterator<Item = usize> {
+        self.new_ranks.iter().copied().chain(self.messages.iter().map(|message| message.rank))
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Calls {
     groups: HashMap<ThreadId, Group>,
     /// Ended groups. They reach their streams only once the caller has polled them through.
     unlaunched: Vec<Vec<Message>>,
+}
+
+/// Blocks until each of these new ranks has met all of its peers.
+fn await_connection(state: &mut MutexGuard<State>, ranks: &[usize]) -> Status {
+    for &index in ranks {
+        let is_connected = with_peers(state, |state| {
+            let rank = &state.hardware.communicators[index];
+            rank.is_connected() && rank.busy_polls == 0
+        });
+        if let Some(code) = state.hardware.communicators[index].failure() {
+            return Err(code);
+        } else if !is_connected {
+            return state.give_up("making a communicator").map_err(|_| INVALID_USAGE);
+        }
+    }
+    Ok(())
 }
 
 impl Driver {
@@ -77,42 +124,62 @@ impl Driver {
         self.lock().group().depth += 1;
     }
 
-    /// Success here is NCCL's "in progress": the caller must poll every rank.
+    /// For non-blocking ranks, success is NCCL's "in progress": the caller must poll every rank.
     pub fn nccl_group_end(&self) -> Status {
+        self.nccl_group_end_code().map(drop)
+    }
+
+    /// The same, with the code that stands for its success: 0, or "in progress".
+    pub fn nccl_group_end_code(&self) -> Status<i32> {
         let mut state = self.lock();
         let Some(depth) = state.group().depth.checked_sub(1) else {
             return state.misuse(INVALID_USAGE, "an NCCL group was ended that was never started");
         };
         state.group().depth = depth;
         if depth > 0 {
-            return Ok(());
+            return Ok(0);
         }
         let group = std::mem::take(state.group());
-        group.error.map_or(Ok(()), Err)?;
-        state.now += costs::COPY_CALL * costs::LAUNCH_FACTOR * state.scales.call_time
-            + costs::NCCL_GROUP_THREAD * state.scales.nccl_group_thread;
-        for &rank in
-            group.new_ranks.iter().chain(group.messages.iter().map(|message| &message.rank))
-        {
-            let polls = &mut state.hardware.communicators[rank].busy_polls;
-            *polls = (*polls).max(1);
+        if let Some(code) = group.error {
+            return Err(code);
         }
+        let blocking =
+            group.ranks().filter(|&rank| state.hardware.communicators[rank].blocking).count();
+        if blocking > 0 && blocking < group.ranks().count() {
+            return state
+                .misuse(INVALID_USAGE, "an NCCL group mixed blocking and non-blocking ranks");
+        }
+        state.now += costs::COPY_CALL * costs::LAUNCH_FACTOR * state.scales.call_time;
         for &rank in &group.new_ranks {
             state.connect(rank, &group.new_ranks, self);
         }
-        if state.launch_blocking && state.spans_gpus(&group.messages) {
+        let deadlocks = state.launch_blocking && state.spans_gpus(&group.messages);
+        if deadlocks {
             let message = "with CUDA_LAUNCH_BLOCKING=1, NCCL's first kernel waits for one that the same thread has yet to launch";
             state.report(HazardKind::Deadlock, 0..0, message.into());
-            for message in &group.messages {
-                state.hardware.communicators[message.rank].busy_polls = u32::MAX;
+        }
+        // An empty group blocks too, unless the model is to assume the worst of it.
+        if blocking > 0 || (state.lenient && group.ranks().next().is_none()) {
+            if deadlocks {
+                return Err(INVALID_USAGE);
             }
+            await_connection(&mut state, &group.new_ranks)?;
+            return state.launch(group.messages).map(|()| 0);
+        }
+
+        state.now += costs::NCCL_GROUP_THREAD * state.scales.nccl_group_thread;
+        for rank in group.ranks() {
+            let polls = &mut state.hardware.communicators[rank].busy_polls;
+            *polls = if deadlocks { u32::MAX } else { (*polls).max(1) };
         }
         if !group.messages.is_empty() {
             state.nccl.unlaunched.push(group.messages);
         }
-        // The real one switches device as it pleases.
-        state.current.remove(&std::thread::current().id());
-        Ok(())
+        if !state.lenient {
+            // The real one switches device as it pleases.
+            state.current.remove(&std::thread::current().id());
+        }
+        Ok(IN_PROGRESS)
     }
 
     /// Makes a call a group of its own unless it is in one, and lets its error fail the group.
@@ -125,34 +192,99 @@ impl Driver {
         self.nccl_group_end().and(outcome)
     }
 
+    /// A non-blocking rank, on the current context's GPU.
     pub fn nccl_init_rank(&self, id: &[u8; 128], size: usize, rank: usize) -> Status<u64> {
+        self.grouped(|| self.add_rank(id, size, rank, None, false))
+    }
+
+    /// A blocking rank, on the current context's GPU.
+    pub fn nccl_init_blocking_rank(&self, id: &[u8; 128], size: usize, rank: usize) -> Status<u64> {
+        self.grouped(|| self.add_rank(id, size, rank, None, true))
+    }
+
+    /// `ncclCommInitAll`: a blocking rank on each of these GPUs.
+    pub fn nccl_init_all(&self, ordinals: &[usize]) -> Status<Vec<u64>> {
+        let id = self.nccl_unique_id();
         self.grouped(|| {
-            let mut state =
-                self.enter(Call::NcclCommInit, costs::COMMUNICATOR_CREATION, Victim::default())?;
-            let gpu = state
-                .current_gpu()
-                .ok()
-                .filter(|_| state.hardware.poison.is_none())
-                .ok_or(UNHANDLED_CUDA_ERROR)?;
-            if rank >= size {
-                return Err(INVALID_ARGUMENT);
+            let mut ranks = Vec::new();
+            for (rank, &gpu) in ordinals.iter().enumerate() {
+                ranks.push(self.add_rank(&id, ordinals.len(), rank, Some(gpu), true)?);
             }
-            let id = u128::from_le_bytes(std::array::from_fn(|byte| id[byte]));
-            let busy_polls = if state.struck.contains(&Action::Hang) { u32::MAX } else { 0 };
-            state.hardware.communicators.push(Rank {
-                id,
-                rank,
-                size,
-                gpu,
-                error: None,
-                ended: false,
-                busy_polls,
-                wire: None,
-            });
-            let index = state.hardware.communicators.len() - 1;
-            state.group().new_ranks.push(index);
-            Ok(Kind::Communicator.handle(index))
+            Ok(ranks)
         })
+    }
+
+    fn add_rank(
+        &self,
+        id: &[u8; 128],
+        size: usize,
+        rank: usize,
+        gpu: Option<usize>,
+        blocking: bool,
+    ) -> Status<u64> {
+        let mut state =
+            self.enter(Call::NcclCommInit, costs::COMMUNICATOR_CREATION, Victim::default())?;
+        let gpu = gpu
+            .or_else(|| state.current_gpu().ok())
+            .filter(|_| state.hardware.poison.is_none())
+            .ok_or(UNHANDLED_CUDA_ERROR)?;
+        if rank >= size || size > MOST_RANKS || state.gpu(gpu).is_err() {
+            return Err(INVALID_ARGUMENT);
+        }
+        let id = u128::from_le_bytes(std::array::from_fn(|byte| id[byte]));
+        let busy_polls = if state.struck.contains(&Action::Hang) { u32::MAX } else { 0 };
+        state.hardware.communicators.push(Rank {
+            id,
+            rank,
+            size,
+            gpu,
+            blocking,
+            error: None,
+            ended: false,
+            busy_polls,
+            wire: None,
+            open_messages: 0,
+            streams: Vec::new(),
+        });
+        let index = state.hardware.communicators.len() - 1;
+        state.group().new_ranks.push(index);
+        Ok(Kind::Communicator.handle(index))
+    }
+
+    /// A communicator's rank, its number of ranks, and its GPU's ordinal.
+    pub fn nccl_position(&self, communicator: u64) -> Status<(usize, usize, usize)> {
+        let mut state = self.lock();
+        let index = state.rank(communicator)?;
+        let Rank { rank, size, gpu, .. } = state.hardware.communicators[index];
+        Ok((rank, size, gpu))
+    }
+
+    /// The code that `ncclCommFinalize` gives. A blocking rank first waits for its messages.
+    pub fn nccl_finalize(&self, communicator: u64) -> Status<i32> {
+        let mut state = self.lock();
+        let index = state.rank(communicator)?;
+        let rank = &state.hardware.communicators[index];
+        if !rank.blocking {
+            drop(state);
+            return self.nccl_state(communicator).map(|_| IN_PROGRESS);
+        }
+        let streams = rank.streams.clone();
+        if !drain(&mut state, &streams) {
+            state.give_up("ending a communicator").map_err(|_| UNHANDLED_CUDA_ERROR)?;
+        }
+        Ok(0)
+    }
+
+    /// A blocking rank is finalised first.
+    pub fn nccl_destroy(&self, communicator: u64) -> Status {
+        let mut state = self.lock();
+        let index = state.rank(communicator)?;
+        let is_blocking = state.hardware.communicators[index].blocking;
+        drop(state);
+        if is_blocking {
+            self.nccl_finalize(communicator)?;
+        }
+        self.nccl_abort(communicator)
     }
 
     /// A send or a receive.
@@ -172,10 +304,14 @@ impl Driver {
             let rank = state.rank(communicator)?;
             let Rank { gpu, size, error, busy_polls, .. } = state.hardware.communicators[rank];
             error.map_or(Ok(()), Err)?;
-            let stream = state.stream(stream).map_err(|_| INVALID_ARGUMENT)?;
+            let stream = state.stream_of(gpu, stream).map_err(|_| INVALID_ARGUMENT)?;
             let on_its_gpu = len == 0 || matches!(state.home_of(address, len), Ok(Home::Device { gpu: owner, .. }) if owner == gpu);
             if busy_polls > 0 || peer >= size || !on_its_gpu || state.streams[stream].gpu != gpu {
                 return state.misuse(INVALID_ARGUMENT, "NCCL was given a rank in progress, a bad peer, or another GPU's memory or stream");
+            }
+            let named = &mut state.hardware.communicators[rank].streams;
+            if !named.contains(&stream) {
+                named.push(stream);
             }
             state.group().messages.push(Message { rank, peer, sends, address, len, stream });
             Ok(())
@@ -189,10 +325,9 @@ impl Driver {
         let index = state.rank(communicator)?;
         state.catch_up();
         let rank = &mut state.hardware.communicators[index];
-        if let Some(code) = rank.error.or_else(|| rank.wire.as_ref()?.error()) {
+        if let Some(code) = rank.failure() {
             return Ok(code);
-        } else if rank.busy_polls > 0 || rank.wire.as_ref().is_some_and(|wire| !wire.is_connected())
-        {
+        } else if rank.busy_polls > 0 || !rank.is_connected() {
             rank.busy_polls = rank.busy_polls.saturating_sub(1);
             return Ok(IN_PROGRESS);
         }
@@ -300,29 +435,39 @@ impl State {
             let (send, receive) = if first.sends { (first, answer) } else { (answer, first) };
             self.launch_pair(send, receive).map_err(|_| UNHANDLED_CUDA_ERROR)?;
         }
-        if let Some(stream) = remote.first().map(|message| message.stream) {
-            self.begin_work(stream);
-            let access = self.next_access(stream, "an NCCL message");
-            let mut parts = Vec::new();
-            for message in remote {
-                self.touch(message.address, message.len, !message.sends, Some(access));
-                let wire = self.hardware.communicators[message.rank].wire.as_ref();
-                wire.filter(|_| message.sends).inspect(|wire| wire.owe(message.peer));
-                let gpu = Some(self.streams[stream].gpu);
-                let victim = Victim {
-                    targets: &[Target::Nccl],
-                    from: gpu,
-                    bytes: message.len,
-                    ..Victim::default()
-                };
-                parts.push((
-                    message,
-                    if message.sends { self.faults.strike(&victim) } else { Vec::new() },
-                ));
-            }
-            self.push(stream, Work::Attempt(Effect::Remote(Exchange::new(parts))));
+        let mut by_rank: BTreeMap<usize, Vec<Message>> = BTreeMap::new();
+        for message in remote {
+            by_rank.entry(message.rank).or_default().push(message);
+        }
+        for (rank, messages) in by_rank {
+            self.launch_remote(rank, messages);
         }
         Ok(())
+    }
+
+    fn launch_remote(&mut self, rank: usize, messages: Vec<Message>) {
+        let stream = messages[0].stream;
+        self.begin_work(stream);
+        self.hardware.communicators[rank].open_messages += messages.len();
+        let access = self.next_access(stream, "an NCCL message");
+        let mut parts = Vec::new();
+        for message in messages {
+            self.touch(message.address, message.len, !message.sends, Some(access));
+            let mut struck = Vec::new();
+            if message.sends {
+                if let Some(wire) = &self.hardware.communicators[rank].wire {
+                    wire.owe(message.peer);
+                }
+                struck = self.faults.strike(&Victim {
+                    targets: &[Target::Nccl],
+                    from: Some(self.streams[stream].gpu),
+                    bytes: message.len,
+                    ..Victim::default()
+                });
+            }
+            parts.push((message, struck));
+        }
+        self.push(stream, Work::Attempt(Effect::Remote(Exchange::new(rank, parts))));
     }
 
     /// Nothing is buffered: each end's stream is held until both have come, and the bytes have crossed.
@@ -397,7 +542,8 @@ impl State {
         }
         // Within a process NCCL may write straight into the receiver's buffer.
         if !legs.is_empty()
-            && matches!(dst, Home::Device { pooled: true, .. })
+            && !self.lenient
+            && !matches!(dst, Home::Device { allocator: Allocator::Plain, .. })
             && !self.maps(from, dst)
         {
             struck.push(Action::Poison(ILLEGAL_ADDRESS));

@@ -28,6 +28,8 @@ pub(super) struct Stream {
     /// How often it has been found busy since work was last queued on it.
     pub polls: u32,
     role: Role,
+    /// Only reported: it does not change when work runs.
+    priority: i32,
     destroyed: bool,
     capturing: bool,
     /// Its latest operation that the program asked for, as opposed to implicit synchronisation.
@@ -49,6 +51,18 @@ impl Stream {
     }
 }
 
+/// What the driver can say about a stream.
+#[derive(Clone, Copy, Debug)]
+pub struct StreamFacts {
+    pub ordinal: usize,
+    pub context: u64,
+    /// No other stream of the process has it.
+    pub id: u64,
+    /// It synchronises with the legacy stream, or is that stream.
+    pub blocking: bool,
+    pub priority: i32,
+}
+
 pub(super) struct Event {
     gpu: usize,
     timing: bool,
@@ -59,9 +73,28 @@ pub(super) struct Event {
 
 impl Driver {
     pub fn create_stream(&self, blocking: bool) -> Status<u64> {
+        self.create_stream_with_priority(blocking, 0)
+    }
+
+    pub fn create_stream_with_priority(&self, blocking: bool, priority: i32) -> Status<u64> {
         let mut state = self.cuda(Call::StreamCreate, costs::OBJECT_CREATION)?;
         let gpu = state.current_gpu()?;
-        Ok(Kind::Stream.handle(state.add_stream(gpu, Role::Created { blocking })))
+        let stream = state.add_stream(gpu, Role::Created { blocking });
+        state.streams[stream].priority = priority;
+        Ok(Kind::Stream.handle(stream))
+    }
+
+    pub fn stream_facts(&self, handle: u64) -> Status<StreamFacts> {
+        let mut state = self.bookkeeping()?;
+        let index = state.stream(handle)?;
+        let Stream { gpu, role, priority, .. } = state.streams[index];
+        Ok(StreamFacts {
+            ordinal: gpu,
+            context: Kind::Context.handle(gpu),
+            id: index as u64 + 1,
+            blocking: role != Role::Created { blocking: false },
+            priority,
+        })
     }
 
     pub fn destroy_stream(&self, handle: u64) -> Status {
@@ -164,6 +197,7 @@ impl State {
             clock,
             polls: 0,
             role,
+            priority: 0,
             destroyed: false,
             capturing: false,
             last_explicit: 0,
@@ -186,8 +220,16 @@ impl State {
                 ),
             };
         }
-        let key =
-            (self.current_gpu()?, (handle == PER_THREAD).then(|| std::thread::current().id()));
+        let gpu = self.current_gpu()?;
+        self.stream_of(gpu, handle)
+    }
+
+    /// As [`State::stream`] would answer if `gpu`'s context were current.
+    pub(super) fn stream_of(&mut self, gpu: usize, handle: u64) -> Status<usize> {
+        if handle > PER_THREAD {
+            return self.stream(handle);
+        }
+        let key = (gpu, (handle == PER_THREAD).then(|| std::thread::current().id()));
         if let Some(&index) = self.default_streams.get(&key) {
             return Ok(index);
         }
@@ -197,11 +239,12 @@ impl State {
         Ok(index)
     }
 
-    /// A stream that may be given work: its context is current, and it is not being captured.
+    /// A stream that may be given work: it is not being captured, and in the strict model its
+    /// context is current.
     pub(super) fn stream_for_work(&mut self, handle: u64) -> Status<usize> {
         let stream = self.uncaptured_stream(handle)?;
         let gpu = self.streams[stream].gpu;
-        if self.current_gpu() != Ok(gpu) {
+        if !self.lenient && self.current_gpu() != Ok(gpu) {
             return self.misuse(
                 INVALID_CONTEXT,
                 format!("work was queued on GPU {gpu} while its context was not current"),

@@ -1,6 +1,6 @@
 //! How the host learns that work has finished, and how its waiting moves the clock.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 
@@ -41,6 +41,22 @@ impl Driver {
 
     pub fn wait_event(&self, event: u64, timeout: Duration) -> Status<bool> {
         self.await_event(event, |_| Some(timeout.as_secs_f64()))
+    }
+
+    /// `cuEventSynchronize`. Where the real call would never return, this one reports a deadlock
+    /// and fails.
+    pub fn synchronize_event(&self, event: u64) -> Status {
+        let mut state = self.cuda(Call::EventQuery, costs::EVENT_CALL)?;
+        let Some(mark) = state.event(event)?.mark.clone() else { return Ok(()) };
+        state.scheduler.need(&mark.clock);
+        let passed = with_peers(&mut state, |state| {
+            state.block_until(&[], |_| mark.reached.get().is_some())
+        });
+        if !passed {
+            return state.give_up("a synchronize");
+        }
+        state.seen.join(&mark.clock);
+        Ok(())
     }
 
     fn await_event(
@@ -90,15 +106,19 @@ impl Driver {
         let streams = match stream {
             Some(handle) => vec![state.stream(handle)?],
             None => {
-                let gpu = state.current_gpu()?;
-                (0..state.streams.len())
-                    .filter(|&stream| state.streams[stream].gpu == gpu)
-                    .collect()
+                let current = state.current_gpu()?;
+                state.streams_of(|gpu| gpu == current)
             }
         };
-        streams.iter().for_each(|&stream| state.begin_work(stream));
-        streams.iter().for_each(|&stream| _ = state.mark(stream));
-        state.finish(&streams, "a synchronize")
+        finish(&mut state, &streams, "a synchronize")
+    }
+
+    /// `cuCtxSynchronize` for a context that need not be current.
+    pub fn synchronize_context(&self, context: u64) -> Status {
+        let mut state = self.cuda(Call::StreamQuery, costs::EVENT_CALL)?;
+        let chosen = state.context(context)?;
+        let streams = state.streams_of(|gpu| gpu == chosen);
+        finish(&mut state, &streams, "a synchronize")
     }
 
     /// Ends every wait, poll and sleep early at `time`, when a background thread is due to run.
@@ -158,6 +178,82 @@ fn wait(
     }
 }
 
+/// Tries `attempt` until it succeeds, for as long as a rank elsewhere may yet make that so. The
+/// machine is unlocked between tries, since that rank may be another thread's.
+pub(super) fn with_peers(
+    state: &mut MutexGuard<State>,
+    mut attempt: impl FnMut(&mut State) -> bool,
+) -> bool {
+    // Somebody else's rank may be busy for minutes, and our tests should not hang for that long.
+    let patience = Duration::from_secs(if state.lenient { 600 } else { 20 });
+    let started = Instant::now();
+    while !attempt(state) {
+        let is_background = state.background_threads.contains(&std::thread::current().id());
+        if is_background || !state.hardware.awaits_a_peer() || started.elapsed() > patience {
+            return false;
+        }
+        MutexGuard::unlocked(state, || std::thread::sleep(REAL_TICK));
+    }
+    true
+}
+
+/// Blocks the host until `streams` are idle, and says whether that ever comes.
+pub(super) fn drain(state: &mut MutexGuard<State>, streams: &[usize]) -> bool {
+    with_peers(state, |state| {
+        state.block_until(streams, |scheduler| {
+            streams.iter().all(|&stream| scheduler.is_idle(stream))
+        })
+    })
+}
+
+/// Waits for all that is on `streams` now, in a way that the program may rely on.
+pub(super) fn finish(state: &mut MutexGuard<State>, streams: &[usize], call: &str) -> Status {
+    let mut marks = Vec::new();
+    for &stream in streams {
+        state.begin_work(stream);
+        let mark = state.mark(stream);
+        state.scheduler.need(&mark.clock);
+        marks.push(mark);
+    }
+    let passed = with_peers(state, |state| {
+        state.block_until(&[], |_| marks.iter().all(|mark| mark.reached.get().is_some()))
+    });
+    if !passed {
+        return state.give_up(call);
+    }
+    for mark in &marks {
+        state.seen.join(&mark.clock);
+    }
+    Ok(())
+}
+
+/// Blocks as a free does: until the chosen GPUs are idle. CUDA does not promise that, so only the
+/// lenient model lets it order anything. Where the real call would never return, a background
+/// thread gets an error, and any other a hazard.
+pub(super) fn block_on_work(
+    state: &mut MutexGuard<State>,
+    chosen: impl Fn(usize) -> bool,
+    call: &str,
+) -> Status {
+    let streams = state.streams_of(chosen);
+    if drain(state, &streams) {
+        let state = &mut **state;
+        if state.lenient {
+            for stream in streams {
+                state.seen.join(&state.streams[stream].clock);
+            }
+        }
+        return Ok(());
+    } else if state.hardware.poison.is_some() {
+        return Ok(());
+    } else if state.background_threads.contains(&std::thread::current().id()) {
+        return Err(UNKNOWN);
+    }
+    let message = format!("{call} would block for ever, behind work that cannot finish");
+    state.report(HazardKind::Deadlock, 0..0, message);
+    Ok(())
+}
+
 impl State {
     /// The time `seconds` from now, or the alarm's if that comes first.
     fn after(&self, seconds: f64) -> f64 {
@@ -181,19 +277,8 @@ impl State {
         finished
     }
 
-    pub(super) fn drain(&mut self, streams: &[usize]) -> bool {
-        self.block_until(streams, |scheduler| {
-            streams.iter().all(|&stream| scheduler.is_idle(stream))
-        })
-    }
-
-    /// Drains `streams` in a way that the program may rely on.
-    pub(super) fn finish(&mut self, streams: &[usize], call: &str) -> Status {
-        if !self.drain(streams) {
-            return self.give_up(call);
-        }
-        streams.iter().for_each(|&stream| self.seen.join(&self.streams[stream].clock));
-        Ok(())
+    pub(super) fn streams_of(&self, chosen: impl Fn(usize) -> bool) -> Vec<usize> {
+        (0..self.streams.len()).filter(|&stream| chosen(self.streams[stream].gpu)).collect()
     }
 
     /// Ends a call that would block for ever.

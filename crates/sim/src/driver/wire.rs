@@ -163,16 +163,21 @@ fn adopt(socket: TcpStream, peer: usize, mesh: &Arc<Mutex<Mesh>>) -> io::Result<
     Ok(())
 }
 
-/// The sends and receives of one group, which make progress together.
+/// One rank's sends and receives of one group, which make progress together.
 pub(super) struct Exchange {
+    rank: usize,
     unsent: Vec<(Message, Vec<Action>)>,
     open: Vec<Message>,
 }
 
 impl Exchange {
-    pub fn new(parts: Vec<(Message, Vec<Action>)>) -> Self {
+    pub fn new(rank: usize, parts: Vec<(Message, Vec<Action>)>) -> Self {
         let open = parts.iter().map(|(message, _)| *message).collect();
-        Self { unsent: parts.into_iter().filter(|(message, _)| message.sends).collect(), open }
+        Self {
+            rank,
+            unsent: parts.into_iter().filter(|(message, _)| message.sends).collect(),
+            open,
+        }
     }
 
     /// Says whether it is over: every message is taken, or its rank has been aborted.
@@ -191,6 +196,7 @@ impl Exchange {
             post(&ranks[message.rank], message.peer, bytes.len() as u64, &bytes);
         }
         let mut waiting_for = Vec::new();
+        let was_open = self.open.len();
         self.open.retain(|message| {
             let Some(wire) = &ranks[message.rank].wire else { return false };
             if waiting_for.contains(&(message.peer, message.sends)) {
@@ -216,6 +222,7 @@ impl Exchange {
             }
             false
         });
+        ranks[self.rank].open_messages -= was_open - self.open.len();
         self.open.is_empty()
     }
 }

@@ -8,11 +8,22 @@ use super::pages::{PAGE, Page, Pages};
 /// Far from where Linux puts a process's heap and mappings. Addresses are never reused.
 const DEVICE_ADDRESSES: std::ops::Range<u64> = 0x0400_0000_0000_0000..0x0500_0000_0000_0000;
 
+/// How device memory was allocated, which decides how other GPUs come to reach it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Allocator {
+    Plain,
+    Pool,
+    /// `cuMemCreate`. `granted` has a bit for each ordinal that may use the range in question.
+    Virtual {
+        granted: u128,
+    },
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Home {
     Device {
         gpu: usize,
-        pooled: bool,
+        allocator: Allocator,
     },
     /// `only_for` is the one GPU that may use memory which is not portable.
     Pinned {
@@ -24,11 +35,23 @@ pub(crate) enum Home {
 pub(crate) struct Allocation {
     pub len: u64,
     pub home: Home,
+    /// The GPU that holds it, or whose context pinned it.
+    pub gpu: usize,
     pub shadow: Shadow,
     /// Its free has been queued, and has yet to run.
     pub doomed: bool,
     /// Pinned memory has none: its bytes are at its address.
     pages: Option<Pages>,
+}
+
+/// A range of addresses that stands for the start of another allocation.
+#[derive(Clone, Copy)]
+pub(crate) struct Mapping {
+    pub len: u64,
+    /// That allocation's own address, which the program is never told.
+    pub physical: u64,
+    /// A bit for each ordinal that may use it.
+    pub granted: u128,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -41,6 +64,7 @@ pub(crate) struct Segment {
 #[derive(Default)]
 pub(crate) struct Memory {
     allocations: BTreeMap<u64, Allocation>,
+    pub mappings: BTreeMap<u64, Mapping>,
     used_addresses: u64,
 }
 
@@ -49,19 +73,30 @@ pub(crate) fn is_device_address(address: u64) -> bool {
 }
 
 impl Memory {
-    pub fn allocate(&mut self, gpu: usize, pooled: bool, len: u64) -> u64 {
-        let address = DEVICE_ADDRESSES.start + self.used_addresses;
+    /// Sets addresses aside. `alignment` is a power of two. `None` if there are too few left.
+    pub fn reserve(&mut self, len: u64, alignment: u64) -> Option<u64> {
+        let address = (DEVICE_ADDRESSES.start + self.used_addresses)
+            .checked_next_multiple_of(alignment.max(PAGE as u64))?;
         // The gap makes an overrun miss the next allocation.
-        self.used_addresses += len.next_multiple_of(PAGE as u64) + PAGE as u64;
-        self.insert(address, len, Home::Device { gpu, pooled });
-        address
+        let end = address.checked_add(len)?.checked_add(PAGE as u64)?;
+        if end > DEVICE_ADDRESSES.end {
+            return None;
+        }
+        self.used_addresses = end - DEVICE_ADDRESSES.start;
+        Some(address)
     }
 
-    pub fn insert(&mut self, address: u64, len: u64, home: Home) {
+    pub fn allocate(&mut self, gpu: usize, allocator: Allocator, len: u64) -> Option<u64> {
+        let address = self.reserve(len, 1)?;
+        self.insert(address, len, Home::Device { gpu, allocator }, gpu);
+        Some(address)
+    }
+
+    pub fn insert(&mut self, address: u64, len: u64, home: Home, gpu: usize) {
         let pages = matches!(home, Home::Device { .. }).then(|| Pages::new(len as usize));
         self.allocations.insert(
             address,
-            Allocation { len, home, shadow: Shadow::new(len), doomed: false, pages },
+            Allocation { len, home, gpu, shadow: Shadow::new(len), doomed: false, pages },
         );
     }
 
@@ -69,8 +104,17 @@ impl Memory {
         self.allocations.remove(&address);
     }
 
-    /// The allocation that holds `address`, and the offset within it.
-    pub fn find(&mut self, address: u64) -> Option<(&mut Allocation, u64)> {
+    /// The mapping that holds `address`, and the offset within it.
+    pub fn mapping(&self, address: u64) -> Option<(Mapping, u64)> {
+        let (base, mapping) = self.mappings.range(..=address).next_back()?;
+        (address - base < mapping.len).then(|| (*mapping, address - base))
+    }
+
+    /// The allocation that holds `address`, through any mapping, and the offset within it.
+    pub fn find(&mut self, mut address: u64) -> Option<(&mut Allocation, u64)> {
+        if let Some((mapping, offset)) = self.mapping(address) {
+            address = mapping.physical + offset;
+        }
         let (base, allocation) = self.allocations.range_mut(..=address).next_back()?;
         (address - base < allocation.len).then(|| (allocation, address - base))
     }
