@@ -34,14 +34,18 @@
 //!
 //! # Features
 //!
-//! All are on by default.
+//! All but `cudarc-nccl` are on by default.
 //!
 //! - `cuda-auto` lets cudarc build with no toolkit. Without it, turn on one of cudarc's `cuda-*`
 //!   version features; any version will do.
+//! - `cudarc-nccl` turns on cudarc's `nccl` feature, and adds `CommGroup`, which sends buffers over
+//!   a `Comm` of your own. Beside cudarc's `dynamic-linking`, that links libnccl.
 //! - `nccl` allows the `nccl` route and [`Group`]s. It links nothing.
 //! - `sim` adds the simulator.
 
 mod api;
+#[cfg(feature = "cudarc-nccl")]
+mod comm;
 pub mod diagnostics;
 mod driver;
 mod error;
@@ -53,6 +57,8 @@ mod runtime;
 mod topology;
 
 pub use api::{Builder, Ferry, Group, Receipt, StartError, Stats, Ticket, Transfer};
+#[cfg(feature = "cudarc-nccl")]
+pub use comm::CommGroup;
 pub use error::{Error, Result};
 #[cfg(feature = "sim")]
 pub use gpuferry_sim as sim;

@@ -11,13 +11,17 @@ pub fn open() -> Outcome<(Ferry, usize, usize)> {
     let ferry = match Ferry::new() {
         Ok(ferry) if ferry.topology().gpus().len() > 1 => {
             println!("Running on this machine's GPUs.");
+            if std::env::var_os("GPUFERRY_STANDIN_MACHINE").is_some() {
+                println!("They are the stand-in's: speeds are not measurements.");
+            }
             ferry
         }
         fewer => {
-            println!(
-                "There are not two GPUs here ({}).",
-                fewer.map_or_else(|error| error.to_string(), |_| "there is one".into())
-            );
+            let reason = match fewer {
+                Ok(_) => "there is one".to_string(),
+                Err(error) => error.to_string(),
+            };
+            println!("There are not two GPUs here ({reason}).");
             println!("Running the simulated {PRESET}: speeds are a model's, not measurements.");
             Ferry::simulated(&Simulator::new(&Machine::preset(PRESET)?))?
         }

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use commands::{bench, copy, doctor, place, plan, run, selftest, topo, tune};
+use commands::{bench, copy, doctor, place, plan, run, selftest, standin, topo, tune};
 use session::Session;
 
 /// Shows how GPUs are wired, and plans, checks and times copies between them
@@ -46,6 +46,8 @@ enum Command {
     Place(place::Args),
     /// Start a command with its own rank's GPU and cores
     Run(run::Args),
+    /// Run any program on a simulated machine, in place of NVIDIA's libraries
+    Standin(standin::Args),
 }
 
 fn main() -> ExitCode {
@@ -67,6 +69,10 @@ fn main() -> ExitCode {
         Command::Tune(args) => tune::run(args, &session),
         Command::Place(args) => place::run(args, &session),
         Command::Run(args) => run::run(args, &session),
+        Command::Standin(args) => match standin::run(args, &session) {
+            Ok(status) => return status,
+            Err(failure) => Err(failure),
+        },
     };
     outcome.map_or_else(|failure| options.fail(&failure), |()| ExitCode::SUCCESS)
 }

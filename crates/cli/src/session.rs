@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use gpuferry::sim::raw::Variable;
 use gpuferry::sim::{self, Fault, Hints, Machine, PeerAccess, Simulator};
 use gpuferry::{Builder, Ferry};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -68,7 +69,7 @@ fn print(text: impl Display) -> Result<(), Failure> {
 }
 
 /// Names come from files and the environment, and must not be able to steer a terminal.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let escape = |letter: char| match letter {
         '\n' => letter.into(),
         _ if letter.is_control() => letter.escape_default().to_string(),
@@ -93,6 +94,11 @@ pub fn refuse(refusal: &clap::Error) -> ! {
 
 fn source(is_simulated: bool) -> &'static str {
     if is_simulated { "simulated" } else { "hardware" }
+}
+
+/// Whether what looks like NVIDIA's driver is the stand-in.
+fn is_on_the_standin() -> bool {
+    std::env::var_os(Variable::MACHINE).is_some()
 }
 
 /// Drawn on standard error, and only if that is a terminal.
@@ -212,11 +218,21 @@ impl<'a> Session<'a> {
         self.simulated.as_ref().map(|(machine, _)| machine)
     }
 
+    /// Whether a fault has taken this part out of the simulated machine.
+    pub fn is_missing(&self, part: sim::Part) -> bool {
+        self.simulator().is_some_and(|simulator| simulator.driver().is_missing(part))
+    }
+
+    /// Each fault, as `--fault` spelled it.
+    pub fn fault_texts(&self) -> impl Iterator<Item = &str> {
+        self.options.fault.iter().map(|(text, _)| text.as_str())
+    }
+
     /// The flags, other than `--machine`, with which a child runs on the same machine.
     pub fn flags_for_a_child(&self) -> impl Iterator<Item = String> {
         let timeout =
             self.options.timeout.map(|timeout| format!("--timeout={}", timeout.as_secs_f64()));
-        self.options.fault.iter().map(|(text, _)| format!("--fault={text}")).chain(timeout)
+        self.fault_texts().map(|text| format!("--fault={text}")).chain(timeout)
     }
 
     pub fn builder(&self) -> Builder {
@@ -234,9 +250,16 @@ impl<'a> Session<'a> {
 
     /// Says where figures come from.
     pub fn provenance(&self) -> String {
-        self.machine().map_or("Hardware: the GPUs of this machine.".into(), |machine| {
-            format!("Simulated: {}. Speeds are a model's, not measurements.", machine.name())
-        })
+        match self.machine() {
+            Some(machine) => {
+                format!("Simulated: {}. Speeds are a model's, not measurements.", machine.name())
+            }
+            None if is_on_the_standin() => {
+                "Stand-in: simulated GPUs behind the real back end. Speeds are not measurements."
+                    .into()
+            }
+            None => "Hardware: the GPUs of this machine.".into(),
+        }
     }
 
     /// Prints a command's result in the form that was asked for.
@@ -244,6 +267,9 @@ impl<'a> Session<'a> {
         let assumptions = self.machine().map_or(&[][..], Machine::assumptions);
         if self.options.json {
             json["source"] = self.options.source().into();
+            if self.machine().is_none() && is_on_the_standin() {
+                json["standin"] = true.into();
+            }
             json["assumptions"] = assumptions.into();
             return print(json);
         }

@@ -7,7 +7,9 @@ use std::process::Command;
 use gpuferry_sim::raw::{STANDIN_FILE, STANDIN_NAMES, Variable};
 use tempfile::TempDir;
 
-const BATCH_CALLS: [&str; 2] = ["cuMemcpyBatchAsync", "cuMemcpyBatchAsync_v2"];
+/// Each with the CUDA release that added it.
+const BATCH_CALLS: [(&str, u32); 2] =
+    [("cuMemcpyBatchAsync", 12_080), ("cuMemcpyBatchAsync_v2", 13_000)];
 
 /// A folder in which the stand-in goes by NVIDIA's names, and the machine that it is to be.
 pub struct StandIn {
@@ -15,6 +17,7 @@ pub struct StandIn {
     machine: String,
     faults: Vec<String>,
     real_clock: bool,
+    lenient: bool,
 }
 
 impl StandIn {
@@ -45,6 +48,7 @@ impl StandIn {
             machine: machine.into(),
             faults: Vec::new(),
             real_clock: false,
+            lenient: false,
         };
         let link = |target, name| {
             std::os::unix::fs::symlink(target, standin.folder().join(name))
@@ -79,6 +83,12 @@ impl StandIn {
         Self { real_clock: true, ..self }
     }
 
+    /// Allows all that CUDA allows, as `gpuferry standin` does.
+    #[must_use]
+    pub fn lenient(self) -> Self {
+        Self { lenient: true, ..self }
+    }
+
     /// Makes one of the libraries unloadable, and hides any real one behind it.
     #[must_use]
     pub fn without_library(self, name: &str) -> Self {
@@ -107,12 +117,13 @@ impl StandIn {
 
     /// Has the version and the symbols of the driver for this CUDA release, such as 12020 for 12.2.
     #[must_use]
-    pub fn posing_as(self, version: u32) -> Self {
-        let newer =
-            BATCH_CALLS.into_iter().zip([12_080, 13_000]).filter(|&(_, since)| version < since);
-        newer
-            .fold(self, |standin, (symbol, _)| standin.without_symbol(symbol))
-            .fault(&format!("answer:cuDriverGetVersion={version}"))
+    pub fn posing_as(mut self, version: u32) -> Self {
+        for (symbol, since) in BATCH_CALLS {
+            if version < since {
+                self = self.without_symbol(symbol);
+            }
+        }
+        self.fault(&format!("answer:cuDriverGetVersion={version}"))
     }
 
     /// A command that will find the stand-in in place of NVIDIA's libraries.
@@ -122,19 +133,23 @@ impl StandIn {
             .env("LD_LIBRARY_PATH", self.folder())
             .env(Variable::MACHINE, &self.machine)
             .env(Variable::FAULTS, self.faults.join("\n"));
-        if self.real_clock {
-            command.env(Variable::REAL_CLOCK, "1");
-        }
         for inherited in [
             "CUDA_VISIBLE_DEVICES",
             "CUDA_DEVICE_ORDER",
             "CUDA_DEVICE_MAX_CONNECTIONS",
             "CUDA_LAUNCH_BLOCKING",
             "GPUFERRY_NCCL_LIBRARY",
+            Variable::REAL_CLOCK,
             Variable::LENIENT,
             Variable::HAZARDS,
         ] {
             command.env_remove(inherited);
+        }
+        if self.real_clock {
+            command.env(Variable::REAL_CLOCK, "1");
+        }
+        if self.lenient {
+            command.env(Variable::LENIENT, "1");
         }
         command
     }
@@ -162,5 +177,14 @@ impl StandIn {
         let said =
             String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success() && said.contains("1 passed"), "{said}");
+    }
+
+    /// [`StandIn::test`] for the calling test, whose thread bears its name.
+    ///
+    /// # Panics
+    /// If `body` does.
+    pub fn run_test(self, body: impl FnOnce()) {
+        let thread = std::thread::current();
+        Self::test(thread.name().expect("a test's thread has a name"), || self, body);
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_uint};
 
 use gpuferry_sim::raw::Status;
 
-use crate::{driver, exports};
+use crate::export::{driver, exports};
 
 const INVALID_ARGUMENT: i32 = 4;
 

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_uint};
 
 use gpuferry_sim::raw::{NvLinkEnd, NvmlDevice, PciAddress, Status};
 
-use crate::{driver, exports, write_text};
+use crate::export::{driver, exports, write_text};
 
 const INVALID_ARGUMENT: i32 = 2;
 
@@ -35,15 +35,19 @@ fn pci_info(PciAddress { domain, bus, device, function }: PciAddress) -> PciInfo
         bus_id: [0; 32],
     };
     let text = format!("{domain:08X}:{bus:02X}:{device:02X}.{function:X}");
-    info.bus_id.iter_mut().zip(text.bytes()).for_each(|(out, byte)| *out = byte as c_char);
+    for (out, byte) in info.bus_id.iter_mut().zip(text.bytes()) {
+        *out = byte as c_char;
+    }
     info
 }
 
 fn set_bits(members: impl IntoIterator<Item = u32>, mask: &mut [u64]) {
     mask.fill(0);
-    members.into_iter().for_each(|member| {
-        mask.get_mut(member as usize / 64).into_iter().for_each(|word| *word |= 1 << (member % 64))
-    });
+    for member in members {
+        if let Some(word) = mask.get_mut(member as usize / 64) {
+            *word |= 1 << (member % 64);
+        }
+    }
 }
 
 exports! {

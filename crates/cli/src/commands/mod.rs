@@ -7,5 +7,6 @@ pub mod place;
 pub mod plan;
 pub mod run;
 pub mod selftest;
+pub mod standin;
 pub mod topo;
 pub mod tune;

@@ -54,11 +54,15 @@ impl Driver {
         let victim = Victim { from: Some(from), to: Some(to), ..Victim::default() };
         let mut state = self.cuda_for(Call::DeviceCanAccessPeer, costs::LIGHT_CALL, victim)?;
         state.gpu(from).and(state.gpu(to))?;
-        // A driver that lies goes on to act as if it were so.
+        // A scripted answer changes the wiring, so that later calls agree with it.
         if let Some(answer) = state.answer().filter(|_| from != to) {
             let pair = (state.visible[from], state.visible[to]);
             let claims = &mut std::sync::Arc::make_mut(&mut state.wiring).peer_access;
-            _ = if answer == 0 { claims.remove(&pair) } else { claims.insert(pair) };
+            if answer == 0 {
+                claims.remove(&pair);
+            } else {
+                claims.insert(pair);
+            }
         }
         Ok(state.could_reach(from, to))
     }

@@ -1,4 +1,4 @@
-//! Copies, fills and the block-copy kernel: which way they go, and what they cost.
+//! Copies, fills and the block-copy kernel: which route they take, and what they cost.
 
 use parking_lot::MutexGuard;
 
@@ -77,8 +77,8 @@ impl Traffic {
     }
 }
 
-/// The way that some bytes go.
-pub(super) struct Way {
+/// The resources that a copy uses, its latency, and the faults that strike it.
+pub(super) struct CopyRoute {
     pub path: Path,
     pub engines: Vec<(usize, Engine)>,
     pub startup: f64,
@@ -419,14 +419,14 @@ impl State {
     }
 
     /// How a copy goes, with the faults that strike it. `homes` are its source's and destination's.
-    fn way(
+    fn route(
         &mut self,
         by: usize,
         traffic: Traffic,
         homes: [Home; 2],
         bytes: u64,
         method: Method,
-    ) -> Way {
+    ) -> CopyRoute {
         let (mut path, mut engines) = self.resources(by, traffic);
         let (from, to) = traffic.ends(by);
         if matches!(engines[..], [(_, Engine::NvLinkTo(_) | Engine::NvLinkFrom(_))]) {
@@ -452,7 +452,7 @@ impl State {
         }
         let memory = homes.map(|home| self.memory_kind(home));
         let struck = self.faults.strike(&Victim { targets: &targets, from, to, bytes, memory });
-        Way { path, engines, startup, struck }
+        CopyRoute { path, engines, startup, struck }
     }
 
     /// The most that a download to these segments can do, on a host with a write cache.
@@ -498,13 +498,13 @@ impl State {
         let Some(traffic) = self.traffic(by, src, dst, method)? else {
             return self.unmapped(method);
         };
-        let mut way = self.way(by, traffic, [src, dst], bytes, method);
-        way.path = way.path.limited_to(limit);
+        let mut route = self.route(by, traffic, [src, dst], bytes, method);
+        route.path = route.path.limited_to(limit);
         if let Traffic::Download { node } = traffic {
-            way.path = way.path.limited_to(self.download_limit(node, &segments));
+            route.path = route.path.limited_to(self.download_limit(node, &segments));
         }
         if method == Method::Batch {
-            way.startup += segments.len() as f64 * costs::BATCH_STARTUP_EACH;
+            route.startup += segments.len() as f64 * costs::BATCH_STARTUP_EACH;
         }
         // A batch's copies run in any order, which the checker sees as one not following another.
         let access =
@@ -513,7 +513,7 @@ impl State {
             self.touch(segment.src, segment.len, false, Some(access));
             self.touch(segment.dst, segment.len, true, Some(access));
         }
-        self.send(stream, way, segments, Vec::new());
+        self.send(stream, route, segments, Vec::new());
         if matches!(traffic, Traffic::ThroughHost { .. }) {
             // The first half is under way while the call goes on to queue the second.
             self.now += (costs::BOUNCE_CALL - costs::COPY_CALL) * self.scales.call_time;
@@ -525,11 +525,11 @@ impl State {
     pub(super) fn send(
         &mut self,
         stream: usize,
-        way: Way,
+        route: CopyRoute,
         mut segments: Vec<Segment>,
         ranks: Vec<usize>,
     ) {
-        let Way { mut path, engines, startup, struck } = way;
+        let CopyRoute { mut path, engines, startup, struck } = route;
         let (mut stuck, mut delay) = (None, 0.0);
         for action in &struck {
             match *action {

@@ -95,9 +95,9 @@ impl World<Effect> for Hardware {
                 for action in &*struck {
                     match *action {
                         Action::Fail(code) if !ranks.is_empty() => {
-                            ranks
-                                .iter()
-                                .for_each(|&rank| self.communicators[rank].error = Some(code));
+                            for &rank in &*ranks {
+                                self.communicators[rank].error = Some(code);
+                            }
                         }
                         Action::Fail(code) | Action::Poison(code) => self.poison = Some(code),
                         _ => continue,

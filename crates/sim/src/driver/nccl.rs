@@ -5,7 +5,7 @@ use std::thread::ThreadId;
 
 use parking_lot::MutexGuard;
 
-use super::copies::Way;
+use super::copies::CopyRoute;
 use super::effects::Effect;
 use super::waiting::{drain, with_peers};
 use super::wire::{Exchange, Wire};
@@ -297,24 +297,20 @@ impl Driver {
         communicator: u64,
         stream: u64,
     ) -> Status {
+        let call = if sends { Call::NcclSend } else { Call::NcclRecv };
+        let victim = Victim { bytes: len, ..Victim::default() };
         self.grouped(|| {
-            let call = if sends { Call::NcclSend } else { Call::NcclRecv };
-            let mut state = self.enter(call, costs::EVENT_CALL, Victim { bytes: len, ..Victim::default() })?;
-            state.hardware.poison.map_or(Ok(()), |_| Err(UNHANDLED_CUDA_ERROR))?;
+            let mut state = self.enter(call, costs::EVENT_CALL, victim)?;
+            if state.hardware.poison.is_some() {
+                return Err(UNHANDLED_CUDA_ERROR);
+            }
             let rank = state.rank(communicator)?;
-            let Rank { gpu, size, error, busy_polls, .. } = state.hardware.communicators[rank];
-            error.map_or(Ok(()), Err)?;
+            let Rank { gpu, error, .. } = state.hardware.communicators[rank];
+            if let Some(code) = error {
+                return Err(code);
+            }
             let stream = state.stream_of(gpu, stream).map_err(|_| INVALID_ARGUMENT)?;
-            let on_its_gpu = len == 0 || matches!(state.home_of(address, len), Ok(Home::Device { gpu: owner, .. }) if owner == gpu);
-            if busy_polls > 0 || peer >= size || !on_its_gpu || state.streams[stream].gpu != gpu {
-                return state.misuse(INVALID_ARGUMENT, "NCCL was given a rank in progress, a bad peer, or another GPU's memory or stream");
-            }
-            let named = &mut state.hardware.communicators[rank].streams;
-            if !named.contains(&stream) {
-                named.push(stream);
-            }
-            state.group().messages.push(Message { rank, peer, sends, address, len, stream });
-            Ok(())
+            state.add_message(Message { rank, peer, sends, address, len, stream })
         })
     }
 
@@ -352,10 +348,11 @@ impl Driver {
         (rank.ended, rank.wire) = (true, None);
         state.nccl.unlaunched.retain(|group| group.iter().all(|message| message.rank != index));
         state.scheduler.unstick(|effect| {
-            effect.belongs_to(index) && {
+            let is_aborted = effect.belongs_to(index);
+            if is_aborted {
                 *effect = Effect::Nothing;
-                true
             }
+            is_aborted
         });
         Ok(())
     }
@@ -370,6 +367,30 @@ impl State {
     /// Whether a kernel of NCCL's may be spinning on one GPU for a partner not yet launched on another.
     pub(super) fn has_half_launched_group(&self) -> bool {
         self.nccl.unlaunched.iter().any(|group| self.spans_gpus(group))
+    }
+
+    /// Checks a message, and adds it to the calling thread's group.
+    fn add_message(&mut self, message: Message) -> Status {
+        let Rank { gpu, size, busy_polls, .. } = self.hardware.communicators[message.rank];
+        let is_here = |home| matches!(home, Home::Device { gpu: owner, .. } if owner == gpu);
+        let mistake = if busy_polls > 0 {
+            "a communicator that is still in progress"
+        } else if message.peer >= size {
+            "a peer that is out of range"
+        } else if self.streams[message.stream].gpu != gpu {
+            "another GPU's stream"
+        } else if message.len > 0 && !self.home_of(message.address, message.len).is_ok_and(is_here)
+        {
+            "memory that is not on its GPU"
+        } else {
+            let streams = &mut self.hardware.communicators[message.rank].streams;
+            if !streams.contains(&message.stream) {
+                streams.push(message.stream);
+            }
+            self.group().messages.push(message);
+            return Ok(());
+        };
+        self.misuse(INVALID_ARGUMENT, format!("NCCL was given {mistake}"))
     }
 
     fn group(&mut self) -> &mut Group {
@@ -477,7 +498,7 @@ impl State {
         }
         let (src, dst) =
             (self.home_of(send.address, send.len)?, self.home_of(receive.address, receive.len)?);
-        let way = self.nccl_way(send, receive, src, dst);
+        let route = self.nccl_route(send, receive, src, dst);
         self.make_room(send.stream)?;
         let arrived = self.mark(send.stream);
         self.make_room(receive.stream)?;
@@ -486,7 +507,7 @@ impl State {
         self.touch(send.address, send.len, false, Some(access));
         self.touch(receive.address, receive.len, true, Some(access));
         let segment = Segment { dst: receive.address, src: send.address, len: send.len };
-        self.send(receive.stream, way, vec![segment], vec![send.rank, receive.rank]);
+        self.send(receive.stream, route, vec![segment], vec![send.rank, receive.rank]);
         let landed = self.mark(receive.stream);
         self.follow_after(0.0, send.stream, &landed);
         Ok(())
@@ -494,7 +515,7 @@ impl State {
 
     /// NCCL takes NVLink, bridging through one other rank if it must, then a PCIe peer link, and
     /// otherwise a ring in host memory.
-    fn nccl_way(&mut self, send: Message, receive: Message, src: Home, dst: Home) -> Way {
+    fn nccl_route(&mut self, send: Message, receive: Message, src: Home, dst: Home) -> CopyRoute {
         let ranks = &self.hardware.communicators;
         let (from, to) = (ranks[send.rank].gpu, ranks[receive.rank].gpu);
         let wired = |gpu: usize| self.visible[gpu];
@@ -549,6 +570,6 @@ impl State {
             struck.push(Action::Poison(ILLEGAL_ADDRESS));
         }
         let startup = costs::NCCL_STARTUP * self.scales.nccl_startup;
-        Way { path, engines: Vec::new(), startup, struck }
+        CopyRoute { path, engines: Vec::new(), startup, struck }
     }
 }

@@ -73,11 +73,11 @@ impl Driver {
                 format!("GPU {ordinal} was named for access to a pool that it cannot reach"),
             );
         }
-        _ = if granted {
-            state.pool_grants.insert((owner, ordinal))
+        if granted {
+            state.pool_grants.insert((owner, ordinal));
         } else {
-            state.pool_grants.remove(&(owner, ordinal))
-        };
+            state.pool_grants.remove(&(owner, ordinal));
+        }
         Ok(())
     }
 

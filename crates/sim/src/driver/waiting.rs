@@ -157,7 +157,9 @@ fn wait(
             this.scheduler.need(clock);
         }
         let finished = this.scheduler.run(limit, &mut this.hardware, &done);
-        this.hardware.poison.map_or(Ok(()), Err)?;
+        if let Some(code) = this.hardware.poison {
+            return Err(code);
+        }
         if finished {
             if this.scheduler.now() > this.now {
                 this.now = this.scheduler.now() + costs::HOST_NOTICE * this.scales.host_notice;
@@ -184,12 +186,12 @@ pub(super) fn with_peers(
     state: &mut MutexGuard<State>,
     mut attempt: impl FnMut(&mut State) -> bool,
 ) -> bool {
-    // Somebody else's rank may be busy for minutes, and our tests should not hang for that long.
-    let patience = Duration::from_secs(if state.lenient { 600 } else { 20 });
+    // Another program's rank may be busy for minutes. Our own tests should fail sooner.
+    let deadline = Duration::from_secs(if state.lenient { 600 } else { 20 });
     let started = Instant::now();
     while !attempt(state) {
         let is_background = state.background_threads.contains(&std::thread::current().id());
-        if is_background || !state.hardware.awaits_a_peer() || started.elapsed() > patience {
+        if is_background || !state.hardware.awaits_a_peer() || started.elapsed() > deadline {
             return false;
         }
         MutexGuard::unlocked(state, || std::thread::sleep(REAL_TICK));
@@ -271,7 +273,9 @@ impl State {
         streams: &[usize],
         done: impl Fn(&Scheduler<Effect>) -> bool,
     ) -> bool {
-        streams.iter().for_each(|&stream| self.scheduler.need(&self.streams[stream].clock));
+        for &stream in streams {
+            self.scheduler.need(&self.streams[stream].clock);
+        }
         let finished = self.scheduler.run(f64::INFINITY, &mut self.hardware, done);
         self.now = self.now.max(self.scheduler.now());
         finished
@@ -283,7 +287,9 @@ impl State {
 
     /// Ends a call that would block for ever.
     pub(super) fn give_up(&mut self, call: &str) -> Status {
-        self.hardware.poison.map_or(Ok(()), Err)?;
+        if let Some(code) = self.hardware.poison {
+            return Err(code);
+        }
         self.report(
             HazardKind::Deadlock,
             0..0,

@@ -127,7 +127,9 @@ fn serve(
             // Several ranks may keep one machine's time, so each only keeps it from falling behind.
             state.now = state.now.max(clock.unwrap_or(state.now) + tick);
             clock = Some(state.now);
-            state.streams.iter().for_each(|stream| state.scheduler.need(&stream.clock));
+            for stream in &state.streams {
+                state.scheduler.need(&stream.clock);
+            }
             state.catch_up();
         }
         drop((mesh, machine));

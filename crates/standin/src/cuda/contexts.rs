@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_uint};
 
 use super::{INVALID_VALUE, require, work};
-use crate::{does_nothing, driver, exports};
+use crate::export::{does_nothing, driver, exports};
 
 /// What `cuCtxGetApiVersion` says of every context since CUDA 3.2.
 const API_VERSION: c_uint = 3020;

@@ -2,10 +2,11 @@
 
 use std::ffi::{c_int, c_uint};
 
+use gpuferry_sim::Part;
 use gpuferry_sim::raw::{PointerKind, Status};
 
-use super::{require, work};
-use crate::{driver, exports};
+use super::{NOT_SUPPORTED, require, work};
+use crate::export::{driver, exports};
 
 const LEGACY_STREAM: u64 = 1;
 const SOURCE_ACCESS_IN_STREAM_ORDER: c_int = 1;
@@ -27,6 +28,9 @@ unsafe fn batch(
     attribute_count: usize,
     stream: u64,
 ) -> Status {
+    if driver().is_missing(Part::Batch) {
+        return Err(NOT_SUPPORTED);
+    }
     require(count > 0 && attribute_count > 0)?;
     // SAFETY: as the caller promises.
     let ([dsts, srcs, sizes], attributes, indices) = unsafe {

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_uint};
 use gpuferry_sim::raw::{Gpu, Status};
 
 use super::{INVALID_VALUE, require};
-use crate::{driver, exports, write_text};
+use crate::export::{driver, exports, write_text};
 
 /// The last `CUdevice_attribute` of CUDA 13.5.
 const LAST_ATTRIBUTE: c_int = 161;

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use gpuferry_sim::raw::Status;
 
 use super::{INVALID_VALUE, NOT_SUPPORTED};
-use crate::exports;
+use crate::export::exports;
 
 macro_rules! errors {
     ($($code:literal $name:ident,)*) => {

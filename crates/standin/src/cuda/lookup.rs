@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use gpuferry_sim::raw::Status;
 
 use super::{NOT_SUPPORTED, require};
-use crate::exports;
+use crate::export::exports;
 
 const FOUND: c_int = 0;
 const SYMBOL_NOT_FOUND: c_int = 1;

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use super::{Access, Location, access_flags, require, work};
-use crate::{driver, exports};
+use crate::export::{driver, exports};
 
 const PORTABLE: c_uint = 1;
 /// Pool attributes before this one are `int`s, and the rest are 64 bits wide.

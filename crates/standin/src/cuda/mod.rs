@@ -15,7 +15,7 @@ use std::ffi::c_int;
 
 use gpuferry_sim::raw::Status;
 
-use crate::does_nothing;
+use crate::export::does_nothing;
 
 const INVALID_VALUE: i32 = 1;
 const NOT_SUPPORTED: i32 = 801;

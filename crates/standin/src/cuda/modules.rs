@@ -7,9 +7,10 @@ use std::os::unix::ffi::OsStrExt;
 use gpuferry_sim::raw::{Driver, Status};
 
 use super::{INVALID_VALUE, require, work};
-use crate::{driver, exports};
+use crate::export::{driver, exports};
 
 const FILE_NOT_FOUND: i32 = 301;
+const MAX_THREADS_PER_BLOCK: c_int = 0;
 const MOST_THREADS: u64 = 1024;
 /// How a cubin, a fat binary and a fat binary's wrapper begin.
 const COMPILED: [&[u8]; 3] = [b"\x7fELF", b"\x50\xed\x55\xba", b"\xb1\x43\x62\x46"];
@@ -58,6 +59,12 @@ fn find_kernel(module: u64, name: &[u8]) -> Status<u64> {
     driver().find_kernel(module, &String::from_utf8_lossy(name))
 }
 
+/// A `CUfunction_attribute`. A kernel that does nothing uses no registers and no memory.
+fn kernel_attribute(kernel: u64, attribute: c_int) -> Status<c_int> {
+    require(kernel != 0 && attribute >= 0)?;
+    Ok(if attribute == MAX_THREADS_PER_BLOCK { MOST_THREADS as c_int } else { 0 })
+}
+
 /// # Safety
 /// `arguments` are the kernel's.
 unsafe fn launch(kernel: u64, shape: Launch, arguments: *const *const BlockCopy) -> Status {
@@ -95,6 +102,8 @@ exports! {
     fn cuLibraryUnload(library: u64) { driver().unload_module(library)? }
     // A library's kernel runs in any context, so it serves as that context's function too.
     fn cuKernelGetFunction(out: *mut u64, kernel: u64) { *out = driver().context_gpu(0).map(|_| kernel)? }
+    fn cuFuncGetAttribute(out: *mut c_int, attribute: c_int, kernel: u64) { *out = kernel_attribute(kernel, attribute)? }
+    fn cuKernelGetAttribute(out: *mut c_int, attribute: c_int, kernel: u64, _device: c_int) { *out = kernel_attribute(kernel, attribute)? }
     // No setting can change what a kernel does here.
     fn cuFuncSetAttribute(kernel: u64, _attribute: c_int, _value: c_int) { require(kernel != 0)? }
 

@@ -6,7 +6,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use gpuferry_sim::raw::{PointerFacts, PointerKind, Status};
 
 use super::{INVALID_VALUE, NOT_SUPPORTED};
-use crate::{does_nothing, driver, exports};
+use crate::export::{does_nothing, driver, exports};
 
 const NOT_FOUND: i32 = 500;
 const MEMORY_TYPE_HOST: c_int = 1;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use gpuferry_sim::raw::Status;
 
 use super::{require, work};
-use crate::{EVENTS_CREATED, does_nothing, driver, exports};
+use crate::export::{EVENTS_CREATED, does_nothing, driver, exports};
 
 const NOT_READY: i32 = 600;
 const NON_BLOCKING: c_uint = 1;

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_uint};
 use gpuferry_sim::raw::{Driver, Status};
 
 use super::{Access, Location, access_flags, require};
-use crate::{driver, exports};
+use crate::export::{driver, exports};
 
 const ALLOCATION_PINNED: c_int = 1;
 
