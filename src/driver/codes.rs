@@ -89,3 +89,121 @@ pub(crate) fn nccl_explanation(code: i32) -> &'static str {
         _ => "run with NCCL_DEBUG=WARN to see why",
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use cudarc::driver::sys::CUresult::{self, *};
+    use cudarc::nccl::sys::ncclResult_t::*;
+
+    use super::*;
+
+    const STICKY: [CUresult; 15] = [
+        CUDA_ERROR_ECC_UNCORRECTABLE,
+        CUDA_ERROR_NVLINK_UNCORRECTABLE,
+        CUDA_ERROR_CONTAINED,
+        CUDA_ERROR_ILLEGAL_ADDRESS,
+        CUDA_ERROR_LAUNCH_TIMEOUT,
+        CUDA_ERROR_ASSERT,
+        CUDA_ERROR_HARDWARE_STACK_ERROR,
+        CUDA_ERROR_ILLEGAL_INSTRUCTION,
+        CUDA_ERROR_MISALIGNED_ADDRESS,
+        CUDA_ERROR_INVALID_ADDRESS_SPACE,
+        CUDA_ERROR_INVALID_PC,
+        CUDA_ERROR_LAUNCH_FAILED,
+        CUDA_ERROR_TENSOR_MEMORY_LEAK,
+        CUDA_ERROR_MPS_CLIENT_TERMINATED,
+        CUDA_ERROR_EXTERNAL_DEVICE,
+    ];
+
+    /// Some words of each explanation, and every code that should have them.
+    const EXPLAINED: &[(&str, &[CUresult])] = &[
+        ("invalid value", &[CUDA_ERROR_INVALID_VALUE]),
+        ("out of memory", &[CUDA_ERROR_OUT_OF_MEMORY]),
+        ("not initialised", &[CUDA_ERROR_NOT_INITIALIZED]),
+        ("shutting down", &[CUDA_ERROR_DEINITIALIZED]),
+        ("stub", &[CUDA_ERROR_STUB_LIBRARY]),
+        ("exclusive mode", &[CUDA_ERROR_DEVICE_UNAVAILABLE]),
+        ("no GPU is visible", &[CUDA_ERROR_NO_DEVICE]),
+        ("no such GPU", &[CUDA_ERROR_INVALID_DEVICE]),
+        ("the context is", &[CUDA_ERROR_INVALID_CONTEXT, CUDA_ERROR_CONTEXT_IS_DESTROYED]),
+        ("mapping failed", &[CUDA_ERROR_MAP_FAILED]),
+        ("ECC", &[CUDA_ERROR_ECC_UNCORRECTABLE]),
+        ("no peer access", &[CUDA_ERROR_PEER_ACCESS_UNSUPPORTED]),
+        (
+            "compile PTX",
+            &[
+                CUDA_ERROR_INVALID_PTX,
+                CUDA_ERROR_JIT_COMPILER_NOT_FOUND,
+                CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
+            ],
+        ),
+        ("NVLink", &[CUDA_ERROR_NVLINK_UNCORRECTABLE, CUDA_ERROR_CONTAINED]),
+        ("invalid handle", &[CUDA_ERROR_INVALID_HANDLE]),
+        ("illegal memory access", &[CUDA_ERROR_ILLEGAL_ADDRESS]),
+        ("too many peers", &[CUDA_ERROR_TOO_MANY_PEERS]),
+        ("not supported", &[CUDA_ERROR_NOT_SUPPORTED]),
+        ("not ready", &[CUDA_ERROR_SYSTEM_NOT_READY]),
+        (
+            "do not match",
+            &[CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE],
+        ),
+        (
+            "graph capture",
+            &[
+                CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
+                CUDA_ERROR_STREAM_CAPTURE_MERGE,
+                CUDA_ERROR_STREAM_CAPTURE_UNMATCHED,
+                CUDA_ERROR_STREAM_CAPTURE_UNJOINED,
+                CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
+                CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+                CUDA_ERROR_CAPTURED_EVENT,
+                CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD,
+            ],
+        ),
+        ("unknown error", &[CUDA_ERROR_UNKNOWN]),
+    ];
+
+    #[test]
+    fn every_named_code_is_cudarcs() {
+        for (ours, theirs) in [
+            (Code::OUT_OF_MEMORY, CUDA_ERROR_OUT_OF_MEMORY),
+            (Code::STUB_LIBRARY, CUDA_ERROR_STUB_LIBRARY),
+            (Code::NOT_READY, CUDA_ERROR_NOT_READY),
+            (Code::PEER_ACCESS_ALREADY_ENABLED, CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED),
+            (Code::NOT_SUPPORTED, CUDA_ERROR_NOT_SUPPORTED),
+            (Code::CAPTURE_IMPLICIT, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT),
+        ] {
+            assert_eq!(ours, Code(theirs as i32), "{theirs:?}");
+        }
+        assert_eq!(NCCL_IN_PROGRESS, ncclInProgress as i32);
+    }
+
+    #[test]
+    fn every_cuda_code_is_explained_as_cudarc_names_it() {
+        for number in 0..1000 {
+            let is_in = |codes: &[CUresult]| codes.iter().any(|&code| code as i32 == number);
+            let words = match EXPLAINED.iter().find(|(_, codes)| is_in(codes)) {
+                Some((words, _)) => words,
+                None if is_in(&STICKY) => "a kernel failed",
+                None => "look the number up",
+            };
+            assert!(Code(number).explanation().contains(words), "{number} lacks {words:?}");
+            assert_eq!(Code(number).is_sticky(), is_in(&STICKY), "{number}");
+        }
+    }
+
+    #[test]
+    fn every_nccl_code_is_explained_as_cudarc_names_it() {
+        for (code, start) in [
+            (ncclUnhandledCudaError, "a CUDA call"),
+            (ncclSystemError, "a system call"),
+            (ncclInternalError, "run with"),
+            (ncclInvalidArgument, "run with"),
+            (ncclInvalidUsage, "invalid usage"),
+            (ncclRemoteError, "a peer has exited"),
+        ] {
+            assert!(nccl_explanation(code as i32).starts_with(start), "{code:?}");
+        }
+    }
+}

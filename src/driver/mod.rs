@@ -3,6 +3,8 @@
 //! Nothing is validated here. The layers above see to it that every address and handle is alive
 //! for as long as queued work can use it, and that the right context is current.
 
+#[cfg(test)]
+mod abi;
 pub(crate) mod affinity;
 mod binding;
 pub(crate) mod codes;
@@ -11,6 +13,7 @@ pub(crate) mod kernel;
 mod kernel_arguments;
 mod launch_gate;
 pub(crate) mod linux;
+mod loader;
 mod nccl;
 mod nvml;
 mod polling;

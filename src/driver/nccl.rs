@@ -3,34 +3,40 @@
 //! It is loaded here and not by cudarc, which never tries `libnccl.so.2`, the only name that pip
 //! and runtime packages install, and which links libnccl when another crate asks it to link CUDA.
 
-use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use libloading::Library;
 
 use super::codes::{NCCL_IN_PROGRESS, NCCL_REMEDY};
-use super::cuda::api::c_functions;
+use super::loader::{c_constants, c_functions, c_structs, describe};
 use super::{Message, Nccl, NcclFailure, NcclStatus, RankHandle, StreamHandle, UniqueId};
 
 const PATH_VARIABLE: &str = "GPUFERRY_NCCL_LIBRARY";
-const UINT8: c_int = 1;
+/// What a field of the configuration holds to ask for NCCL's default.
 const UNSET: c_int = c_int::MIN;
 
-/// `ncclUniqueId`, which is passed by value.
-#[repr(C)]
-pub(super) struct Id(UniqueId);
+c_constants! {
+    UINT8: c_int = 1 as ncclDataType_t::ncclUint8;
+}
 
-/// `ncclConfig_t` as of 2.18. Later releases read only as much as `size` and `version` say.
-#[repr(C)]
-pub(super) struct Config {
-    size: usize,
-    magic: c_uint,
-    version: c_uint,
-    blocking: c_int,
-    launch_shape: [c_int; 3],
-    net_name: *const c_char,
-    split_share: c_int,
-    padding: c_int,
+c_structs! {
+    Id as ncclUniqueId {
+        bytes: UniqueId as internal,
+    }
+    /// As of 2.18. Later releases read only as much as `size` and `version` say.
+    Config as ncclConfig_t prefix {
+        size: usize as size,
+        magic: c_uint as magic,
+        version: c_uint as version,
+        blocking: c_int as blocking,
+        cluster_size: c_int as cgaClusterSize,
+        min_blocks: c_int as minCTAs,
+        max_blocks: c_int as maxCTAs,
+        net_name: *const c_char as netName,
+        split_share: c_int as splitShare,
+        traffic_class: c_int as trafficClass,
+    }
 }
 
 c_functions! {
@@ -44,8 +50,8 @@ c_functions! {
         ncclCommAbort(RankHandle);
         ncclGroupStart();
         ncclGroupEnd();
-        ncclSend(u64, usize, c_int, c_int, RankHandle, StreamHandle);
-        ncclRecv(u64, usize, c_int, c_int, RankHandle, StreamHandle);
+        ncclSend(*const c_void, usize, c_int, c_int, RankHandle, StreamHandle);
+        ncclRecv(*mut c_void, usize, c_int, c_int, RankHandle, StreamHandle);
     }
     optional {
         ncclGetLastError(RankHandle) -> *const c_char;
@@ -67,7 +73,7 @@ pub(super) fn load() -> Result<&'static Api, String> {
         let library = unsafe { Library::new(&path) }.map_err(|error| {
             format!(
                 "NCCL is missing ({}); install it, or set {PATH_VARIABLE} to its path",
-                super::cuda::open::describe(&error)
+                describe(&error)
             )
         })?;
         // SAFETY: the signatures are those of nccl.h, and have not changed since 2.14.
@@ -108,8 +114,8 @@ impl Nccl for Api {
     }
 
     fn unique_id(&self) -> NcclStatus<UniqueId> {
-        let mut id = Id([0; 128]);
-        call!(self.ncclGetUniqueId(&mut id)).map(|()| id.0)
+        let mut id = Id { bytes: [0; 128] };
+        call!(self.ncclGetUniqueId(&mut id)).map(|()| id.bytes)
     }
 
     fn group_start(&self) -> NcclStatus {
@@ -126,16 +132,18 @@ impl Nccl for Api {
             magic: 0xcafe_beef,
             version: 21_800,
             blocking: 0,
-            launch_shape: [UNSET; 3],
+            cluster_size: UNSET,
+            min_blocks: UNSET,
+            max_blocks: UNSET,
             net_name: std::ptr::null(),
             split_share: UNSET,
-            padding: UNSET,
+            traffic_class: UNSET,
         };
         let mut handle = RankHandle(0);
         call!(self.ncclCommInitRankConfig(
             &mut handle,
             size as c_int,
-            Id(*id),
+            Id { bytes: *id },
             rank as c_int,
             &mut config
         ))
@@ -143,9 +151,11 @@ impl Nccl for Api {
     }
 
     fn post(&self, Message { sends, address, bytes, peer, rank, stream }: Message) -> NcclStatus {
-        match sends {
-            true => call!(self.ncclSend(address, bytes, UINT8, peer as c_int, rank, stream)),
-            false => call!(self.ncclRecv(address, bytes, UINT8, peer as c_int, rank, stream)),
+        let buffer = address as *mut c_void;
+        if sends {
+            call!(self.ncclSend(buffer, bytes, UINT8, peer as c_int, rank, stream))
+        } else {
+            call!(self.ncclRecv(buffer, bytes, UINT8, peer as c_int, rank, stream))
         }
     }
 

@@ -6,65 +6,58 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use libloading::Library;
+use crate::driver::loader::{c_constants, c_functions, c_structs};
+use crate::driver::{
+    Code, ContextHandle, EventHandle, KernelHandle, PoolHandle, Status, StreamHandle,
+};
 
-use crate::driver::{ContextHandle, EventHandle, KernelHandle, PoolHandle, StreamHandle};
-
-/// `CUmemLocation`.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub(super) struct Location {
-    pub kind: c_int,
-    pub id: c_int,
+pub(super) fn check(code: c_int) -> Status {
+    if code == 0 { Ok(()) } else { Err(Code(code)) }
 }
 
-/// `CUmemAccessDesc`.
-#[repr(C)]
-pub(super) struct Access {
-    pub location: Location,
-    pub flags: c_int,
+c_constants! {
+    COMPUTE_CAPABILITY_MAJOR: c_int = 75 as CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+    COMPUTE_CAPABILITY_MINOR: c_int = 76 as CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR;
+    STREAM_NON_BLOCKING: c_uint = 1 as CUstream_flags::CU_STREAM_NON_BLOCKING;
+    EVENT_DEFAULT: c_uint = 0 as CUevent_flags::CU_EVENT_DEFAULT;
+    EVENT_DISABLE_TIMING: c_uint = 2 as CUevent_flags::CU_EVENT_DISABLE_TIMING;
+    CAPTURE_MODE_RELAXED: c_int = 2 as CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    CAPTURE_STATUS_NONE: c_int = 0 as CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    LOCATION_DEVICE: c_int = 1 as CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+    ACCESS_NONE: c_int = 0 as CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE;
+    ACCESS_READ_WRITE: c_int = 3 as CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    SOURCE_ACCESS_IN_STREAM_ORDER: c_int = 1 as CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
+    HOST_ALLOC_PORTABLE: c_uint = 1 as CU_MEMHOSTALLOC_PORTABLE;
+    HOST_ALLOC_DEVICE_MAP: c_uint = 2 as CU_MEMHOSTALLOC_DEVICEMAP;
+    HOST_REGISTER_PORTABLE: c_uint = 1 as CU_MEMHOSTREGISTER_PORTABLE;
+    HOST_REGISTER_DEVICE_MAP: c_uint = 2 as CU_MEMHOSTREGISTER_DEVICEMAP;
+    MEMORY_TYPE_DEVICE: u64 = 2 as CUmemorytype::CU_MEMORYTYPE_DEVICE;
+    POINTER_MEMORY_TYPE: c_int = 2 as CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+    POINTER_DEVICE_ORDINAL: c_int = 9 as CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
+    POINTER_IS_IPC_CAPABLE: c_int = 10 as CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
+    POINTER_RANGE_START: c_int = 11 as CUpointer_attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR;
+    POINTER_RANGE_SIZE: c_int = 12 as CUpointer_attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE;
+    POINTER_POOL: c_int = 17 as CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE;
 }
 
-/// `CUmemcpyAttributes`.
-#[repr(C)]
-#[derive(Default)]
-pub(super) struct CopyAttributes {
-    pub source_access_order: c_int,
-    pub source_hint: Location,
-    pub destination_hint: Location,
-    pub flags: c_uint,
+c_structs! {
+    #[derive(Clone, Copy, Default)]
+    Location as CUmemLocation {
+        kind: c_int as type_,
+        id: c_int as id,
+    }
+    Access as CUmemAccessDesc {
+        location: Location as location,
+        flags: c_int as flags,
+    }
+    #[derive(Default)]
+    CopyAttributes as CUmemcpyAttributes {
+        source_access_order: c_int as srcAccessOrder,
+        source_hint: Location as srcLocHint,
+        destination_hint: Location as dstLocHint,
+        flags: c_uint as flags,
+    }
 }
-
-/// Declares a struct of C functions that return an `int`, and how to fill it from a library.
-macro_rules! c_functions {
-    ($api:ident { $($name:ident($($argument:ty),*);)* } optional { $($maybe:ident($($maybe_argument:ty),*) $(-> $result:ty)?;)* }) => {
-        #[allow(non_snake_case)]
-        pub(super) struct $api {
-            $(pub $name: unsafe extern "C" fn($($argument),*) -> std::ffi::c_int,)*
-            $(pub $maybe: Option<unsafe extern "C" fn($($maybe_argument),*) $(-> $result)?>,)*
-        }
-
-        impl $api {
-            /// The error names a function that is missing. On success the library stays loaded
-            /// for good, since a GPU library's threads outlive any handle to it.
-            ///
-            /// # Safety
-            /// The library's functions of these names have these signatures.
-            pub(super) unsafe fn resolve(library: Library) -> Result<Self, &'static str> {
-                // SAFETY: the caller vouches for the signatures, and the library is never closed.
-                let api = unsafe {
-                    Self {
-                        $($name: *library.get(stringify!($name)).map_err(|_| stringify!($name))?,)*
-                        $($maybe: library.get(stringify!($maybe)).ok().map(|symbol| *symbol),)*
-                    }
-                };
-                std::mem::forget(library);
-                Ok(api)
-            }
-        }
-    };
-}
-pub(in crate::driver) use c_functions;
 
 c_functions! {
     Api {

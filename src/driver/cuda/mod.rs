@@ -1,8 +1,8 @@
 //! The seam on NVIDIA's driver.
 
-pub(super) mod api;
+mod api;
 pub(super) mod child;
-pub(super) mod open;
+mod open;
 mod pinned;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -17,24 +17,11 @@ use super::{
     Patience, Piece, Pinned, PointerFacts, PoolHandle, Status, StreamHandle, System,
 };
 use crate::error::Result;
-use api::{Access, Api, CopyAttributes, Location};
-
-const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
-const COMPUTE_CAPABILITY_MINOR: c_int = 76;
-const STREAM_NON_BLOCKING: u32 = 1;
-const EVENT_DISABLE_TIMING: u32 = 2;
-const CAPTURE_MODE_RELAXED: c_int = 2;
-const LOCATION_DEVICE: c_int = 1;
-const ACCESS_READ_WRITE: c_int = 3;
-const SOURCE_ACCESS_IN_STREAM_ORDER: c_int = 1;
+use api::{Access, Api, CopyAttributes, Location, check};
 
 pub(crate) struct Cuda {
     api: &'static Api,
     opened: Instant,
-}
-
-fn check(code: c_int) -> Status {
-    if code == 0 { Ok(()) } else { Err(Code(code)) }
 }
 
 /// Calls the driver.
@@ -94,8 +81,8 @@ impl Cuda {
             pci: text(|out, len| call!(self.cuDeviceGetPCIBusId(out, len, device)))?,
             memory_bytes: ask!(0, self.cuDeviceTotalMem_v2(device))? as u64,
             compute_capability: (
-                attribute(COMPUTE_CAPABILITY_MAJOR)?,
-                attribute(COMPUTE_CAPABILITY_MINOR)?,
+                attribute(api::COMPUTE_CAPABILITY_MAJOR)?,
+                attribute(api::COMPUTE_CAPABILITY_MINOR)?,
             ),
         })
     }
@@ -166,7 +153,7 @@ impl Driver for Cuda {
     }
 
     fn ignore_captures_on_this_thread(&self) {
-        _ = ask!(CAPTURE_MODE_RELAXED, self.cuThreadExchangeStreamCaptureMode());
+        _ = ask!(api::CAPTURE_MODE_RELAXED, self.cuThreadExchangeStreamCaptureMode());
     }
 
     fn enable_peer_access(&self, peer: ContextHandle) -> Status {
@@ -178,7 +165,7 @@ impl Driver for Cuda {
     }
 
     fn create_stream(&self) -> Status<StreamHandle> {
-        ask!(StreamHandle(0), self.cuStreamCreate(STREAM_NON_BLOCKING))
+        ask!(StreamHandle(0), self.cuStreamCreate(api::STREAM_NON_BLOCKING))
     }
 
     fn destroy_stream(&self, stream: StreamHandle) -> Status {
@@ -187,7 +174,8 @@ impl Driver for Cuda {
 
     fn is_capturing(&self, stream: StreamHandle) -> Status<bool> {
         let mut status = 0;
-        call!(self.cuStreamIsCapturing(stream, &mut status)).map(|()| status != 0)
+        call!(self.cuStreamIsCapturing(stream, &mut status))
+            .map(|()| status != api::CAPTURE_STATUS_NONE)
     }
 
     fn stream_wait(&self, stream: StreamHandle, event: EventHandle) -> Status {
@@ -199,7 +187,8 @@ impl Driver for Cuda {
     }
 
     fn create_event(&self, timing: bool) -> Status<EventHandle> {
-        ask!(EventHandle(0), self.cuEventCreate(if timing { 0 } else { EVENT_DISABLE_TIMING }))
+        let flags = if timing { api::EVENT_DEFAULT } else { api::EVENT_DISABLE_TIMING };
+        ask!(EventHandle(0), self.cuEventCreate(flags))
     }
 
     fn destroy_event(&self, event: EventHandle) -> Status {
@@ -242,17 +231,14 @@ impl Driver for Cuda {
     }
 
     fn has_pool_access(&self, pool: PoolHandle, ordinal: usize) -> Status<bool> {
-        let mut location = Location { kind: LOCATION_DEVICE, id: ordinal as c_int };
-        Ok(ask!(0, self.cuMemPoolGetAccess(pool, &mut location))? == ACCESS_READ_WRITE)
+        let mut location = Location { kind: api::LOCATION_DEVICE, id: ordinal as c_int };
+        Ok(ask!(0, self.cuMemPoolGetAccess(pool, &mut location))? == api::ACCESS_READ_WRITE)
     }
 
     fn set_pool_access(&self, pool: PoolHandle, ordinal: usize, granted: bool) -> Status {
-        let location = Location { kind: LOCATION_DEVICE, id: ordinal as c_int };
-        call!(self.cuMemPoolSetAccess(
-            pool,
-            &Access { location, flags: if granted { ACCESS_READ_WRITE } else { 0 } },
-            1
-        ))
+        let location = Location { kind: api::LOCATION_DEVICE, id: ordinal as c_int };
+        let flags = if granted { api::ACCESS_READ_WRITE } else { api::ACCESS_NONE };
+        call!(self.cuMemPoolSetAccess(pool, &Access { location, flags }, 1))
     }
 
     fn allocate_pinned(&self, bytes: usize, node: Option<u32>) -> Status<Pinned> {
@@ -268,11 +254,15 @@ impl Driver for Cuda {
     }
 
     fn pointer_facts(&self, address: u64) -> Status<Option<PointerFacts>> {
-        const MEMORY_TYPE_DEVICE: u64 = 2;
-        // MEMORY_TYPE, DEVICE_ORDINAL, IS_LEGACY_CUDA_IPC_CAPABLE, MEMPOOL_HANDLE,
-        // RANGE_START_ADDR and RANGE_SIZE. None is wider than these zeroed slots, and every
-        // platform of CUDA's is little-endian.
-        let mut attributes: [c_int; 6] = [2, 9, 10, 17, 11, 12];
+        let mut attributes = [
+            api::POINTER_MEMORY_TYPE,
+            api::POINTER_DEVICE_ORDINAL,
+            api::POINTER_IS_IPC_CAPABLE,
+            api::POINTER_POOL,
+            api::POINTER_RANGE_START,
+            api::POINTER_RANGE_SIZE,
+        ];
+        // No answer is wider than these zeroed slots, and every platform of CUDA's is little-endian.
         let mut values = [0u64; 6];
         let mut slots = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
         call!(self.cuPointerGetAttributes(
@@ -282,7 +272,8 @@ impl Driver for Cuda {
             address
         ))?;
         let [memory_type, ordinal, plain, pool, start, size] = values;
-        Ok((memory_type == MEMORY_TYPE_DEVICE).then(|| PointerFacts {
+        // Pinned memory has a GPU's ordinal too, so only the type tells it from device memory.
+        Ok((memory_type == api::MEMORY_TYPE_DEVICE).then(|| PointerFacts {
             ordinal: ordinal as usize,
             plain: plain != 0 && pool == 0,
             pool: (pool != 0).then_some(PoolHandle(pool)),
@@ -314,7 +305,7 @@ impl Driver for Cuda {
         let (dsts, srcs, sizes, count) =
             (dsts.as_mut_ptr(), srcs.as_mut_ptr(), sizes.as_mut_ptr(), pieces.len());
         let mut attributes = CopyAttributes {
-            source_access_order: SOURCE_ACCESS_IN_STREAM_ORDER,
+            source_access_order: api::SOURCE_ACCESS_IN_STREAM_ORDER,
             ..CopyAttributes::default()
         };
         let (mut applies_from, mut failed) = (0, 0);

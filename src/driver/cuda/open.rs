@@ -7,6 +7,7 @@ use libloading::Library;
 
 use super::api::Api;
 use crate::driver::Code;
+use crate::driver::loader::describe;
 use crate::error::{Error, Result};
 
 const OLDEST_VERSION: i32 = 12_000;
@@ -32,11 +33,6 @@ pub(super) fn load() -> Result<&'static Api> {
         Error::no_driver(format!("libcuda has no {name}; install a driver for CUDA 12.0 or later"))
     })?;
     Ok(API.get_or_init(|| api))
-}
-
-/// The loader's own words.
-pub(in crate::driver) fn describe(error: &libloading::Error) -> String {
-    std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
 }
 
 pub(super) fn initialize(api: &Api) -> Result<()> {

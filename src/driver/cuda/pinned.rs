@@ -3,13 +3,11 @@
 use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 
-use super::api::Api;
-use super::check;
+use super::api::{self, Api, check};
 use crate::driver::{Code, Pinned, Status};
 
-/// `PORTABLE | DEVICEMAP`, which have the same values for allocating and for registering.
-const FLAGS: c_uint = 0x1 | 0x2;
-
+const ALLOC_FLAGS: c_uint = api::HOST_ALLOC_PORTABLE | api::HOST_ALLOC_DEVICE_MAP;
+const REGISTER_FLAGS: c_uint = api::HOST_REGISTER_PORTABLE | api::HOST_REGISTER_DEVICE_MAP;
 const SMALLEST_PAGE: usize = 4096;
 
 pub(super) fn allocate(api: &Api, bytes: usize, node: Option<u32>) -> Status<Pinned> {
@@ -20,7 +18,7 @@ pub(super) fn allocate(api: &Api, bytes: usize, node: Option<u32>) -> Status<Pin
     let mut pointer = null_mut();
     // SAFETY: it writes one pointer, which on success is to `bytes` bytes that are ours alone.
     unsafe {
-        check((api.cuMemHostAlloc)(&mut pointer, bytes, FLAGS))?;
+        check((api.cuMemHostAlloc)(&mut pointer, bytes, ALLOC_FLAGS))?;
         pointer.cast::<u8>().write_bytes(0, bytes);
     }
     Ok(Pinned { address: pointer as u64, bytes, registered: false })
@@ -64,7 +62,7 @@ fn register_on(api: &Api, bytes: usize, node: u32) -> Status<Pinned> {
         for offset in (0..bytes).step_by(SMALLEST_PAGE) {
             pointer.cast::<u8>().add(offset).write_volatile(0);
         }
-        check((api.cuMemHostRegister_v2)(pointer, bytes, FLAGS))
+        check((api.cuMemHostRegister_v2)(pointer, bytes, REGISTER_FLAGS))
             .inspect_err(|_| _ = libc::munmap(pointer, bytes))?;
         Ok(Pinned { address: pointer as u64, bytes, registered: true })
     }
