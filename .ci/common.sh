@@ -1,10 +1,14 @@
 # Sourced by every script here, so that each also runs alone: `bash .ci/fetch && bash .ci/ptx`.
 set -euo pipefail
+shopt -s inherit_errexit
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 root=$PWD
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/gpuferry-ci
 stubs=$tools/stub/targets/x86_64-linux/lib/stubs
+python=$tools/python/bin/python
+# The last release, whose API must keep working.
+released=88b1b49
 oldest_rust=$(sed -n 's/^rust-version = "\(.*\)"$/\1/p' Cargo.toml)
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target}
 export CARGO_INCREMENTAL=0
@@ -41,4 +45,40 @@ on_standin() {
         ln -sf "$built/deps/libgpuferry_standin.so" "$scratch/standin/$name"
     done
     LD_LIBRARY_PATH=$scratch/standin GPUFERRY_STANDIN_MACHINE=dual-socket-8x3090 "$@"
+}
+
+# nvcc_folder RELEASE: prints a folder with an nvcc that claims that release. `none` has no nvcc.
+nvcc_folder() {
+    local folder=$scratch/nvcc-$1
+    mkdir -p "$folder"
+    if [[ $1 != none ]]; then
+        printf '%s\n' '#!/bin/sh' "echo 'nvcc: NVIDIA (R) Cuda compiler driver" Copyright Built \
+            "Cuda compilation tools, release $1, V$1.0'" >"$folder/nvcc"
+        chmod +x "$folder/nvcc"
+    fi
+    echo "$folder"
+}
+
+future_cuda=19.9
+
+# with_nvcc RELEASE COMMAND...
+with_nvcc() {
+    PATH=$(nvcc_folder "$1"):$PATH "${@:2}"
+}
+
+# cargo_with_any_nvcc SUBCOMMAND ARGUMENTS...: runs cargo with a future nvcc, and shows that any
+# other would give the same build. Cargo does not rerun cudarc's build script when nvcc changes, so
+# that script is run here by hand. It is the only one that looks for nvcc.
+cargo_with_any_nvcc() {
+    local script release
+    with_nvcc $future_cuda cargo "$1" --message-format=json-render-diagnostics "${@:2}" >"$scratch/cargo-output"
+    grep -v '^{"reason":' "$scratch/cargo-output" || true
+    script=$(sed -n 's|.*"filenames":\["\([^"]*/build/cudarc-[^"]*\)"\].*|\1|p' "$scratch/cargo-output")
+    [[ -x $script ]] || fail "cargo named no build script of cudarc's: cargo $*"
+    for release in none 10.1 11.5 $future_cuda; do
+        PATH=$(nvcc_folder "$release") "$script" >"$scratch/cudarc-$release" ||
+            fail "cudarc does not build with nvcc $release: cargo $*"
+        cmp "$scratch/cudarc-none" "$scratch/cudarc-$release" ||
+            fail "nvcc $release changes how cudarc is built: cargo $*"
+    done
 }

@@ -36,7 +36,9 @@ def output(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> str:
 def compile_source() -> str:
     nvrtc = load_nvrtc()
     program = ctypes.c_void_p()
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), SOURCE.read_bytes(), SOURCE.name.encode(), 0, None, None)
+    nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program), SOURCE.read_bytes(), SOURCE.name.encode(), 0, None, None
+    )
     if nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(OLDEST_GPU)) != 0:
         sys.exit(output(nvrtc, program, "ProgramLog"))
     return output(nvrtc, program, "PTX")
