@@ -1,4 +1,4 @@
-"""Copies between two GPUs with cuda-bindings. With --race, the copy does not wait for the upload."""
+"""Copies between two GPUs with cuda-bindings. With --race, it leaves out a wait."""
 
 import ctypes
 import random
