@@ -1,7 +1,7 @@
 //! What queued work does when it runs.
 
-use super::nccl::Rank;
-use super::wire::Exchange;
+use super::rank::Rank;
+use super::remote::Exchange;
 use crate::fault::Action;
 use crate::model::memory::{Memory, Segment};
 use crate::model::scheduler::World;

@@ -87,7 +87,7 @@ impl Driver {
 
 impl State {
     fn add_module(&mut self, gpu: Option<usize>, ptx: Option<&str>) -> Status<u64> {
-        if ptx.is_some_and(|ptx| !ptx.contains(".version")) {
+        if ptx.is_some_and(|ptx| !ptx.contains(".version") && !ptx.contains(".entry")) {
             return Err(INVALID_PTX);
         }
         self.modules.push(Some(Module { gpu, entries: ptx.map(entries) }));

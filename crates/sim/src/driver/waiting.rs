@@ -5,14 +5,12 @@ use std::time::{Duration, Instant};
 use parking_lot::MutexGuard;
 
 use super::effects::Effect;
+use super::wire::REAL_TICK;
 use super::{Driver, State, Status, UNKNOWN};
 use crate::model::costs;
 use crate::model::hazard::Clock;
 use crate::model::scheduler::Scheduler;
 use crate::{Call, HazardKind};
-
-/// How long the host really sleeps between looks at work that another process must finish.
-pub(super) const REAL_TICK: Duration = Duration::from_micros(200);
 
 /// A program that keeps asking is in effect waiting, so each further poll lets twice as much
 /// virtual time pass. The first lets none pass, so that a glance finishes nothing.

@@ -6,28 +6,26 @@ use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::nccl::{Message, Rank};
-use super::waiting::REAL_TICK;
 use super::{Driver, Shared};
-use crate::fault::Action;
-use crate::model::memory::Memory;
+
+/// How long the host really sleeps between looks at work that another process must finish.
+pub(super) const REAL_TICK: Duration = Duration::from_micros(200);
 
 const SYSTEM_ERROR: i32 = 2;
 const REMOTE_ERROR: i32 = 6;
-/// In place of a length: the peer has taken a message.
-const TAKEN: u64 = u64::MAX;
+/// In place of a length: the peer has received a message.
+const ACKNOWLEDGEMENT: u64 = u64::MAX;
 
 #[derive(Default)]
 struct Peer {
     socket: Option<TcpStream>,
     messages: VecDeque<Vec<u8>>,
-    taken: usize,
-    /// Sends to it that are queued, and have not run.
-    owed: usize,
+    acknowledgements: usize,
+    queued_sends: usize,
     gone: bool,
 }
 
@@ -55,6 +53,19 @@ fn read_number(socket: &mut TcpStream) -> io::Result<u64> {
     Ok(u64::from_le_bytes(bytes))
 }
 
+/// A message, or `None` for an acknowledgement.
+fn read_frame(socket: &mut TcpStream) -> io::Result<Option<Vec<u8>>> {
+    let len = read_number(socket)?;
+    if len == ACKNOWLEDGEMENT {
+        return Ok(None);
+    }
+    let mut bytes = Vec::new();
+    if socket.take(len).read_to_end(&mut bytes)? as u64 != len {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(Some(bytes))
+}
+
 impl Wire {
     pub fn open(id: u128, rank: usize, size: usize, driver: &Driver) -> Self {
         let mesh = Arc::new(Mutex::new(Mesh {
@@ -76,8 +87,48 @@ impl Wire {
         self.0.lock().peers.iter().filter(|peer| peer.socket.is_none()).count() == 1
     }
 
-    pub fn owe(&self, peer: usize) {
-        self.0.lock().peers[peer].owed += 1;
+    /// Notes a send that is queued, and has not run.
+    pub fn expect_send(&self, peer: usize) {
+        self.0.lock().peers[peer].queued_sends += 1;
+    }
+
+    pub fn send(&self, peer: usize, bytes: &[u8]) {
+        self.0.lock().peers[peer].queued_sends -= 1;
+        self.write(peer, bytes.len() as u64, bytes);
+    }
+
+    /// The peer's next message, if it has come. The peer is told that it was received.
+    pub fn receive(&self, peer: usize) -> Option<Vec<u8>> {
+        let bytes = self.take(peer, |peer| peer.messages.pop_front())?;
+        self.write(peer, ACKNOWLEDGEMENT, &[]);
+        Some(bytes)
+    }
+
+    /// Whether the peer has received the oldest send that was not yet acknowledged.
+    pub fn take_acknowledgement(&self, peer: usize) -> bool {
+        let take_one = |peer: &mut Peer| {
+            peer.acknowledgements = peer.acknowledgements.checked_sub(1)?;
+            Some(())
+        };
+        self.take(peer, take_one).is_some()
+    }
+
+    /// Waiting for something from a peer that has gone is an error.
+    fn take<T>(&self, peer: usize, take: impl FnOnce(&mut Peer) -> Option<T>) -> Option<T> {
+        let mut mesh = self.0.lock();
+        let taken = take(&mut mesh.peers[peer]);
+        if taken.is_none() && mesh.peers[peer].gone {
+            mesh.error = Some(REMOTE_ERROR);
+        }
+        taken
+    }
+
+    /// A failure is left for the reading thread to notice.
+    fn write(&self, peer: usize, header: u64, bytes: &[u8]) {
+        let socket = self.0.lock().peers[peer].socket.as_ref().map(TcpStream::try_clone);
+        if let Some(Ok(mut socket)) = socket {
+            _ = socket.write_all(&header.to_le_bytes()).and_then(|()| socket.write_all(bytes));
+        }
     }
 
     pub fn error(&self) -> Option<i32> {
@@ -87,10 +138,10 @@ impl Wire {
 
 impl Drop for Wire {
     fn drop(&mut self) {
-        for Peer { socket, owed, .. } in &mut self.0.lock().peers {
+        for Peer { socket, queued_sends, .. } in &mut self.0.lock().peers {
             let Some(socket) = socket else { continue };
             // An aborted send moves nothing, and yet lets its receive finish.
-            _ = socket.write_all(&0u64.to_le_bytes().repeat(*owed));
+            _ = socket.write_all(&0u64.to_le_bytes().repeat(*queued_sends));
             // Only the writing half, so that what was sent is still delivered.
             _ = socket.shutdown(Shutdown::Write);
         }
@@ -145,100 +196,15 @@ fn adopt(socket: TcpStream, peer: usize, mesh: &Arc<Mutex<Mesh>>) -> io::Result<
     let mesh = Arc::downgrade(mesh);
     std::thread::spawn(move || {
         loop {
-            let frame = read_number(&mut incoming).and_then(|len| {
-                let mut bytes = Vec::new();
-                let complete = len == TAKEN
-                    || (&mut incoming).take(len).read_to_end(&mut bytes)? as u64 == len;
-                complete
-                    .then(|| (len != TAKEN).then_some(bytes))
-                    .ok_or(io::ErrorKind::UnexpectedEof.into())
-            });
+            let frame = read_frame(&mut incoming);
             let Some(mesh) = mesh.upgrade() else { return };
             let peer = &mut mesh.lock().peers[peer];
             match frame {
                 Ok(Some(bytes)) => peer.messages.push_back(bytes),
-                Ok(None) => peer.taken += 1,
+                Ok(None) => peer.acknowledgements += 1,
                 Err(_) => return peer.gone = true,
             }
         }
     });
     Ok(())
-}
-
-/// One rank's sends and receives of one group, which make progress together.
-pub(super) struct Exchange {
-    rank: usize,
-    unsent: Vec<(Message, Vec<Action>)>,
-    open: Vec<Message>,
-}
-
-impl Exchange {
-    pub fn new(rank: usize, parts: Vec<(Message, Vec<Action>)>) -> Self {
-        let open = parts.iter().map(|(message, _)| *message).collect();
-        Self {
-            rank,
-            unsent: parts.into_iter().filter(|(message, _)| message.sends).collect(),
-            open,
-        }
-    }
-
-    /// Says whether it is over: every message is taken, or its rank has been aborted.
-    pub fn advance(&mut self, ranks: &mut [Rank], memory: &mut Memory) -> bool {
-        for (message, struck) in
-            self.unsent.drain(..).filter(|(_, struck)| !struck.contains(&Action::Hang))
-        {
-            let mut bytes = vec![0; message.len as usize];
-            memory.read(message.address, &mut bytes);
-            if struck.contains(&Action::Drop) {
-                bytes.clear();
-            } else if let Some(last) = bytes.last_mut().filter(|_| struck.contains(&Action::Garble))
-            {
-                *last = !*last;
-            }
-            post(&ranks[message.rank], message.peer, bytes.len() as u64, &bytes);
-        }
-        let mut waiting_for = Vec::new();
-        let was_open = self.open.len();
-        self.open.retain(|message| {
-            let Some(wire) = &ranks[message.rank].wire else { return false };
-            if waiting_for.contains(&(message.peer, message.sends)) {
-                return true;
-            }
-            let mut mesh = wire.0.lock();
-            let peer = &mut mesh.peers[message.peer];
-            if message.sends && peer.taken > 0 {
-                peer.taken -= 1;
-            } else if let Some(bytes) =
-                (!message.sends).then(|| peer.messages.pop_front()).flatten()
-            {
-                drop(mesh);
-                // As with the real one, a length that differs is silently wrong.
-                memory.write(message.address, &bytes[..bytes.len().min(message.len as usize)]);
-                post(&ranks[message.rank], message.peer, TAKEN, &[]);
-            } else {
-                if peer.gone {
-                    mesh.error = Some(REMOTE_ERROR);
-                }
-                waiting_for.push((message.peer, message.sends));
-                return true;
-            }
-            false
-        });
-        ranks[self.rank].open_messages -= was_open - self.open.len();
-        self.open.is_empty()
-    }
-}
-
-/// A failure is left for the reading thread to notice.
-fn post(rank: &Rank, peer: usize, header: u64, bytes: &[u8]) {
-    if let Some(wire) = rank.wire.as_ref().filter(|_| header != TAKEN) {
-        wire.0.lock().peers[peer].owed -= 1;
-    }
-    let socket = rank
-        .wire
-        .as_ref()
-        .and_then(|wire| wire.0.lock().peers[peer].socket.as_ref()?.try_clone().ok());
-    if let Some(mut socket) = socket {
-        _ = socket.write_all(&header.to_le_bytes()).and_then(|()| socket.write_all(bytes));
-    }
 }

@@ -1,0 +1,247 @@
+//! Which GPU makes a copy, over which links, and at what cost.
+
+use super::{INVALID_VALUE, State, Status};
+use crate::Target;
+use crate::fault::Action;
+use crate::fault::set::Victim;
+use crate::model::costs::{self, GB};
+use crate::model::memory::{Allocator, Home, Segment};
+use crate::model::scheduler::Engine;
+use crate::model::sharing::Path;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Method {
+    Copy,
+    /// In the strict model, the only one that goes through the host when there is no mapping.
+    PeerCopy,
+    Batch,
+    Kernel,
+}
+
+/// Between which kinds of memory a copy goes. GPUs are ordinals.
+#[derive(Clone, Copy)]
+pub(super) enum Traffic {
+    Local,
+    Upload {
+        node: u32,
+    },
+    Download {
+        node: u32,
+    },
+    Peer {
+        from: usize,
+        to: usize,
+    },
+    /// The driver's own staging.
+    ThroughHost {
+        from: usize,
+        to: usize,
+    },
+}
+
+impl Traffic {
+    /// The GPUs that it leaves and reaches, when GPU `by` makes it.
+    fn ends(self, by: usize) -> (Option<usize>, Option<usize>) {
+        match self {
+            Self::Local => (Some(by), Some(by)),
+            Self::Upload { .. } => (None, Some(by)),
+            Self::Download { .. } => (Some(by), None),
+            Self::Peer { from, to } | Self::ThroughHost { from, to } => (Some(from), Some(to)),
+        }
+    }
+
+    fn targets(self) -> Vec<Target> {
+        match self {
+            Self::Local => vec![Target::Local],
+            Self::Upload { .. } => vec![Target::Host, Target::Duplex, Target::DuplexUpload],
+            Self::Download { .. } => vec![Target::Host, Target::Duplex, Target::DuplexDownload],
+            Self::Peer { .. } => vec![Target::Direct],
+            Self::ThroughHost { .. } => vec![Target::Host],
+        }
+    }
+
+    /// The share of a copy engine's rate that a kernel reaches.
+    fn kernel_share(self) -> f64 {
+        match self {
+            Self::Upload { .. } => costs::KERNEL_HOST_READ,
+            Self::Download { .. } => costs::KERNEL_HOST_WRITE,
+            Self::Peer { .. } => costs::KERNEL_PEER,
+            Self::Local | Self::ThroughHost { .. } => 1.0,
+        }
+    }
+}
+
+/// The resources that a copy uses, its latency, and the faults that strike it.
+pub(super) struct CopyRoute {
+    pub path: Path,
+    pub engines: Vec<(usize, Engine)>,
+    pub startup: f64,
+    pub struck: Vec<Action>,
+}
+
+impl State {
+    /// Whether `gpu` has a mapping of this memory.
+    pub(super) fn maps(&self, gpu: usize, home: Home) -> bool {
+        match home {
+            Home::Pinned { only_for, .. } => only_for.is_none_or(|owner| owner == gpu),
+            Home::Device { allocator: Allocator::Virtual { granted }, .. } => {
+                granted.checked_shr(gpu as u32).is_some_and(|bits| bits & 1 == 1)
+            }
+            Home::Device { gpu: owner, .. } if owner == gpu => true,
+            Home::Device { gpu: owner, allocator: Allocator::Pool } => {
+                self.pool_grants.contains(&(owner, gpu))
+            }
+            Home::Device { gpu: owner, allocator: Allocator::Plain } => {
+                self.peers.contains(&(gpu, owner))
+            }
+        }
+    }
+
+    /// The GPU that makes a copy which was queued on `queued_on`. CUDA accepts any stream, so the
+    /// lenient model hands the copy to a GPU that holds one of its ends.
+    pub(super) fn copier(&self, queued_on: usize, homes: [Home; 2], method: Method) -> usize {
+        if !self.lenient || method == Method::Kernel {
+            return queued_on;
+        }
+        let holders = homes.map(|home| match home {
+            Home::Device { gpu, .. } => Some(gpu),
+            Home::Pinned { .. } => None,
+        });
+        if holders.contains(&Some(queued_on)) {
+            return queued_on;
+        }
+        holders[0].or(holders[1]).unwrap_or(queued_on)
+    }
+
+    /// Whether the driver would use the peer link. The manual leaves this open for pool and
+    /// virtual memory, so the model takes the worse case: it must be granted to the other end.
+    fn uses_peer_link(&self, from: usize, src: Home, to: usize, dst: Home) -> bool {
+        let (pushes, pulls) = (self.maps(from, dst), self.maps(to, src));
+        let is_plain = |home| matches!(home, Home::Device { allocator: Allocator::Plain, .. });
+        let is_out_of_reach = (!is_plain(dst) && !pushes) || (!is_plain(src) && !pulls);
+        (pushes || pulls) && !is_out_of_reach
+    }
+
+    /// What kind of traffic a copy is that GPU `by` makes. `None` if it has no mapping of an end.
+    pub(super) fn traffic(
+        &mut self,
+        by: usize,
+        src: Home,
+        dst: Home,
+        method: Method,
+    ) -> Status<Option<Traffic>> {
+        let mapped = self.maps(by, src) && self.maps(by, dst);
+        Ok(match (src, dst) {
+            (Home::Device { gpu: from, .. }, Home::Device { gpu: to, .. })
+                if from != to && [from, to].contains(&by) =>
+            {
+                let may_stage =
+                    method == Method::PeerCopy || (self.lenient && method != Method::Kernel);
+                if !may_stage {
+                    mapped.then_some(Traffic::Peer { from, to })
+                } else if !self.maps(from, src) || !self.maps(to, dst) {
+                    None
+                } else if self.uses_peer_link(from, src, to, dst) {
+                    Some(Traffic::Peer { from, to })
+                } else {
+                    Some(Traffic::ThroughHost { from, to })
+                }
+            }
+            _ if !mapped => None,
+            (Home::Device { gpu: from, .. }, Home::Device { gpu: to, .. })
+                if from == by && to == by =>
+            {
+                Some(Traffic::Local)
+            }
+            (Home::Device { gpu, .. }, Home::Pinned { node, .. }) if gpu == by => {
+                Some(Traffic::Download { node })
+            }
+            (Home::Pinned { node, .. }, Home::Device { gpu, .. }) if gpu == by => {
+                Some(Traffic::Upload { node })
+            }
+            (Home::Pinned { .. }, Home::Pinned { .. }) if self.lenient => Some(Traffic::Local),
+            _ => {
+                return self.misuse(
+                    INVALID_VALUE,
+                    "a copy was queued on a GPU that holds neither of its ends",
+                );
+            }
+        })
+    }
+
+    /// The resources that the traffic uses, and the copy engines that it holds.
+    fn resources(&self, by: usize, traffic: Traffic) -> (Path, Vec<(usize, Engine)>) {
+        let wired = |gpu: usize| self.visible[gpu];
+        match traffic {
+            Traffic::Local => (self.fabric.within(wired(by)), vec![(by, Engine::Local)]),
+            Traffic::Upload { node } => {
+                (self.fabric.upload(node, wired(by)), vec![(by, Engine::PcieIn)])
+            }
+            Traffic::Download { node } => {
+                (self.fabric.download(wired(by), node), vec![(by, Engine::PcieOut)])
+            }
+            Traffic::ThroughHost { from, to } => (
+                self.fabric.driver_copy(wired(from), wired(to)),
+                vec![(from, Engine::PcieOut), (to, Engine::PcieIn)],
+            ),
+            Traffic::Peer { from, to } => {
+                let engine =
+                    match (self.wiring.nvlinks_between(wired(from), wired(to)) > 0, by == from) {
+                        (true, true) => Engine::NvLinkTo(to),
+                        (true, false) => Engine::NvLinkFrom(from),
+                        (false, true) => Engine::PcieOut,
+                        (false, false) => Engine::PcieIn,
+                    };
+                (self.fabric.peer(wired(from), wired(to)), vec![(by, engine)])
+            }
+        }
+    }
+
+    /// How a copy goes, with the faults that strike it. `homes` are its source's and destination's.
+    pub(super) fn route(
+        &mut self,
+        by: usize,
+        traffic: Traffic,
+        homes: [Home; 2],
+        bytes: u64,
+        method: Method,
+    ) -> CopyRoute {
+        let (mut path, mut engines) = self.resources(by, traffic);
+        let (from, to) = traffic.ends(by);
+        if matches!(engines[..], [(_, Engine::NvLinkTo(_) | Engine::NvLinkFrom(_))]) {
+            self.totals.nvlink_bytes += bytes;
+        }
+        if let Some(from) = from.filter(|_| from != to) {
+            self.totals.sent_bytes[from] += bytes;
+        }
+        let mut targets = traffic.targets();
+        let mut startup = match traffic {
+            Traffic::ThroughHost { .. } => costs::BOUNCE_STARTUP * self.scales.driver_copy_startup,
+            _ => costs::COPY_STARTUP * self.scales.copy_startup,
+        };
+        match method {
+            Method::Kernel => {
+                targets.push(Target::Kernel);
+                startup *= costs::LAUNCH_FACTOR;
+                path = path.at(traffic.kernel_share());
+                engines.clear();
+            }
+            Method::Batch => targets.push(Target::Batch),
+            Method::Copy | Method::PeerCopy => {}
+        }
+        let memory = homes.map(|home| self.memory_kind(home));
+        let struck = self.faults.strike(&Victim { targets: &targets, from, to, bytes, memory });
+        CopyRoute { path, engines, startup, struck }
+    }
+
+    /// The most that a download to these segments can do, on a host with a write cache.
+    pub(super) fn download_limit(&mut self, node: u32, segments: &[Segment]) -> f64 {
+        let Some(described) = self.wiring.host.write_cache else { return f64::INFINITY };
+        let cache = self.write_caches.entry(node).or_default();
+        let mut all_hit = true;
+        for segment in segments {
+            all_hit &= cache.write(segment.dst..segment.dst + segment.len, described.bytes);
+        }
+        if all_hit { f64::INFINITY } else { described.uncached_gbs * GB }
+    }
+}
