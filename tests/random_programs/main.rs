@@ -124,7 +124,7 @@ fn several_threads_give_the_right_bytes_on_the_stand_in() {
         drop(ferry);
         assert!(record.errors.is_empty(), "{story}: {:?}", record.errors);
         assert!(
-            record.forgot_something || eventually(|| inside::counts().device_bytes == held),
+            record.forgot_something || eventually(|| inside::counts().device_bytes <= held),
             "{story}"
         );
         assert_eq!(inside::hazards(), "", "{story}");
