@@ -246,11 +246,6 @@ impl Error {
         Self::Invalid { reason: reason.into() }
     }
 
-    /// Why `cuInit` failed.
-    pub(crate) fn at_start(code: Code) -> String {
-        format!("cuInit gave error {}: {}", code.0, code.explanation())
-    }
-
     pub(crate) fn cuda(gpu: Option<usize>, operation: &'static str) -> impl FnOnce(Code) -> Self {
         move |Code(code)| Self::Cuda { gpu, operation, code, route: None }
     }

@@ -160,7 +160,7 @@ impl Builder {
         let disabled = [routes(&variable("GPUFERRY_DISABLE"))?, self.disabled.clone()].concat();
         let verify = switch(&variable("GPUFERRY_VERIFY"))? || self.verify;
 
-        let driver = self.open()?;
+        let driver = self.open().map_err(Error::no_driver)?;
         let topology = Topology::discover(&*driver)?;
         let mut memory_limits = vec![None; topology.gpus().len()];
         for &(gpu, bytes) in &self.memory_limits {
@@ -185,7 +185,8 @@ impl Builder {
         Ok(Ferry { options: Options::default(), engine: Engine::new(routes, verify) })
     }
 
-    fn open(&self) -> Result<Arc<dyn Driver>> {
+    /// The error says why CUDA cannot be used.
+    fn open(&self) -> Result<Arc<dyn Driver>, String> {
         #[cfg(feature = "sim")]
         if let Some(simulator) = &self.simulator {
             return Ok(Arc::new(crate::driver::sim::Sim::open(simulator)?));

@@ -36,12 +36,17 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    pub(super) fn create(scope: &ContextScope, context: &Arc<Context>) -> Result<Arc<Self>> {
+    /// See [`Driver::create_stream`] for `has_priority`.
+    pub(super) fn create(
+        scope: &ContextScope,
+        context: &Arc<Context>,
+        has_priority: bool,
+    ) -> Result<Arc<Self>> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let checkpoint =
             context.call(scope, "creating an event", |driver| driver.create_event(false))?;
         let handle = context
-            .blocking_call(scope, "creating a stream", |driver| driver.create_stream())
+            .blocking_call(scope, "creating a stream", |driver| driver.create_stream(has_priority))
             .inspect_err(|_| _ = context.driver.destroy_event(checkpoint))?;
         Ok(Arc::new(Self {
             context: context.clone(),

@@ -69,7 +69,8 @@ impl StreamPool {
         scope: &ContextScope,
         claim: Option<Claim>,
     ) -> Result<Option<Lease<Stream>>> {
-        let created = Stream::create(scope, &self.context);
+        // Otherwise a copy that yields would wait for the whole of the caller's running kernel.
+        let created = Stream::create(scope, &self.context, true);
         let lease = self.shared.lock().finish_creating(claim, created.as_ref().ok().cloned());
         created.map(|_| lease)
     }
@@ -98,7 +99,7 @@ impl StreamPool {
     /// A new stream that is not shared.
     pub fn create_owned(&self, scope: &ContextScope) -> Result<Arc<Stream>> {
         self.destroy_unused(scope);
-        let stream = Stream::create(scope, &self.context)?;
+        let stream = Stream::create(scope, &self.context, false)?;
         self.others.lock().push(stream.clone());
         Ok(stream)
     }
@@ -127,7 +128,7 @@ impl StreamPool {
         if let Some(stream) = self.nccl.get() {
             return Ok(stream);
         }
-        let stream = Stream::create(scope, &self.context)?;
+        let stream = Stream::create(scope, &self.context, false)?;
         Ok(self.nccl.get_or_init(|| stream))
     }
 

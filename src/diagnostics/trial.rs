@@ -149,7 +149,12 @@ impl Trial {
         let on_host = buffers
             .map(|buffer| buffer.region())
             .filter(|region| ferry.topology().is_simulated() || region.end.gpu().is_none());
-        check_host_has_room(on_host.map(|region| region.bytes).sum())?;
+        let mut host_bytes: usize = on_host.map(|region| region.bytes).sum();
+        // The transfer's bytes are all zero, which a simulated GPU keeps in no room.
+        if [self.copies[0].0, self.copies[0].1[0]].iter().any(|end| end.gpu().is_none()) {
+            host_bytes = host_bytes.saturating_add(self.behind.unwrap_or(0));
+        }
+        check_host_has_room(host_bytes)?;
         for copy in &mut copies {
             copy.fill_source(ferry)?;
         }

@@ -3,6 +3,8 @@
 //! Nothing is validated here. The layers above see to it that every address and handle is alive
 //! for as long as queued work can use it, and that the right context is current.
 
+#[cfg(test)]
+mod abi;
 pub(crate) mod affinity;
 pub(crate) mod codes;
 mod context_scope;
@@ -11,6 +13,7 @@ pub(crate) mod kernel;
 mod kernel_arguments;
 mod launch_gate;
 pub(crate) mod linux;
+mod loader;
 mod nccl;
 mod nvml;
 mod polling;
@@ -190,8 +193,9 @@ pub(crate) trait Driver: Send + Sync {
     fn enable_peer_access(&self, peer: ContextHandle) -> Status;
     fn disable_peer_access(&self, peer: ContextHandle) -> Status;
 
-    /// One that does not synchronise with the legacy stream.
-    fn create_stream(&self) -> Status<StreamHandle>;
+    /// One that does not synchronise with the legacy stream. If it `has_priority`, its kernels get
+    /// the next free SM ahead of other streams'. That does nothing for its copies.
+    fn create_stream(&self, has_priority: bool) -> Status<StreamHandle>;
     fn destroy_stream(&self, stream: StreamHandle) -> Status;
     fn is_capturing(&self, stream: StreamHandle) -> Status<bool>;
     fn stream_wait(&self, stream: StreamHandle, event: EventHandle) -> Status;

@@ -139,5 +139,6 @@ pub fn plan_json(plan: &Plan) -> Value {
         .iter()
         .map(|rejection| json!({ "route": rejection.route().name(), "reason": rejection.reason() }))
         .collect();
-    json!({ "route": plan.route().name(), "reason": plan.reason(), "predicted_gbs": plan.predicted_gbs(), "rejected": rejected })
+    json!({ "route": plan.route().name(), "reason": plan.reason(), "predicted_gbs": plan.predicted_gbs(), "rejected": rejected,
+ "priority": plan.priority().to_string(), "warnings": plan.warnings() })
 }

@@ -9,7 +9,6 @@ use libloading::os::unix::{Library, RTLD_LAZY};
 
 use super::{Cuda, open};
 use crate::driver::{DeviceFacts, Driver};
-use crate::error::Error;
 
 /// `cuInit` can take tens of seconds on eight GPUs without persistence mode.
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -25,9 +24,15 @@ pub(in crate::driver) fn devices_if_started() -> Option<Vec<DeviceFacts>> {
 
 pub(in crate::driver) fn devices() -> Result<Vec<DeviceFacts>, String> {
     // Loading does not initialise, and keeps the loader's locks out of the child.
-    open::load().map_err(|error| error.to_string())?;
-    let list = || Cuda::open()?.devices().map_err(Error::cuda(None, "listing the GPUs"));
-    let ask = || serde_json::to_string(&list().map_err(|error| error.to_string()));
+    let cannot_use = |reason| format!("cannot use CUDA: {reason}");
+    open::load().map_err(cannot_use)?;
+    let list = || {
+        let devices = Cuda::open().map_err(cannot_use)?.devices();
+        devices.map_err(|code| {
+            format!("listing the GPUs failed with CUDA error {}: {}", code.0, code.explanation())
+        })
+    };
+    let ask = || serde_json::to_string(&list());
     let failed = |error: io::Error| {
         format!(
             "a child process could not ask CUDA for its GPUs: {error}; check that `nvidia-smi` answers"

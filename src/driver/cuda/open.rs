@@ -7,12 +7,13 @@ use libloading::Library;
 
 use super::api::Api;
 use crate::driver::Code;
-use crate::error::{Error, Result};
+use crate::driver::loader::describe;
 
 const OLDEST_VERSION: i32 = 12_000;
 
-/// Loads libcuda, once it is there to be loaded, without initialising it.
-pub(super) fn load() -> Result<&'static Api> {
+/// Loads libcuda, once it is there to be loaded, without initialising it. The error says why
+/// CUDA cannot be used.
+pub(super) fn load() -> Result<&'static Api, String> {
     static API: OnceLock<Api> = OnceLock::new();
     if let Some(api) = API.get() {
         return Ok(api);
@@ -22,39 +23,31 @@ pub(super) fn load() -> Result<&'static Api> {
     let library = open("libcuda.so.1")
         .or_else(|error| open("libcuda.so").map_err(|_| error))
         .map_err(|error| {
-            Error::no_driver(format!(
-                "{}; install the NVIDIA driver, or give the container a GPU",
-                describe(&error)
-            ))
+            format!("{}; install the NVIDIA driver, or give the container a GPU", describe(&error))
         })?;
     // SAFETY: the signatures are those of cuda.h, and a symbol's signature never changes.
     let api = unsafe { Api::resolve(library) }.map_err(|name| {
-        Error::no_driver(format!("libcuda has no {name}; install a driver for CUDA 12.0 or later"))
+        format!("libcuda has no {name}; install a driver for CUDA 12.0 or later")
     })?;
     Ok(API.get_or_init(|| api))
 }
 
-/// The loader's own words.
-pub(in crate::driver) fn describe(error: &libloading::Error) -> String {
-    std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
-}
-
-pub(super) fn initialize(api: &Api) -> Result<()> {
+pub(super) fn initialize(api: &Api) -> Result<(), String> {
     // SAFETY: the flags must be zero.
     let code = Code(unsafe { (api.cuInit)(0) });
     if code == Code::STUB_LIBRARY {
-        return Err(Error::no_driver(format!("{}: {}", path_of(api), Error::at_start(code))));
+        return Err(format!("{}: {}", path_of(api), code.at_start()));
     } else if code.0 != 0 {
-        return Err(Error::no_driver(Error::at_start(code)));
+        return Err(code.at_start());
     }
     let mut version = 0;
     // SAFETY: it writes one int.
     unsafe { (api.cuDriverGetVersion)(&mut version) };
     if version < OLDEST_VERSION {
         let (major, minor) = (version / 1000, version % 1000 / 10);
-        return Err(Error::no_driver(format!(
+        return Err(format!(
             "the driver is for CUDA {major}.{minor}; install one for 12.0 or later"
-        )));
+        ));
     }
     Ok(())
 }

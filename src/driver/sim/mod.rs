@@ -15,7 +15,6 @@ use super::{
     Message, Nccl, NcclFailure, NcclStatus, NvmlFacts, NvmlGpu, Piece, Pinned, PointerFacts,
     PoolHandle, RankHandle, Status, StreamHandle, System, Timer, UniqueId, Wait,
 };
-use crate::error::{Error, Result};
 
 const NVML_NO_PERMISSION: i32 = 4;
 
@@ -27,8 +26,9 @@ impl Sim {
         Self(simulator.driver().clone())
     }
 
-    pub fn open(simulator: &Simulator) -> Result<Self> {
-        simulator.driver().init().map_err(|code| Error::no_driver(Error::at_start(Code(code))))?;
+    /// The error says why CUDA cannot be used.
+    pub fn open(simulator: &Simulator) -> Result<Self, String> {
+        simulator.driver().init().map_err(|code| Code(code).at_start())?;
         Ok(Self::new(simulator))
     }
 
@@ -267,7 +267,7 @@ impl Driver for Sim {
         self.0.disable_peer_access(peer.0).map_err(Code)
     }
 
-    fn create_stream(&self) -> Status<StreamHandle> {
+    fn create_stream(&self, _has_priority: bool) -> Status<StreamHandle> {
         self.0.create_stream(false).map(StreamHandle).map_err(Code)
     }
 

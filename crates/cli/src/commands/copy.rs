@@ -22,6 +22,9 @@ pub struct Args {
     /// Copy the size as this many scattered blocks
     #[arg(long, value_name = "N")]
     blocks: Option<usize>,
+    /// Time the copy while a transfer of this size, between the same ends, is in flight
+    #[arg(long, value_name = "SIZE", value_parser = arguments::size)]
+    behind: Option<usize>,
     /// Write a timeline of the chunks, which ui.perfetto.dev opens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -36,19 +39,28 @@ fn trial(args: &Args, topology: &Topology) -> Result<(Trial, String), Failure> {
     if args.blocks.is_some() && [src, dst].contains(&Place::Pageable) {
         return Err(Failure::usage("--blocks needs pinned memory; give host in place of pageable"));
     }
-    let (mut trial, mut journey) =
-        (Trial::new(src, dst, args.trip.size), format!("from {src} to {dst}"));
+    let mut trial = Trial::new(src, dst, args.trip.size);
+    let mut journey = format!("from {src} to {dst}");
     if args.both_ways {
         trial = trial.alongside(dst, src);
         journey += ", and back at the same time";
     }
-    Ok((args.blocks.into_iter().fold(trial, Trial::blocks), journey))
+    if let Some(count) = args.blocks {
+        trial = trial.blocks(count);
+    }
+    if let Some(bytes) = args.behind {
+        trial = trial.behind(bytes);
+        journey += &format!(", behind {}", show_size(bytes));
+    }
+    Ok((trial, journey))
 }
 
 fn broadcast(args: &Args, topology: &Topology) -> Result<(Trial, String), Failure> {
     let Trip { src, dst, size, .. } = &args.trip;
-    if args.both_ways || args.blocks.is_some() {
-        return Err(Failure::usage("--both-ways and --blocks are for one destination, not a list"));
+    if args.both_ways || args.blocks.is_some() || args.behind.is_some() {
+        return Err(Failure::usage(
+            "--both-ways, --blocks and --behind are for one destination, not a list",
+        ));
     }
     let (src, mut gpus) = (arguments::place(topology, src)?, arguments::gpus(topology, dst)?);
     gpus.retain(|&gpu| dst != "all" || Place::Gpu(gpu) != src);
@@ -61,10 +73,14 @@ fn broadcast(args: &Args, topology: &Topology) -> Result<(Trial, String), Failur
 }
 
 pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
-    args.trace.as_deref().map_or(Ok(()), check_writable)?;
+    if let Some(path) = &args.trace {
+        check_writable(path)?;
+    }
     let ferry = args.trip.open(session.builder())?;
     let (trial, journey) = trial(args, ferry.topology())?;
-    let (measured, stats) = (trial.run(&ferry)?, ferry.stats());
+    let measured = trial.run(&ferry)?;
+    let stats = ferry.stats();
+    let usage = session.simulator().map(|simulator| simulator.usage());
     if let Some(path) = &args.trace {
         write_file(
             path,
@@ -81,6 +97,11 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     json["verified"] = measured.verified.into();
     json["seconds"] = measured.time.as_secs_f64().into();
     json["gbs"] = measured.gbs().into();
+    json["queuing_seconds"] = measured.queuing_time.as_secs_f64().into();
+    if let Some(usage) = usage {
+        json["driver_calls"] = measured.driver_calls.into();
+        json["streams"] = usage.streams_by_gpu.into_iter().max().into();
+    }
     json["contexts"] = stats.contexts.clone().into();
     json["pinned_bytes"] = stats.pinned_bytes.into();
     json["setup_seconds"] = stats.setup_time.as_secs_f64().into();
@@ -100,9 +121,17 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         stats.setup_time,
         stats.probe_time,
     );
+    if let Some((bytes, time)) = args.behind.zip(measured.behind_time) {
+        let gbs = bytes as f64 / time.as_nanos().max(1) as f64;
+        json["behind_seconds"] = time.as_secs_f64().into();
+        json["behind_gbs"] = gbs.into();
+        _ = write!(text, "\nThe transfer that it ran behind reached {gbs:.2} GB/s ({time:.1?}).");
+    }
     if let Some(hazards) = &hazards {
         json["hazards"] = hazards.len().into();
-        hazards.iter().for_each(|hazard| _ = write!(text, "\nHazard: {hazard}"));
+        for hazard in hazards {
+            _ = write!(text, "\nHazard: {hazard}");
+        }
     }
     session.report(json, text)?;
     Failure::unless(

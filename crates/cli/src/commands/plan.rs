@@ -11,9 +11,12 @@ pub struct Args {
     /// Probe the route first, which creates contexts and sends test bytes
     #[arg(long)]
     probe: bool,
+    /// Print the program: the waits, moves and records that each chunk takes
+    #[arg(long)]
+    steps: bool,
 }
 
-pub fn run(Args { trip, probe }: &Args, session: &Session) -> Result<(), Failure> {
+pub fn run(Args { trip, probe, steps }: &Args, session: &Session) -> Result<(), Failure> {
     if trip.is_broadcast() {
         return Err(Failure::usage("plan takes one destination; `copy` explains a broadcast"));
     }
@@ -28,8 +31,11 @@ pub fn run(Args { trip, probe }: &Args, session: &Session) -> Result<(), Failure
     };
     let mut json = arguments::plan_json(&plan);
     json["bytes"] = trip.size.into();
-    session.report(
-        json,
-        format_args!("{} from {src} to {dst}\n{plan}{caveat}", arguments::show_size(trip.size)),
-    )
+    let mut text =
+        format!("{} from {src} to {dst}\n{plan}{caveat}", arguments::show_size(trip.size));
+    if *steps {
+        json["steps"] = plan.steps().lines().collect();
+        text = format!("{text}\n\n{}", plan.steps());
+    }
+    session.report(json, text)
 }

@@ -1,86 +1,49 @@
-//! Copies, fills and the block-copy kernel: which way they go, and what they cost.
+//! Copies, fills and the block-copy kernel: checks them, and queues them.
+
+use parking_lot::MutexGuard;
 
 use super::effects::Effect;
-use super::{Driver, INVALID_HANDLE, INVALID_VALUE, Kind, State, Status};
+use super::traffic::{CopyRoute, Method, Traffic};
+use super::waiting::{drain, finish};
+use super::{Driver, ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_VALUE, Kind, State, Status};
+use crate::Call;
 use crate::fault::Action;
 use crate::fault::set::Victim;
 use crate::model::costs::{self, GB};
 use crate::model::memory::{Home, Segment, is_device_address};
-use crate::model::scheduler::{Engine, Stuck, Transit, Work};
-use crate::model::sharing::Path;
-use crate::{Call, Target};
+use crate::model::scheduler::{Scheduler, Stuck, Transit, Work};
 
-const NOT_FOUND: i32 = 500;
-const ILLEGAL_ADDRESS: i32 = 700;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Method {
-    Copy,
-    /// The only one that goes through the host when there is no mapping.
-    PeerCopy,
-    Batch,
-    Kernel,
-}
-
-/// Between which kinds of memory a copy goes. GPUs are ordinals.
-#[derive(Clone, Copy)]
-enum Traffic {
-    Local,
-    Upload {
-        node: u32,
-    },
-    Download {
-        node: u32,
-    },
-    Peer {
-        from: usize,
-        to: usize,
-    },
-    /// The driver's own staging.
-    ThroughHost {
-        from: usize,
-        to: usize,
-    },
-}
-
-impl Traffic {
-    /// The GPUs that it leaves and reaches, when GPU `by` makes it.
-    fn ends(self, by: usize) -> (Option<usize>, Option<usize>) {
-        match self {
-            Self::Local => (Some(by), Some(by)),
-            Self::Upload { .. } => (None, Some(by)),
-            Self::Download { .. } => (Some(by), None),
-            Self::Peer { from, to } | Self::ThroughHost { from, to } => (Some(from), Some(to)),
+/// One copy. Pageable ends count as pinned while it runs, which makes the call block.
+fn copy_anywhere(state: &mut MutexGuard<State>, stream: usize, segment: Segment) -> Status {
+    let Segment { dst, src, len } = segment;
+    let pageable: Vec<u64> =
+        [dst, src].into_iter().filter(|&end| len > 0 && state.is_pageable(end)).collect();
+    if pageable.is_empty() {
+        return state.transfer(stream, vec![segment], Method::Copy, f64::INFINITY);
+    }
+    if state.hardware.awaits_a_peer() {
+        // Waiting for a peer lets other threads in, which must not find these ends pinned.
+        state.begin_work(stream);
+        state.mark(stream);
+        if !drain(state, &[stream]) {
+            return state.give_up("a copy with pageable memory");
         }
     }
-
-    fn targets(self) -> Vec<Target> {
-        match self {
-            Self::Local => vec![Target::Local],
-            Self::Upload { .. } => vec![Target::Host, Target::Duplex, Target::DuplexUpload],
-            Self::Download { .. } => vec![Target::Host, Target::Duplex, Target::DuplexDownload],
-            Self::Peer { .. } => vec![Target::Direct],
-            Self::ThroughHost { .. } => vec![Target::Host],
-        }
+    let gpu = state.streams[stream].gpu;
+    for &end in &pageable {
+        state.pin_for(gpu, end, len, None, true);
     }
-
-    /// The share of a copy engine's rate that a kernel reaches.
-    fn kernel_share(self) -> f64 {
-        match self {
-            Self::Upload { .. } => costs::KERNEL_HOST_READ,
-            Self::Download { .. } => costs::KERNEL_HOST_WRITE,
-            Self::Peer { .. } => costs::KERNEL_PEER,
-            Self::Local | Self::ThroughHost { .. } => 1.0,
-        }
+    let mut outcome = state.transfer(stream, vec![segment], Method::Copy, costs::CORE_COPY_RATE);
+    // A download has landed when the call returns. An upload promises nothing of the kind.
+    if outcome.is_ok() && !is_device_address(dst) {
+        outcome = finish(state, &[stream], "a download to pageable memory");
+    } else if outcome.is_ok() && !drain(state, &[stream]) {
+        outcome = state.give_up("an upload from pageable memory");
     }
-}
-
-/// The way that some bytes go.
-pub(super) struct Way {
-    pub path: Path,
-    pub engines: Vec<(usize, Engine)>,
-    pub startup: f64,
-    pub struck: Vec<Action>,
+    for end in pageable {
+        state.hardware.memory.remove(end);
+    }
+    outcome
 }
 
 impl Driver {
@@ -95,25 +58,7 @@ impl Driver {
             Victim { bytes: len, ..Victim::default() },
         )?;
         let stream = state.stream_for_work(stream)?;
-        let segments = vec![Segment { dst, src, len }];
-        let pageable = [dst, src]
-            .into_iter()
-            .find(|&end| !is_device_address(end) && state.hardware.memory.find(end).is_none());
-        let Some(host) = pageable.filter(|_| len > 0) else {
-            return state.transfer(stream, segments, Method::Copy, f64::INFINITY);
-        };
-        state.pin(host, len, None, true)?;
-        let outcome =
-            state.transfer(stream, segments, Method::Copy, costs::CORE_COPY_RATE).and_then(|()| {
-                // A download has landed when the call returns. An upload promises nothing of the kind.
-                match host == dst {
-                    true => state.finish(&[stream], "a download to pageable memory"),
-                    false if state.drain(&[stream]) => Ok(()),
-                    false => state.give_up("an upload from pageable memory"),
-                }
-            });
-        state.hardware.memory.remove(host);
-        outcome
+        copy_anywhere(&mut state, stream, Segment { dst, src, len })
     }
 
     pub fn copy_peer(&self, dst: (u64, u64), src: (u64, u64), len: u64, stream: u64) -> Status {
@@ -128,7 +73,8 @@ impl Driver {
         let stream = state.uncaptured_stream(stream)?;
         for (address, context) in [dst, src].into_iter().filter(|_| len > 0) {
             let named = state.context(context)?;
-            if !matches!(state.home_of(address, len)?, Home::Device { gpu, .. } if gpu == named) {
+            let home = state.home_of(address, len)?;
+            if !state.lenient && !matches!(home, Home::Device { gpu, .. } if gpu == named) {
                 return state.misuse(
                     INVALID_VALUE,
                     "a peer copy named a context that does not own the memory",
@@ -143,7 +89,8 @@ impl Driver {
         )
     }
 
-    /// Each copy is a destination, a source and a length.
+    /// Each copy is a destination, a source and a length. Only the lenient model takes pageable
+    /// memory, or more than two places.
     pub fn copy_batch(
         &self,
         copies: impl ExactSizeIterator<Item = (u64, u64, u64)>,
@@ -158,20 +105,14 @@ impl Driver {
                 .misuse(INVALID_VALUE, "a batch was empty, or was queued on the legacy stream");
         }
         let stream = state.stream_for_work(stream)?;
-        state.transfer(
-            stream,
-            copies.map(|(dst, src, len)| Segment { dst, src, len }).collect(),
-            Method::Batch,
-            f64::INFINITY,
-        )
-    }
-
-    /// No PTX is run. The one kernel that the simulator knows is the block copy.
-    pub fn load_kernel(&self, ptx: &str, name: &str) -> Status<u64> {
-        let state = self.cuda(Call::ModuleLoad, costs::ALLOCATION)?;
-        let gpu = state.current_gpu()?;
-        let known = name == "gpuferry_copy_blocks" && ptx.contains(&format!(".entry {name}("));
-        if known { Ok(Kind::Kernel.handle(gpu)) } else { Err(NOT_FOUND) }
+        let segments: Vec<_> = copies.map(|(dst, src, len)| Segment { dst, src, len }).collect();
+        if state.lenient && !state.is_between_two_places(&segments) {
+            for segment in segments {
+                copy_anywhere(&mut state, stream, segment)?;
+            }
+            return Ok(());
+        }
+        state.transfer(stream, segments, Method::Batch, f64::INFINITY)
     }
 
     /// Each move is the source's block number, then the destination's.
@@ -203,19 +144,24 @@ impl Driver {
         state.transfer(stream, moves.iter().map(segment).collect(), Method::Kernel, f64::INFINITY)
     }
 
-    /// Repeats `word`, whose bytes are all the same unless the range is aligned to it.
+    /// Repeats `word`. The range is aligned to the shortest pattern that makes it up.
     pub fn fill(&self, address: u64, len: u64, word: [u8; 4], stream: u64) -> Status {
         let mut state = self.cuda(Call::Memset, costs::COPY_CALL)?;
         let stream = state.stream_for_work(stream)?;
         let gpu = state.streams[stream].gpu;
+        let period = [1, 2].into_iter().find(|&period| word[period..] == word[..4 - period]);
         if len == 0 {
             return Ok(());
-        } else if word != [word[0]; 4] && !(address | len).is_multiple_of(4) {
-            return state.misuse(INVALID_VALUE, "a 32-bit fill was not aligned");
-        } else if !matches!(state.home_of(address, len)?, Home::Device { gpu: owner, .. } if owner == gpu)
-        {
+        } else if !(address | len).is_multiple_of(period.unwrap_or(4) as u64) {
+            return state.misuse(INVALID_VALUE, "a 16-bit or 32-bit fill was not aligned");
+        }
+        let home = state.home_of(address, len)?;
+        let is_local = matches!(home, Home::Device { gpu: owner, .. } if owner == gpu);
+        if !is_local && !state.lenient {
             return state
                 .misuse(INVALID_VALUE, "a fill was queued on another GPU than its memory's");
+        } else if !state.maps(gpu, home) {
+            return state.unmapped(Method::Copy);
         }
         state.make_room(stream)?;
         let access = state.next_access(stream, "a fill");
@@ -243,10 +189,14 @@ impl Driver {
 impl State {
     /// Blocks while the stream's queue is full, and then starts its next operation.
     pub(super) fn make_room(&mut self, stream: usize) -> Status {
-        let has_room = |scheduler: &crate::model::scheduler::Scheduler<Effect>| {
+        let has_room = |scheduler: &Scheduler<Effect>| {
             scheduler.pending_operations(stream) < costs::QUEUE_DEPTH
         };
-        if !has_room(&self.scheduler) && !self.block_until(&[stream], has_room) {
+        // A peer cannot be waited for here, with the machine locked, so the queue grows instead.
+        if !has_room(&self.scheduler)
+            && !self.block_until(&[stream], has_room)
+            && !self.hardware.awaits_a_peer()
+        {
             self.give_up("queuing on a full stream")?;
         }
         self.begin_work(stream);
@@ -268,141 +218,15 @@ impl State {
         Ok(())
     }
 
-    /// Whether `gpu` has a mapping of this memory.
-    pub(super) fn maps(&self, gpu: usize, home: Home) -> bool {
-        match home {
-            Home::Pinned { only_for, .. } => only_for.is_none_or(|owner| owner == gpu),
-            Home::Device { gpu: owner, .. } if owner == gpu => true,
-            Home::Device { gpu: owner, pooled: true } => self.pool_grants.contains(&(owner, gpu)),
-            Home::Device { gpu: owner, pooled: false } => self.peers.contains(&(gpu, owner)),
-        }
+    fn is_pageable(&mut self, address: u64) -> bool {
+        !is_device_address(address) && self.hardware.memory.find(address).is_none()
     }
 
-    /// Whether the driver would use the peer link. The manual leaves this open for pool memory,
-    /// so the model takes the worse case: a pool at either end must be granted to the other end.
-    fn uses_peer_link(&self, from: usize, src: Home, to: usize, dst: Home) -> bool {
-        let (pushes, pulls) = (self.maps(from, dst), self.maps(to, src));
-        let pooled = |home| matches!(home, Home::Device { pooled: true, .. });
-        let is_out_of_reach = (pooled(dst) && !pushes) || (pooled(src) && !pulls);
-        (pushes || pulls) && !is_out_of_reach
-    }
-
-    /// What kind of traffic a copy is that GPU `by` makes. `None` if it has no mapping of an end.
-    fn traffic(
-        &mut self,
-        by: usize,
-        src: Home,
-        dst: Home,
-        method: Method,
-    ) -> Status<Option<Traffic>> {
-        let mapped = self.maps(by, src) && self.maps(by, dst);
-        Ok(match (src, dst) {
-            (Home::Device { gpu: from, .. }, Home::Device { gpu: to, .. })
-                if from != to && [from, to].contains(&by) =>
-            {
-                if method != Method::PeerCopy {
-                    mapped.then_some(Traffic::Peer { from, to })
-                } else if self.uses_peer_link(from, src, to, dst) {
-                    Some(Traffic::Peer { from, to })
-                } else {
-                    Some(Traffic::ThroughHost { from, to })
-                }
-            }
-            _ if !mapped => None,
-            (Home::Device { gpu: from, .. }, Home::Device { gpu: to, .. })
-                if from == by && to == by =>
-            {
-                Some(Traffic::Local)
-            }
-            (Home::Device { gpu, .. }, Home::Pinned { node, .. }) if gpu == by => {
-                Some(Traffic::Download { node })
-            }
-            (Home::Pinned { node, .. }, Home::Device { gpu, .. }) if gpu == by => {
-                Some(Traffic::Upload { node })
-            }
-            _ => {
-                return self.misuse(
-                    INVALID_VALUE,
-                    "a copy was queued on a GPU that holds neither of its ends",
-                );
-            }
-        })
-    }
-
-    /// The resources that the traffic uses, and the copy engines that it holds.
-    fn resources(&self, by: usize, traffic: Traffic) -> (Path, Vec<(usize, Engine)>) {
-        let wired = |gpu: usize| self.visible[gpu];
-        match traffic {
-            Traffic::Local => (self.fabric.within(wired(by)), vec![(by, Engine::Local)]),
-            Traffic::Upload { node } => {
-                (self.fabric.upload(node, wired(by)), vec![(by, Engine::PcieIn)])
-            }
-            Traffic::Download { node } => {
-                (self.fabric.download(wired(by), node), vec![(by, Engine::PcieOut)])
-            }
-            Traffic::ThroughHost { from, to } => (
-                self.fabric.driver_copy(wired(from), wired(to)),
-                vec![(from, Engine::PcieOut), (to, Engine::PcieIn)],
-            ),
-            Traffic::Peer { from, to } => {
-                let engine =
-                    match (self.wiring.nvlinks_between(wired(from), wired(to)) > 0, by == from) {
-                        (true, true) => Engine::NvLinkTo(to),
-                        (true, false) => Engine::NvLinkFrom(from),
-                        (false, true) => Engine::PcieOut,
-                        (false, false) => Engine::PcieIn,
-                    };
-                (self.fabric.peer(wired(from), wired(to)), vec![(by, engine)])
-            }
-        }
-    }
-
-    /// How a copy goes, with the faults that strike it. `homes` are its source's and destination's.
-    fn way(
-        &mut self,
-        by: usize,
-        traffic: Traffic,
-        homes: [Home; 2],
-        bytes: u64,
-        method: Method,
-    ) -> Way {
-        let (mut path, mut engines) = self.resources(by, traffic);
-        let (from, to) = traffic.ends(by);
-        if matches!(engines[..], [(_, Engine::NvLinkTo(_) | Engine::NvLinkFrom(_))]) {
-            self.totals.nvlink_bytes += bytes;
-        }
-        if let Some(from) = from.filter(|_| from != to) {
-            self.totals.sent_bytes[from] += bytes;
-        }
-        let mut targets = traffic.targets();
-        let mut startup = match traffic {
-            Traffic::ThroughHost { .. } => costs::BOUNCE_STARTUP * self.scales.driver_copy_startup,
-            _ => costs::COPY_STARTUP * self.scales.copy_startup,
-        };
-        match method {
-            Method::Kernel => {
-                targets.push(Target::Kernel);
-                startup *= costs::LAUNCH_FACTOR;
-                path = path.at(traffic.kernel_share());
-                engines.clear();
-            }
-            Method::Batch => targets.push(Target::Batch),
-            Method::Copy | Method::PeerCopy => {}
-        }
-        let memory = homes.map(|home| self.memory_kind(home));
-        let struck = self.faults.strike(&Victim { targets: &targets, from, to, bytes, memory });
-        Way { path, engines, startup, struck }
-    }
-
-    /// The most that a download to these segments can do, on a host with a write cache.
-    fn download_limit(&mut self, node: u32, segments: &[Segment]) -> f64 {
-        let Some(described) = self.wiring.host.write_cache else { return f64::INFINITY };
-        let cache = self.write_caches.entry(node).or_default();
-        let mut all_hit = true;
-        for segment in segments {
-            all_hit &= cache.write(segment.dst..segment.dst + segment.len, described.bytes);
-        }
-        if all_hit { f64::INFINITY } else { described.uncached_gbs * GB }
+    fn is_between_two_places(&mut self, segments: &[Segment]) -> bool {
+        let mut place = |address| Some(self.hardware.memory.find(address)?.0.home);
+        let places: Vec<_> =
+            segments.iter().map(|segment| [place(segment.src), place(segment.dst)]).collect();
+        places.iter().all(|pair| *pair == places[0] && !pair.contains(&None))
     }
 
     fn unmapped(&mut self, method: Method) -> Status {
@@ -433,17 +257,17 @@ impl State {
         let Some((src, dst)) = homes else { return Ok(()) };
         self.make_room(stream)?;
         let bytes = segments.iter().map(|segment| segment.len).sum();
-        let by = self.streams[stream].gpu;
+        let by = self.copier(self.streams[stream].gpu, [src, dst], method);
         let Some(traffic) = self.traffic(by, src, dst, method)? else {
             return self.unmapped(method);
         };
-        let mut way = self.way(by, traffic, [src, dst], bytes, method);
-        way.path = way.path.limited_to(limit);
+        let mut route = self.route(by, traffic, [src, dst], bytes, method);
+        route.path = route.path.limited_to(limit);
         if let Traffic::Download { node } = traffic {
-            way.path = way.path.limited_to(self.download_limit(node, &segments));
+            route.path = route.path.limited_to(self.download_limit(node, &segments));
         }
         if method == Method::Batch {
-            way.startup += segments.len() as f64 * costs::BATCH_STARTUP_EACH;
+            route.startup += segments.len() as f64 * costs::BATCH_STARTUP_EACH;
         }
         // A batch's copies run in any order, which the checker sees as one not following another.
         let access =
@@ -452,7 +276,7 @@ impl State {
             self.touch(segment.src, segment.len, false, Some(access));
             self.touch(segment.dst, segment.len, true, Some(access));
         }
-        self.send(stream, way, segments, Vec::new());
+        self.send(stream, route, segments, Vec::new());
         if matches!(traffic, Traffic::ThroughHost { .. }) {
             // The first half is under way while the call goes on to queue the second.
             self.now += (costs::BOUNCE_CALL - costs::COPY_CALL) * self.scales.call_time;
@@ -464,11 +288,11 @@ impl State {
     pub(super) fn send(
         &mut self,
         stream: usize,
-        way: Way,
+        route: CopyRoute,
         mut segments: Vec<Segment>,
         ranks: Vec<usize>,
     ) {
-        let Way { mut path, engines, startup, struck } = way;
+        let CopyRoute { mut path, engines, startup, struck } = route;
         let (mut stuck, mut delay) = (None, 0.0);
         for action in &struck {
             match *action {

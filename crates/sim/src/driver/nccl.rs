@@ -3,47 +3,23 @@
 use std::collections::HashMap;
 use std::thread::ThreadId;
 
-use super::copies::Way;
+use parking_lot::MutexGuard;
+
 use super::effects::Effect;
-use super::wire::{Exchange, Wire};
+use super::rank::{
+    IN_PROGRESS, INVALID_ARGUMENT, INVALID_USAGE, Message, Rank, UNHANDLED_CUDA_ERROR,
+};
+use super::waiting::{drain, with_peers};
+use super::wire::Wire;
 use super::{Driver, Kind, State, Status};
 use crate::fault::Action;
 use crate::fault::set::Victim;
 use crate::model::costs;
-use crate::model::memory::{Home, Segment};
-use crate::model::scheduler::Work;
-use crate::{Call, HazardKind, Target};
+use crate::model::memory::Home;
+use crate::{Call, HazardKind};
 
-const UNHANDLED_CUDA_ERROR: i32 = 1;
-const INVALID_ARGUMENT: i32 = 4;
-const INVALID_USAGE: i32 = 5;
-const IN_PROGRESS: i32 = 7;
-const ILLEGAL_ADDRESS: i32 = 700;
 const VERSION: u64 = 23_007;
-
-/// One rank of a communicator. Only the non-blocking kind is modelled.
-pub(super) struct Rank {
-    id: u128,
-    pub rank: usize,
-    size: usize,
-    gpu: usize,
-    pub error: Option<i32>,
-    pub ended: bool,
-    /// How many more polls will find it in progress.
-    busy_polls: u32,
-    /// Its way to the other ranks, unless all were made in one group.
-    pub wire: Option<Wire>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Message {
-    pub rank: usize,
-    pub peer: usize,
-    pub sends: bool,
-    pub address: u64,
-    pub len: u64,
-    stream: usize,
-}
+const MOST_RANKS: usize = 1 << 20;
 
 #[derive(Default)]
 struct Group {
@@ -53,11 +29,33 @@ struct Group {
     messages: Vec<Message>,
 }
 
+impl Group {
+    fn ranks(&self) -> impl Iterator<Item = usize> {
+        self.new_ranks.iter().copied().chain(self.messages.iter().map(|message| message.rank))
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Calls {
     groups: HashMap<ThreadId, Group>,
     /// Ended groups. They reach their streams only once the caller has polled them through.
     unlaunched: Vec<Vec<Message>>,
+}
+
+/// Blocks until each of these new ranks has met all of its peers.
+fn await_connection(state: &mut MutexGuard<State>, ranks: &[usize]) -> Status {
+    for &index in ranks {
+        let is_connected = with_peers(state, |state| {
+            let rank = &state.hardware.communicators[index];
+            rank.is_connected() && rank.busy_polls == 0
+        });
+        if let Some(code) = state.hardware.communicators[index].failure() {
+            return Err(code);
+        } else if !is_connected {
+            return state.give_up("making a communicator").map_err(|_| INVALID_USAGE);
+        }
+    }
+    Ok(())
 }
 
 impl Driver {
@@ -77,42 +75,62 @@ impl Driver {
         self.lock().group().depth += 1;
     }
 
-    /// Success here is NCCL's "in progress": the caller must poll every rank.
+    /// For non-blocking ranks, success is NCCL's "in progress": the caller must poll every rank.
     pub fn nccl_group_end(&self) -> Status {
+        self.nccl_group_end_code().map(drop)
+    }
+
+    /// The same, with the code that stands for its success: 0, or "in progress".
+    pub fn nccl_group_end_code(&self) -> Status<i32> {
         let mut state = self.lock();
         let Some(depth) = state.group().depth.checked_sub(1) else {
             return state.misuse(INVALID_USAGE, "an NCCL group was ended that was never started");
         };
         state.group().depth = depth;
         if depth > 0 {
-            return Ok(());
+            return Ok(0);
         }
         let group = std::mem::take(state.group());
-        group.error.map_or(Ok(()), Err)?;
-        state.now += costs::COPY_CALL * costs::LAUNCH_FACTOR * state.scales.call_time
-            + costs::NCCL_GROUP_THREAD * state.scales.nccl_group_thread;
-        for &rank in
-            group.new_ranks.iter().chain(group.messages.iter().map(|message| &message.rank))
-        {
-            let polls = &mut state.hardware.communicators[rank].busy_polls;
-            *polls = (*polls).max(1);
+        if let Some(code) = group.error {
+            return Err(code);
         }
+        let blocking =
+            group.ranks().filter(|&rank| state.hardware.communicators[rank].blocking).count();
+        if blocking > 0 && blocking < group.ranks().count() {
+            return state
+                .misuse(INVALID_USAGE, "an NCCL group mixed blocking and non-blocking ranks");
+        }
+        state.now += costs::COPY_CALL * costs::LAUNCH_FACTOR * state.scales.call_time;
         for &rank in &group.new_ranks {
             state.connect(rank, &group.new_ranks, self);
         }
-        if state.launch_blocking && state.spans_gpus(&group.messages) {
+        let deadlocks = state.launch_blocking && state.spans_gpus(&group.messages);
+        if deadlocks {
             let message = "with CUDA_LAUNCH_BLOCKING=1, NCCL's first kernel waits for one that the same thread has yet to launch";
             state.report(HazardKind::Deadlock, 0..0, message.into());
-            for message in &group.messages {
-                state.hardware.communicators[message.rank].busy_polls = u32::MAX;
+        }
+        // An empty group blocks too, unless the model is to assume the worst of it.
+        if blocking > 0 || (state.lenient && group.ranks().next().is_none()) {
+            if deadlocks {
+                return Err(INVALID_USAGE);
             }
+            await_connection(&mut state, &group.new_ranks)?;
+            return state.launch(group.messages).map(|()| 0);
+        }
+
+        state.now += costs::NCCL_GROUP_THREAD * state.scales.nccl_group_thread;
+        for rank in group.ranks() {
+            let polls = &mut state.hardware.communicators[rank].busy_polls;
+            *polls = if deadlocks { u32::MAX } else { (*polls).max(1) };
         }
         if !group.messages.is_empty() {
             state.nccl.unlaunched.push(group.messages);
         }
-        // The real one switches device as it pleases.
-        state.current.remove(&std::thread::current().id());
-        Ok(())
+        if !state.lenient {
+            // The real one switches device as it pleases.
+            state.current.remove(&std::thread::current().id());
+        }
+        Ok(IN_PROGRESS)
     }
 
     /// Makes a call a group of its own unless it is in one, and lets its error fail the group.
@@ -125,34 +143,99 @@ impl Driver {
         self.nccl_group_end().and(outcome)
     }
 
+    /// A non-blocking rank, on the current context's GPU.
     pub fn nccl_init_rank(&self, id: &[u8; 128], size: usize, rank: usize) -> Status<u64> {
+        self.grouped(|| self.add_rank(id, size, rank, None, false))
+    }
+
+    /// A blocking rank, on the current context's GPU.
+    pub fn nccl_init_blocking_rank(&self, id: &[u8; 128], size: usize, rank: usize) -> Status<u64> {
+        self.grouped(|| self.add_rank(id, size, rank, None, true))
+    }
+
+    /// `ncclCommInitAll`: a blocking rank on each of these GPUs.
+    pub fn nccl_init_all(&self, ordinals: &[usize]) -> Status<Vec<u64>> {
+        let id = self.nccl_unique_id();
         self.grouped(|| {
-            let mut state =
-                self.enter(Call::NcclCommInit, costs::COMMUNICATOR_CREATION, Victim::default())?;
-            let gpu = state
-                .current_gpu()
-                .ok()
-                .filter(|_| state.hardware.poison.is_none())
-                .ok_or(UNHANDLED_CUDA_ERROR)?;
-            if rank >= size {
-                return Err(INVALID_ARGUMENT);
+            let mut ranks = Vec::new();
+            for (rank, &gpu) in ordinals.iter().enumerate() {
+                ranks.push(self.add_rank(&id, ordinals.len(), rank, Some(gpu), true)?);
             }
-            let id = u128::from_le_bytes(std::array::from_fn(|byte| id[byte]));
-            let busy_polls = if state.struck.contains(&Action::Hang) { u32::MAX } else { 0 };
-            state.hardware.communicators.push(Rank {
-                id,
-                rank,
-                size,
-                gpu,
-                error: None,
-                ended: false,
-                busy_polls,
-                wire: None,
-            });
-            let index = state.hardware.communicators.len() - 1;
-            state.group().new_ranks.push(index);
-            Ok(Kind::Communicator.handle(index))
+            Ok(ranks)
         })
+    }
+
+    fn add_rank(
+        &self,
+        id: &[u8; 128],
+        size: usize,
+        rank: usize,
+        gpu: Option<usize>,
+        blocking: bool,
+    ) -> Status<u64> {
+        let mut state =
+            self.enter(Call::NcclCommInit, costs::COMMUNICATOR_CREATION, Victim::default())?;
+        let gpu = gpu
+            .or_else(|| state.current_gpu().ok())
+            .filter(|_| state.hardware.poison.is_none())
+            .ok_or(UNHANDLED_CUDA_ERROR)?;
+        if rank >= size || size > MOST_RANKS || state.gpu(gpu).is_err() {
+            return Err(INVALID_ARGUMENT);
+        }
+        let id = u128::from_le_bytes(std::array::from_fn(|byte| id[byte]));
+        let busy_polls = if state.struck.contains(&Action::Hang) { u32::MAX } else { 0 };
+        state.hardware.communicators.push(Rank {
+            id,
+            rank,
+            size,
+            gpu,
+            blocking,
+            error: None,
+            ended: false,
+            busy_polls,
+            wire: None,
+            open_messages: 0,
+            streams: Vec::new(),
+        });
+        let index = state.hardware.communicators.len() - 1;
+        state.group().new_ranks.push(index);
+        Ok(Kind::Communicator.handle(index))
+    }
+
+    /// A communicator's rank, its number of ranks, and its GPU's ordinal.
+    pub fn nccl_position(&self, communicator: u64) -> Status<(usize, usize, usize)> {
+        let mut state = self.lock();
+        let index = state.rank(communicator)?;
+        let Rank { rank, size, gpu, .. } = state.hardware.communicators[index];
+        Ok((rank, size, gpu))
+    }
+
+    /// The code that `ncclCommFinalize` gives. A blocking rank first waits for its messages.
+    pub fn nccl_finalize(&self, communicator: u64) -> Status<i32> {
+        let mut state = self.lock();
+        let index = state.rank(communicator)?;
+        let rank = &state.hardware.communicators[index];
+        if !rank.blocking {
+            drop(state);
+            return self.nccl_state(communicator).map(|_| IN_PROGRESS);
+        }
+        let streams = rank.streams.clone();
+        if !drain(&mut state, &streams) {
+            state.give_up("ending a communicator").map_err(|_| UNHANDLED_CUDA_ERROR)?;
+        }
+        Ok(0)
+    }
+
+    /// A blocking rank is finalised first.
+    pub fn nccl_destroy(&self, communicator: u64) -> Status {
+        let mut state = self.lock();
+        let index = state.rank(communicator)?;
+        let is_blocking = state.hardware.communicators[index].blocking;
+        drop(state);
+        if is_blocking {
+            self.nccl_finalize(communicator)?;
+        }
+        self.nccl_abort(communicator)
     }
 
     /// A send or a receive.
@@ -165,20 +248,20 @@ impl Driver {
         communicator: u64,
         stream: u64,
     ) -> Status {
+        let call = if sends { Call::NcclSend } else { Call::NcclRecv };
+        let victim = Victim { bytes: len, ..Victim::default() };
         self.grouped(|| {
-            let call = if sends { Call::NcclSend } else { Call::NcclRecv };
-            let mut state = self.enter(call, costs::EVENT_CALL, Victim { bytes: len, ..Victim::default() })?;
-            state.hardware.poison.map_or(Ok(()), |_| Err(UNHANDLED_CUDA_ERROR))?;
-            let rank = state.rank(communicator)?;
-            let Rank { gpu, size, error, busy_polls, .. } = state.hardware.communicators[rank];
-            error.map_or(Ok(()), Err)?;
-            let stream = state.stream(stream).map_err(|_| INVALID_ARGUMENT)?;
-            let on_its_gpu = len == 0 || matches!(state.home_of(address, len), Ok(Home::Device { gpu: owner, .. }) if owner == gpu);
-            if busy_polls > 0 || peer >= size || !on_its_gpu || state.streams[stream].gpu != gpu {
-                return state.misuse(INVALID_ARGUMENT, "NCCL was given a rank in progress, a bad peer, or another GPU's memory or stream");
+            let mut state = self.enter(call, costs::EVENT_CALL, victim)?;
+            if state.hardware.poison.is_some() {
+                return Err(UNHANDLED_CUDA_ERROR);
             }
-            state.group().messages.push(Message { rank, peer, sends, address, len, stream });
-            Ok(())
+            let rank = state.rank(communicator)?;
+            let Rank { gpu, error, .. } = state.hardware.communicators[rank];
+            if let Some(code) = error {
+                return Err(code);
+            }
+            let stream = state.stream_of(gpu, stream).map_err(|_| INVALID_ARGUMENT)?;
+            state.add_message(Message { rank, peer, sends, address, len, stream })
         })
     }
 
@@ -189,10 +272,9 @@ impl Driver {
         let index = state.rank(communicator)?;
         state.catch_up();
         let rank = &mut state.hardware.communicators[index];
-        if let Some(code) = rank.error.or_else(|| rank.wire.as_ref()?.error()) {
+        if let Some(code) = rank.failure() {
             return Ok(code);
-        } else if rank.busy_polls > 0 || rank.wire.as_ref().is_some_and(|wire| !wire.is_connected())
-        {
+        } else if rank.busy_polls > 0 || !rank.is_connected() {
             rank.busy_polls = rank.busy_polls.saturating_sub(1);
             return Ok(IN_PROGRESS);
         }
@@ -217,10 +299,11 @@ impl Driver {
         (rank.ended, rank.wire) = (true, None);
         state.nccl.unlaunched.retain(|group| group.iter().all(|message| message.rank != index));
         state.scheduler.unstick(|effect| {
-            effect.belongs_to(index) && {
+            let is_aborted = effect.belongs_to(index);
+            if is_aborted {
                 *effect = Effect::Nothing;
-                true
             }
+            is_aborted
         });
         Ok(())
     }
@@ -235,6 +318,30 @@ impl State {
     /// Whether a kernel of NCCL's may be spinning on one GPU for a partner not yet launched on another.
     pub(super) fn has_half_launched_group(&self) -> bool {
         self.nccl.unlaunched.iter().any(|group| self.spans_gpus(group))
+    }
+
+    /// Checks a message, and adds it to the calling thread's group.
+    fn add_message(&mut self, message: Message) -> Status {
+        let Rank { gpu, size, busy_polls, .. } = self.hardware.communicators[message.rank];
+        let is_here = |home| matches!(home, Home::Device { gpu: owner, .. } if owner == gpu);
+        let mistake = if busy_polls > 0 {
+            "a communicator that is still in progress"
+        } else if message.peer >= size {
+            "a peer that is out of range"
+        } else if self.streams[message.stream].gpu != gpu {
+            "another GPU's stream"
+        } else if message.len > 0 && !self.home_of(message.address, message.len).is_ok_and(is_here)
+        {
+            "memory that is not on its GPU"
+        } else {
+            let streams = &mut self.hardware.communicators[message.rank].streams;
+            if !streams.contains(&message.stream) {
+                streams.push(message.stream);
+            }
+            self.group().messages.push(message);
+            return Ok(());
+        };
+        self.misuse(INVALID_ARGUMENT, format!("NCCL was given {mistake}"))
     }
 
     fn group(&mut self) -> &mut Group {
@@ -269,140 +376,5 @@ impl State {
             self.hardware.communicators[index].wire =
                 Some(Wire::open(this.id, this.rank, this.size, driver));
         }
-    }
-
-    fn launch(&mut self, messages: Vec<Message>) -> Status {
-        let (remote, mut local): (Vec<_>, Vec<_>) = messages.into_iter().partition(|message| {
-            let rank = &self.hardware.communicators[message.rank];
-            rank.wire.is_some() && message.peer != rank.rank
-        });
-        while let Some(first) = local.first().copied() {
-            let ranks = &self.hardware.communicators;
-            let answers = |other: &Message| {
-                let (this, that) = (&ranks[first.rank], &ranks[other.rank]);
-                other.sends != first.sends
-                    && this.id == that.id
-                    && (first.peer, other.peer) == (that.rank, this.rank)
-            };
-            let Some(answer) = local.iter().position(answers).map(|index| local.remove(index))
-            else {
-                self.report(
-                    HazardKind::Deadlock,
-                    0..0,
-                    "an NCCL send or receive has no partner in its group".into(),
-                );
-                return Err(INVALID_USAGE);
-            };
-            local.remove(0);
-            if first.len != answer.len {
-                return self.misuse(INVALID_USAGE, "an NCCL send and its receive differ in length");
-            }
-            let (send, receive) = if first.sends { (first, answer) } else { (answer, first) };
-            self.launch_pair(send, receive).map_err(|_| UNHANDLED_CUDA_ERROR)?;
-        }
-        if let Some(stream) = remote.first().map(|message| message.stream) {
-            self.begin_work(stream);
-            let access = self.next_access(stream, "an NCCL message");
-            let mut parts = Vec::new();
-            for message in remote {
-                self.touch(message.address, message.len, !message.sends, Some(access));
-                let wire = self.hardware.communicators[message.rank].wire.as_ref();
-                wire.filter(|_| message.sends).inspect(|wire| wire.owe(message.peer));
-                let gpu = Some(self.streams[stream].gpu);
-                let victim = Victim {
-                    targets: &[Target::Nccl],
-                    from: gpu,
-                    bytes: message.len,
-                    ..Victim::default()
-                };
-                parts.push((
-                    message,
-                    if message.sends { self.faults.strike(&victim) } else { Vec::new() },
-                ));
-            }
-            self.push(stream, Work::Attempt(Effect::Remote(Exchange::new(parts))));
-        }
-        Ok(())
-    }
-
-    /// Nothing is buffered: each end's stream is held until both have come, and the bytes have crossed.
-    fn launch_pair(&mut self, send: Message, receive: Message) -> Status {
-        if send.len == 0 {
-            return Ok(());
-        }
-        let (src, dst) =
-            (self.home_of(send.address, send.len)?, self.home_of(receive.address, receive.len)?);
-        let way = self.nccl_way(send, receive, src, dst);
-        self.make_room(send.stream)?;
-        let arrived = self.mark(send.stream);
-        self.make_room(receive.stream)?;
-        self.follow_after(0.0, receive.stream, &arrived);
-        let access = self.next_access(receive.stream, "an NCCL message");
-        self.touch(send.address, send.len, false, Some(access));
-        self.touch(receive.address, receive.len, true, Some(access));
-        let segment = Segment { dst: receive.address, src: send.address, len: send.len };
-        self.send(receive.stream, way, vec![segment], vec![send.rank, receive.rank]);
-        let landed = self.mark(receive.stream);
-        self.follow_after(0.0, send.stream, &landed);
-        Ok(())
-    }
-
-    /// NCCL takes NVLink, bridging through one other rank if it must, then a PCIe peer link, and
-    /// otherwise a ring in host memory.
-    fn nccl_way(&mut self, send: Message, receive: Message, src: Home, dst: Home) -> Way {
-        let ranks = &self.hardware.communicators;
-        let (from, to) = (ranks[send.rank].gpu, ranks[receive.rank].gpu);
-        let wired = |gpu: usize| self.visible[gpu];
-        let peers = |a, b| self.could_reach(a, b) && self.could_reach(b, a);
-        let linked = |a, b| peers(a, b) && self.wiring.nvlinks_between(wired(a), wired(b)) > 0;
-        let mut others =
-            ranks.iter().filter(|rank| rank.id == ranks[send.rank].id).map(|rank| rank.gpu);
-        let legs = match others
-            .find(|&bridge| !linked(from, to) && linked(from, bridge) && linked(bridge, to))
-        {
-            _ if from == to => Vec::new(),
-            Some(bridge) => vec![(from, bridge), (bridge, to)],
-            None => peers(from, to).then_some((from, to)).into_iter().collect(),
-        };
-        let over_peers = legs
-            .iter()
-            .map(|&(a, b)| self.fabric.peer(wired(a), wired(b)))
-            .reduce(|first, second| first.then(second));
-        let (path, targets) = match over_peers {
-            Some(path) => (path.at(costs::NCCL_PEER * self.scales.nccl_rate), vec![Target::Nccl]),
-            None if from == to => {
-                (self.fabric.within(wired(from)).at(costs::NCCL_PEER), vec![Target::Nccl])
-            }
-            None => (
-                self.fabric.nccl_through_host(wired(from), wired(to)),
-                vec![Target::Nccl, Target::Host],
-            ),
-        };
-        if legs.first().is_some_and(|&(a, b)| linked(a, b)) {
-            self.totals.nvlink_bytes += send.len;
-        }
-        self.totals.sent_bytes[from] += send.len;
-
-        let memory = [self.memory_kind(src), self.memory_kind(dst)];
-        let victim =
-            Victim { targets: &targets, from: Some(from), to: Some(to), bytes: send.len, memory };
-        let mut struck = self.faults.strike(&victim);
-        for &(a, b) in &legs {
-            struck.extend(self.faults.strike(&Victim {
-                targets: &[Target::Direct],
-                from: Some(a),
-                to: Some(b),
-                ..victim
-            }));
-        }
-        // Within a process NCCL may write straight into the receiver's buffer.
-        if !legs.is_empty()
-            && matches!(dst, Home::Device { pooled: true, .. })
-            && !self.maps(from, dst)
-        {
-            struck.push(Action::Poison(ILLEGAL_ADDRESS));
-        }
-        let startup = costs::NCCL_STARTUP * self.scales.nccl_startup;
-        Way { path, engines: Vec::new(), startup, struck }
     }
 }

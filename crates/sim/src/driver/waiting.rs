@@ -1,26 +1,26 @@
 //! How the host learns that work has finished, and how its waiting moves the clock.
 
-use std::time::Duration;
+use std::cell::Cell;
+use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
 
 use super::effects::Effect;
+use super::wire::REAL_TICK;
 use super::{Driver, State, Status, UNKNOWN};
 use crate::model::costs;
 use crate::model::hazard::Clock;
 use crate::model::scheduler::Scheduler;
 use crate::{Call, HazardKind};
 
-/// How long the host really sleeps between looks at work that another process must finish.
-pub(super) const REAL_TICK: Duration = Duration::from_micros(200);
-
 thread_local! {
-    static RANG_ALARM: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+    /// Whether the alarm cut this thread's latest wait or sleep short.
+    static RANG_ALARM: Cell<bool> = const { Cell::new(false) };
 }
 
 /// A program that keeps asking is in effect waiting, so each further poll lets twice as much
-/// virtual time pass. The first lets none pass, so that a glance finishes nothing.
-fn patience(polls: &mut u32) -> Option<f64> {
+/// virtual time pass. The first lets none pass, so that one query finishes nothing.
+fn time_for_poll(polls: &mut u32) -> Option<f64> {
     *polls += 1;
     (*polls > 1).then(|| (1e-6 * 2f64.powi((*polls).min(32) as i32)).min(0.1))
 }
@@ -39,12 +39,28 @@ impl Driver {
         if self.has_real_clock() {
             self.peek_event(event)
         } else {
-            self.await_event(event, patience)
+            self.await_event(event, time_for_poll)
         }
     }
 
     pub fn wait_event(&self, event: u64, timeout: Duration) -> Status<bool> {
         self.await_event(event, |_| Some(timeout.as_secs_f64()))
+    }
+
+    /// `cuEventSynchronize`. Where the real call would never return, this one reports a deadlock
+    /// and fails.
+    pub fn synchronize_event(&self, event: u64) -> Status {
+        let mut state = self.cuda(Call::EventQuery, costs::EVENT_CALL)?;
+        let Some(mark) = state.event(event)?.mark.clone() else { return Ok(()) };
+        state.scheduler.need(&mark.clock);
+        let passed = with_peers(&mut state, |state| {
+            state.block_until(&[], |_| mark.reached.get().is_some())
+        });
+        if !passed {
+            return state.give_up("a synchronize");
+        }
+        state.seen.join(&mark.clock);
+        Ok(())
     }
 
     fn await_event(
@@ -67,7 +83,7 @@ impl Driver {
         if self.has_real_clock() {
             self.peek_stream(stream)
         } else {
-            self.await_stream(stream, patience)
+            self.await_stream(stream, time_for_poll)
         }
     }
 
@@ -82,8 +98,8 @@ impl Driver {
     ) -> Status<bool> {
         let mut state = self.cuda(Call::StreamQuery, costs::EVENT_CALL)?;
         let stream = state.stream(stream)?;
-        let (clock, allowed) =
-            (state.streams[stream].clock.clone(), allowed(&mut state.streams[stream].polls));
+        let clock = state.streams[stream].clock.clone();
+        let allowed = allowed(&mut state.streams[stream].polls);
         wait(&mut state, &clock, allowed, |scheduler| scheduler.is_idle(stream))
     }
 
@@ -94,24 +110,24 @@ impl Driver {
         let streams = match stream {
             Some(handle) => vec![state.stream(handle)?],
             None => {
-                let gpu = state.current_gpu()?;
-                (0..state.streams.len())
-                    .filter(|&stream| state.streams[stream].gpu == gpu)
-                    .collect()
+                let current = state.current_gpu()?;
+                state.streams_of(|gpu| gpu == current)
             }
         };
-        streams.iter().for_each(|&stream| state.begin_work(stream));
-        streams.iter().for_each(|&stream| _ = state.mark(stream));
-        state.finish(&streams, "a synchronize")
+        finish(&mut state, &streams, "a synchronize")
+    }
+
+    /// `cuCtxSynchronize` for a context that need not be current.
+    pub fn synchronize_context(&self, context: u64) -> Status {
+        let mut state = self.cuda(Call::StreamQuery, costs::EVENT_CALL)?;
+        let chosen = state.context(context)?;
+        let streams = state.streams_of(|gpu| gpu == chosen);
+        finish(&mut state, &streams, "a synchronize")
     }
 
     /// Ends every wait, poll and sleep early at `time`, when a background thread is due to run.
     pub fn set_alarm(&self, time: Option<Duration>) {
         self.lock().alarm = time.map_or(f64::INFINITY, |time| time.as_secs_f64());
-    }
-
-    pub fn calls_so_far(&self) -> u64 {
-        self.lock().totals.calls
     }
 
     /// Whether an alarm has ended a wait or a sleep of the calling thread's since it last asked.
@@ -150,7 +166,9 @@ fn wait(
             this.scheduler.need(clock);
         }
         let finished = this.scheduler.run(limit, &mut this.hardware, &done);
-        this.hardware.poison.map_or(Ok(()), Err)?;
+        if let Some(code) = this.hardware.poison {
+            return Err(code);
+        }
         if finished {
             if this.scheduler.now() > this.now {
                 this.now = this.scheduler.now() + costs::HOST_NOTICE * this.scales.host_notice;
@@ -171,6 +189,82 @@ fn wait(
     }
 }
 
+/// Tries `attempt` until it succeeds, for as long as a rank elsewhere may yet make that so. The
+/// machine is unlocked between tries, since that rank may be another thread's.
+pub(super) fn with_peers(
+    state: &mut MutexGuard<State>,
+    mut attempt: impl FnMut(&mut State) -> bool,
+) -> bool {
+    // Another program's rank may be busy for minutes. Our own tests should fail sooner.
+    let deadline = Duration::from_secs(if state.lenient { 600 } else { 20 });
+    let started = Instant::now();
+    while !attempt(state) {
+        let is_background = state.background_threads.contains(&std::thread::current().id());
+        if is_background || !state.hardware.awaits_a_peer() || started.elapsed() > deadline {
+            return false;
+        }
+        MutexGuard::unlocked(state, || std::thread::sleep(REAL_TICK));
+    }
+    true
+}
+
+/// Blocks the host until `streams` are idle, and says whether that ever comes.
+pub(super) fn drain(state: &mut MutexGuard<State>, streams: &[usize]) -> bool {
+    with_peers(state, |state| {
+        state.block_until(streams, |scheduler| {
+            streams.iter().all(|&stream| scheduler.is_idle(stream))
+        })
+    })
+}
+
+/// Waits for all that is on `streams` now, in a way that the program may rely on.
+pub(super) fn finish(state: &mut MutexGuard<State>, streams: &[usize], call: &str) -> Status {
+    let mut marks = Vec::new();
+    for &stream in streams {
+        state.begin_work(stream);
+        let mark = state.mark(stream);
+        state.scheduler.need(&mark.clock);
+        marks.push(mark);
+    }
+    let passed = with_peers(state, |state| {
+        state.block_until(&[], |_| marks.iter().all(|mark| mark.reached.get().is_some()))
+    });
+    if !passed {
+        return state.give_up(call);
+    }
+    for mark in &marks {
+        state.seen.join(&mark.clock);
+    }
+    Ok(())
+}
+
+/// Blocks as a free does: until the chosen GPUs are idle. CUDA does not promise that, so only the
+/// lenient model lets it order anything. Where the real call would never return, a background
+/// thread gets an error, and any other a hazard.
+pub(super) fn block_on_work(
+    state: &mut MutexGuard<State>,
+    chosen: impl Fn(usize) -> bool,
+    call: &str,
+) -> Status {
+    let streams = state.streams_of(chosen);
+    if drain(state, &streams) {
+        let state = &mut **state;
+        if state.lenient {
+            for stream in streams {
+                state.seen.join(&state.streams[stream].clock);
+            }
+        }
+        return Ok(());
+    } else if state.hardware.poison.is_some() {
+        return Ok(());
+    } else if state.background_threads.contains(&std::thread::current().id()) {
+        return Err(UNKNOWN);
+    }
+    let message = format!("{call} would block for ever, behind work that cannot finish");
+    state.report(HazardKind::Deadlock, 0..0, message);
+    Ok(())
+}
+
 impl State {
     /// The time `seconds` from now, or the alarm's if that comes first.
     fn after(&self, seconds: f64) -> f64 {
@@ -189,30 +283,23 @@ impl State {
         streams: &[usize],
         done: impl Fn(&Scheduler<Effect>) -> bool,
     ) -> bool {
-        streams.iter().for_each(|&stream| self.scheduler.need(&self.streams[stream].clock));
+        for &stream in streams {
+            self.scheduler.need(&self.streams[stream].clock);
+        }
         let finished = self.scheduler.run(f64::INFINITY, &mut self.hardware, done);
         self.now = self.now.max(self.scheduler.now());
         finished
     }
 
-    pub(super) fn drain(&mut self, streams: &[usize]) -> bool {
-        self.block_until(streams, |scheduler| {
-            streams.iter().all(|&stream| scheduler.is_idle(stream))
-        })
-    }
-
-    /// Drains `streams` in a way that the program may rely on.
-    pub(super) fn finish(&mut self, streams: &[usize], call: &str) -> Status {
-        if !self.drain(streams) {
-            return self.give_up(call);
-        }
-        streams.iter().for_each(|&stream| self.seen.join(&self.streams[stream].clock));
-        Ok(())
+    pub(super) fn streams_of(&self, chosen: impl Fn(usize) -> bool) -> Vec<usize> {
+        (0..self.streams.len()).filter(|&stream| chosen(self.streams[stream].gpu)).collect()
     }
 
     /// Ends a call that would block for ever.
     pub(super) fn give_up(&mut self, call: &str) -> Status {
-        self.hardware.poison.map_or(Ok(()), Err)?;
+        if let Some(code) = self.hardware.poison {
+            return Err(code);
+        }
         self.report(
             HazardKind::Deadlock,
             0..0,

@@ -65,6 +65,10 @@ impl Clock {
         self.0[stream] = count;
     }
 
+    fn covers(&self, access: &Access) -> bool {
+        self.get(access.stream) >= access.count
+    }
+
     pub fn join(&mut self, other: &Clock) {
         self.0.resize(self.0.len().max(other.0.len()), 0);
         for (mine, theirs) in self.0.iter_mut().zip(&other.0) {
@@ -74,7 +78,7 @@ impl Clock {
 }
 
 /// The `count`th operation of a stream.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Access {
     pub stream: usize,
     pub count: u64,
@@ -109,41 +113,68 @@ impl Shadow {
     }
 
     /// Notes an access (`None` for the host's own, which everything later follows), and returns
-    /// the first earlier one that conflicts with it and that `clock` does not cover.
+    /// the first earlier one that conflicts with it and that `clock` does not cover. `seen` is what
+    /// the host has waited for.
     pub fn touch(
         &mut self,
         bytes: Range<u64>,
         write: bool,
         access: Option<Access>,
         clock: &Clock,
+        seen: &Clock,
     ) -> Option<(Access, Range<u64>)> {
+        if bytes.is_empty() {
+            return None;
+        }
         self.split(bytes.start);
         self.split(bytes.end);
-        let unordered = |earlier: &Access| clock.get(earlier.stream) < earlier.count;
         let mut conflict: Option<(Access, Range<u64>)> = None;
-        let mut starts = Vec::new();
-        for (&start, span) in self.spans.range_mut(bytes.clone()) {
+        let mut updated: Vec<(u64, Span)> = Vec::new();
+        while let Some((&start, _)) = self.spans.range(bytes.clone()).next() {
+            let mut span = self.spans.remove(&start).expect("it was just found");
             let reads = span.reads.iter().filter(|_| write);
-            match (span.write.iter().chain(reads).find(|earlier| unordered(earlier)), &mut conflict)
-            {
+            let unordered = span.write.iter().chain(reads).find(|earlier| !clock.covers(earlier));
+            match (unordered, &mut conflict) {
                 (Some(earlier), None) => conflict = Some((*earlier, start..span.end)),
                 (Some(_), Some((_, range))) if range.end == start => range.end = span.end,
                 _ => {}
             }
             if write {
-                starts.push(start);
+                span.write = access;
+                span.reads.clear();
             } else {
-                span.reads.retain(unordered);
+                // All later work follows what the host has seen, so that can conflict no more.
+                span.write = span.write.filter(|earlier| !seen.covers(earlier));
+                span.reads.retain(|earlier| !clock.covers(earlier));
                 span.reads.extend(access);
             }
-        }
-        if write && !bytes.is_empty() {
-            for start in starts {
-                self.spans.remove(&start);
+            // Alike neighbours merge, or every length that was ever copied would leave a span.
+            match updated.last_mut() {
+                Some((_, last)) if last.write == span.write && last.reads == span.reads => {
+                    last.end = span.end;
+                }
+                _ => updated.push((start, span)),
             }
-            self.spans
-                .insert(bytes.start, Span { end: bytes.end, write: access, reads: Vec::new() });
         }
+        self.spans.extend(updated);
         conflict
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_of_ever_more_lengths_leave_few_spans() {
+        let lengths = (1..1000).chain((1..1000).rev()).chain([1000]);
+        let (mut shadow, mut clock) = (Shadow::new(4096), Clock::default());
+        for (count, len) in (1..).zip(lengths) {
+            let access = Access { stream: 0, count, what: "a copy" };
+            let is_write = (1000..1999).contains(&count);
+            assert!(shadow.touch(0..len, is_write, Some(access), &clock, &clock).is_none());
+            clock.set(0, count);
+            assert!(is_write || shadow.spans.len() <= 2, "{} spans", shadow.spans.len());
+        }
     }
 }
