@@ -28,8 +28,10 @@ const RING_SHAPES: [RingShape; 6] = [
 const WORTH_ANOTHER_RING: f64 = 1.03;
 
 /// Times every route between each ordered pair of `gpus`, and between each and the host, at a
-/// range of sizes, and finds the ring and the chunk with which `staged` does best. `via` is as for [`Ferry::with_via`], and `progress` gets the steps done and
-/// their total. A route that fails, or delivers a wrong byte, is left out.
+/// range of sizes, and finds the ring and the chunk with which `staged` does best. `via` is as for
+/// [`Ferry::with_via`], and `progress` gets the steps done and their total. A route that fails, or
+/// delivers a wrong byte, is left out. Where the fastest is one that a copy may not take by itself,
+/// [`Plan::warnings`](crate::Plan::warnings) says why.
 ///
 /// Run it on an idle machine.
 ///
@@ -63,24 +65,28 @@ pub fn tune(
         );
     }
 
-    for (done, &(a, b)) in pairs.iter().enumerate() {
-        progress(done, pairs.len());
+    // The driver's own copy goes first, since it cannot be timed once peer access is enabled.
+    let mut measure = |(a, b): (Place, Place), route: Route| -> Result<()> {
         for (src, dst) in [(a, b), (b, a)] {
-            // Where a peer link is possible the driver's copy is never the choice.
-            let is_candidate = |route: Route| {
-                route != Route::Driver
-                    || !matches!((src, dst), (Place::Gpu(a), Place::Gpu(b)) if ferry.topology().peer_access(a, b) || ferry.topology().peer_access(b, a))
-            };
-            for &route in Route::ALL.iter().filter(|&&route| is_candidate(route)) {
-                if let Some(samples) = curve(&ferry.with_route(route), src, dst)? {
-                    profile.add(src, dst, route, samples);
-                }
+            if let Some(samples) = curve(&ferry.with_route(route), src, dst)? {
+                profile.add(src, dst, route, samples);
             }
+        }
+        Ok(())
+    };
+    for (done, &pair) in pairs.iter().enumerate() {
+        progress(done, 2 * pairs.len());
+        measure(pair, Route::Driver)?;
+    }
+    for (done, &pair) in pairs.iter().enumerate() {
+        progress(pairs.len() + done, 2 * pairs.len());
+        for &route in Route::ALL.iter().filter(|&&route| route != Route::Driver) {
+            measure(pair, route)?;
         }
         // Each communicator holds hundreds of megabytes on its GPUs.
         ferry.engine.routes.close_communicators();
     }
-    progress(pairs.len(), pairs.len());
+    progress(2 * pairs.len(), 2 * pairs.len());
     Ok(profile)
 }
 

@@ -21,6 +21,9 @@ const OPERATION: &str = "a copy";
 const WINDOW: Duration = Duration::from_micros(800);
 /// How much of the caller's time the first window may take to queue.
 const FIRST_QUEUING: Duration = Duration::from_micros(60);
+/// The same for a later window. That is about a hundred calls, so the windows in flight never fill a
+/// stream, which would block the thread.
+const LONGEST_QUEUING: Duration = Duration::from_micros(120);
 /// How often to look at a copy that is moving. One that has stalled is looked at less often.
 pub(super) const SHORTEST_INTERVAL: Duration = Duration::from_micros(200);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(50);
@@ -100,12 +103,14 @@ pub(crate) struct BackgroundCopy {
 
 /// How many bytes a caller of `start` queues itself. A copy of no more than that is queued whole.
 pub(super) fn first_window_bytes(prepared: &Prepared) -> usize {
-    let shares = prepared.plan.shares.iter();
-    let queuing: f64 =
-        shares.map(|share| share.fraction * share.estimate.queuing_seconds_per_byte).sum();
-    let by_queuing = FIRST_QUEUING.as_secs_f64() / queuing;
     let by_duration = prepared.plan.rate() * 2.0 * WINDOW.as_secs_f64();
-    by_queuing.min(by_duration) as usize
+    bytes_queued_in(prepared, FIRST_QUEUING).min(by_duration as usize)
+}
+
+fn bytes_queued_in(prepared: &Prepared, time: Duration) -> usize {
+    let shares = prepared.plan.shares.iter();
+    let per_byte: f64 = shares.map(|share| share.fraction * share.estimate.queuing_seconds_per_byte).sum();
+    (time.as_secs_f64() / per_byte) as usize
 }
 
 impl BackgroundCopy {
@@ -131,7 +136,7 @@ impl BackgroundCopy {
                 Layout::Contiguous(_) => None,
             },
             after: users.into_fences(),
-            windows: Windows::new(&prepared, job.layout, WINDOW, usize::MAX),
+            windows: Windows::new(&prepared, job.layout, WINDOW, bytes_queued_in(&prepared, LONGEST_QUEUING)),
             request,
             prepared,
         };

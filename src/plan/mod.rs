@@ -30,6 +30,8 @@ use request::Request;
 const WORTH_A_CHANGE: f64 = 1.02;
 /// NCCL takes seconds to start and much memory to keep, which a close guess does not justify.
 const WORTH_STARTING_NCCL: f64 = 1.25;
+/// A route that may not be chosen is mentioned if it was measured to be this much faster.
+const WORTH_A_WARNING: f64 = 1.1;
 
 /// The route that a copy takes, why, and why not the others.
 ///
@@ -70,7 +72,7 @@ pub(crate) fn plan(
         reason: planner.reason(route, &chosen),
         seconds: chosen.seconds * (bytes as f64 / request.bytes as f64).max(0.5),
         rejected: planner.rejections(candidates, &chosen),
-        warnings: planner.warnings(),
+        warnings: planner.warnings(route, &chosen),
         bytes,
         priority: request.priority,
         slot_bytes: knowledge.slot_bytes,
@@ -179,8 +181,7 @@ impl Planner<'_> {
         rejections
     }
 
-    /// The slow paths among the GPUs that the request names.
-    fn warnings(&self) -> Vec<String> {
+    fn warnings(&self, route: Route, chosen: &Candidate) -> Vec<String> {
         let mut warnings = Vec::new();
         for (path, slowness) in &self.knowledge.slow {
             if path.gpus().all(|gpu| self.request.names(gpu)) {
@@ -188,6 +189,19 @@ impl Planner<'_> {
             }
         }
         warnings.sort();
+        if self.request.route.is_none()
+            && let Some(seconds) = self.knowledge.measured_seconds(self.request, Route::Driver)
+            && let Some((from, to)) = self.request.src.gpu().zip(self.request.dsts[0].gpu())
+            && (self.topology.peer_access(from, to) || self.topology.peer_access(to, from))
+            && seconds * WORTH_A_WARNING < chosen.seconds
+        {
+            let gbs = |seconds: f64| self.request.bytes as f64 / seconds / 1e9;
+            warnings.push(format!(
+                "the profile has `driver` at {:.1} GB/s against `{route}` at {:.1}, but it is not chosen, since it would take the unproven peer link as soon as anyone enabled that; force it if nothing in the process enables peer access",
+                gbs(seconds),
+                gbs(chosen.seconds),
+            ));
+        }
         warnings
     }
 }
@@ -219,8 +233,8 @@ impl Plan {
         &self.rejected
     }
 
-    /// Each path between these GPUs that a probe found far slower than its links should be. The
-    /// route was chosen with that in mind.
+    /// What the caller should know: a path between these GPUs that a probe found far slower than
+    /// its links should be, or a faster route in the profile that may not be chosen.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }

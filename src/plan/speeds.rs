@@ -15,10 +15,9 @@ const GB: f64 = 1e9;
 const WITHIN_A_GPU: f64 = 700.0 * GB;
 /// A few cores copying together.
 const CPU_COPY: f64 = 30.0 * GB;
-/// NCCL moves bytes with kernels, which get less from a link than copy engines do.
+/// NCCL moves bytes with kernels, which get less from a link than copy engines do. Through the host
+/// it gets nine tenths one way and under half with both directions busy, and this lies between.
 const NCCL_EFFICIENCY: f64 = 0.65;
-/// Through the host its own ring keeps the links nearly full, in one direction.
-const NCCL_EFFICIENCY_THROUGH_HOST: f64 = 0.9;
 /// Copy engines get about two thirds of a C2C link's rated speed in its slower direction.
 const C2C_EFFICIENCY: f64 = 0.67;
 
@@ -205,7 +204,7 @@ impl Planner<'_> {
                 NCCL_EFFICIENCY,
             ),
             (Method::Nccl(None), Some((a, b))) if !self.topology.peer_access(a, b) => {
-                (self.through_host(a, b), NCCL_EFFICIENCY_THROUGH_HOST)
+                (self.through_host(a, b), NCCL_EFFICIENCY)
             }
             (Method::Nccl(None), _) => (self.between(from, to), NCCL_EFFICIENCY),
             _ => return self.between(from, to),

@@ -56,6 +56,8 @@ impl Pipeline {
 
     fn add_yields(&mut self, hop_seconds_per_byte: &[f64]) {
         let every = match self.stages.iter().filter(|stage| stage.role.is_some()).count() {
+            // A GPU's own memory can be much slower than the planner's one guess for all.
+            1 if self.stages[0].role == Some(Role::Local) => LONGEST_RUN_OF_SEVERAL_HOPS,
             1 => LONGEST_RUN_OF_ONE_HOP,
             _ => LONGEST_RUN_OF_SEVERAL_HOPS,
         };

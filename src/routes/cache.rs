@@ -73,3 +73,24 @@ impl PreparedCache {
         }
     }
 }
+
+#[cfg(all(test, feature = "sim"))]
+mod tests {
+    use super::MOST_ENTRIES;
+    use crate::Ferry;
+    use crate::sim::{Machine, Simulator};
+
+    #[test]
+    fn ever_more_kinds_of_request_do_not_grow_the_cache() {
+        let sim = Simulator::new(&Machine::preset("dual-socket-8x3090").unwrap());
+        let ferry = Ferry::builder().simulator(&sim).pinned_limit(1 << 20).build().unwrap();
+        for set in 0..256 {
+            let via = ferry.with_via((0..8).filter(|gpu| set >> gpu & 1 == 1)).unwrap();
+            for bytes in [100, 1000, 10_000] {
+                via.prepare(7, 0, bytes).unwrap();
+            }
+        }
+        let shards = &ferry.engine.routes.cache.shards;
+        assert_eq!(shards.iter().map(|shard| shard.0.read().len()).sum::<usize>(), MOST_ENTRIES);
+    }
+}

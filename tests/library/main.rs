@@ -4,16 +4,21 @@ mod bad_input;
 mod checker;
 mod conformance;
 mod discovery;
+mod errors;
 mod failures;
 mod groups;
 mod hangs;
+mod isolation;
 mod many;
+mod memory;
 mod ordering;
 mod peers;
 mod profiles;
 mod real_hosts;
+mod slow_links;
 #[path = "../support/mod.rs"]
 mod support;
+mod transfers;
 mod trust;
 mod waiting;
 

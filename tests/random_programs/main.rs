@@ -29,7 +29,8 @@ fn play_together(ferry: &Ferry, threads: usize, random: &mut Rng, story: &str) -
         for thread in threads {
             let record = thread.join().expect(story);
             total.bytes_compared += record.bytes_compared;
-            total.errors.extend(record.errors);
+            total.cut_short += record.cut_short;
+total.errors.extend(record.errors);
             total.forgot_something |= record.forgot_something;
         }
     });
@@ -80,11 +81,13 @@ fn simulate(seed: u64) -> Record {
 #[test]
 fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
     let (first, count) = (setting("GPUFERRY_FIRST_SEED", 0), setting("GPUFERRY_PROGRAMS", 1500));
-    let (mut bytes, mut with_errors, mut failed) = (0, 0, Vec::new());
+    let (mut bytes, mut with_errors, mut cut_short) = (0, 0, 0);
+let mut failed = Vec::new();
     for seed in first..first + count {
         match std::panic::catch_unwind(|| simulate(seed)) {
             Ok(record) => {
                 bytes += record.bytes_compared;
+                cut_short += record.cut_short;
                 with_errors += u64::from(!record.errors.is_empty());
             }
             Err(_) if failed.len() < 5 => failed.push(seed),
@@ -92,10 +95,10 @@ fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
         }
     }
     println!(
-        "simulated: {count} programs: {bytes} bytes compared and right; {with_errors} programs met an error, each after a fault"
+        "simulated: {count} programs: {bytes} bytes compared and right; {cut_short} transfers cut short; {with_errors} programs met an error, each after a fault"
     );
     assert_eq!(failed, [0; 0], "these seeds failed");
-    assert!(with_errors < count / 2 && bytes > count * 10_000, "the programs hardly did anything");
+    assert!(with_errors < count / 2 && bytes > count * 10_000 && cut_short > count / 100, "the programs hardly did anything");
 }
 
 /// The real back end, whose background threads run in real time.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use gpuferry::{BlockMap, DeviceBuffer, Error, Ferry, Receipt, Result, Route};
+use gpuferry::{BlockMap, DeviceBuffer, Error, Ferry, Priority, Receipt, Result, Route};
 
 use crate::support::*;
 
@@ -16,6 +16,8 @@ pub struct Record {
     /// Only bytes that were read back and found to be what the model says.
     pub bytes_compared: u64,
     pub errors: Vec<Error>,
+    /// How many transfers were cancelled before their end.
+    pub cut_short: u64,
     pub forgot_something: bool,
 }
 
@@ -69,7 +71,12 @@ impl Program {
             return Ok(self.buffers.swap_remove(self.random.usize(..self.buffers.len())));
         }
         let (gpu, longest) = (self.gpu(), self.random.choice([9, 5000, LONGEST, LONGEST]).unwrap());
-        let mut bytes = vec![0; self.random.usize(..longest)];
+        let len = self.random.usize(..longest);
+        self.filled(gpu, len)
+    }
+
+    fn filled(&mut self, gpu: usize, len: usize) -> Result<Modelled> {
+        let mut bytes = vec![0; len];
         self.random.fill(&mut bytes);
         let mut buffer = self.ferry.alloc(gpu, bytes.len())?;
         self.ferry.upload(&bytes, &mut buffer)?;
@@ -83,6 +90,12 @@ impl Program {
         let mut ferry = self.ferry.with_via(via.iter().copied())?;
         if self.random.u8(..6) == 0 {
             ferry = ferry.with_stream(&ferry.stream(self.gpu())?)?;
+        }
+        if self.random.bool() {
+            ferry = ferry.with_priority(self.random.choice([Priority::Urgent, Priority::Bulk, Priority::Bulk]).unwrap());
+        }
+        if self.random.u8(..12) == 0 {
+            ferry = ferry.with_progress(|done, total| assert!(done <= total));
         }
         if self.random.bool() {
             ferry = ferry.with_route(self.random.choice(routes(&ferry, &via)).unwrap());
@@ -143,9 +156,10 @@ impl Program {
         let most = src.bytes.len().min(dst.bytes.len());
         let len = if self.random.bool() { most } else { self.random.usize(..=most) };
         let (read, write) = (self.range(src.bytes.len(), len), self.range(dst.bytes.len(), len));
-        match self.random.u8(..13) {
+        match self.random.u8(..14) {
             0 => self.copy_blocks(&src, &mut dst)?,
             1 => self.broadcast(&src, read, &mut dst, write)?,
+            7 => self.long_transfer()?,
             2 | 3 => match self.transfer(src)? {
                 Some(returned) => src = returned,
                 None => return Ok(()),
@@ -215,6 +229,36 @@ impl Program {
         expect(&mut dst.bytes[write], &src.bytes[read.clone()], succeeded);
         expect(&mut third.bytes, &src.bytes[read], succeeded);
         self.buffers.push(third);
+        Ok(())
+    }
+
+    /// Starts a transfer of several windows, overtakes it with a small copy, and may cancel it.
+    fn long_transfer(&mut self) -> Result<()> {
+        let (from, to) = (self.gpu(), self.gpu());
+        let len = self.random.usize(LONGEST..5 * LONGEST);
+        let src = self.filled(from, len)?;
+        let mut dst = self.filled(to, len)?;
+        let mut transfer = self.handle_between(from, to)?.start(src.buffer, dst.buffer)?;
+        if self.random.bool() {
+            let small = self.filled(from, 99)?;
+            let mut copy = Modelled { buffer: self.ferry.alloc(to, 99)?, bytes: small.bytes };
+            self.handle_between(from, to)?.copy(&small.buffer, &mut copy.buffer)?;
+            self.check(&copy);
+        }
+        let done;
+        ((_, dst.buffer), done) = match self.random.u8(..8) {
+            0 => return Ok(()),
+            1 => (pollster::block_on(transfer)?, len),
+            2 => (transfer.join()?, len),
+            3 => {
+                transfer.is_done()?;
+                transfer.cancel()?
+            }
+            _ => transfer.cancel()?,
+        };
+        self.record.cut_short += u64::from(done < len);
+        dst.bytes[..done].copy_from_slice(&src.bytes[..done]);
+        self.check(&dst);
         Ok(())
     }
 

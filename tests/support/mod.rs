@@ -92,6 +92,18 @@ impl Rig {
         Self { ferry: Some(builder.simulator(&sim).build().unwrap()), sim }
     }
 
+    /// Makes every copy go through the handle that `choose` gives.
+    pub fn with_handle(mut self, choose: impl FnOnce(&Ferry) -> Ferry) -> Self {
+        self.ferry = Some(choose(&self));
+        self
+    }
+
+    /// Moves the virtual clock on, without stopping for the library's background threads.
+    pub fn let_time_pass(&self, time: std::time::Duration) {
+        self.sim.driver().set_alarm(None);
+        self.sim.driver().sleep(time);
+    }
+
     /// Drops the `Ferry`, whose buffers must be gone, and checks that it left nothing behind.
     pub fn assert_nothing_leaks(mut self) {
         self.ferry = None;

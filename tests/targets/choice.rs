@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use gpuferry::diagnostics::tune;
-use gpuferry::sim::{Fault, Machine, Options, Simulator, Target};
+use gpuferry::sim::{Fault, Machine, Options, Part, Simulator, Target};
 use gpuferry::{Ferry, Profile, Route};
 
 use crate::model::HOST_B;
@@ -99,7 +99,7 @@ fn a_profile_finds_the_best_route_on_machines_with_random_speeds() {
 #[test]
 fn a_profile_steers_auto_off_a_slow_link() {
     let mut cells = Vec::new();
-    for (name, gbs) in [(PCIE_PEERS, 9.9), (NVLINK, 15.0), ("cloud-4xl4", 15.0)] {
+    for (name, gbs) in [(PCIE_PEERS, 9.9), (NVLINK, 5.0), ("cloud-4xl4", 15.0)] {
         let setting = Setting::new(name, &Options::default(), (1, 0));
         setting.sim.inject(Fault::rate(Target::Direct, gbs));
         assert_eq!(setting.open(None).plan(1, 0, GIB).unwrap().route(), Route::Direct);
@@ -131,4 +131,38 @@ fn tune_finds_the_small_ring_that_a_host_wants() {
 
     let usual_host = Setting::new(GEFORCE, &Options::default(), (7, 0));
     assert!(!usual_host.tune().to_json().contains("rings"));
+}
+
+/// Two L40S on different sockets, with this `[host]` table and no NCCL.
+fn two_sockets(peer_access: bool, host: &str) -> Setting {
+    let gpu = |node| format!("[[gpu]]\nmodel = \"l40s\"\nnuma_node = {node}\n");
+    let p2p = if peer_access { "all" } else { "none" };
+    let text = format!("format_version = 2\npeer_access = \"{p2p}\"\n[host]\n{host}\n{}{}", gpu(0), gpu(1));
+    let setting = Setting::new(&text, &Options::default(), (0, 1));
+    setting.sim.inject(Fault::missing(Part::Nccl));
+    setting
+}
+
+#[test]
+fn tune_picks_the_drivers_copy_where_it_beats_the_pipeline() {
+    let setting = two_sockets(false, "cross_socket_host_gbs = 12.0\ncross_socket_driver_gbs = 22.0");
+    assert_eq!(setting.open(None).plan(0, 1, GIB).unwrap().route(), Route::Staged);
+    let tuned = setting.open(Some(setting.tune()));
+    assert_eq!(tuned.plan(0, 1, GIB).unwrap().route(), Route::Driver);
+    let [auto, staged] = [&tuned, &tuned.with_route(Route::Staged)].map(|ferry| setting.rate(ferry, GIB));
+    at_least(&format!("a slow socket link: {auto:.1} GB/s against staged's {staged:.1}"), auto / staged, 1.5);
+}
+
+#[test]
+fn tune_says_why_the_drivers_copy_is_not_chosen_over_a_slow_peer_link() {
+    let host = "cross_socket_peer_gbs = 9.9\ncross_socket_host_gbs = 12.0\ncross_socket_driver_gbs = 22.0";
+    let setting = two_sockets(true, host);
+    let plan = setting.open(Some(setting.tune())).plan(0, 1, GIB).unwrap();
+    assert_eq!(plan.route(), Route::Staged);
+    let [warning] = plan.warnings() else { panic!("{plan}") };
+    assert!(warning.contains("`driver` at 2") && warning.contains("force it"), "{warning}");
+
+    let sound = two_sockets(true, "");
+    let plan = sound.open(Some(sound.tune())).plan(0, 1, GIB).unwrap();
+    assert_eq!((plan.route(), plan.warnings()), (Route::Direct, &[][..]));
 }

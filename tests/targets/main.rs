@@ -3,13 +3,14 @@
 //! `cargo test --test targets -- --nocapture --test-threads 1` prints each figure.
 
 mod choice;
+mod load;
 mod model;
 mod routes;
 #[path = "../support/mod.rs"]
 mod support;
 
 use gpuferry::sim::Simulator;
-use gpuferry::{Ferry, Place, Receipt, Route};
+use gpuferry::{Ferry, Place, Priority, Receipt, Route};
 use support::*;
 
 fn at_least(what: &str, figure: f64, target: f64) {
@@ -44,6 +45,12 @@ fn rate(sim: &Simulator, ferry: &Ferry, pairs: &[(usize, usize)], bytes: usize) 
 fn by(rig: &Rig, route: Route, pairs: &[(usize, usize)], bytes: usize) -> f64 {
     let everywhere = rig.with_via(0..rig.topology().gpus().len()).unwrap();
     rate(&rig.sim, &everywhere.with_route(route), pairs, bytes).unwrap()
+}
+
+/// One call of the driver's for each copy. An urgent copy is not cut up in order to yield.
+fn by_the_driver(rig: &Rig, pairs: &[(usize, usize)], bytes: usize) -> f64 {
+    let whole = rig.with_route(Route::Driver).with_priority(Priority::Urgent);
+    rate(&rig.sim, &whole, pairs, bytes).unwrap()
 }
 
 fn host_rate(sim: &Simulator, ferry: &Ferry, gpu: usize, uploads: bool, bytes: usize) -> f64 {

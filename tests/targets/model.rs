@@ -25,6 +25,11 @@ fn pair_of(model: &str, generation: u32, link: &str, peers: bool) -> String {
 }
 
 /// The published figures are p2pBandwidthLatencyTest's; `docs/simulator.md` lists their sources.
+/// The model is held against single calls, and an urgent copy is not cut up in order to yield.
+fn unyielding(description: &str) -> Rig {
+    Rig::timed(description).with_handle(|ferry| ferry.with_priority(gpuferry::Priority::Urgent))
+}
+
 #[test]
 fn the_simulator_is_within_15_percent_of_published_machines() {
     use Route::{Direct, Driver};
@@ -55,7 +60,7 @@ fn the_simulator_is_within_15_percent_of_published_machines() {
         ("H200, NV18", pair_of("h200", 5, "NV18", true), (0, 1), Direct, Some(396.4), Some(783.7)),
     ];
     for (name, description, (a, b), route, one_way, both_ways) in published {
-        let rig = Rig::timed(&description);
+        let rig = unyielding(&description);
         for (pairs, published) in [(&[(a, b)][..], one_way), (&[(a, b), (b, a)], both_ways)] {
             let Some(published) = published else { continue };
             let what = format!("{name}, {route}, {} way", pairs.len());
@@ -98,7 +103,7 @@ fn a_host_link_loses_what_published_ones_do_when_both_directions_are_busy() {
         ("rtx5090", 5, 50.94, None),
         ("v100", 3, 11.5, Some(11.33)),
     ] {
-        let simulated = duplex_rates(&Rig::timed(&pair_of(model, generation, "PHB", false)));
+        let simulated = duplex_rates(&unyielding(&pair_of(model, generation, "PHB", false)));
         assert_close(&format!("{model}, upload beside a download"), simulated.0, upload);
         if let Some(download) = download {
             assert_close(&format!("{model}, download beside an upload"), simulated.1, download);
@@ -108,7 +113,7 @@ fn a_host_link_loses_what_published_ones_do_when_both_directions_are_busy() {
 
 #[test]
 fn a_fault_or_a_machine_file_sets_the_duplex_rates() {
-    let rig = Rig::timed("1xh100");
+    let rig = unyielding("1xh100");
     rig.sim.inject(Fault::rate(Target::DuplexUpload, 20.0));
     let (upload, download) = duplex_rates(&rig);
     assert!(
@@ -118,7 +123,7 @@ fn a_fault_or_a_machine_file_sets_the_duplex_rates() {
     assert!(host_rate(&rig.sim, &rig, 0, true, 64 * MIB) > 54.0);
 
     let described = "format_version = 2\n[host]\nduplex_upload = 0.5\nduplex_download = 1.0\n[[gpu]]\nmodel = \"h100\"";
-    let (upload, download) = duplex_rates(&Rig::timed(described));
+    let (upload, download) = duplex_rates(&unyielding(described));
     assert!((27.0..28.5).contains(&upload) && download > 54.0, "{upload} {download}");
 }
 
@@ -153,7 +158,7 @@ numa_node = 1
 fn two_rtx_5090s_match_their_published_table() {
     const ONE_WAY: &[(usize, usize)] = &[(0, 1)];
     const BOTH_WAYS: &[(usize, usize)] = &[(0, 1), (1, 0)];
-    let (a, b) = (Rig::timed(HOST_A), Rig::timed(HOST_B));
+    let (a, b) = (unyielding(HOST_A), unyielding(HOST_B));
     // The published pipeline has 4 MB pieces, as ours has at these sizes. Each row is for 64 and 256 MiB.
     for (what, rig, route, pairs, published) in [
         ("host A, the driver's copy", &a, Route::Driver, ONE_WAY, [44.6, 45.8]),

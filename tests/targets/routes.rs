@@ -5,7 +5,7 @@ use gpuferry::sim::Machine;
 use gpuferry::{DeviceBuffer, Place, Route};
 
 use crate::support::*;
-use crate::{at_least, by, host_rate, rate, seconds};
+use crate::{at_least, by, by_the_driver, host_rate, rate, seconds};
 
 #[test]
 fn staged_copies_across_sockets_run_near_the_host_link() {
@@ -20,8 +20,8 @@ fn staged_copies_across_sockets_run_near_the_host_link() {
             target,
         );
     }
-    let [driver, staged] =
-        [Route::Driver, Route::Staged].map(|route| by(&rig, route, &[(7, 0), (0, 7)], 256 * MIB));
+    let driver = by_the_driver(&rig, &[(7, 0), (0, 7)], 256 * MIB);
+    let staged = by(&rig, Route::Staged, &[(7, 0), (0, 7)], 256 * MIB);
     at_least(
         &format!("both ways, {staged:.1} GB/s against the driver's {driver:.1}"),
         staged / driver,
@@ -33,7 +33,7 @@ fn staged_copies_across_sockets_run_near_the_host_link() {
 #[test]
 fn relays_beat_the_driver_and_nccl_on_a_cube_mesh() {
     let rig = Rig::timed("dgx1-v100");
-    let driver = by(&rig, Route::Driver, &[(0, 5)], GIB);
+    let driver = by_the_driver(&rig, &[(0, 5)], GIB);
     rig.with_via(0..8).unwrap().with_route(Route::Nccl).prepare(0, 5, GIB).unwrap();
     let before = rig.sim.usage().nvlink_bytes;
     let nccl = by(&rig, Route::Nccl, &[(0, 5)], GIB);
@@ -140,8 +140,8 @@ fn rings_keep_to_their_limit_with_every_pair_at_once() {
         .flat_map(|from| (0..8).map(move |to| (from, to)))
         .filter(|(from, to)| from != to)
         .collect();
-    let [driver, staged] =
-        [Route::Driver, Route::Staged].map(|route| by(&rig, route, &pairs, 64 * MIB));
+    let staged = by(&rig, Route::Staged, &pairs, 64 * MIB);
+    let driver = by_the_driver(&rig, &pairs, 64 * MIB);
     println!(
         "simulated: all 56 pairs at once: staged {staged:.1} GB/s, driver {driver:.1}, {} MiB pinned",
         rig.stats().pinned_bytes / MIB

@@ -10,6 +10,8 @@ use crate::failure::Failure;
 use crate::files::{check_writable, write_file};
 use crate::session::{Session, show_progress};
 
+const LONG_COPY: usize = 256 << 20;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Where to write the profile
@@ -33,11 +35,21 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     }
     let profile = diagnostics::tune(&session.builder(), &gpus, &via, show_progress())?;
     write_file(&args.save, profile.to_json())?;
+    
+    // What a long copy between each pair now takes.
+    let tuned = session.builder().profile(profile).build()?.with_via(via)?;
     let saved = args.save.display();
-    session.report(
-        json!({ "saved": saved.to_string(), "gpus": gpus }),
-        format_args!(
-            "Measured the routes of GPUs {gpus:?}, and wrote {saved}. Use it with --profile."
-        ),
-    )
+    let mut text =
+        format!("Measured the routes of GPUs {gpus:?}, and wrote {saved}. Use it with --profile.");
+    let mut pairs = Vec::new();
+    for &src in &gpus {
+        for &dst in gpus.iter().filter(|&&dst| dst != src) {
+            let Ok(plan) = tuned.plan(src, dst, LONG_COPY) else { continue };
+            for warning in plan.warnings() {
+                text += &format!("\nFrom GPU {src} to GPU {dst}, {warning}.");
+            }
+            pairs.push(json!({ "src": src, "dst": dst, "route": plan.route().name(), "warnings": plan.warnings() }));
+        }
+    }
+    session.report(json!({ "saved": saved.to_string(), "gpus": gpus, "pairs": pairs }), text)
 }

@@ -1,0 +1,56 @@
+//! Links that deliver the right bytes, far too slowly.
+
+use std::time::Duration;
+
+use gpuferry::Route;
+use gpuferry::sim::{Fault, Target};
+
+use crate::support::*;
+
+const LEN: usize = 8 * MIB;
+
+#[test]
+fn a_slow_peer_link_gives_way_and_the_caller_is_told() {
+    for preset in [PCIE_PEERS, NVLINK] {
+        let rig = Rig::timed(preset);
+        rig.sim.inject(Fault::rate(Target::Direct, 0.2).between(0, 1));
+        assert_eq!(checked_copy(&rig, 0, 1, LEN).unwrap(), Route::Staged);
+        let plan = rig.plan(0, 1, LEN).unwrap();
+        let [warning] = plan.warnings() else { panic!("{plan}") };
+        assert!(warning.contains("GPU 0 -> GPU 1") && warning.contains("0.20 GB/s"), "{warning}");
+        assert_eq!(checked_copy(&rig, 1, 0, LEN).unwrap(), Route::Direct);
+        assert_eq!(checked_copy(&rig.with_route(Route::Direct), 0, 1, LEN).unwrap(), Route::Direct);
+    }
+}
+
+#[test]
+fn a_slow_route_stays_if_the_next_is_no_faster() {
+    let rig = Rig::timed(PCIE_PEERS);
+    rig.sim.inject(Fault::rate(Target::Direct, 1.0));
+    rig.sim.inject(Fault::rate(Target::Host, 0.5));
+    assert_eq!(checked_copy(&rig, 0, 1, LEN).unwrap(), Route::Direct);
+    assert!(rig.plan(0, 1, LEN).unwrap().warnings().len() >= 2);
+}
+
+#[test]
+fn a_narrow_link_is_no_fault() {
+    let gpu = "[[gpu]]\nmodel = \"rtx6000ada\"\npcie = 3\nwidth = 1\n";
+    let rig = Rig::timed(&format!("format_version = 1\n{gpu}{gpu}"));
+    assert_eq!(checked_copy(&rig, 0, 1, LEN).unwrap(), Route::Direct);
+    let plan = rig.plan(0, 1, LEN).unwrap();
+    assert!(plan.predicted_gbs() < 1.0 && plan.warnings().is_empty(), "{plan}");
+}
+
+#[test]
+fn a_busy_gpu_causes_no_verdict_that_lasts() {
+    // One late run is not believed at all, and three are believed for a second.
+    for (late_runs, first) in [(1, Route::Direct), (3, Route::Staged)] {
+        let rig = Rig::timed(NVLINK);
+        let delay = Fault::delay(Target::Direct, Duration::from_millis(30));
+        rig.sim.inject(delay.after(1).times(late_runs));
+        assert_eq!(checked_copy(&rig, 0, 1, LEN).unwrap(), first);
+        rig.let_time_pass(Duration::from_secs(1));
+        assert_eq!(checked_copy(&rig, 0, 1, LEN).unwrap(), Route::Direct);
+        assert!(rig.plan(0, 1, LEN).unwrap().warnings().is_empty());
+    }
+}
