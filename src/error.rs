@@ -162,6 +162,14 @@ pub enum Error {
 impl Error {
     /// Whether the same call may succeed later in this process: after memory is freed, a capture
     /// ends, or slow work finishes. After any other error, trying again unchanged cannot help.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// assert!(ferry.alloc::<u8>(0, 1 << 40).unwrap_err().is_retryable());
+    /// assert!(!ferry.alloc::<u8>(9, 1).unwrap_err().is_retryable());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn is_retryable(&self) -> bool {
         match self {
             Self::OutOfMemory { .. }
@@ -175,6 +183,16 @@ impl Error {
     }
 
     /// Whether CUDA is unusable until the process restarts.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// # use gpuferry::sim::{Call, Fault};
+    /// let ferry = Ferry::simulated(&machine)?;
+    /// machine.inject(Fault::poison(Call::MemAlloc, 700));
+    /// assert!(ferry.alloc::<u8>(0, 1).unwrap_err().is_fatal());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn is_fatal(&self) -> bool {
         match self {
             Self::Cuda { code, .. } => Code(*code).is_sticky(),
@@ -185,6 +203,13 @@ impl Error {
 
     /// The ordinal of the GPU on which it happened. For a copy with no route or with wrong bytes,
     /// that is the destination's, or the source's if the destination is the host.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// assert_eq!(ferry.alloc::<u8>(1, 1 << 40).unwrap_err().gpu(), Some(1));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn gpu(&self) -> Option<usize> {
         match self {
             Self::Cuda { gpu, .. }
@@ -201,6 +226,15 @@ impl Error {
     }
 
     /// The route of the copy that failed, or the forced route that could not be taken.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dual-socket-8x3090")?))?;
+    /// # use gpuferry::Route;
+    /// let error = ferry.with_route(Route::Direct).plan(7, 0, 4096).unwrap_err();
+    /// assert_eq!(error.route(), Some(Route::Direct));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn route(&self) -> Option<Route> {
         match self {
             Self::Cuda { route, .. }

@@ -99,6 +99,7 @@ mod manual {
         ownership "../docs/ownership.md"
         processes "../docs/processes.md"
         routes "../docs/routes.md"
+        servers "../docs/servers.md"
         simulator "../docs/simulator.md"
     }
 }

@@ -26,7 +26,9 @@ impl Pattern {
         head.copy_from_slice(&self.word(offset / 8)[offset % 8..][..head.len()]);
         let (words, tail) = rest.as_chunks_mut::<8>();
         let first = offset.div_ceil(8);
-        words.iter_mut().zip(first..).for_each(|(word, index)| *word = self.word(index));
+        for (word, index) in words.iter_mut().zip(first..) {
+            *word = self.word(index);
+        }
         tail.copy_from_slice(&self.word(first + words.len())[..tail.len()]);
     }
 

@@ -35,6 +35,10 @@ impl Route {
     ];
 
     /// Its name.
+    ///
+    /// ```
+    /// assert_eq!(gpuferry::Route::Staged.name(), "staged");
+    /// ```
     pub fn name(self) -> &'static str {
         match self {
             Self::Local => "local",
@@ -64,16 +68,40 @@ pub struct Rejection {
 
 impl Rejection {
     /// The route.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dual-socket-8x3090")?))?;
+    /// let plan = ferry.plan(7, 0, 256 << 20)?;
+    /// assert!(plan.rejected().iter().any(|other| other.route() == gpuferry::Route::Direct));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn route(&self) -> Route {
         self.route
     }
 
     /// Why it was not taken.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dual-socket-8x3090")?))?;
+    /// let plan = ferry.plan(7, 0, 256 << 20)?;
+    /// assert!(plan.rejected().iter().any(|other| other.reason().contains("no peer access")));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn reason(&self) -> &str {
         &self.reason
     }
 
     /// Whether a timeout or a shortage left it unproven, so that it will be probed again.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dual-socket-8x3090")?))?;
+    /// let plan = ferry.plan(7, 0, 256 << 20)?;
+    /// assert!(plan.rejected().iter().all(|other| !other.is_retryable()));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn is_retryable(&self) -> bool {
         self.retryable
     }

@@ -34,6 +34,14 @@ fn bytes_of<T>(len: usize) -> Result<usize> {
 impl Ferry {
     /// `len` zeroed elements on `gpu`.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let buffer = ferry.alloc::<f32>(1, 3)?;
+    /// assert_eq!(ferry.to_vec(&buffer)?, [0.0; 3]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// [`Error::UnknownGpu`], [`Error::OutOfMemory`], or a failure of the driver.
     pub fn alloc<T: Pod>(&self, gpu: usize, len: usize) -> Result<DeviceBuffer<T>> {
@@ -50,6 +58,17 @@ impl Ferry {
     /// `len` zeroed elements of pinned host memory, on the NUMA node nearest to `gpu`. Any GPU can
     /// copy to and from it.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// let mut pinned = ferry.alloc_pinned::<u32>(0, 4)?;
+    /// ferry.copy(&buffer, &mut pinned)?;
+    /// assert_eq!(pinned.as_slice()?, [1, 2, 3, 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// [`Error::UnknownGpu`], [`Error::OutOfPinnedMemory`], or a failure of the driver.
     pub fn alloc_pinned<T: Pod>(&self, gpu: usize, len: usize) -> Result<PinnedBuffer<T>> {
@@ -65,6 +84,19 @@ impl Ferry {
     ///
     /// If the owner uses the memory on a `stream` (a `CUstream`), copies are ordered with it as they are with a
     /// cudarc slice's.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// # let pointer = buffer.use_on(&ferry.stream(0)?, |pointer| pointer)?;
+    /// # let owner = buffer;
+    /// // SAFETY: `owner` keeps the four elements at `pointer` allocated, and nothing else uses them.
+    /// let adopted = unsafe { ferry.adopt::<u32>(0, pointer, 4, None, owner) }?;
+    /// assert_eq!(ferry.to_vec(&adopted)?, [1, 2, 3, 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Safety
     /// - The memory and the stream belong to `gpu`'s primary context, and stay valid until
@@ -96,6 +128,16 @@ impl Ferry {
 
     /// Sets every element of device memory to `value`, ordered as [`Ferry::copy`] is. It blocks
     /// only if `value` is not one byte repeated, or four at an aligned address.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// ferry.fill(&mut buffer.view_mut(1..3)?, 9)?;
+    /// assert_eq!(ferry.to_vec(&buffer)?, [1, 9, 9, 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// [`Error::Invalid`] for pinned memory, which is filled through its slice; otherwise as

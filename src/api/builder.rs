@@ -58,6 +58,13 @@ impl Default for Builder {
 impl Ferry {
     /// Opens the real GPUs with the default settings. It never falls back to a simulator.
     ///
+    /// ```
+    /// match gpuferry::Ferry::new() {
+    ///     Ok(ferry) => println!("{} GPUs", ferry.topology().gpus().len()),
+    ///     Err(error) => println!("{error}"),
+    /// }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::NoDriver`] if there is no usable driver or no visible GPU.
     pub fn new() -> Result<Self> {
@@ -65,6 +72,14 @@ impl Ferry {
     }
 
     /// Opens a simulated machine with the default settings.
+    ///
+    /// ```
+    /// use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    ///
+    /// let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dgx1-v100")?))?;
+    /// assert_eq!(ferry.topology().gpus().len(), 8);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As [`Ferry::new`], if the machine has been made to fail in that way.
@@ -74,6 +89,14 @@ impl Ferry {
     }
 
     /// Starts from the default settings.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// let ferry = Ferry::builder().verify(true).simulator(&machine).build()?;
+    /// assert_eq!(ferry.topology().gpus().len(), 2);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn builder() -> Builder {
         Builder::default()
     }
@@ -82,22 +105,63 @@ impl Ferry {
 impl Builder {
     /// The deadline of every wait that is not given its own. The default is 30 seconds. A copy's
     /// wait includes the kernels that it is ordered after.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// # use gpuferry::sim::{Fault, Target};
+    /// let timeout = std::time::Duration::from_secs(5);
+    /// let ferry = Ferry::builder().timeout(timeout).simulator(&machine).build()?;
+    /// # let (src, mut dst) = (ferry.alloc::<u8>(0, 4)?, ferry.alloc::<u8>(1, 4)?);
+    /// # ferry.prepare(0, 1, 4)?;
+    /// machine.inject(Fault::hang(Target::Direct));
+    /// assert!(ferry.copy(&src, &mut dst)?.wait().is_err());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: timeout.min(LONGEST_TIMEOUT), ..self }
     }
 
     /// How long a probe's copy may take before its route is left unproven. The default is 2 seconds.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// # use gpuferry::{Route, sim::{Fault, Target}};
+    /// machine.inject(Fault::hang(Target::Direct));
+    /// let timeout = std::time::Duration::from_millis(100);
+    /// let ferry = Ferry::builder().probe_timeout(timeout).simulator(&machine).build()?;
+    /// assert_eq!(ferry.prepare(0, 1, 1 << 20)?.route(), Route::Staged);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn probe_timeout(self, timeout: Duration) -> Self {
         Self { probe_timeout: timeout.min(LONGEST_TIMEOUT), ..self }
     }
 
     /// The most host memory to pin for rings, in all: at least 64 KiB, and by default 256 MiB.
     /// Below 64 MiB the rings are smaller, and staged copies slower.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// let ferry = Ferry::builder().pinned_limit(8 << 20).simulator(&machine).build()?;
+    /// ferry.prepare(0, 1, 1 << 30)?;
+    /// assert!(ferry.stats().pinned_bytes <= 8 << 20);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn pinned_limit(self, bytes: usize) -> Self {
         Self { pinned_limit: bytes, ..self }
     }
 
     /// The most memory to hold on `gpu`, in buffers, rings and probes together.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// let ferry = Ferry::builder().memory_limit(1, 1 << 30).simulator(&machine).build()?;
+    /// assert!(ferry.alloc::<u8>(1, 2 << 30).is_err());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn memory_limit(mut self, gpu: usize, bytes: usize) -> Self {
         self.memory_limits.push((gpu, bytes));
         self
@@ -106,11 +170,32 @@ impl Builder {
     /// Reads both ends of every copy back and compares them, and if they differ rules the route
     /// out and takes the next. It is the only guard against a link that goes bad after its probe.
     /// Copies then block, and are several times slower. A [`Group`](crate::Group)'s are not checked.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// # use gpuferry::{Route, sim::{Fault, Target}};
+    /// let ferry = Ferry::builder().verify(true).simulator(&machine).build()?;
+    /// # let (src, mut dst) = (ferry.alloc::<u8>(0, 4)?, ferry.alloc::<u8>(1, 4)?);
+    /// ferry.prepare(0, 1, 4)?;
+    /// machine.inject(Fault::garble(Target::Direct)); // after its probe
+    /// assert_eq!(ferry.copy(&src, &mut dst)?.route(), Some(Route::Staged));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn verify(self, verify: bool) -> Self {
         Self { verify, ..self }
     }
 
     /// Rules a route out. Without [`Route::Direct`], no route of ours uses a peer link.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// # use gpuferry::Route;
+    /// let ferry = Ferry::builder().disable(Route::Direct).disable(Route::Nccl).simulator(&machine).build()?;
+    /// assert_eq!(ferry.plan(0, 1, 1 << 30)?.route(), Route::Staged);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn disable(mut self, route: Route) -> Self {
         self.disabled.push(route);
         self
@@ -119,11 +204,28 @@ impl Builder {
     /// Lets gpuferry open the caller's memory pools to peer GPUs, which saves two hops on each
     /// peer copy of a cudarc slice. The grant is probed, and taken back if that fails. It is off
     /// by default, since it changes a pool that is not ours.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// let ferry = Ferry::builder().grant_pool_access(true).simulator(&machine).build()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn grant_pool_access(self, grant: bool) -> Self {
         Self { grant_pool_access: grant, ..self }
     }
 
     /// Follows measured times in place of guesses.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// let settings = Ferry::builder().simulator(&machine);
+    /// let profile = gpuferry::diagnostics::tune(&settings, &[0], &[], |_, _| {})?;
+    /// let ferry = settings.profile(profile).build()?;
+    /// assert!(ferry.plan(gpuferry::Place::Pinned, 0, 1 << 20)?.reason().contains("profile"));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn profile(self, profile: Profile) -> Self {
         Self { profile: Some(profile), ..self }
     }
@@ -133,12 +235,28 @@ impl Builder {
     }
 
     /// Runs on a simulated machine in place of the real GPUs. Deadlines are then in virtual time.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// let ferry = Ferry::builder().simulator(&machine).build()?;
+    /// assert!(ferry.topology().is_simulated());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[cfg(feature = "sim")]
     pub fn simulator(self, simulator: &crate::sim::Simulator) -> Self {
         Self { simulator: Some(simulator.clone()), ..self }
     }
 
     /// Opens the driver and discovers the machine, without creating any context.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// let ferry = Ferry::builder().simulator(&machine).build()?;
+    /// assert!(ferry.stats().contexts.is_empty());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// [`Error::NoDriver`], [`Error::BadProfile`], [`Error::UnknownGpu`], or [`Error::Invalid`]

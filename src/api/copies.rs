@@ -122,6 +122,16 @@ impl Ferry {
     /// after it, so ordering needs no receipt. The first copy of its kind between two GPUs blocks
     /// while the route is set up and probed, unless [`Ferry::prepare`] has done that.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// ferry.copy(&src, &mut dst)?;
+    /// assert_eq!(ferry.to_vec(&dst)?, [1, 2, 3, 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// Before anything is queued: [`Error::LengthMismatch`], [`Error::Overlap`],
     /// [`Error::WrongInstance`], [`Error::Capturing`] and [`Error::NoRoute`]. After a failure of
@@ -136,6 +146,17 @@ impl Ferry {
 
     /// Copies the blocks that `map` lists as one operation, and is otherwise as [`Ferry::copy`].
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// let swap = gpuferry::BlockMap::new(2, [(0, 1), (1, 0)])?;
+    /// ferry.copy_blocks(&src, &mut dst, &swap)?;
+    /// assert_eq!(ferry.to_vec(&dst)?, [3, 4, 1, 2]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// As [`Ferry::copy`], with [`Error::OutOfRange`] in place of a mismatch of lengths.
     pub fn copy_blocks<T: Pod>(
@@ -149,6 +170,17 @@ impl Ferry {
 
     /// Copies `src` to memory on several GPUs, and is otherwise as [`Ferry::copy`]. A source on a
     /// GPU is read once: the bytes are passed on from GPU to GPU, or from one ring on the host.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("4xa100-mesh")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// let mut copies = [ferry.alloc(1, 4)?, ferry.alloc(2, 4)?];
+    /// ferry.broadcast(&buffer, &mut copies)?;
+    /// assert_eq!(ferry.to_vec(&copies[1])?, [1, 2, 3, 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As [`Ferry::copy`].
@@ -165,6 +197,17 @@ impl Ferry {
 
     /// [`Ferry::prepare`] for a copy between these very buffers, or of these blocks of them. Other
     /// kinds of memory than gpuferry's own, and blocks, have probes of their own.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// let map = gpuferry::BlockMap::new(1, [(0, 3), (2, 1)])?;
+    /// let plan = ferry.prepare_for(&src, &dst, Some(&map))?;
+    /// assert_eq!(plan.route(), gpuferry::Route::Direct);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As [`Ferry::copy`] and [`Ferry::prepare`].
@@ -188,6 +231,18 @@ impl Ferry {
     /// Unlike [`Ferry::copy`], it does not hold up the buffers' streams or the named ones: they
     /// wait only from [`Transfer::join`] on.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// let transfer = ferry.start(src, dst).map_err(gpuferry::Error::from)?;
+    /// // Other work overlaps the copy here.
+    /// let (_src, dst) = transfer.wait()?;
+    /// assert_eq!(ferry.to_vec(&dst)?, [1, 2, 3, 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// As [`Ferry::copy`], and the error gives the buffers back.
     pub fn start<T: Pod, S, D>(&self, src: S, dst: D) -> Started<(S, D)>
@@ -199,6 +254,17 @@ impl Ferry {
     }
 
     /// [`Ferry::copy_blocks`] in the manner of [`Ferry::start`].
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// let map = gpuferry::BlockMap::new(2, [(1, 0)])?;
+    /// let (_src, dst) = ferry.start_blocks(src, dst, &map)?.wait()?;
+    /// assert_eq!(ferry.to_vec(&dst)?, [3, 4, 0, 0]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As [`Ferry::copy_blocks`], and the error gives the buffers back.

@@ -46,6 +46,13 @@ pub struct Stats {
 
 impl Ferry {
     /// The GPUs, and how they are wired.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// assert!(ferry.topology().peer_access(0, 1));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn topology(&self) -> &Topology {
         &self.engine.routes.topology
     }
@@ -58,6 +65,17 @@ impl Ferry {
 
     /// A handle whose copies all take `route`, or fail with [`Error::NoRoute`]. It never falls
     /// back. Uploads and downloads of ordinary memory have one route only, and ignore it.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// # use gpuferry::Route;
+    /// let staged = ferry.with_route(Route::Staged);
+    /// assert_eq!(staged.copy(&src, &mut dst)?.route(), Some(Route::Staged));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn with_route(&self, route: Route) -> Self {
         self.with_options(|options| options.route = Some(route))
@@ -65,6 +83,14 @@ impl Ferry {
 
     /// A handle whose copies may also pass through these GPUs, which takes some of their memory
     /// and bandwidth. It replaces any earlier list; by default only a copy's own ends are touched.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("4xa100-mesh")?))?;
+    /// let plan = ferry.with_via([2, 3])?.plan(0, 1, 1 << 30)?;
+    /// assert_eq!(plan.route(), gpuferry::Route::Multipath);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// [`Error::UnknownGpu`] if one is not visible.
@@ -78,6 +104,17 @@ impl Ferry {
 
     /// A handle whose copies all have this priority, whatever their size. By default a copy of up
     /// to 1 MiB is urgent, and a larger one is bulk.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// use gpuferry::Priority;
+    ///
+    /// let activations = ferry.with_priority(Priority::Urgent);
+    /// assert_eq!(activations.plan(0, 1, 8 << 20)?.priority(), Priority::Urgent);
+    /// assert_eq!(ferry.plan(0, 1, 8 << 20)?.priority(), Priority::Bulk);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn with_priority(&self, priority: Priority) -> Self {
         self.with_options(|options| options.priority = Some(priority))
@@ -86,6 +123,16 @@ impl Ferry {
     /// A handle on which [`Ferry::prepare`] and [`Ferry::prepare_for`] make the rings, streams and
     /// events for so many copies at once, within the limits on pinned memory and streams. Copies of
     /// every kind share these, so give the most that will be in flight in all. The default is one.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dual-socket-8x3090")?))?;
+    /// let server = ferry.with_concurrency(3);
+    /// server.prepare(7, 0, 64 << 20)?;
+    /// server.prepare(6, 1, 64 << 20)?;
+    /// assert!(ferry.stats().pinned_bytes >= 3 * (16 << 20));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn with_concurrency(&self, copies: usize) -> Self {
         self.with_options(|options| options.concurrency = copies)
@@ -93,6 +140,17 @@ impl Ferry {
 
     /// A handle whose copies are also ordered with `stream`: after the work that is on it when
     /// they are queued, and before the work that comes later. Call it again to add more streams.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// let stream = ferry.stream(1)?;
+    /// ferry.with_stream(&stream)?.copy(&src, &mut dst)?;
+    /// ferry.record(&stream)?.wait()?; // the stream waits for the copy
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// [`Error::WrongInstance`] for another instance's stream, and [`Error::Capturing`].
@@ -106,6 +164,16 @@ impl Ferry {
     /// A handle whose copies, uploads, downloads and broadcasts block until they are over, and
     /// meanwhile call `report` with the bytes that have arrived and the total. It is kept by the
     /// handle, so move a clone of a progress bar into it. Transfers and groups ignore it.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// let watched = ferry.with_progress(|done, total| println!("{done} of {total} bytes"));
+    /// assert!(watched.copy(&src, &mut dst)?.is_done()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn with_progress(&self, report: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
         self.with_options(|options| options.progress = Some(Arc::new(report)))
@@ -133,6 +201,15 @@ impl Ferry {
     /// that has not been probed yet may still fail. It is for gpuferry's own buffers: cudarc's
     /// take the same route, with one more hop inside each GPU where that is a peer link.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dual-socket-8x3090")?))?;
+    /// let plan = ferry.plan(7, 0, 256 << 20)?;
+    /// assert_eq!(plan.route(), gpuferry::Route::Staged);
+    /// println!("{plan}");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// [`Error::UnknownGpu`], [`Error::NoRoute`], or [`Error::Invalid`] if neither end is a GPU.
     pub fn plan(&self, src: impl Into<Place>, dst: impl Into<Place>, bytes: usize) -> Result<Plan> {
@@ -149,6 +226,14 @@ impl Ferry {
     /// streams and communicators, and probes until a route holds. Routes left unproven get another
     /// chance at once. See also [`Ferry::with_concurrency`].
     /// For cudarc's slices, or for blocks, use [`Ferry::prepare_for`].
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// ferry.prepare(0, 1, 64 << 20)?;
+    /// assert_eq!(ferry.stats().contexts, [0, 1]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As [`Ferry::plan`], and any failure of the driver.
@@ -168,11 +253,29 @@ impl Ferry {
 
     /// Forgets what every probe found, good or bad, so that each route is probed before its next
     /// use. A probe shows only that a route worked then.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// ferry.prepare(0, 1, 4096)?;
+    /// let probing = ferry.stats().probe_time;
+    /// ferry.reprobe();
+    /// ferry.prepare(0, 1, 4096)?;
+    /// assert!(ferry.stats().probe_time > probing);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn reprobe(&self) {
         self.engine.routes.forget();
     }
 
     /// A new stream on `gpu`.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// assert_eq!(ferry.stream(1)?.gpu(), 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// [`Error::UnknownGpu`], or a failure of the driver.
@@ -182,6 +285,17 @@ impl Ferry {
 
     /// Waits for every copy queued or started so far, and frees the memory of dropped buffers.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// let receipt = ferry.copy(&src, &mut dst)?;
+    /// ferry.synchronize()?;
+    /// assert!(receipt.is_done()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Timeout`], or a failure of the driver. A copy's own outcome is on its receipt.
     pub fn synchronize(&self) -> Result<()> {
@@ -189,6 +303,14 @@ impl Ferry {
     }
 
     /// What it holds now, and what setting up has cost.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let _buffer = ferry.alloc::<u8>(1, 4096)?;
+    /// assert_eq!(ferry.stats().contexts, [1]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn stats(&self) -> Stats {
         let runtime = self.engine.runtime();
         Stats {

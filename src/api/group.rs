@@ -29,11 +29,30 @@ pub struct Ticket(UniqueId);
 
 impl Ticket {
     /// Its bytes.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let bytes = ferry.ticket()?.to_bytes();
+    /// // Another process gets the bytes, by any means.
+    /// let ticket = gpuferry::Ticket::from_bytes(&bytes)?;
+    /// assert_eq!(ticket.to_bytes(), bytes);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn to_bytes(&self) -> Vec<u8> {
         [&MAGIC[..], &self.0].concat()
     }
 
     /// Reads what [`Ticket::to_bytes`] gave.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let bytes = ferry.ticket()?.to_bytes();
+    /// let ticket = gpuferry::Ticket::from_bytes(&bytes)?;
+    /// assert!(gpuferry::Ticket::from_bytes(&bytes[1..]).is_err());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// [`Error::Invalid`] if that is not what these bytes are.
@@ -76,6 +95,13 @@ impl Ferry {
 
     /// A ticket for a new group.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// assert_ne!(ferry.ticket()?, ferry.ticket()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Unavailable`] without NCCL, or a failure of NCCL's.
     pub fn ticket(&self) -> Result<Ticket> {
@@ -87,6 +113,27 @@ impl Ferry {
 
     /// Becomes rank `rank` of `size`, on `gpu`, and blocks until all have joined. The group's
     /// messages are ordered with this handle's streams.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// let ticket = ferry.ticket()?;
+    /// // A thread stands for the other process.
+    /// let (other, same_ticket) = (ferry.clone(), ticket.clone());
+    /// let rank_1 = std::thread::spawn(move || -> gpuferry::Result<()> {
+    ///     let mut group = other.join_group(&same_ticket, 1, 2, 1)?;
+    ///     let mut dst = other.alloc::<u32>(1, 4)?;
+    ///     group.recv(0, &mut dst)?;
+    ///     assert_eq!(other.to_vec(&dst)?, [1, 2, 3, 4]);
+    ///     Ok(())
+    /// });
+    /// let mut group = ferry.join_group(&ticket, 0, 2, 0)?;
+    /// group.send(1, &buffer)?.wait()?;
+    /// rank_1.join().unwrap()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// [`Error::Timeout`] if some rank does not come, [`Error::Unavailable`] without NCCL,
@@ -133,11 +180,27 @@ fn run(
 
 impl Group {
     /// This process's rank.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut group = ferry.join_group(&ferry.ticket()?, 0, 1, 0)?;
+    /// assert_eq!(group.rank(), 0);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn rank(&self) -> usize {
         self.rank
     }
 
     /// How many ranks there are.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut group = ferry.join_group(&ferry.ticket()?, 0, 1, 0)?;
+    /// assert!(group.rank() < group.size());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn size(&self) -> usize {
         self.size
     }
@@ -153,6 +216,26 @@ impl Group {
 
     /// Sends `src` to rank `to`. It is ordered as [`Ferry::copy`] is, and blocks until that rank
     /// is receiving and the bytes have left.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// # let ticket = ferry.ticket()?;
+    /// # let (other, same_ticket) = (ferry.clone(), ticket.clone());
+    /// # let rank_1 = std::thread::spawn(move || -> gpuferry::Result<()> {
+    /// #     let mut group = other.join_group(&same_ticket, 1, 2, 1)?;
+    /// #     let mut dst = other.alloc::<u32>(1, 4)?;
+    /// #     group.recv(0, &mut dst)?;
+    /// #     assert_eq!(other.to_vec(&dst)?, [1, 2, 3, 4]);
+    /// #     Ok(())
+    /// # });
+    /// # let mut group = ferry.join_group(&ticket, 0, 2, 0)?;
+    /// group.send(1, &buffer)?.wait()?; // rank 1 calls `recv`
+    /// # rank_1.join().unwrap()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// [`Error::LengthMismatch`]; [`Error::Invalid`] for a bad rank, memory that is not on the
@@ -173,6 +256,27 @@ impl Group {
     /// Receives into `dst` from rank `from`. It is ordered as [`Ferry::copy`] is, blocks until that
     /// rank is sending, and returns once the work is queued.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// # let ticket = ferry.ticket()?;
+    /// # let (other, same_ticket) = (ferry.clone(), ticket.clone());
+    /// # let rank_1 = std::thread::spawn(move || -> gpuferry::Result<()> {
+    /// #     let mut group = other.join_group(&same_ticket, 1, 2, 1)?;
+    /// #     let mut src = other.alloc::<u32>(1, 4)?;
+    /// #     other.upload(&[5, 6, 7, 8], &mut src)?;
+    /// #     group.send(0, &src)?.wait()?;
+    /// #     Ok(())
+    /// # });
+    /// # let mut group = ferry.join_group(&ticket, 0, 2, 0)?;
+    /// group.recv(1, &mut buffer)?; // rank 1 calls `send`
+    /// assert_eq!(ferry.to_vec(&buffer)?, [5, 6, 7, 8]);
+    /// # rank_1.join().unwrap()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// As [`Group::send`].
     pub fn recv<T: Pod>(&mut self, from: usize, dst: &mut impl Destination<T>) -> Result<Receipt> {
@@ -190,6 +294,20 @@ impl Group {
 
     /// Sends and receives at once, so that a pair or a ring of ranks can all do so together. If
     /// `to` and `from` are the same rank, that one must be exchanging too.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// # let mut group = ferry.join_group(&ferry.ticket()?, 0, 1, 0)?;
+    /// let next = (group.rank() + 1) % group.size();
+    /// let previous = (group.rank() + group.size() - 1) % group.size();
+    /// let mut received = ferry.alloc::<u32>(0, 4)?;
+    /// group.exchange(next, &buffer, previous, &mut received)?;
+    /// assert_eq!(ferry.to_vec(&received)?, [1, 2, 3, 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As [`Group::send`]. If only one of two peers disagrees, the other's message still moves.
@@ -230,6 +348,27 @@ impl Group {
 
     /// [`Group::send`] for async code: it owns `src` and does not block. Errors come from the
     /// transfer, and `src` is then dropped. If the transfer is dropped, the message is still sent.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// # let ticket = ferry.ticket()?;
+    /// # let (other, same_ticket) = (ferry.clone(), ticket.clone());
+    /// # let rank_1 = std::thread::spawn(move || -> gpuferry::Result<()> {
+    /// #     let mut group = other.join_group(&same_ticket, 1, 2, 1)?;
+    /// #     let mut dst = other.alloc::<u32>(1, 4)?;
+    /// #     group.recv(0, &mut dst)?;
+    /// #     assert_eq!(other.to_vec(&dst)?, [1, 2, 3, 4]);
+    /// #     Ok(())
+    /// # });
+    /// # let mut group = ferry.join_group(&ticket, 0, 2, 0)?;
+    /// let transfer = group.start_send(1, buffer);
+    /// let buffer = transfer.wait()?; // or `.await`
+    /// # rank_1.join().unwrap()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn start_send<T: Pod, S: Source<T> + Send + 'static>(
         &mut self,
         to: usize,
@@ -262,6 +401,27 @@ impl Group {
     /// [`Group::recv`] for async code: it owns `dst` and does not block. Errors come from the
     /// transfer, and `dst` is then dropped. If the transfer is dropped, the message is still taken,
     /// so later ones stay aligned.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// # let ticket = ferry.ticket()?;
+    /// # let (other, same_ticket) = (ferry.clone(), ticket.clone());
+    /// # let rank_1 = std::thread::spawn(move || -> gpuferry::Result<()> {
+    /// #     let mut group = other.join_group(&same_ticket, 1, 2, 1)?;
+    /// #     let mut src = other.alloc::<u32>(1, 4)?;
+    /// #     other.upload(&[5, 6, 7, 8], &mut src)?;
+    /// #     group.send(0, &src)?.wait()?;
+    /// #     Ok(())
+    /// # });
+    /// # let mut group = ferry.join_group(&ticket, 0, 2, 0)?;
+    /// let buffer = group.start_recv(1, buffer).wait()?; // or `.await`
+    /// assert_eq!(ferry.to_vec(&buffer)?, [5, 6, 7, 8]);
+    /// # rank_1.join().unwrap()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn start_recv<T: Pod, D: Destination<T> + Send + 'static>(
         &mut self,
         from: usize,

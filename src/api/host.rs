@@ -61,6 +61,15 @@ impl Ferry {
     /// Copies ordinary memory to a GPU, and blocks until it is there. The CPU fills a pinned ring,
     /// on several threads, while the GPU empties it.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut buffer = ferry.alloc::<f32>(0, 2)?;
+    /// ferry.upload(&[0.5, 1.5], &mut buffer)?;
+    /// assert_eq!(ferry.to_vec(&buffer)?, [0.5, 1.5]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// As [`Ferry::copy`], and [`Error::Timeout`].
     pub fn upload<T: Pod>(&self, src: &[T], dst: &mut impl Destination<T>) -> Result<()> {
@@ -68,6 +77,15 @@ impl Ferry {
     }
 
     /// As [`Ferry::upload`], to several GPUs. The CPU reads `src` once, and pins none of it.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut copies = [ferry.alloc(0, 2)?, ferry.alloc(1, 2)?];
+    /// ferry.broadcast_from_host(&[0.5f32, 1.5], &mut copies)?;
+    /// assert_eq!(ferry.to_vec(&copies[1])?, [0.5, 1.5]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As [`Ferry::upload`].
@@ -83,6 +101,15 @@ impl Ferry {
     /// It reads exactly as many bytes as `dst` has. Deadlines do not cover the reader itself, and
     /// one that stalls delays no other call.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut buffer = ferry.alloc::<u8>(0, 7)?;
+    /// ferry.upload_from(&b"weights, and more"[..], &mut buffer)?;
+    /// assert_eq!(ferry.to_vec(&buffer)?, b"weights");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Io`], which says how far it got, if the reader fails or ends early; otherwise as
     /// [`Ferry::upload`].
@@ -96,6 +123,17 @@ impl Ferry {
 
     /// Copies from a GPU to ordinary memory, and blocks until it is there.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// let mut last = [0; 2];
+    /// ferry.download(&buffer.view(2..)?, &mut last)?;
+    /// assert_eq!(last, [3, 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// As [`Ferry::upload`], and for gpuferry's own buffers the failure of an earlier copy into `src`.
     pub fn download<T: Pod>(&self, src: &impl Source<T>, dst: &mut [T]) -> Result<()> {
@@ -106,6 +144,17 @@ impl Ferry {
 
     /// Writes all of `src` to a writer, in constant memory, and does not flush it.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// let mut file = Vec::new();
+    /// ferry.download_to(&buffer.view(..1)?, &mut file)?;
+    /// assert_eq!(file, 1u32.to_ne_bytes());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Io`], which says how far it got, if the writer fails; otherwise as
     /// [`Ferry::download`].
@@ -114,6 +163,15 @@ impl Ferry {
     }
 
     /// As [`Ferry::download`], into a new vector.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// assert_eq!(ferry.to_vec(&buffer.view(1..3)?)?, [2, 3]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As [`Ferry::download`].

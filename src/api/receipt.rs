@@ -30,6 +30,17 @@ impl Ferry {
 
     /// An event: a receipt for the work that is on `stream` now.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// let stream = ferry.stream(0)?;
+    /// buffer.use_on(&stream, |_pointer| { /* launch kernels on `stream` */ })?;
+    /// ferry.record(&stream)?.wait()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// As [`Ferry::with_stream`], or a failure of the driver.
     pub fn record(&self, stream: &impl AsStream) -> Result<Receipt> {
@@ -47,6 +58,15 @@ fn has_expired(completion: &Completion, since: Duration, now: Duration, timeout:
 
 impl Receipt {
     /// The route that the copy took. `None` for an empty copy, and for an event.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// assert_eq!(ferry.copy(&src, &mut dst)?.route(), Some(gpuferry::Route::Direct));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn route(&self) -> Option<Route> {
         self.route
     }
@@ -62,6 +82,18 @@ impl Receipt {
 
     /// Whether the work has finished. It does not block.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// let receipt = ferry.copy(&src, &mut dst)?;
+    /// while !receipt.is_done()? {
+    ///     // Do other work.
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// If the work has failed.
     pub fn is_done(&self) -> Result<bool> {
@@ -69,6 +101,17 @@ impl Receipt {
     }
 
     /// Blocks until the work has finished. After 1.5 ms it sleeps, and no longer keeps a core busy.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// let receipt = ferry.copy(&src, &mut dst)?;
+    /// receipt.wait()?;
+    /// assert!(receipt.is_done()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// If the work has failed, and [`Error::Timeout`] after the
@@ -81,6 +124,15 @@ impl Receipt {
 
     /// As [`Receipt::wait`], for no longer than `timeout`. Running out of time changes nothing.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// ferry.copy(&src, &mut dst)?.wait_timeout(std::time::Duration::from_millis(5))?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// If the work has failed, and [`Error::Timeout`].
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
@@ -92,6 +144,17 @@ impl Receipt {
 
     /// Makes later work on `stream`, on any GPU, wait for this. The host does not wait for the GPU.
     /// A [`Transfer`](crate::Transfer) is first queued to its end, and can then not be cut short.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// let stream = ferry.stream(1)?;
+    /// ferry.copy(&src, &mut dst)?.order_before(&stream)?;
+    /// // Kernels that are launched on `stream` now run after the copy.
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As [`Ferry::with_stream`], or a failure of the driver.

@@ -121,6 +121,16 @@ impl<B: Send + 'static> Transfer<B> {
     /// A receipt for the copy, to wait on with a deadline of your own or to order a stream by. For
     /// a group's message, it blocks until both ends have agreed on the length.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// let mut transfer = ferry.start(src, dst)?;
+    /// transfer.receipt()?.wait_timeout(std::time::Duration::from_millis(5))?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// If a group's message could not be queued.
     pub fn receipt(&mut self) -> Result<Receipt> {
@@ -128,6 +138,18 @@ impl<B: Send + 'static> Transfer<B> {
     }
 
     /// Whether the copy has finished. It does not block.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// let mut transfer = ferry.start(src, dst)?;
+    /// while !transfer.is_done()? {
+    ///     // Do other work.
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// If the copy has failed.
@@ -143,6 +165,16 @@ impl<B: Send + 'static> Transfer<B> {
 
     /// Blocks until the copy is over, and gives the buffers back.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// let (_src, dst) = ferry.start(src, dst)?.wait()?;
+    /// assert_eq!(ferry.to_vec(&dst)?, [1, 2, 3, 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// As [`Receipt::wait`].
     pub fn wait(mut self) -> Result<B> {
@@ -154,6 +186,19 @@ impl<B: Send + 'static> Transfer<B> {
     /// Gives the buffers back at once, and makes their streams and the named ones wait for the
     /// copy, as [`Ferry::copy`] would have. The host queues what is left of the copy, and otherwise
     /// does not wait for the GPU.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut src, mut dst) = (ferry.alloc::<u32>(0, 4)?, ferry.alloc::<u32>(1, 4)?);
+    /// # ferry.upload(&[1, 2, 3, 4], &mut src)?;
+    /// let stream = ferry.stream(0)?;
+    /// let transfer = ferry.with_stream(&stream)?.start(src, dst)?;
+    /// // Kernels that are launched on `stream` here overlap the copy.
+    /// let (_src, dst) = transfer.join()?;
+    /// assert_eq!(ferry.to_vec(&dst)?, [1, 2, 3, 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// [`Error::Capturing`], or a failure of the driver.
@@ -182,6 +227,15 @@ impl<B: Send + 'static> Transfer<B> {
     /// Those are the first bytes of the destination, or of its blocks in rising order, and the rest
     /// are as they were. It blocks for the few milliseconds of work that are in flight, and for any
     /// kernels that those wait for. A short copy, or a group's message, just finishes.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let (src, dst) = (ferry.alloc::<u8>(0, 4 << 30)?, ferry.alloc::<u8>(1, 4 << 30)?);
+    /// let ((_src, dst), copied) = ferry.start(src, dst)?.cancel()?;
+    /// assert!(copied < dst.len());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As [`Receipt::wait`]. The transfer's other receipts give [`Error::Cancelled`] if it is cut short.
@@ -247,11 +301,29 @@ impl<B> StartError<B> {
     }
 
     /// What went wrong.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let (src, dst) = (ferry.alloc::<u8>(0, 4)?, ferry.alloc::<u8>(1, 5)?);
+    /// let failure = ferry.start(src, dst).unwrap_err();
+    /// assert!(matches!(failure.error(), gpuferry::Error::LengthMismatch { .. }));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn error(&self) -> &Error {
         &self.error
     }
 
     /// The buffers that were handed over.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let (src, dst) = (ferry.alloc::<u8>(0, 4)?, ferry.alloc::<u8>(1, 5)?);
+    /// let (_src, dst) = ferry.start(src, dst).unwrap_err().into_buffers();
+    /// assert_eq!(dst.len(), 5);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn into_buffers(self) -> B {
         *self.buffers
     }

@@ -12,6 +12,7 @@ use super::context::Context;
 use super::stream::Stream;
 use crate::driver::{ContextScope, Driver, EventHandle, StreamHandle, Wait};
 use crate::error::{Error, Result};
+use crate::route::Priority;
 use crate::sync::{Mutex, Rank};
 
 /// The communicators whose failure would make the bytes before a fence wrong. An aborted NCCL
@@ -55,9 +56,9 @@ impl Blockers {
 
     /// What a copy inherits from a fence that it waits for. Bulk copies take turns on their links
     /// anyway, so one does not count as blocking another.
-    pub fn inherited(self, is_bulk: bool) -> Self {
+    pub fn inherited(self, priority: Priority) -> Self {
         let own = Self::PROBE.0 | Self::WINDOWED.0;
-        Self(self.0 & !own & if is_bulk { !Self::BULK_BITS } else { u64::MAX })
+        Self(self.0 & !own & if priority == Priority::Bulk { !Self::BULK_BITS } else { u64::MAX })
     }
 }
 
@@ -215,7 +216,7 @@ impl Fence {
     }
 
     fn unshared(&mut self) -> &mut State {
-        self.0.as_mut().and_then(Arc::get_mut).expect("a fence is described before it is shared")
+        self.0.as_mut().and_then(Arc::get_mut).expect("a fence is changed only before it is shared")
     }
 
     /// Says more of the work before a fence that has just been recorded.
@@ -233,6 +234,18 @@ impl Fence {
             state.communicators.push(communicator.clone());
         }
         state.blockers |= blockers;
+    }
+
+    /// Moves a fence of `stream`'s to where that has got to now, which costs less than a new one.
+    /// It must be a fence that nothing else refers to.
+    pub(super) fn record_again(&mut self, scope: &ContextScope, stream: &Stream) -> Result<()> {
+        let event = self.event()?;
+        let state = self.unshared();
+        *state.follower.get_mut() = 0;
+        *state.progress.get_mut() = PENDING;
+        stream
+            .context
+            .call(scope, "recording an event", |driver| driver.record(event, stream.handle))
     }
 
     pub fn context(&self) -> &Context {

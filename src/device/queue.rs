@@ -220,7 +220,14 @@ impl Queue<'_> {
         Ok(fence)
     }
 
-    /// The same, for a caller that has called [`Stream::make_room`] already.
+    /// See [`Fence::record_again`].
+    #[inline]
+    pub fn record_again(&self, scope: &ContextScope, fence: &mut Fence) -> Result<()> {
+        self.stream().make_room(scope, 1, self.device.timeout)?;
+        fence.record_again(scope, self.stream())
+    }
+
+    /// As [`Queue::fence`], for a caller that has called [`Stream::make_room`] already.
     #[inline]
     pub fn fence_in_room_made(&self, scope: &ContextScope) -> Result<Fence> {
         self.device.events.record(scope, self.stream().handle, Some(self.stream()))

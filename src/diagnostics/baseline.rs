@@ -10,7 +10,7 @@ use crate::engine::Completion;
 use crate::error::{Error, Result};
 use crate::layout::Layout;
 use crate::memory::{PinnedBuffer, Region};
-use crate::route::Route;
+use crate::route::{Priority, Route};
 use crate::submit::Buffers;
 
 /// Plain driver calls on one stream, for a [`Trial`](super::Trial) to time in place of gpuferry.
@@ -160,20 +160,21 @@ impl BaselineRunner {
         }
         let buffers = Buffers::new(Some(&src.region), std::slice::from_ref(&dst.region), &[]);
         let queue = stream.queue();
-        let fence = buffers.run_on(scope, &queue, buffers.earlier_users(scope)?, || {
-            for pieces in
-                pieces.chunks(if self.baseline == Baseline::Batch { LONGEST_BATCH } else { 1 })
-            {
-                queue.enqueue(scope, runtime.timeout, |driver, stream| {
-                    match (self.baseline, contexts) {
-                        (Baseline::Batch, _) => driver.copy_batch(pieces, stream),
-                        (_, Some((to, from))) => driver.copy_peer(pieces[0], to, from, stream),
-                        (_, None) => driver.copy(pieces[0], stream),
-                    }
-                })?;
-            }
-            Ok(())
-        })?;
+        let fence =
+            buffers.run_on(scope, &queue, buffers.earlier_users(scope, Priority::Bulk)?, || {
+                for pieces in
+                    pieces.chunks(if self.baseline == Baseline::Batch { LONGEST_BATCH } else { 1 })
+                {
+                    queue.enqueue(scope, runtime.timeout, |driver, stream| {
+                        match (self.baseline, contexts) {
+                            (Baseline::Batch, _) => driver.copy_batch(pieces, stream),
+                            (_, Some((to, from))) => driver.copy_peer(pieces[0], to, from, stream),
+                            (_, None) => driver.copy(pieces[0], stream),
+                        }
+                    })?;
+                }
+                Ok(())
+            })?;
         Ok(ferry.receipt(None, Completion::Queued(fence)))
     }
 }

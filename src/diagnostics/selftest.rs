@@ -49,6 +49,16 @@ impl Check {
 ///
 /// With one GPU, every route is forced with both ends on it. Every GPU may get a context.
 ///
+/// ```
+/// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+/// # let machine = Simulator::new(&Machine::preset("1xh100")?);
+/// use gpuferry::diagnostics::{Outcome, selftest};
+///
+/// let settings = Ferry::builder().simulator(&machine).pinned_limit(1 << 20);
+/// selftest(&settings, |check| assert_ne!(check.outcome, Outcome::Failed, "{}", check.reason))?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
 /// # Errors
 /// Only if the machine cannot be opened.
 pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()> {

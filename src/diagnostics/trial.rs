@@ -60,6 +60,14 @@ pub struct Measurement {
 
 impl Measurement {
     /// All that was delivered, in 10⁹ bytes a second.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// assert!(Trial::new(0, 1, 8 << 20).run(&ferry)?.gbs() > 40.0);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn gbs(&self) -> f64 {
         self.total_bytes as f64 / self.time.as_nanos().max(1) as f64
     }
@@ -67,6 +75,14 @@ impl Measurement {
 
 impl Trial {
     /// One copy of `bytes`.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// assert!(Trial::new(gpuferry::Place::Pinned, 0, 1 << 20).run(&ferry)?.verified);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn new(src: impl Into<Place>, dst: impl Into<Place>, bytes: usize) -> Self {
         Self {
             copies: vec![(src.into(), vec![dst.into()])],
@@ -79,6 +95,14 @@ impl Trial {
     }
 
     /// One broadcast of `bytes` to each of these GPUs.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("4xa100-mesh")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// assert_eq!(Trial::broadcast(0, &[1, 2], 4096).run(&ferry)?.total_bytes, 8192);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn broadcast(src: impl Into<Place>, dsts: &[usize], bytes: usize) -> Self {
         Self {
             copies: vec![(src.into(), dsts.iter().copied().map(Place::Gpu).collect())],
@@ -88,28 +112,70 @@ impl Trial {
 
     /// Adds another copy of the same size, which runs at the same time. One with a pageable end
     /// blocks the thread that queues it, so later ones start only when it is over.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// assert_eq!(Trial::new(0, 1, 4096).alongside(1, 0).run(&ferry)?.total_bytes, 8192);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn alongside(mut self, src: impl Into<Place>, dst: impl Into<Place>) -> Self {
         self.copies.push((src.into(), vec![dst.into()]));
         self
     }
 
     /// Copies the size as `count` equal, scattered blocks, rounding it down if need be.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// assert_eq!(Trial::new(0, 1, 4099).blocks(16).run(&ferry)?.bytes, 4096);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn blocks(self, count: usize) -> Self {
         Self { blocks: Some(count), ..self }
     }
 
     /// Times each run while a transfer of `bytes` between the same ends, on other buffers, is in
     /// flight. That transfer's bytes are not checked.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// let measured = Trial::new(0, 1, 64 << 10).behind(1 << 30).run(&ferry)?;
+    /// assert!(measured.time < std::time::Duration::from_millis(1));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn behind(self, bytes: usize) -> Self {
         Self { behind: Some(bytes), ..self }
     }
 
     /// Times plain driver calls in place of gpuferry.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// let raw = Trial::new(0, 1, 4096).baseline(gpuferry::diagnostics::Baseline::Raw);
+    /// assert!(raw.run(&ferry)?.plan.is_none());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn baseline(self, baseline: Baseline) -> Self {
         Self { baseline: Some(baseline), ..self }
     }
 
     /// How many runs to time. The default is nine, or on a simulated machine one.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// println!("{:?}", Trial::new(0, 1, 4096).runs(21).run(&ferry)?.time);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn runs(self, runs: usize) -> Self {
         Self { runs: Some(runs.max(1)), ..self }
     }
@@ -163,6 +229,15 @@ impl Trial {
 
     /// Runs it, by the route and through the GPUs that `ferry` allows.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// let measured = Trial::new(0, 1, 1 << 20).run(&ferry)?;
+    /// assert!(measured.verified && measured.queuing_time < measured.time);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// Whatever making the buffers or the copy gives, and [`Error::Unavailable`] for a baseline
     /// that cannot make this copy. Wrong bytes are not an error: see [`Measurement::verified`].
@@ -215,6 +290,16 @@ impl Trial {
 
     /// Runs gpuferry's copy once, warm, and says when each chunk made each hop. The events that
     /// time the chunks slow it a little.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// for span in Trial::new(0, 1, 1 << 20).timeline(&ferry)? {
+    ///     println!("{}: chunk {} took {:?}", span.hop, span.chunk, span.duration);
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// As [`Trial::run`].

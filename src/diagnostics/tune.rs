@@ -35,6 +35,15 @@ const WORTH_ANOTHER_RING: f64 = 1.03;
 ///
 /// Run it on an idle machine.
 ///
+/// ```
+/// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+/// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+/// let settings = Ferry::builder().simulator(&machine);
+/// let profile = gpuferry::diagnostics::tune(&settings, &[0], &[], |_done, _total| {})?;
+/// let ferry = settings.profile(profile).build()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
 /// # Errors
 /// If the machine cannot be opened, a GPU is unknown or cannot copy to and from the host, or the
 /// driver fails for good.

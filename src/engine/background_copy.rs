@@ -11,7 +11,6 @@ use crate::layout::{BlockMap, Layout};
 use crate::lifetime::{Allocation, Fences, Runtime};
 use crate::memory::Region;
 use crate::plan::request::Request;
-use crate::route::Priority;
 use crate::routes::{Prepared, Routes};
 use crate::submit::{Job, Window};
 use crate::sync::{Mutex, Rank};
@@ -109,7 +108,8 @@ pub(super) fn first_window_bytes(prepared: &Prepared) -> usize {
 
 fn bytes_queued_in(prepared: &Prepared, time: Duration) -> usize {
     let shares = prepared.plan.shares.iter();
-    let per_byte: f64 = shares.map(|share| share.fraction * share.estimate.queuing_seconds_per_byte).sum();
+    let per_byte: f64 =
+        shares.map(|share| share.fraction * share.estimate.queuing_seconds_per_byte).sum();
     (time.as_secs_f64() / per_byte) as usize
 }
 
@@ -123,9 +123,8 @@ impl BackgroundCopy {
         job: &Job,
     ) -> Result<Self> {
         let runtime = routes.runtime();
-        let users = job.buffers().earlier_users(scope)?;
-        let blockers =
-            users.blockers.inherited(request.priority == Priority::Bulk) | Blockers::WINDOWED;
+        let users = job.buffers().earlier_users(scope, request.priority)?;
+        let blockers = users.blockers | Blockers::WINDOWED;
         let first = &prepared.executable.program.pipelines[0];
         let (key, gpu) = (first.key, first.stages[0].hop.by);
         let cursor = Cursor {
@@ -136,7 +135,12 @@ impl BackgroundCopy {
                 Layout::Contiguous(_) => None,
             },
             after: users.into_fences(),
-            windows: Windows::new(&prepared, job.layout, WINDOW, bytes_queued_in(&prepared, LONGEST_QUEUING)),
+            windows: Windows::new(
+                &prepared,
+                job.layout,
+                WINDOW,
+                bytes_queued_in(&prepared, LONGEST_QUEUING),
+            ),
             request,
             prepared,
         };

@@ -129,8 +129,7 @@ impl Engine {
         progress: &Progress,
     ) -> Result<Option<Fence>> {
         let driver = &self.runtime().driver;
-        let users = job.buffers().earlier_users(scope)?;
-        let blockers = users.blockers.inherited(request.priority == Priority::Bulk);
+        let blockers = job.buffers().earlier_users(scope, request.priority)?.blockers;
         let most_bytes = job.layout.bytes() / FEWEST_REPORTS;
         let windows = Windows::new(prepared, job.layout, PROGRESS_INTERVAL, most_bytes);
         let mut running = HoldsStreamsWhenDropped { scope, job, windows };

@@ -45,10 +45,9 @@ impl Engine {
         let runtime = self.runtime();
         let device = runtime.device(dst.end.gpu().expect("only device memory is filled"))?;
         let buffers = Buffers::new(None, std::slice::from_ref(dst), &options.streams);
-        let mut users = buffers.earlier_users(scope)?;
         let priority = options.priority_for(dst.bytes);
         let is_bulk = priority == Priority::Bulk;
-        users.blockers = users.blockers.inherited(is_bulk);
+        let mut users = buffers.earlier_users(scope, priority)?;
         // Fills that wait for the same things share a stream.
         let Blockers(blockers) = users.blockers;
         let key = blockers | u64::from(is_bulk);

@@ -51,6 +51,13 @@ impl BlockMap {
     /// Each move is a source block's number and then a destination block's. Block `n` is the
     /// `block_len` elements from `n * block_len`. A block may be read many times.
     ///
+    /// ```
+    /// // Blocks of 16 elements: block 3 goes to both block 0 and block 1.
+    /// let map = gpuferry::BlockMap::new(16, [(3, 0), (3, 1)])?;
+    /// assert_eq!(map.len(), 2);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Overlap`] if a block is written twice, and [`Error::Invalid`] if `block_len` is
     /// zero or a block lies beyond any buffer. Whether they fit the buffers is checked on use.
@@ -89,11 +96,21 @@ impl BlockMap {
     }
 
     /// How many blocks it moves.
+    ///
+    /// ```
+    /// assert_eq!(gpuferry::BlockMap::new(16, [(0, 0), (1, 1)])?.len(), 2);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn len(&self) -> usize {
         self.0.len
     }
 
     /// Whether it moves none.
+    ///
+    /// ```
+    /// assert!(gpuferry::BlockMap::new(16, [])?.is_empty());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn is_empty(&self) -> bool {
         self.0.len == 0
     }

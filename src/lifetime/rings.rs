@@ -355,6 +355,7 @@ impl RingPool {
             location,
             is_small,
             key: AtomicU64::new(0),
+
             gpus: AtomicU64::new(0),
             last_lent: AtomicU64::new(0),
             next_slot: AtomicUsize::new(0),

@@ -52,16 +52,39 @@ macro_rules! common_to_buffers {
             }
 
             /// How many elements it has.
+            ///
+            /// ```
+            /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+            /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+            /// assert_eq!(ferry.alloc::<f32>(0, 3)?.len(), 3);
+            /// # Ok::<(), Box<dyn std::error::Error>>(())
+            /// ```
             pub fn len(&self) -> usize {
                 self.len
             }
 
             /// Whether it has none.
+            ///
+            /// ```
+            /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+            /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+            /// assert!(ferry.alloc::<f32>(0, 0)?.is_empty());
+            /// # Ok::<(), Box<dyn std::error::Error>>(())
+            /// ```
             pub fn is_empty(&self) -> bool {
                 self.len == 0
             }
 
             /// A range of its elements, to copy from.
+            ///
+            /// ```
+            /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+            /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+            /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+            /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+            /// assert_eq!(ferry.to_vec(&buffer.view(1..3)?)?, [2, 3]);
+            /// # Ok::<(), Box<dyn std::error::Error>>(())
+            /// ```
             ///
             /// # Errors
             /// [`Error::OutOfRange`](crate::Error::OutOfRange) unless the range lies within it.
@@ -71,6 +94,16 @@ macro_rules! common_to_buffers {
 
             /// A range of its elements, to copy to.
             ///
+            /// ```
+            /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+            /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+            /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+            /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+            /// ferry.upload(&[9], &mut buffer.view_mut(3..)?)?;
+            /// assert_eq!(ferry.to_vec(&buffer)?, [1, 2, 3, 9]);
+            /// # Ok::<(), Box<dyn std::error::Error>>(())
+            /// ```
+            ///
             /// # Errors
             /// [`Error::OutOfRange`](crate::Error::OutOfRange) unless the range lies within it.
             pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
@@ -79,6 +112,16 @@ macro_rules! common_to_buffers {
 
             /// The elements before `middle`, and the rest, to copy from.
             ///
+            /// ```
+            /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+            /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+            /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+            /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+            /// let (first, rest) = buffer.split_at(1)?;
+            /// assert_eq!((first.len(), rest.len()), (1, 3));
+            /// # Ok::<(), Box<dyn std::error::Error>>(())
+            /// ```
+            ///
             /// # Errors
             /// [`Error::OutOfRange`](crate::Error::OutOfRange) if `middle` is past its end.
             pub fn split_at(&self, middle: usize) -> Result<(View<'_, T>, View<'_, T>)> {
@@ -86,6 +129,17 @@ macro_rules! common_to_buffers {
             }
 
             /// The elements before `middle`, and the rest, to copy to.
+            ///
+            /// ```
+            /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+            /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+            /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+            /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+            /// let (front, mut back) = buffer.split_at_mut(2)?;
+            /// ferry.copy(&front, &mut back)?;
+            /// assert_eq!(ferry.to_vec(&buffer)?, [1, 2, 1, 2]);
+            /// # Ok::<(), Box<dyn std::error::Error>>(())
+            /// ```
             ///
             /// # Errors
             /// [`Error::OutOfRange`](crate::Error::OutOfRange) if `middle` is past its end.
@@ -125,6 +179,13 @@ common_to_buffers!(DeviceBuffer, PinnedBuffer);
 
 impl<T: Pod> DeviceBuffer<T> {
     /// The ordinal of its GPU.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// assert_eq!(ferry.alloc::<f32>(1, 3)?.gpu(), 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn gpu(&self) -> usize {
         self.allocation.device.gpu
     }
@@ -132,6 +193,18 @@ impl<T: Pod> DeviceBuffer<T> {
     /// Lends its device pointer to `queue_work`, which may queue kernels that read or write it on
     /// `stream`. That work runs after earlier copies, and before later ones and the buffer's free.
     /// The stream's context is current during the call.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// let stream = ferry.stream(0)?;
+    /// buffer.use_on(&stream, |pointer| {
+    ///     println!("launch a kernel on {:?} with {pointer:#x}", stream.as_raw());
+    /// })?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// If the stream is another instance's or is being captured, or the driver fails.
@@ -182,6 +255,17 @@ impl<T: Pod> PinnedBuffer<T> {
 
     /// Its elements, once every copy into it has finished.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// let mut pinned = ferry.alloc_pinned::<u32>(0, 4)?;
+    /// ferry.copy(&buffer, &mut pinned)?;
+    /// assert_eq!(pinned.as_slice()?, [1, 2, 3, 4]); // waits for the copy
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// If such a copy fails, or does not finish in time.
     pub fn as_slice(&self) -> Result<&[T]> {
@@ -191,6 +275,18 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 
     /// Its elements, once every copy from or into it has finished.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// let mut pinned = ferry.alloc_pinned::<u32>(0, 4)?;
+    /// pinned.as_mut_slice()?[0] = 7;
+    /// ferry.copy(&pinned, &mut buffer)?;
+    /// assert_eq!(ferry.to_vec(&buffer)?, [7, 0, 0, 0]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// If such a copy does not finish in time.

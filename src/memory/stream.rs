@@ -32,12 +32,27 @@ impl Stream {
     }
 
     /// The ordinal of its GPU.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// assert_eq!(ferry.stream(1)?.gpu(), 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn gpu(&self) -> usize {
         self.owned.device.gpu
     }
 
     /// Its `CUstream`, for launching kernels in the GPU's primary context. It stays gpuferry's to
     /// destroy.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let stream = ferry.stream(0)?;
+    /// assert!(!stream.as_raw().is_null());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn as_raw(&self) -> *mut c_void {
         self.owned.handle().0 as *mut c_void
     }

@@ -31,16 +31,44 @@ impl<'a, T: Pod> View<'a, T> {
     }
 
     /// How many elements it has.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// assert_eq!(buffer.view(1..)?.len(), 3);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn len(&self) -> usize {
         self.len
     }
 
     /// Whether it has none.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// assert!(buffer.view(4..)?.is_empty());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
     /// A range of its elements.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// let rest = buffer.view(1..)?;
+    /// assert_eq!(ferry.to_vec(&rest.view(..2)?)?, [2, 3]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// [`Error::OutOfRange`] unless the range lies within it.
@@ -69,6 +97,16 @@ impl<'a, T: Pod> View<'a, T> {
 
     /// The elements before `middle`, and the rest.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// let (_, last) = buffer.view(1..)?.split_at(2)?;
+    /// assert_eq!(ferry.to_vec(&last)?, [4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// [`Error::OutOfRange`] if `middle` is past its end.
     pub fn split_at(&self, middle: usize) -> Result<(Self, Self)> {
@@ -91,16 +129,44 @@ impl<'a, T: Pod> ViewMut<'a, T> {
     }
 
     /// How many elements it has.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// assert_eq!(buffer.view_mut(1..)?.len(), 3);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn len(&self) -> usize {
         self.0.len
     }
 
     /// Whether it has none.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// assert!(buffer.view_mut(4..)?.is_empty());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// A range of its elements, to copy from.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// let rest = buffer.view_mut(1..)?;
+    /// assert_eq!(ferry.to_vec(&rest.view(..2)?)?, [2, 3]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// [`Error::OutOfRange`] unless the range lies within it.
@@ -110,6 +176,16 @@ impl<'a, T: Pod> ViewMut<'a, T> {
 
     /// A range of its elements, to copy to.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// ferry.fill(&mut buffer.view_mut(1..)?.view_mut(..1)?, 9)?;
+    /// assert_eq!(ferry.to_vec(&buffer)?, [1, 9, 3, 4]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// [`Error::OutOfRange`] unless the range lies within it.
     pub fn view_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
@@ -117,6 +193,18 @@ impl<'a, T: Pod> ViewMut<'a, T> {
     }
 
     /// The elements before `middle`, and the rest.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut buffer = ferry.alloc::<u32>(0, 4)?;
+    /// # ferry.upload(&[1, 2, 3, 4], &mut buffer)?;
+    /// let mut tail = buffer.view_mut(2..)?;
+    /// let (third, mut fourth) = tail.split_at_mut(1)?;
+    /// ferry.copy(&third, &mut fourth)?;
+    /// assert_eq!(ferry.to_vec(&buffer)?, [1, 2, 3, 3]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     ///
     /// # Errors
     /// [`Error::OutOfRange`] if `middle` is past its end.

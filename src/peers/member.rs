@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::layout::Layout;
 use crate::lifetime::Allocation;
 use crate::memory::{CallerStream, Region};
-use crate::route::Route;
+use crate::route::{Priority, Route};
 use crate::submit::{Buffers, Job};
 
 /// An exchange has up to two peers, and a header goes to and comes from each.
@@ -290,7 +290,7 @@ impl Member {
                 stream,
             });
         }
-        let mut users = buffers.earlier_users(scope)?;
+        let mut users = buffers.earlier_users(scope, Priority::Bulk)?;
         users.communicators.push(self.communicator.clone());
         users.blockers |= Blockers::callers_stream(gpu, stream);
         let queue = self.stream.queue();

@@ -208,38 +208,92 @@ impl Planner<'_> {
 
 impl Plan {
     /// The route chosen.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dual-socket-8x3090")?))?;
+    /// assert_eq!(ferry.plan(7, 0, 256 << 20)?.route(), gpuferry::Route::Staged);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn route(&self) -> Route {
         self.route
     }
 
     /// Which way the bytes go, and why that way.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dual-socket-8x3090")?))?;
+    /// assert!(ferry.plan(7, 0, 256 << 20)?.reason().contains("pinned ring"));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn reason(&self) -> &str {
         &self.reason
     }
 
     /// How long a warm copy should take on an idle machine, from the call to its completion. It
     /// comes from a [`Profile`] if there is one, and is otherwise a guess from the links.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dual-socket-8x3090")?))?;
+    /// assert!(ferry.plan(7, 0, 1 << 30)?.predicted_time() > ferry.plan(7, 0, 4096)?.predicted_time());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn predicted_time(&self) -> Duration {
         Duration::try_from_secs_f64(self.seconds).unwrap_or(Duration::MAX)
     }
 
     /// The same as a rate, in 10⁹ bytes a second.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dual-socket-8x3090")?))?;
+    /// assert!(ferry.plan(7, 0, 256 << 20)?.predicted_gbs() > 20.0);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn predicted_gbs(&self) -> f64 {
         self.bytes as f64 * self.shares[0].path.dsts.len() as f64 / self.seconds / 1e9
     }
 
     /// Every other route, and why it was turned down.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dual-socket-8x3090")?))?;
+    /// for other in ferry.plan(7, 0, 256 << 20)?.rejected() {
+    ///     println!("not {}: {}", other.route(), other.reason());
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn rejected(&self) -> &[Rejection] {
         &self.rejected
     }
 
     /// What the caller should know: a path between these GPUs that a probe found far slower than
     /// its links should be, or a faster route in the profile that may not be chosen.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// # use gpuferry::sim::{Fault, Target};
+    /// machine.inject(Fault::rate(Target::Direct, 0.2));
+    /// let plan = Ferry::simulated(&machine)?.prepare(0, 1, 64 << 20)?;
+    /// assert!(plan.warnings()[0].contains("slow"));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
 
     /// Whether the copy overtakes others, or gives way to them.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// assert_eq!(ferry.plan(0, 1, 4096)?.priority(), gpuferry::Priority::Urgent);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn priority(&self) -> Priority {
         self.priority
     }

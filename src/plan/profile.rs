@@ -123,6 +123,17 @@ impl File {
 impl Profile {
     /// Reads what [`Profile::to_json`] wrote.
     ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// # let settings = Ferry::builder().simulator(&machine);
+    /// # let profile = gpuferry::diagnostics::tune(&settings, &[], &[], |_, _| {})?;
+    /// # let file = profile.to_json();
+    /// let saved = gpuferry::Profile::read(file.as_bytes())?;
+    /// let ferry = settings.profile(saved).build()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     /// [`Error::BadProfile`] if it is unreadable, damaged, over 64 MiB, or from a later release.
     pub fn read(reader: impl Read) -> Result<Self> {
@@ -155,6 +166,15 @@ impl Profile {
     }
 
     /// The profile as JSON, with a format version. Every later release will read it.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// # let settings = Ferry::builder().simulator(&machine);
+    /// # let profile = gpuferry::diagnostics::tune(&settings, &[], &[], |_, _| {})?;
+    /// assert_eq!(gpuferry::Profile::read(profile.to_json().as_bytes())?, profile);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn to_json(&self) -> String {
         serde_json::to_string(&self.0).expect("it is only strings and integers") + "\n"
     }

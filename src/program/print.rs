@@ -11,6 +11,14 @@ use crate::plan::path::{Buffer, Method};
 impl Plan {
     /// The program that this plan compiles to: for each path, the waits, moves and records that
     /// take one chunk along it. It is for people to read, and its wording may change.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("dual-socket-8x3090")?))?;
+    /// let steps = ferry.plan(7, 0, 256 << 20)?.steps();
+    /// assert!(steps.contains("stream 0 on GPU 7"));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn steps(&self) -> String {
         let mut text = String::new();
         self.write_steps(&mut text).expect("a string takes any text");

@@ -157,7 +157,8 @@ impl<'a> Cursor<'a> {
     }
 
     fn queue_steps(&mut self) -> Result<Option<Fence>> {
-        let mut pipelines = self.pipelines.iter().enumerate();
+        // The later pipelines have rings, which keep filling while their last stream waits to join.
+        let mut pipelines = self.pipelines.iter().enumerate().rev();
         self.finisher =
             pipelines.find_map(|(index, bound)| Some((index, bound.last_stages().last()?)));
         // A window follows the one before it at once, so its streams have not run dry.
@@ -316,10 +317,12 @@ impl<'a> Cursor<'a> {
             return Ok(());
         }
         let event = bound.event_index(number, chunk);
-        // Dropped first, so that its event is the one that is recorded again.
-        bound.events[event] = None;
         let queue = bound.queues[number].as_ref().expect("only a stream records");
-        bound.events[event] = Some(queue.fence(self.scope, &self.earlier_users.communicators)?);
+        match &mut bound.events[event] {
+            // The waits for the slot's last chunk are queued, and keep to that record.
+            Some(fence) => queue.record_again(self.scope, fence)?,
+            unused => *unused = Some(queue.fence(self.scope, &self.earlier_users.communicators)?),
+        }
         Ok(())
     }
 

@@ -7,12 +7,13 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use crate::device::{Blockers, Communicators, Device, Fence, Queue};
-use crate::driver::{ContextScope, StreamHandle};
+use crate::driver::{ContextScope, StreamHandle, Wait};
 use crate::error::{Error, Result};
 use crate::layout::{Footprint, Layout, Side};
 use crate::lifetime::{Access, Uses};
 use crate::memory::{CallerStream, Region};
 use crate::plan::path::{Buffer, Hop};
+use crate::route::Priority;
 
 /// The ends of one operation, and the caller's streams that it is to be ordered with.
 #[derive(Clone, Copy)]
@@ -45,7 +46,6 @@ impl EarlierUsers {
     }
 
     pub(super) fn add(&mut self, buffer: Option<Buffer>, fence: Fence) {
-        self.blockers |= fence.blockers();
         self.fences.push((buffer, fence));
     }
 
@@ -122,7 +122,12 @@ impl<'a> Buffers<'a> {
 
     /// Queues nothing but events, so an error here leaves no trace.
     #[inline]
-    pub fn find_earlier_users(&self, scope: &ContextScope, users: &mut EarlierUsers) -> Result<()> {
+    pub fn find_earlier_users(
+        &self,
+        scope: &ContextScope,
+        priority: Priority,
+        users: &mut EarlierUsers,
+    ) -> Result<()> {
         self.for_each_tracked(|buffer, uses, footprint, access| {
             uses.conflicts(&footprint, access, |fence, earlier| {
                 if access == Access::Read && earlier == Access::Write {
@@ -131,24 +136,32 @@ impl<'a> Buffers<'a> {
                 users.add(Some(buffer), fence.clone());
             });
         });
-        // A quarantined buffer is refused.
-        for (_, fence) in &users.fences {
-            fence.event()?;
-        }
+        let tracked = users.fences.len();
         if self.has_callers_streams() {
             for named in self.streams {
                 named.check_not_capturing(scope)?;
             }
             for (buffer, device, stream) in self.callers_streams() {
-                users.add(buffer, device.record(scope, stream, &[])?);
+                let fence = device.record(scope, stream, &[])?;
+                users.blockers |= fence.blockers();
+                users.add(buffer, fence);
+            }
+        }
+        for (_, fence) in &users.fences[..tracked] {
+            // A quarantined buffer is refused.
+            fence.event()?;
+            // A fence that nobody has looked at may have passed long ago, and then blocks nothing.
+            let blockers = users.blockers | fence.blockers().inherited(priority);
+            if blockers != users.blockers && !fence.has_passed(scope, Wait::Never)? {
+                users.blockers = blockers;
             }
         }
         Ok(())
     }
 
-    pub fn earlier_users(&self, scope: &ContextScope) -> Result<EarlierUsers> {
+    pub fn earlier_users(&self, scope: &ContextScope, priority: Priority) -> Result<EarlierUsers> {
         let mut users = EarlierUsers::default();
-        self.find_earlier_users(scope, &mut users)?;
+        self.find_earlier_users(scope, priority, &mut users)?;
         Ok(users)
     }
 

@@ -200,9 +200,9 @@ impl Submitter {
         let Cursor { scope, job, .. } = *cursor;
         let program = &executable.program;
         let users: &mut EarlierUsers = &mut cursor.earlier_users;
-        job.buffers().find_earlier_users(scope, users)?;
+        job.buffers().find_earlier_users(scope, program.priority, users)?;
         let mut ring_timeout = self.runtime.timeout;
-        users.blockers = users.blockers.inherited(program.priority == Priority::Bulk) | extra;
+        users.blockers |= extra;
         if let Some(window) = job.window {
             for fence in window.after {
                 users.add(None, fence.clone());

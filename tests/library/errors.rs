@@ -28,7 +28,10 @@ fn a_failed_copy_gives_its_gpu_and_its_route() {
     let (src, mut dst) = (rig.alloc::<u8>(1, MIB).unwrap(), rig.alloc::<u8>(0, MIB).unwrap());
     rig.prepare(1, 0, MIB).unwrap();
     rig.sim.inject(Fault::fail(Call::MemcpyPeer, 999).times(1));
-    assert_eq!(facts(&rig.copy(&src, &mut dst).unwrap_err()), (Some(1), Some(Route::Direct), false));
+    assert_eq!(
+        facts(&rig.copy(&src, &mut dst).unwrap_err()),
+        (Some(1), Some(Route::Direct), false)
+    );
     rig.sim.inject(Fault::hang(Target::Direct));
     let error = rig.copy(&src, &mut dst).unwrap().wait().unwrap_err();
     assert_eq!(facts(&error), (Some(1), Some(Route::Direct), true));

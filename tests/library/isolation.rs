@@ -42,6 +42,30 @@ fn a_pair_whose_setup_hangs_delays_no_other() {
 }
 
 #[test]
+fn sixteen_threads_go_on_while_another_is_blocked_in_the_driver() {
+    let calls = [Call::Memcpy, Call::EventRecord, Call::EventQuery, Call::MemAlloc];
+    for call in calls {
+        let rig = Rig::new(GEFORCE);
+        let staged = rig.with_route(Route::Staged);
+        let copy = |from, to| checked_copy(&staged, from, to, 10 * KIB).unwrap();
+        copy(0, 1);
+        rig.sim.inject(Fault::hang(call).on(0).times(1));
+        std::thread::scope(|scope| {
+            scope.spawn(|| copy(0, 1));
+            assert!(eventually(|| rig.sim.usage().faults_fired == 1));
+            let others = || {
+                std::thread::scope(|scope| {
+                    for thread in 0..16 {
+                        scope.spawn(move || copy(2 + thread % 6, 2 + ((thread % 6) ^ 1)));
+                    }
+                });
+            };
+            assert!(is_not_held_up(others, || rig.sim.repair()), "{call:?}");
+        });
+    }
+}
+
+#[test]
 fn a_progress_callback_holds_nothing() {
     let rig = Rig::with(NVSWITCH, Schedule::Late, small().pinned_limit(64 * KIB), []);
     let (entered, stalls) = mpsc::channel();
@@ -106,7 +130,8 @@ impl Write for Client<'_> {
 
 #[test]
 fn stalled_readers_and_writers_delay_only_themselves() {
-    let settings = [(Ferry::builder(), 64), (small(), 200 * KIB), (small().pinned_limit(64 * KIB), 64)];
+    let settings =
+        [(Ferry::builder(), 64), (small(), 200 * KIB), (small().pinned_limit(64 * KIB), 64)];
     for (builder, len) in settings {
         let rig = Rig::with(NVSWITCH, Schedule::Late, builder, []);
         let gate = Mutex::new(());
@@ -115,7 +140,8 @@ fn stalled_readers_and_writers_delay_only_themselves() {
             for index in 0..40 {
                 let (mut buffer, sent) = filled(&rig, 0, len);
                 let (called, is_called) = mpsc::channel();
-                let mut client = Client { bytes: io::Cursor::new(random(len)), called, gate: &gate };
+                let mut client =
+                    Client { bytes: io::Cursor::new(random(len)), called, gate: &gate };
                 let rig = &rig;
                 scope.spawn(move || {
                     if index % 2 == 0 {

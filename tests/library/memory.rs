@@ -91,7 +91,8 @@ fn memory_that_a_peers_hang_keeps_from_being_freed_is_cut_up_and_reused() {
     checked_copy(&rig, 5, 0, KIB).unwrap();
     let _hung = hang_between_0_and_1(&rig);
     drop(rig.alloc::<u8>(5, 70 * GIB).unwrap());
-    let mut parts: Vec<DeviceBuffer<u8>> = (0..3).map(|_| rig.alloc(5, 20 * GIB + 1).unwrap()).collect();
+    let mut parts: Vec<DeviceBuffer<u8>> =
+        (0..3).map(|_| rig.alloc(5, 20 * GIB + 1).unwrap()).collect();
     let sent = [(); 3].map(|()| random(KIB));
     for (part, sent) in parts.iter_mut().zip(&sent) {
         rig.upload(sent, &mut part.view_mut(20 * GIB + 1 - KIB..).unwrap()).unwrap();
@@ -122,7 +123,11 @@ fn no_gpu_gets_more_than_eight_streams() {
             let ferry = if to == 3 { rig.with_route(Route::Nccl) } else { rig.clone() };
             for len in [KIB, MIB + KIB] {
                 ferry.prepare(from, to, len).unwrap();
-                arrivals.push((ferry.clone(), filled(&rig, from, len), rig.alloc::<u8>(to, len).unwrap()));
+                arrivals.push((
+                    ferry.clone(),
+                    filled(&rig, from, len),
+                    rig.alloc::<u8>(to, len).unwrap(),
+                ));
             }
         }
         for (ferry, (src, _), dst) in &mut arrivals {

@@ -60,7 +60,8 @@ fn cancelling_leaves_the_first_bytes_copied_and_the_rest_untouched() {
         (Schedule::Seeded(2), Route::Nccl),
     ] {
         let rig = Rig::with(GEFORCE, schedule, small(), []);
-        let ((src, sent), (dst, mut expected)) = (filled(&rig, 7, 4 * LEN), filled(&rig, 0, 4 * LEN));
+        let ((src, sent), (dst, mut expected)) =
+            (filled(&rig, 7, 4 * LEN), filled(&rig, 0, 4 * LEN));
         let mut transfer = rig.with_route(route).start(src, dst).unwrap();
         let receipt = transfer.receipt().unwrap();
         assert!(receipt.wait_timeout(Duration::from_micros(20)).is_err());
@@ -82,7 +83,8 @@ fn cancelled_blocks_are_copied_in_the_order_of_their_destinations() {
     let ((_, dst), done) = rig.start_blocks(src, dst, &map).unwrap().cancel().unwrap();
     assert!(0 < done && done < LEN / 2 && done % BLOCK == 0, "{done}");
     for to in 0..done / BLOCK {
-        expected[to * BLOCK..][..BLOCK].copy_from_slice(&sent[(blocks - 1 - to) * BLOCK..][..BLOCK]);
+        expected[to * BLOCK..][..BLOCK]
+            .copy_from_slice(&sent[(blocks - 1 - to) * BLOCK..][..BLOCK]);
     }
     assert!(rig.to_vec(&dst).unwrap() == expected);
 }
@@ -123,7 +125,8 @@ fn every_window_comes_after_the_callers_kernel() {
         driver.set_current_context(driver.retain_primary(7).unwrap()).unwrap();
         driver.fill(address + 9, LEN as u64 / 2, [0xa7; 4], stream.as_raw() as u64).unwrap();
         sent[9..][..LEN / 2].fill(0xa7);
-        let transfer = rig.with_stream(&stream).unwrap().start(src, rig.alloc::<u8>(0, LEN).unwrap());
+        let transfer =
+            rig.with_stream(&stream).unwrap().start(src, rig.alloc::<u8>(0, LEN).unwrap());
         assert!(rig.to_vec(&transfer.unwrap().wait().unwrap().1).unwrap() == sent);
     }
 }
@@ -135,7 +138,10 @@ fn a_failure_in_a_later_window_reaches_the_waiter() {
     let buffers = (filled(&rig, 7, LEN).0, rig.alloc::<u8>(0, LEN).unwrap());
     rig.sim.inject(Fault::fail(Call::Memcpy, 999).after(200).times(1));
     let error = rig.start(buffers.0, buffers.1).unwrap().wait().unwrap_err();
-    assert!(matches!(error, Error::Cuda { code: 999, .. }) && error.route() == Some(Route::Staged), "{error}");
+    assert!(
+        matches!(error, Error::Cuda { code: 999, .. }) && error.route() == Some(Route::Staged),
+        "{error}"
+    );
     checked_copy(&rig, 7, 0, MIB).unwrap();
     rig.assert_nothing_leaks();
 }

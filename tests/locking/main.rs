@@ -143,7 +143,10 @@ fn queue_on_a_stream(table: &Mutex<StreamTable<BusyStream>>, claim: Claim) {
         thread::yield_now();
     };
     let mut work = lease.stream.lock();
-    assert!(claim.priority == Priority::Bulk || *work != Some(Priority::Bulk), "urgent is behind bulk");
+    assert!(
+        claim.priority == Priority::Bulk || *work != Some(Priority::Bulk),
+        "urgent is behind bulk"
+    );
     *work = Some(claim.priority);
 }
 
@@ -158,7 +161,10 @@ fn threads_keep_to_the_limit_on_streams_and_leave_one_for_urgent_copies() {
             for round in 0..4 {
                 let priority = if round == 3 { Priority::Urgent } else { Priority::Bulk };
                 let role = [Role::ToHost, Role::FromHost, Role::ToPeer][index];
-                queue_on_a_stream(table, Claim { key: (4 * index + round) as u64, priority, role, blockers: 0 });
+                queue_on_a_stream(
+                    table,
+                    Claim { key: (4 * index + round) as u64, priority, role, blockers: 0 },
+                );
             }
         });
         assert_eq!(table.lock().streams().count(), MOST_STREAMS);

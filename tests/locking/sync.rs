@@ -83,7 +83,12 @@ impl Condvar {
         self.wait(guard);
     }
 
-    pub fn wait_until<T>(&self, guard: &mut Guard<T>, _: Duration, is_ready: impl Fn(&T) -> bool) -> bool {
+    pub fn wait_until<T>(
+        &self,
+        guard: &mut Guard<T>,
+        _: Duration,
+        is_ready: impl Fn(&T) -> bool,
+    ) -> bool {
         while !is_ready(guard) {
             self.wait(guard);
         }

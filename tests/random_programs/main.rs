@@ -30,7 +30,7 @@ fn play_together(ferry: &Ferry, threads: usize, random: &mut Rng, story: &str) -
             let record = thread.join().expect(story);
             total.bytes_compared += record.bytes_compared;
             total.cut_short += record.cut_short;
-total.errors.extend(record.errors);
+            total.errors.extend(record.errors);
             total.forgot_something |= record.forgot_something;
         }
     });
@@ -82,7 +82,7 @@ fn simulate(seed: u64) -> Record {
 fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
     let (first, count) = (setting("GPUFERRY_FIRST_SEED", 0), setting("GPUFERRY_PROGRAMS", 1500));
     let (mut bytes, mut with_errors, mut cut_short) = (0, 0, 0);
-let mut failed = Vec::new();
+    let mut failed = Vec::new();
     for seed in first..first + count {
         match std::panic::catch_unwind(|| simulate(seed)) {
             Ok(record) => {
@@ -98,7 +98,10 @@ let mut failed = Vec::new();
         "simulated: {count} programs: {bytes} bytes compared and right; {cut_short} transfers cut short; {with_errors} programs met an error, each after a fault"
     );
     assert_eq!(failed, [0; 0], "these seeds failed");
-    assert!(with_errors < count / 2 && bytes > count * 10_000 && cut_short > count / 100, "the programs hardly did anything");
+    assert!(
+        with_errors < count / 2 && bytes > count * 10_000 && cut_short > count / 100,
+        "the programs hardly did anything"
+    );
 }
 
 /// The real back end, whose background threads run in real time.

@@ -92,7 +92,9 @@ impl Program {
             ferry = ferry.with_stream(&ferry.stream(self.gpu())?)?;
         }
         if self.random.bool() {
-            ferry = ferry.with_priority(self.random.choice([Priority::Urgent, Priority::Bulk, Priority::Bulk]).unwrap());
+            ferry = ferry.with_priority(
+                self.random.choice([Priority::Urgent, Priority::Bulk, Priority::Bulk]).unwrap(),
+            );
         }
         if self.random.u8(..12) == 0 {
             ferry = ferry.with_progress(|done, total| assert!(done <= total));

@@ -137,7 +137,11 @@ fn tune_finds_the_small_ring_that_a_host_wants() {
 fn two_sockets(peer_access: bool, host: &str) -> Setting {
     let gpu = |node| format!("[[gpu]]\nmodel = \"l40s\"\nnuma_node = {node}\n");
     let p2p = if peer_access { "all" } else { "none" };
-    let text = format!("format_version = 2\npeer_access = \"{p2p}\"\n[host]\n{host}\n{}{}", gpu(0), gpu(1));
+    let text = format!(
+        "format_version = 2\npeer_access = \"{p2p}\"\n[host]\n{host}\n{}{}",
+        gpu(0),
+        gpu(1)
+    );
     let setting = Setting::new(&text, &Options::default(), (0, 1));
     setting.sim.inject(Fault::missing(Part::Nccl));
     setting
@@ -145,17 +149,24 @@ fn two_sockets(peer_access: bool, host: &str) -> Setting {
 
 #[test]
 fn tune_picks_the_drivers_copy_where_it_beats_the_pipeline() {
-    let setting = two_sockets(false, "cross_socket_host_gbs = 12.0\ncross_socket_driver_gbs = 22.0");
+    let setting =
+        two_sockets(false, "cross_socket_host_gbs = 12.0\ncross_socket_driver_gbs = 22.0");
     assert_eq!(setting.open(None).plan(0, 1, GIB).unwrap().route(), Route::Staged);
     let tuned = setting.open(Some(setting.tune()));
     assert_eq!(tuned.plan(0, 1, GIB).unwrap().route(), Route::Driver);
-    let [auto, staged] = [&tuned, &tuned.with_route(Route::Staged)].map(|ferry| setting.rate(ferry, GIB));
-    at_least(&format!("a slow socket link: {auto:.1} GB/s against staged's {staged:.1}"), auto / staged, 1.5);
+    let [auto, staged] =
+        [&tuned, &tuned.with_route(Route::Staged)].map(|ferry| setting.rate(ferry, GIB));
+    at_least(
+        &format!("a slow socket link: {auto:.1} GB/s against staged's {staged:.1}"),
+        auto / staged,
+        1.5,
+    );
 }
 
 #[test]
 fn tune_says_why_the_drivers_copy_is_not_chosen_over_a_slow_peer_link() {
-    let host = "cross_socket_peer_gbs = 9.9\ncross_socket_host_gbs = 12.0\ncross_socket_driver_gbs = 22.0";
+    let host =
+        "cross_socket_peer_gbs = 9.9\ncross_socket_host_gbs = 12.0\ncross_socket_driver_gbs = 22.0";
     let setting = two_sockets(true, host);
     let plan = setting.open(Some(setting.tune())).plan(0, 1, GIB).unwrap();
     assert_eq!(plan.route(), Route::Staged);

@@ -22,8 +22,13 @@ fn timed<R>(rig: &Rig, work: impl FnOnce() -> R) -> (Duration, R) {
 
 /// Runs a bulk copy with `small` behind it at many moments, once from `start` and once from `copy`.
 /// The bulk copy's speed is held against that of one that never yields.
-fn overtake<S, D>(rig: &Rig, ferry: &Ferry, what: &str, (src, mut dst): (S, D), mut small: impl FnMut())
-where
+fn overtake<S, D>(
+    rig: &Rig,
+    ferry: &Ferry,
+    what: &str,
+    (src, mut dst): (S, D),
+    mut small: impl FnMut(),
+) where
     S: Source<u8> + Send + 'static,
     D: Destination<u8> + Send + 'static,
 {
@@ -38,7 +43,10 @@ where
     let mut slowest = Duration::ZERO;
     let mut behind = |receipt: gpuferry::Receipt, moments: u32| {
         for moment in 1..=moments {
-            assert!(receipt.wait_timeout(Duration::from_micros(37) * moment).is_err(), "{what} is over");
+            assert!(
+                receipt.wait_timeout(Duration::from_micros(37) * moment).is_err(),
+                "{what} is over"
+            );
             slowest = slowest.max(timed(rig, &mut small).0);
         }
         receipt.wait().unwrap();
@@ -76,13 +84,30 @@ fn a_small_copy_overtakes_a_bulk_one_on_every_route_but_nccl() {
 }
 
 #[test]
+fn a_small_copy_overtakes_a_bulk_one_on_another_route() {
+    let rig = Rig::timed(GEFORCE);
+    let pair = |len| (rig.alloc::<u8>(7, len).unwrap(), rig.alloc::<u8>(0, len).unwrap());
+    let (src, mut dst) = pair(4 * KIB);
+    let small = || {
+        let receipt = rig.copy(&src, &mut dst).unwrap();
+        assert_eq!(receipt.route(), Some(Route::Driver));
+        receipt.wait().unwrap();
+    };
+    overtake(&rig, &rig, "4 GiB staged, and 4 KiB by the driver", pair(4 * GIB), small);
+}
+
+#[test]
 fn a_small_upload_or_download_overtakes_a_large_one() {
     let rig = Rig::timed(GEFORCE);
     let (mut on_gpu, mut on_host) = filled(&rig, 7, 16 * KIB);
     let buffers = || (rig.alloc_pinned::<u8>(7, GIB).unwrap(), rig.alloc::<u8>(7, GIB).unwrap());
-    overtake(&rig, &rig, "a 1 GiB upload", buffers(), || rig.upload(&on_host, &mut on_gpu).unwrap());
+    overtake(&rig, &rig, "a 1 GiB upload", buffers(), || {
+        rig.upload(&on_host, &mut on_gpu).unwrap()
+    });
     let (pinned, device) = buffers();
-    overtake(&rig, &rig, "a 1 GiB download", (device, pinned), || rig.download(&on_gpu, &mut on_host).unwrap());
+    overtake(&rig, &rig, "a 1 GiB download", (device, pinned), || {
+        rig.download(&on_gpu, &mut on_host).unwrap()
+    });
 }
 
 #[test]
@@ -101,7 +126,10 @@ fn a_handle_chooses_the_priority() {
         rig.copy(&bulk_src, &mut bulk_dst).unwrap();
         timed(&rig, || ferry.copy(&src, &mut dst).unwrap().wait().unwrap()).0
     });
-    assert!(by_default > 9 * MILLISECOND && if_urgent < by_default / 2, "{by_default:?} {if_urgent:?}");
+    assert!(
+        by_default > 9 * MILLISECOND && if_urgent < by_default / 2,
+        "{by_default:?} {if_urgent:?}"
+    );
     assert_eq!(rig.plan(7, 0, MIB).unwrap().priority(), Priority::Urgent);
     assert_eq!(rig.with_priority(Priority::Bulk).plan(7, 0, 1).unwrap().priority(), Priority::Bulk);
 }
@@ -124,7 +152,8 @@ fn start_returns_at_once_and_cancel_soon_after() {
             rig.sim.set_moves_bytes(true);
             ferry.prepare(from, to, bytes).unwrap();
             rig.sim.set_moves_bytes(false);
-            let mut buffers = (rig.alloc::<u8>(from, bytes).unwrap(), rig.alloc::<u8>(to, bytes).unwrap());
+            let mut buffers =
+                (rig.alloc::<u8>(from, bytes).unwrap(), rig.alloc::<u8>(to, bytes).unwrap());
             rig.synchronize().unwrap();
             for delay in [0, 900, 5100, 9700] {
                 let (start, transfer) = timed(&rig, || ferry.start(buffers.0, buffers.1).unwrap());
@@ -151,7 +180,9 @@ fn a_transfer_among_many_is_cancelled_as_soon() {
         rig.with_concurrency(4).prepare(from, to, 2 * GIB).unwrap();
     }
     rig.sim.set_moves_bytes(false);
-    let buffers = pairs.map(|(from, to)| (rig.alloc::<u8>(from, 2 * GIB).unwrap(), rig.alloc::<u8>(to, 2 * GIB).unwrap()));
+    let buffers = pairs.map(|(from, to)| {
+        (rig.alloc::<u8>(from, 2 * GIB).unwrap(), rig.alloc::<u8>(to, 2 * GIB).unwrap())
+    });
     let mut transfers = Vec::from(buffers.map(|(src, dst)| rig.start(src, dst).unwrap()));
     assert!(transfers[0].receipt().unwrap().wait_timeout(60 * MILLISECOND).is_err());
     let mut slowest = Duration::ZERO;
@@ -196,23 +227,35 @@ fn a_prepared_burst_pins_and_creates_nothing() {
         for (from, to) in pairs {
             ferry.prepare(from, to, bytes).unwrap();
             ferry.prepare(Place::Pageable, from, KIB).unwrap();
-            buffers.push((rig.alloc::<u8>(from, bytes).unwrap(), rig.alloc::<u8>(to, bytes).unwrap()));
+            buffers
+                .push((rig.alloc::<u8>(from, bytes).unwrap(), rig.alloc::<u8>(to, bytes).unwrap()));
         }
         rig.synchronize().unwrap();
         rig.sim.set_moves_bytes(false);
         let held = || {
             let usage = rig.sim.usage();
-            (usage.pinned_bytes, usage.device_bytes, usage.streams, usage.events, rig.stats().setup_time)
+            (
+                usage.pinned_bytes,
+                usage.device_bytes,
+                usage.streams,
+                usage.events,
+                rig.stats().setup_time,
+            )
         };
         let before = held();
         let [first, second] = [(); 2].map(|()| {
             let burst = || {
-                let receipts: Vec<_> = buffers.iter_mut().map(|(src, dst)| ferry.copy(src, dst).unwrap()).collect();
+                let receipts: Vec<_> =
+                    buffers.iter_mut().map(|(src, dst)| ferry.copy(src, dst).unwrap()).collect();
                 receipts.iter().try_for_each(|receipt| receipt.wait()).unwrap();
             };
             timed(&rig, burst).0
         });
         assert_eq!(held(), before, "{preset}, {bytes} bytes");
-        at_most(&format!("{preset}: a first burst of {} KiB copies", bytes / KIB), first, second.mul_f64(1.1));
+        at_most(
+            &format!("{preset}: a first burst of {} KiB copies", bytes / KIB),
+            first,
+            second.mul_f64(1.1),
+        );
     }
 }

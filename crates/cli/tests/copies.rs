@@ -102,3 +102,39 @@ fn a_copy_makes_do_with_little() {
     let copied = sound_copy(&format!("7 0 --size 16MiB {EIGHT} {faults}"));
     assert!(number(&copied["pinned_bytes"]) <= f64::from(4 << 20), "{copied}");
 }
+
+#[test]
+fn plan_prints_its_program() {
+    let plan = report(&format!("plan 7 0 --size 8MiB --steps {EIGHT}"));
+    let steps: Vec<&str> = items(&plan["steps"]).iter().map(text).map(str::trim).collect();
+    let count = |start: &str| steps.iter().filter(|step| step.starts_with(start)).count();
+    assert_eq!(
+        [count("stream"), count("move"), count("record"), count("yield")],
+        [2, 2, 2, 2],
+        "{steps:?}"
+    );
+    assert_eq!(plan["priority"], "bulk");
+    assert_eq!(report(&format!("plan 7 0 {EIGHT}"))["steps"], Value::Null);
+}
+
+#[test]
+fn a_copy_behind_a_transfer_takes_under_a_millisecond() {
+    for ends in ["7 0", "pageable 7", "7 host"] {
+        let alone = sound_copy(&format!("{ends} --size 64KiB {EIGHT}"));
+        let behind = sound_copy(&format!("{ends} --size 64KiB --behind 256MiB {EIGHT}"));
+        let seconds = number(&behind["seconds"]);
+        assert!(number(&alone["seconds"]) < seconds && seconds < 1e-3, "{ends}: {seconds}");
+        assert!(number(&behind["behind_gbs"]) > 24.0 && alone["behind_gbs"].is_null());
+        assert!((2.0..=8.0).contains(&number(&behind["streams"])));
+        assert!(number(&alone["driver_calls"]) > 0.0);
+        assert!(number(&alone["queuing_seconds"]) <= number(&alone["seconds"]));
+    }
+}
+
+#[test]
+fn a_slow_link_is_gone_round_with_a_warning() {
+    let copied =
+        sound_copy("0 2 --size 16MiB --machine dual-socket-4x6000ada --fault rate:direct=0.5");
+    assert_eq!(copied["route"], "staged");
+    assert!(text(&items(&copied["warnings"])[0]).contains("0.50 GB/s"));
+}

@@ -29,18 +29,40 @@ pub struct Options {
 
 impl Options {
     /// When queued work runs.
+    ///
+    /// ```
+    /// # use gpuferry_sim::{Machine, Options, Schedule, Simulator};
+    /// # let machine = Machine::preset("4xa100-mesh")?;
+    /// let simulator = Simulator::with_options(&machine, &Options::default().schedule(Schedule::Late));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn schedule(self, schedule: Schedule) -> Self {
         Self { schedule, ..self }
     }
 
     /// Hides and renumbers GPUs as this value of `CUDA_VISIBLE_DEVICES` would.
+    ///
+    /// ```
+    /// # use gpuferry_sim::{Machine, Options, Schedule, Simulator};
+    /// # let machine = Machine::preset("4xa100-mesh")?;
+    /// let simulator = Simulator::with_options(&machine, &Options::default().visible_devices("3,1"));
+    /// assert_eq!(simulator.usage().sent_bytes.len(), 2);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn visible_devices(self, mask: &str) -> Self {
         Self { visible_devices: Some(mask.into()), ..self }
     }
 
     /// Numbers GPUs as `CUDA_DEVICE_ORDER=PCI_BUS_ID` would.
+    ///
+    /// ```
+    /// # use gpuferry_sim::{Machine, Options, Schedule, Simulator};
+    /// # let machine = Machine::preset("4xa100-mesh")?;
+    /// let simulator = Simulator::with_options(&machine, &Options::default().pci_bus_order());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn pci_bus_order(self) -> Self {
         Self { pci_bus_order: true, ..self }
@@ -48,6 +70,13 @@ impl Options {
 
     /// Gives each GPU this many hardware queues, from 1 to 32, as `CUDA_DEVICE_MAX_CONNECTIONS`
     /// would. The default is 8. Streams beyond that number share a queue, and take turns on it.
+    ///
+    /// ```
+    /// # use gpuferry_sim::{Machine, Options, Schedule, Simulator};
+    /// # let machine = Machine::preset("4xa100-mesh")?;
+    /// let simulator = Simulator::with_options(&machine, &Options::default().hardware_queues(1));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn hardware_queues(self, count: usize) -> Self {
         Self { hardware_queues: Some(count.clamp(1, 32)), ..self }
@@ -55,6 +84,13 @@ impl Options {
 
     /// Runs as under `CUDA_LAUNCH_BLOCKING=1`, where NCCL's kernels on two GPUs deadlock if one
     /// thread launches both.
+    ///
+    /// ```
+    /// # use gpuferry_sim::{Machine, Options, Schedule, Simulator};
+    /// # let machine = Machine::preset("4xa100-mesh")?;
+    /// let simulator = Simulator::with_options(&machine, &Options::default().launch_blocking());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn launch_blocking(self) -> Self {
         Self { launch_blocking: true, ..self }
@@ -63,6 +99,13 @@ impl Options {
     /// Scales each of the model's rates and latencies by a factor of its own, from 0.5 to 2, which
     /// `seed` repeats. The machine still reports the same topology, so whatever plans from that is
     /// tested on speeds that it cannot know.
+    ///
+    /// ```
+    /// # use gpuferry_sim::{Machine, Options, Schedule, Simulator};
+    /// # let machine = Machine::preset("4xa100-mesh")?;
+    /// let simulator = Simulator::with_options(&machine, &Options::default().random_costs(7));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn random_costs(self, seed: u64) -> Self {
         Self { scales: Scales::random(seed), ..self }
@@ -92,6 +135,13 @@ impl Options {
 
     /// Obeys this process's `CUDA_VISIBLE_DEVICES`, `CUDA_DEVICE_ORDER`,
     /// `CUDA_DEVICE_MAX_CONNECTIONS` and `CUDA_LAUNCH_BLOCKING`.
+    ///
+    /// ```
+    /// # use gpuferry_sim::{Machine, Options, Schedule, Simulator};
+    /// # let machine = Machine::preset("4xa100-mesh")?;
+    /// let simulator = Simulator::with_options(&machine, &Options::default().obey_environment());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn obey_environment(self) -> Self {
         let variable =
@@ -141,21 +191,52 @@ pub struct Usage {
 
 impl Simulator {
     /// Starts `machine` with every GPU visible, running work as early as it can.
+    ///
+    /// ```
+    /// # use gpuferry_sim::{Machine, Options, Schedule, Simulator};
+    /// # let machine = Machine::preset("4xa100-mesh")?;
+    /// let simulator = Simulator::new(&machine);
+    /// assert!(simulator.usage().contexts.is_empty());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn new(machine: &Machine) -> Self {
         Self::with_options(machine, &Options::default())
     }
 
     /// Starts `machine` as `options` say.
+    ///
+    /// ```
+    /// # use gpuferry_sim::{Machine, Options, Schedule, Simulator};
+    /// # let machine = Machine::preset("4xa100-mesh")?;
+    /// let simulator = Simulator::with_options(&machine, &Options::default().schedule(Schedule::Seeded(1)));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn with_options(machine: &Machine, options: &Options) -> Self {
         Self { driver: Driver::new(machine.wiring(), options) }
     }
 
     /// Adds a fault. It strikes calls made, and work queued, from now on.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::garble(Target::Direct));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn inject(&self, fault: Fault) {
         self.driver.lock().faults.add(fault);
     }
 
     /// Removes every fault, and lets hung copies and calls go on. A sticky error stays.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::hang(Target::Nccl));
+    /// // Test how the program meets the hang, and then:
+    /// simulator.repair();
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn repair(&self) {
         self.driver.repair();
     }
@@ -163,21 +244,51 @@ impl Simulator {
     /// Turns the moving of bytes off or on, for timing very large copies quickly. While it is
     /// off, queued work takes its time and is checked, but writes nothing, so probes would fail:
     /// prepare the routes first.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.set_moves_bytes(false);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn set_moves_bytes(&self, moves: bool) {
         self.driver.lock().moves_bytes = moves;
     }
 
     /// The virtual time since the machine started.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// let started = simulator.now();
+    /// // Run some copies, and wait for them.
+    /// println!("{:?}", simulator.now() - started);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn now(&self) -> Duration {
         self.driver.now()
     }
 
     /// The mistakes found so far, up to the first thousand. A correct program has none.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// assert_eq!(simulator.hazards(), []);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn hazards(&self) -> Vec<Hazard> {
         self.driver.lock().hazards.clone()
     }
 
     /// What is held now, and totals so far.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// assert_eq!(simulator.usage().device_bytes, 0);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn usage(&self) -> Usage {
         self.driver.lock().usage()
     }

@@ -22,6 +22,15 @@ const PEER_REMEDY: &str = "gpuferry goes round them, but other programs may not.
 /// the system's set-up. The worst findings come first. `progress` gets the steps done and their
 /// total. Every GPU gets a context.
 ///
+/// ```
+/// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+/// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+/// for finding in gpuferry::diagnostics::doctor(&Ferry::builder().simulator(&machine), |_, _| {})? {
+///     println!("{}", finding.message);
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
 /// # Errors
 /// Only if the machine cannot be opened.
 pub fn doctor(settings: &Builder, mut progress: impl FnMut(usize, usize)) -> Result<Vec<Finding>> {

@@ -35,7 +35,7 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     }
     let profile = diagnostics::tune(&session.builder(), &gpus, &via, show_progress())?;
     write_file(&args.save, profile.to_json())?;
-    
+
     // What a long copy between each pair now takes.
     let tuned = session.builder().profile(profile).build()?.with_via(via)?;
     let saved = args.save.display();

@@ -3,7 +3,7 @@
 use super::waiting::block_on_work;
 use super::{Driver, INVALID_CONTEXT, Kind, State, Status};
 use crate::Call;
-use crate::fault::set::Victim;
+use crate::fault::set::Operation;
 use crate::machine::wiring::Gpu;
 use crate::model::costs;
 
@@ -19,7 +19,7 @@ const PEERS_WITHOUT_NVSWITCH: usize = 8;
 
 impl Driver {
     pub fn init(&self) -> Status {
-        let mut state = self.enter(Call::Init, 0.0, Victim::default())?;
+        let mut state = self.enter(Call::Init, 0.0, Operation::default())?;
         if state.visible.is_empty() {
             return Err(NO_DEVICE);
         }
@@ -32,7 +32,7 @@ impl Driver {
     }
 
     pub fn driver_version(&self) -> Status<u32> {
-        let state = self.enter(Call::DriverGetVersion, 0.0, Victim::default())?;
+        let state = self.enter(Call::DriverGetVersion, 0.0, Operation::default())?;
         Ok(state.answer().unwrap_or(DRIVER_VERSION) as u32)
     }
 
@@ -51,8 +51,8 @@ impl Driver {
     }
 
     pub fn can_access_peer(&self, from: usize, to: usize) -> Status<bool> {
-        let victim = Victim { from: Some(from), to: Some(to), ..Victim::default() };
-        let mut state = self.cuda_for(Call::DeviceCanAccessPeer, costs::LIGHT_CALL, victim)?;
+        let operation = Operation { from: Some(from), to: Some(to), ..Operation::default() };
+        let mut state = self.cuda_for(Call::DeviceCanAccessPeer, costs::LIGHT_CALL, operation)?;
         state.gpu(from).and(state.gpu(to))?;
         // A scripted answer changes the wiring, so that later calls agree with it.
         if let Some(answer) = state.answer().filter(|_| from != to) {
@@ -68,8 +68,8 @@ impl Driver {
     }
 
     pub fn retain_primary(&self, ordinal: usize) -> Status<u64> {
-        let victim = Victim { from: Some(ordinal), ..Victim::default() };
-        let mut state = self.cuda_for(Call::PrimaryCtxRetain, costs::LIGHT_CALL, victim)?;
+        let operation = Operation { from: Some(ordinal), ..Operation::default() };
+        let mut state = self.cuda_for(Call::PrimaryCtxRetain, costs::LIGHT_CALL, operation)?;
         state.gpu(ordinal)?;
         if state.retains[ordinal] == 0 {
             state.now += costs::CONTEXT_CREATION;
@@ -105,7 +105,7 @@ impl Driver {
     }
 
     pub fn set_current_context(&self, context: u64) -> Status {
-        let mut state = self.enter(Call::CtxSetCurrent, costs::LIGHT_CALL, Victim::default())?;
+        let mut state = self.enter(Call::CtxSetCurrent, costs::LIGHT_CALL, Operation::default())?;
         state.check_initialized()?;
         let thread = std::thread::current().id();
         match context {
@@ -150,8 +150,8 @@ impl Driver {
     }
 
     pub fn enable_peer_access(&self, peer: u64) -> Status {
-        let victim = Victim { to: Kind::Context.index(peer), ..Victim::default() };
-        let mut state = self.cuda_for(Call::CtxEnablePeerAccess, costs::ALLOCATION, victim)?;
+        let operation = Operation { to: Kind::Context.index(peer), ..Operation::default() };
+        let mut state = self.cuda_for(Call::CtxEnablePeerAccess, costs::ALLOCATION, operation)?;
         let (from, to) = (state.current_gpu()?, state.context(peer)?);
         if from == to {
             return Err(INVALID_CONTEXT);

@@ -8,7 +8,7 @@ use super::waiting::{drain, finish};
 use super::{Driver, ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_VALUE, Kind, State, Status};
 use crate::Call;
 use crate::fault::Action;
-use crate::fault::set::Victim;
+use crate::fault::set::Operation;
 use crate::model::costs::{self, GB};
 use crate::model::memory::{Home, Segment, is_device_address};
 use crate::model::scheduler::{Scheduler, Stuck, Transit, Work};
@@ -55,20 +55,20 @@ impl Driver {
         let mut state = self.cuda_for(
             Call::Memcpy,
             costs::COPY_CALL,
-            Victim { bytes: len, ..Victim::default() },
+            Operation { bytes: len, ..Operation::default() },
         )?;
         let stream = state.stream_for_work(stream)?;
         copy_anywhere(&mut state, stream, Segment { dst, src, len })
     }
 
     pub fn copy_peer(&self, dst: (u64, u64), src: (u64, u64), len: u64, stream: u64) -> Status {
-        let victim = Victim {
+        let operation = Operation {
             from: Kind::Context.index(src.1),
             to: Kind::Context.index(dst.1),
             bytes: len,
-            ..Victim::default()
+            ..Operation::default()
         };
-        let mut state = self.cuda_for(Call::MemcpyPeer, costs::COPY_CALL, victim)?;
+        let mut state = self.cuda_for(Call::MemcpyPeer, costs::COPY_CALL, operation)?;
         // This one call does not need its stream's context to be current.
         let stream = state.uncaptured_stream(stream)?;
         for (address, context) in [dst, src].into_iter().filter(|_| len > 0) {
@@ -292,9 +292,9 @@ impl State {
         mut segments: Vec<Segment>,
         ranks: Vec<usize>,
     ) {
-        let CopyRoute { mut path, engines, startup, struck } = route;
+        let CopyRoute { mut path, engines, startup, injected } = route;
         let (mut stuck, mut delay) = (None, 0.0);
-        for action in &struck {
+        for action in &injected {
             match *action {
                 Action::Delay(time) => delay += time.as_secs_f64(),
                 Action::Rate(gbs) => path = path.limited_to((gbs * GB).max(1.0)),
@@ -320,7 +320,7 @@ impl State {
             };
             self.push(stream, Work::Transit(pause));
         }
-        let effect = Effect::Copy { segments, struck, ranks };
+        let effect = Effect::Copy { segments, injected, ranks };
         self.push(stream, Work::Transit(Transit { path, bytes, startup, engines, stuck, effect }));
     }
 }

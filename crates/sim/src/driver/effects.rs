@@ -10,7 +10,7 @@ pub(super) enum Effect {
     Nothing,
     Copy {
         segments: Vec<Segment>,
-        struck: Vec<Action>,
+        injected: Vec<Action>,
         ranks: Vec<usize>,
     },
     Fill {
@@ -57,18 +57,18 @@ impl Hardware {
         self.poison.is_none() && self.communicators.iter().any(Rank::awaits_a_peer)
     }
 
-    fn copy(&mut self, segments: &[Segment], struck: &[Action]) {
-        if struck.contains(&Action::Drop) {
+    fn copy(&mut self, segments: &[Segment], injected: &[Action]) {
+        if injected.contains(&Action::Drop) {
             return;
         }
         let total: u64 = segments.iter().map(|segment| segment.len).sum();
-        let mut left = if struck.contains(&Action::Truncate) { total / 2 } else { total };
+        let mut left = if injected.contains(&Action::Truncate) { total / 2 } else { total };
         for segment in segments {
             let len = segment.len.min(left);
             self.memory.copy(Segment { len, ..*segment });
             left -= len;
         }
-        if struck.contains(&Action::Garble) && total > 0 {
+        if injected.contains(&Action::Garble) && total > 0 {
             let segment = segments[self.random.usize(..segments.len())];
             let (address, mut byte) = (segment.dst + self.random.u64(..segment.len.max(1)), [0]);
             self.memory.read(address, &mut byte);
@@ -91,8 +91,8 @@ impl World<Effect> for Hardware {
     fn attempt(&mut self, effect: &mut Effect) -> bool {
         match effect {
             Effect::Nothing => {}
-            Effect::Copy { segments, struck, ranks } => {
-                for action in &*struck {
+            Effect::Copy { segments, injected, ranks } => {
+                for action in &*injected {
                     match *action {
                         Action::Fail(code) if !ranks.is_empty() => {
                             for &rank in &*ranks {
@@ -104,7 +104,7 @@ impl World<Effect> for Hardware {
                     }
                     return false;
                 }
-                self.copy(segments, struck);
+                self.copy(segments, injected);
             }
             Effect::Fill { address, len, word } => self.fill(*address, *len, *word),
             Effect::Free(address) => self.memory.remove(*address),

@@ -5,7 +5,7 @@ use parking_lot::MutexGuard;
 use super::effects::Effect;
 use super::waiting::block_on_work;
 use super::{Driver, INVALID_VALUE, OUT_OF_MEMORY, State, Status};
-use crate::fault::set::Victim;
+use crate::fault::set::Operation;
 use crate::model::costs;
 use crate::model::hazard::Access;
 use crate::model::memory::{Allocator, Home};
@@ -19,8 +19,8 @@ const HOST_PAGE: usize = 4096;
 /// Owns host memory that the simulator handed out.
 pub(super) struct HostBlock(#[expect(dead_code, reason = "held to be dropped")] Vec<u8>);
 
-pub(super) fn sized(bytes: u64) -> Victim<'static> {
-    Victim { bytes, ..Victim::default() }
+pub(super) fn sized(bytes: u64) -> Operation<'static> {
+    Operation { bytes, ..Operation::default() }
 }
 
 /// Waits as a free does, and reports any use of the range that the program has not ordered first.
@@ -71,7 +71,7 @@ impl Driver {
     /// The stream may be another GPU's, as happens when a default stream's context is not current.
     pub fn free_async(&self, address: u64, stream: u64) -> Status {
         // It never waits for a kernel, unlike the other frees.
-        let mut state = self.enter(Call::MemFree, costs::COPY_CALL, Victim::default())?;
+        let mut state = self.enter(Call::MemFree, costs::COPY_CALL, Operation::default())?;
         state.check_healthy()?;
         if address == 0 {
             return Ok(());
@@ -81,7 +81,7 @@ impl Driver {
         state.begin_work(stream);
         let access = state.next_access(stream, "a free");
         state.touch(address, len, true, Some(access));
-        state.hardware.memory.find(address).ok_or(INVALID_VALUE)?.0.doomed = true;
+        state.hardware.memory.find(address).ok_or(INVALID_VALUE)?.0.free_is_queued = true;
         state.push(stream, Work::Attempt(Effect::Free(address)));
         Ok(())
     }
@@ -215,7 +215,9 @@ impl State {
             return self.misuse(INVALID_VALUE, "mapped memory was freed; it must be unmapped");
         }
         match self.hardware.memory.find(address) {
-            Some((allocation, 0)) if !allocation.doomed => Ok((allocation.home, allocation.len)),
+            Some((allocation, 0)) if !allocation.free_is_queued => {
+                Ok((allocation.home, allocation.len))
+            }
             _ => {
                 self.report(
                     HazardKind::UseAfterFree,
@@ -246,7 +248,7 @@ impl State {
             return self.home_of_mapped(address, len);
         }
         match self.hardware.memory.find(address) {
-            Some((allocation, offset)) if allocation.doomed => {
+            Some((allocation, offset)) if allocation.free_is_queued => {
                 self.report(
                     HazardKind::UseAfterFree,
                     offset..offset + len,

@@ -33,7 +33,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::fault::Action;
-use crate::fault::set::{FaultSet, Victim};
+use crate::fault::set::{FaultSet, Operation};
 use crate::machine::wiring::{Gpu, Wiring};
 use crate::model::costs;
 use crate::model::fabric::Fabric;
@@ -130,7 +130,7 @@ pub(crate) struct State {
     /// Threads that the program can do without for a while.
     background_threads: HashSet<ThreadId>,
     /// What faults did to the call in progress, other than fail, delay or block it.
-    struck: Vec<Action>,
+    injected: Vec<Action>,
     repairs: u64,
 
     /// The process that called `cuInit`.
@@ -183,7 +183,7 @@ impl Driver {
             seen: Clock::default(),
             alarm: f64::INFINITY,
             background_threads: HashSet::new(),
-            struck: Vec::new(),
+            injected: Vec::new(),
             repairs: 0,
             initialized_by: None,
             retains: vec![0; visible.len()],
@@ -282,18 +282,18 @@ impl Driver {
         self.0.repaired.notify_all();
     }
 
-    /// Starts any library's call: charges for it, and lets faults strike it. Unless `victim`
+    /// Starts any library's call: charges for it, and lets faults strike it. Unless `operation`
     /// names a GPU, the call counts as the current context's.
-    fn enter(&self, call: Call, cost: f64, victim: Victim) -> Status<MutexGuard<'_, State>> {
+    fn enter(&self, call: Call, cost: f64, operation: Operation) -> Status<MutexGuard<'_, State>> {
         let mut state = self.lock();
         state.count_call(cost);
-        let from = victim.from.or_else(|| state.current_gpu().ok());
-        let mut struck = state.faults.strike(&Victim {
+        let from = operation.from.or_else(|| state.current_gpu().ok());
+        let mut injected = state.faults.actions_for(&Operation {
             targets: &[Target::Call(call), Target::AnyCall],
             from,
-            ..victim
+            ..operation
         });
-        for action in &struck {
+        for action in &injected {
             match *action {
                 Action::Fail(code) => return Err(code),
                 Action::Poison(code) => {
@@ -307,13 +307,18 @@ impl Driver {
                 _ => {}
             }
         }
-        std::mem::swap(&mut state.struck, &mut struck);
+        std::mem::swap(&mut state.injected, &mut injected);
         Ok(state)
     }
 
     /// Starts a CUDA call that needs `cuInit` and a healthy process.
-    fn cuda_for(&self, call: Call, cost: f64, victim: Victim) -> Status<MutexGuard<'_, State>> {
-        let mut state = self.enter(call, cost, victim)?;
+    fn cuda_for(
+        &self,
+        call: Call,
+        cost: f64,
+        operation: Operation,
+    ) -> Status<MutexGuard<'_, State>> {
+        let mut state = self.enter(call, cost, operation)?;
         state.check_healthy()?;
         if call.may_wait_for_kernels() && state.has_half_launched_group() {
             let message = format!(
@@ -326,7 +331,7 @@ impl Driver {
     }
 
     fn cuda(&self, call: Call, cost: f64) -> Status<MutexGuard<'_, State>> {
-        self.cuda_for(call, cost, Victim::default())
+        self.cuda_for(call, cost, Operation::default())
     }
 
     /// Starts a CUDA call that no fault strikes and that works after a sticky error.
@@ -365,7 +370,7 @@ impl State {
     }
 
     fn answer(&self) -> Option<u64> {
-        self.struck
+        self.injected
             .iter()
             .find_map(|action| if let Action::Answer(value) = action { Some(*value) } else { None })
     }

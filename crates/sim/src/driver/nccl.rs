@@ -13,7 +13,7 @@ use super::waiting::{drain, with_peers};
 use super::wire::Wire;
 use super::{Driver, Kind, State, Status};
 use crate::fault::Action;
-use crate::fault::set::Victim;
+use crate::fault::set::Operation;
 use crate::model::costs;
 use crate::model::memory::Home;
 use crate::{Call, HazardKind};
@@ -60,7 +60,7 @@ fn await_connection(state: &mut MutexGuard<State>, ranks: &[usize]) -> Status {
 
 impl Driver {
     pub fn nccl_version(&self) -> Status<u32> {
-        Ok(self.enter(Call::NcclGetVersion, 0.0, Victim::default())?.answer().unwrap_or(VERSION)
+        Ok(self.enter(Call::NcclGetVersion, 0.0, Operation::default())?.answer().unwrap_or(VERSION)
             as u32)
     }
 
@@ -174,7 +174,7 @@ impl Driver {
         blocking: bool,
     ) -> Status<u64> {
         let mut state =
-            self.enter(Call::NcclCommInit, costs::COMMUNICATOR_CREATION, Victim::default())?;
+            self.enter(Call::NcclCommInit, costs::COMMUNICATOR_CREATION, Operation::default())?;
         let gpu = gpu
             .or_else(|| state.current_gpu().ok())
             .filter(|_| state.hardware.poison.is_none())
@@ -183,7 +183,7 @@ impl Driver {
             return Err(INVALID_ARGUMENT);
         }
         let id = u128::from_le_bytes(std::array::from_fn(|byte| id[byte]));
-        let busy_polls = if state.struck.contains(&Action::Hang) { u32::MAX } else { 0 };
+        let busy_polls = if state.injected.contains(&Action::Hang) { u32::MAX } else { 0 };
         state.hardware.communicators.push(Rank {
             id,
             rank,
@@ -249,9 +249,9 @@ impl Driver {
         stream: u64,
     ) -> Status {
         let call = if sends { Call::NcclSend } else { Call::NcclRecv };
-        let victim = Victim { bytes: len, ..Victim::default() };
+        let operation = Operation { bytes: len, ..Operation::default() };
         self.grouped(|| {
-            let mut state = self.enter(call, costs::EVENT_CALL, victim)?;
+            let mut state = self.enter(call, costs::EVENT_CALL, operation)?;
             if state.hardware.poison.is_some() {
                 return Err(UNHANDLED_CUDA_ERROR);
             }
@@ -268,7 +268,7 @@ impl Driver {
     /// The code that `ncclCommGetAsyncError` gives.
     pub fn nccl_state(&self, communicator: u64) -> Status<i32> {
         let mut state =
-            self.enter(Call::NcclGetAsyncError, costs::LIGHT_CALL, Victim::default())?;
+            self.enter(Call::NcclGetAsyncError, costs::LIGHT_CALL, Operation::default())?;
         let index = state.rank(communicator)?;
         state.catch_up();
         let rank = &mut state.hardware.communicators[index];
@@ -292,7 +292,7 @@ impl Driver {
 
     /// Ends the rank's work wherever it has got to.
     pub fn nccl_abort(&self, communicator: u64) -> Status {
-        let mut state = self.enter(Call::NcclCommAbort, costs::ALLOCATION, Victim::default())?;
+        let mut state = self.enter(Call::NcclCommAbort, costs::ALLOCATION, Operation::default())?;
         let index = state.rank(communicator)?;
         state.catch_up();
         let rank = &mut state.hardware.communicators[index];

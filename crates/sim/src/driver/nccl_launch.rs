@@ -8,7 +8,7 @@ use super::remote::Exchange;
 use super::traffic::CopyRoute;
 use super::{ILLEGAL_ADDRESS, State, Status};
 use crate::fault::Action;
-use crate::fault::set::Victim;
+use crate::fault::set::Operation;
 use crate::model::costs;
 use crate::model::memory::{Allocator, Home, Segment};
 use crate::model::scheduler::Work;
@@ -62,19 +62,19 @@ impl State {
         let mut parts = Vec::new();
         for message in messages {
             self.touch(message.address, message.len, !message.sends, Some(access));
-            let mut struck = Vec::new();
+            let mut injected = Vec::new();
             if message.sends {
                 if let Some(wire) = &self.hardware.communicators[rank].wire {
                     wire.expect_send(message.peer);
                 }
-                struck = self.faults.strike(&Victim {
+                injected = self.faults.actions_for(&Operation {
                     targets: &[Target::Nccl],
                     from: Some(self.streams[stream].gpu),
                     bytes: message.len,
-                    ..Victim::default()
+                    ..Operation::default()
                 });
             }
-            parts.push((message, struck));
+            parts.push((message, injected));
         }
         self.push(stream, Work::Attempt(Effect::Remote(Exchange::new(rank, parts))));
     }
@@ -138,15 +138,20 @@ impl State {
         self.totals.sent_bytes[from] += send.len;
 
         let memory = [self.memory_kind(src), self.memory_kind(dst)];
-        let victim =
-            Victim { targets: &targets, from: Some(from), to: Some(to), bytes: send.len, memory };
-        let mut struck = self.faults.strike(&victim);
+        let operation = Operation {
+            targets: &targets,
+            from: Some(from),
+            to: Some(to),
+            bytes: send.len,
+            memory,
+        };
+        let mut injected = self.faults.actions_for(&operation);
         for &(a, b) in &legs {
-            struck.extend(self.faults.strike(&Victim {
+            injected.extend(self.faults.actions_for(&Operation {
                 targets: &[Target::Direct],
                 from: Some(a),
                 to: Some(b),
-                ..victim
+                ..operation
             }));
         }
         // Within a process NCCL may write straight into the receiver's buffer.
@@ -155,9 +160,9 @@ impl State {
             && !matches!(dst, Home::Device { allocator: Allocator::Plain, .. })
             && !self.maps(from, dst)
         {
-            struck.push(Action::Poison(ILLEGAL_ADDRESS));
+            injected.push(Action::Poison(ILLEGAL_ADDRESS));
         }
         let startup = costs::NCCL_STARTUP * self.scales.nccl_startup;
-        CopyRoute { path, engines: Vec::new(), startup, struck }
+        CopyRoute { path, engines: Vec::new(), startup, injected }
     }
 }

@@ -4,7 +4,7 @@ use uuid::Uuid;
 
 use super::{Driver, State, Status};
 use crate::Call;
-use crate::fault::set::Victim;
+use crate::fault::set::Operation;
 use crate::machine::model::C2c;
 use crate::machine::wiring::{Level, PciAddress, Pcie};
 
@@ -35,7 +35,7 @@ pub struct NvmlDevice {
 
 impl Driver {
     pub fn nvml_init(&self) -> Status {
-        self.enter(Call::NvmlInit, 0.0, Victim::default()).map(drop)
+        self.enter(Call::NvmlInit, 0.0, Operation::default()).map(drop)
     }
 
     pub fn nvml_count(&self) -> u32 {
@@ -64,7 +64,7 @@ impl Driver {
     }
 
     fn nvml(&self, call: Call, index: u32) -> Status<parking_lot::MutexGuard<'_, State>> {
-        self.enter(call, 0.0, Victim { from: Some(index as usize), ..Victim::default() })
+        self.enter(call, 0.0, Operation { from: Some(index as usize), ..Operation::default() })
     }
 }
 

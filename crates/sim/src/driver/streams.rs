@@ -163,7 +163,7 @@ impl Driver {
         let mut state = self.cuda(Call::StreamWaitEvent, costs::EVENT_CALL)?;
         let stream = state.stream_for_work(stream)?;
         if let Some(mark) =
-            state.event(event)?.mark.clone().filter(|_| !state.struck.contains(&Action::Drop))
+            state.event(event)?.mark.clone().filter(|_| !state.injected.contains(&Action::Drop))
         {
             state.make_room(stream)?;
             state.follow(stream, &mark);

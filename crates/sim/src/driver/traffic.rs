@@ -3,7 +3,7 @@
 use super::{INVALID_VALUE, State, Status};
 use crate::Target;
 use crate::fault::Action;
-use crate::fault::set::Victim;
+use crate::fault::set::Operation;
 use crate::model::costs::{self, GB};
 use crate::model::memory::{Allocator, Home, Segment};
 use crate::model::scheduler::Engine;
@@ -76,7 +76,7 @@ pub(super) struct CopyRoute {
     pub path: Path,
     pub engines: Vec<(usize, Engine)>,
     pub startup: f64,
-    pub struck: Vec<Action>,
+    pub injected: Vec<Action>,
 }
 
 impl State {
@@ -230,8 +230,9 @@ impl State {
             Method::Copy | Method::PeerCopy => {}
         }
         let memory = homes.map(|home| self.memory_kind(home));
-        let struck = self.faults.strike(&Victim { targets: &targets, from, to, bytes, memory });
-        CopyRoute { path, engines, startup, struck }
+        let injected =
+            self.faults.actions_for(&Operation { targets: &targets, from, to, bytes, memory });
+        CopyRoute { path, engines, startup, injected }
     }
 
     /// The most that a download to these segments can do, on a host with a write cache.

@@ -145,42 +145,98 @@ impl Fault {
 
     /// A call returns `code`. NCCL's traffic fails its communicator with `code`; other traffic
     /// has nothing to return a code from, and fails as in [`Fault::poison`].
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::fail(Call::MemAlloc, 2));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn fail(target: impl Into<Target>, code: i32) -> Self {
         Self::new(Action::Fail(code), Some(target.into()))
     }
 
     /// A sticky error, or a lost GPU: from that call, or from when that traffic runs, nothing
     /// finishes and every CUDA call returns `code`.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::poison(Target::Direct, 700));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn poison(target: impl Into<Target>, code: i32) -> Self {
         Self::new(Action::Poison(code), Some(target.into()))
     }
 
     /// A query lies. [`Call`] says which ones can.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::answer(Call::DeviceCanAccessPeer, 0));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn answer(call: Call, value: u64) -> Self {
         Self::new(Action::Answer(value), Some(call.into()))
     }
 
     /// A copy reports success and writes nothing. [`Call::StreamWaitEvent`] can be dropped too.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::drop(Target::Direct));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn drop(target: impl Into<Target>) -> Self {
         Self::new(Action::Drop, Some(target.into()))
     }
 
     /// A copy reports success and writes only its first half.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::truncate(Target::Host));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn truncate(target: Target) -> Self {
         Self::new(Action::Truncate, Some(target))
     }
 
     /// A copy reports success and gets one byte wrong.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::garble(Target::Nccl));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn garble(target: Target) -> Self {
         Self::new(Action::Garble, Some(target))
     }
 
     /// A copy starts, or a call returns, this much later in virtual time.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::delay(Target::Host, std::time::Duration::from_millis(5)));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn delay(target: impl Into<Target>, delay: Duration) -> Self {
         Self::new(Action::Delay(delay), Some(target.into()))
     }
 
     /// A copy runs no faster than `gbs` GB/s.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::rate(Target::Direct, 9.9));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn rate(target: Target, gbs: f64) -> Self {
         let action = if target.is_duplex() { Action::DuplexRate(gbs) } else { Action::Rate(gbs) };
         Self::new(action, Some(target))
@@ -188,67 +244,151 @@ impl Fault {
 
     /// A copy never finishes, though the GPU's other streams go on; or a call blocks its thread.
     /// [`Simulator::repair`](crate::Simulator::repair) ends both.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::hang(Call::NcclCommInit));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn hang(target: impl Into<Target>) -> Self {
         Self::new(Action::Hang, Some(target.into()))
     }
 
     /// A copy never finishes, and no other work starts on the GPU that ran it.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::stall(Target::Direct));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn stall(target: Target) -> Self {
         Self::new(Action::Stall, Some(target))
     }
 
     /// A part is not installed.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::missing(Part::Nccl));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn missing(part: Part) -> Self {
         Self::new(Action::Missing(part), None)
     }
 
     /// No more than `bytes` of host memory can be pinned at a time.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::pinned_limit(4 << 20));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn pinned_limit(bytes: u64) -> Self {
         Self::new(Action::PinnedLimit(bytes), None)
     }
 
     /// A GPU can have no more than `peers` peers, in place of the usual eight.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::peer_limit(1));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn peer_limit(peers: usize) -> Self {
         Self::new(Action::PeerLimit(peers), None)
     }
 
     /// Strikes only from GPU `from` to GPU `to`, by CUDA ordinal.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::drop(Target::Direct).between(0, 1));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn between(self, from: usize, to: usize) -> Self {
         Self { from: Some(from), to: Some(to), ..self }
     }
 
     /// Strikes only what involves this GPU.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::garble(Target::Host).on(3));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn on(self, gpu: usize) -> Self {
         Self { on: Some(gpu), ..self }
     }
 
     /// Strikes only copies and allocations of so many bytes.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::drop(Target::Direct).sizes(..=8));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn sizes(self, bytes: impl RangeBounds<u64>) -> Self {
         Self { sizes: (bytes.start_bound().cloned(), bytes.end_bound().cloned()), ..self }
     }
 
     /// Strikes only copies from or to this kind of memory.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::drop(Target::Direct).memory(MemoryKind::GrantedPool));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn memory(self, kind: MemoryKind) -> Self {
         Self { memory: Some(kind), ..self }
     }
 
     /// Spares the first `uses` that it would strike.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::garble(Target::Direct).after(100));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn after(self, uses: u64) -> Self {
         Self { spared: uses, ..self }
     }
 
     /// Stops after striking so many times.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// simulator.inject(Fault::fail(Call::EventRecord, 999).times(1));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn times(self, times: u64) -> Self {
         Self { times, ..self }
     }
 
     /// The ordinals that this fault names.
+    ///
+    /// ```
+    /// # use gpuferry_sim::*;
+    /// # let simulator = Simulator::new(&Machine::preset("4xa100-mesh")?);
+    /// assert!(Fault::drop(Target::Direct).between(0, 3).gpus().eq([0, 3]));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn gpus(&self) -> impl Iterator<Item = usize> {
         [self.from, self.to, self.on].into_iter().flatten()
     }

@@ -6,7 +6,7 @@ use super::{Action, Fault, MemoryKind, Part, Target};
 
 /// A call or a copy that a fault may apply to.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Victim<'a> {
+pub(crate) struct Operation<'a> {
     pub targets: &'a [Target],
     pub from: Option<usize>,
     pub to: Option<usize>,
@@ -22,16 +22,16 @@ pub(crate) struct FaultSet {
 }
 
 impl Fault {
-    fn selects(&self, victim: &Victim) -> bool {
+    fn selects(&self, operation: &Operation) -> bool {
         let applies = |target: Target| {
-            victim.targets.contains(&target)
+            operation.targets.contains(&target)
                 && (!target.is_duplex() || matches!(self.action, Action::DuplexRate(_)))
         };
         self.target.is_some_and(applies)
-            && (self.from.is_none() || (self.from, self.to) == (victim.from, victim.to))
-            && (self.on.is_none() || self.on == victim.from || self.on == victim.to)
-            && self.sizes.contains(&victim.bytes)
-            && (self.memory.is_none() || victim.memory.contains(&self.memory))
+            && (self.from.is_none() || (self.from, self.to) == (operation.from, operation.to))
+            && (self.on.is_none() || self.on == operation.from || self.on == operation.to)
+            && self.sizes.contains(&operation.bytes)
+            && (self.memory.is_none() || operation.memory.contains(&self.memory))
     }
 }
 
@@ -44,11 +44,12 @@ impl FaultSet {
         self.faults.clear();
     }
 
-    /// The actions that strike `victim`, which counts as one use.
-    pub fn strike(&mut self, victim: &Victim) -> Vec<Action> {
+    /// The actions that strike `operation`, which counts as one use.
+    pub fn actions_for(&mut self, operation: &Operation) -> Vec<Action> {
         let mut actions = Vec::new();
-        for (fault, matched) in self.faults.iter_mut().filter(|(fault, _)| fault.selects(victim)) {
-            if matched.checked_sub(fault.spared).is_some_and(|struck| struck < fault.times) {
+        for (fault, matched) in self.faults.iter_mut().filter(|(fault, _)| fault.selects(operation))
+        {
+            if matched.checked_sub(fault.spared).is_some_and(|injected| injected < fault.times) {
                 actions.push(fault.action);
             }
             *matched += 1;

@@ -33,11 +33,26 @@ impl Hazard {
     }
 
     /// What sort of mistake it is.
+    ///
+    /// ```
+    /// # let simulator = gpuferry_sim::Simulator::new(&gpuferry_sim::Machine::preset("1xh100")?);
+    /// let is_a_race = |hazard: &gpuferry_sim::Hazard| hazard.kind() == gpuferry_sim::HazardKind::Race;
+    /// assert!(!simulator.hazards().iter().any(is_a_race));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn kind(&self) -> HazardKind {
         self.kind
     }
 
     /// The bytes concerned, from the start of their allocation. Empty if it concerns none.
+    ///
+    /// ```
+    /// # let simulator = gpuferry_sim::Simulator::new(&gpuferry_sim::Machine::preset("1xh100")?);
+    /// for hazard in simulator.hazards() {
+    ///     println!("{:?}: {hazard}", hazard.bytes());
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn bytes(&self) -> Range<u64> {
         self.bytes.clone()
     }

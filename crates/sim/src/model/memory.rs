@@ -39,7 +39,7 @@ pub(crate) struct Allocation {
     pub gpu: usize,
     pub shadow: Shadow,
     /// Its free has been queued, and has yet to run.
-    pub doomed: bool,
+    pub free_is_queued: bool,
     /// Pinned memory has none: its bytes are at its address.
     pages: Option<Pages>,
 }
@@ -96,7 +96,7 @@ impl Memory {
         let pages = matches!(home, Home::Device { .. }).then(|| Pages::new(len as usize));
         self.allocations.insert(
             address,
-            Allocation { len, home, gpu, shadow: Shadow::new(len), doomed: false, pages },
+            Allocation { len, home, gpu, shadow: Shadow::new(len), free_is_queued: false, pages },
         );
     }
 

@@ -6,6 +6,10 @@ use std::sync::{Arc, OnceLock};
 use super::hazard::Clock;
 use super::sharing::{self, Path};
 
+/// Assumed: the driver's copy through the host is a download and then an upload up to this many
+/// bytes, so it takes its two engines as each comes free. A longer one needs both at once.
+const LONGEST_COPY_IN_HALVES: f64 = (1 << 20) as f64;
+
 /// When a simulated machine runs the work that is queued on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -100,6 +104,8 @@ struct Queue<E> {
     operations: VecDeque<Operation<E>>,
     /// Of the first operation.
     phase: Phase,
+    /// How many of its engines the first operation has taken, while it waits for the next.
+    engines_held: usize,
     finished: u64,
     /// How many operations the host has come to need.
     needed: u64,
@@ -165,6 +171,7 @@ impl<E> Scheduler<E> {
             is_destroyed: false,
             operations: VecDeque::new(),
             phase: Phase::Waiting,
+            engines_held: 0,
             finished: 0,
             needed: 0,
         });
@@ -359,12 +366,20 @@ impl<E> Scheduler<E> {
                 }
                 if transit.stuck.is_some() {
                     queue.phase = Phase::Stuck;
-                } else if transit.engines.iter().all(|engine| !self.busy_engines.contains(engine)) {
-                    self.busy_engines.extend(&transit.engines);
-                    queue.phase = Phase::Starting { until: now + transit.startup };
-                } else {
+                    return Ok(());
+                }
+                let is_busy = |engine| self.busy_engines.contains(engine);
+                if transit.bytes > LONGEST_COPY_IN_HALVES && transit.engines.iter().any(is_busy) {
                     return NOT_BY_ITSELF;
                 }
+                for &engine in &transit.engines[queue.engines_held..] {
+                    if !self.busy_engines.insert(engine) {
+                        return NOT_BY_ITSELF;
+                    }
+                    queue.engines_held += 1;
+                }
+                queue.engines_held = 0;
+                queue.phase = Phase::Starting { until: now + transit.startup };
                 return Ok(());
             }
             (Work::Transit(_), Phase::Starting { until }) => {

@@ -89,9 +89,9 @@ pub fn all(scope: &Scope) -> Vec<Case> {
         .collect();
     let ours_and_raw = [Auto, Plain(Baseline::Raw)];
 
-    scope.sizes.iter().for_each(|&bytes| {
-        add(Work::OneWay, ends(src, dst), bytes, &every, Trial::new(src, dst, bytes))
-    });
+    for &bytes in &scope.sizes {
+        add(Work::OneWay, ends(src, dst), bytes, &every, Trial::new(src, dst, bytes));
+    }
     let bytes = largest.min(HOST_BYTES);
     add(
         Work::BothWays,

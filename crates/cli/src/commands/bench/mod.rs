@@ -40,7 +40,9 @@ pub struct Args {
 type Row = (Case, Measurement);
 
 pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
-    args.svg.as_deref().map_or(Ok(()), check_writable)?;
+    if let Some(path) = &args.svg {
+        check_writable(path)?;
+    }
     if args.sizes.contains(&0) {
         return Err(Failure::usage("an empty copy has no speed; take 0 out of --sizes"));
     }
