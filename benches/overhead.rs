@@ -54,7 +54,10 @@ fn cost(batch: u32, mut call: impl FnMut()) -> Cost {
         (0..batch).for_each(|_| call());
         *time = started.elapsed().as_nanos() as f64 / f64::from(batch);
     }
-    let (allocations, after) = (ALLOCATIONS.load(Ordering::Relaxed) - allocated, inside::counts());
+    let (allocations, after) = (
+        ALLOCATIONS.load(Ordering::Relaxed) - allocated,
+        inside::counts(),
+    );
     let each = |total: u64| total as f64 / f64::from(batch) / BATCHES as f64;
     Cost {
         nanoseconds: *times.select_nth_unstable_by(BATCHES / 2, f64::total_cmp).1,
@@ -64,7 +67,15 @@ fn cost(batch: u32, mut call: impl FnMut()) -> Cost {
     }
 }
 
-fn show(name: &str, Cost { nanoseconds, driver_calls, events, allocations }: &Cost) {
+fn show(
+    name: &str,
+    Cost {
+        nanoseconds,
+        driver_calls,
+        events,
+        allocations,
+    }: &Cost,
+) {
     println!(
         "{name:<34}{nanoseconds:>7.0} ns {driver_calls:>6.1} driver calls {events:>4.1} events created {allocations:>6.3} allocations"
     );
@@ -73,7 +84,10 @@ fn show(name: &str, Cost { nanoseconds, driver_calls, events, allocations }: &Co
 fn warm_direct_copy(ferry: &Ferry) -> Outcome<bool> {
     const BATCH: u32 = 20_000;
     let (src, mut dst) = (ferry.alloc::<u8>(0, MIB)?, ferry.alloc::<u8>(1, MIB)?);
-    let (here, there) = (CudaContext::new(0)?.new_stream()?, CudaContext::new(1)?.new_stream()?);
+    let (here, there) = (
+        CudaContext::new(0)?.new_stream()?,
+        CudaContext::new(1)?.new_stream()?,
+    );
     let (theirs, mut landing) = (here.alloc_zeros::<u8>(MIB)?, there.alloc_zeros::<u8>(MIB)?);
     let event = here.context().new_event(None)?;
     ferry.copy(&theirs, &mut landing)?.wait()?;
@@ -84,7 +98,9 @@ fn warm_direct_copy(ferry: &Ferry) -> Outcome<bool> {
     let (from, to) = (here.context().cu_ctx(), there.context().cu_ctx());
     // SAFETY: the handles are alive, and the stand-in does not look at the addresses.
     let raw = cost(BATCH, || unsafe {
-        let callers = result::ctx::get_current().expect("a context").expect("one is current");
+        let callers = result::ctx::get_current()
+            .expect("a context")
+            .expect("one is current");
         black_box((
             sys::cuCtxSetCurrent(from),
             sys::cuMemcpyPeerAsync(0, to, 0, from, MIB, here.cu_stream()),
@@ -99,11 +115,15 @@ fn warm_direct_copy(ferry: &Ferry) -> Outcome<bool> {
     show("gpuferry, its own buffers", &ours);
     show(
         "gpuferry, cudarc's slices",
-        &cost(BATCH, || drop(ferry.copy(&theirs, &mut landing).expect("a copy"))),
+        &cost(BATCH, || {
+            drop(ferry.copy(&theirs, &mut landing).expect("a copy"))
+        }),
     );
     show(
         "cudarc's memcpy_dtod",
-        &cost(BATCH, || there.memcpy_dtod(&theirs, &mut landing).expect("a copy")),
+        &cost(BATCH, || {
+            there.memcpy_dtod(&theirs, &mut landing).expect("a copy")
+        }),
     );
     println!(
         "gpuferry over the raw calls: {:.0} ns (target: at most 1000)",
@@ -120,8 +140,11 @@ fn scaling(ferry: &Ferry) -> Outcome {
     let (src, mut dst): (DeviceBuffer<u8>, _) =
         (ferry.alloc(0, 4000 * MIB)?, ferry.alloc(1, 4000 * MIB)?);
     let map = |count: usize| {
-        BlockMap::new(BLOCK, (0..count).map(|block| (2 * block, block * 7919 % count)))
-            .expect("a permutation")
+        BlockMap::new(
+            BLOCK,
+            (0..count).map(|block| (2 * block, block * 7919 % count)),
+        )
+        .expect("a permutation")
     };
     let blocks = |dst: &mut DeviceBuffer<u8>, map: &BlockMap| {
         drop(ferry.copy_blocks(&src, dst, map).expect("a copy"))
@@ -144,14 +167,22 @@ fn scaling(ferry: &Ferry) -> Outcome {
     let pinned = ferry.stats().pinned_bytes;
     let compare = |what: &str, [small, large]: [Cost; 2]| {
         let [small, large] = [small, large].map(|cost| cost.nanoseconds / 1e3);
-        println!("{what}: {small:.0} µs and {large:.0} µs, {:.1} times", large / small);
+        println!(
+            "{what}: {small:.0} µs and {large:.0} µs, {:.1} times",
+            large / small
+        );
     };
     let counts = [10_000, 100_000];
     compare(
         "making a map of 10,000 and 100,000 blocks",
         counts.map(|count| cost(5, || drop(black_box(map(count))))),
     );
-    compare("queuing them", counts.map(map).map(|map| cost(5, || blocks(&mut dst, &map))));
+    compare(
+        "queuing them",
+        counts
+            .map(map)
+            .map(|map| cost(5, || blocks(&mut dst, &map))),
+    );
     compare(
         "queuing 400 and 4,000 MiB, staged",
         [400 * MIB, 4000 * MIB].map(|len| cost(20, || bytes(&mut dst, len))),
@@ -165,7 +196,10 @@ fn scaling(ferry: &Ferry) -> Outcome {
 }
 
 fn thread_cpu_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
     // SAFETY: the call writes one `timespec`.
     unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
@@ -201,7 +235,12 @@ fn main() -> Outcome {
     if !StandIn::is_inside() {
         let standin = || StandIn::new("2x3090-nvlink");
         for (standin, part) in [(standin(), "calls"), (standin().real_clock(), WAITS)] {
-            if !standin.command(std::env::current_exe()?).arg(part).status()?.success() {
+            if !standin
+                .command(std::env::current_exe()?)
+                .arg(part)
+                .status()?
+                .success()
+            {
                 return Err("the benchmark failed on the stand-in".into());
             }
         }

@@ -38,7 +38,9 @@ fn numbers_of(rank: usize) -> Vec<u64> {
 
 fn run() -> Outcome {
     let mut arguments = std::env::args().skip(1);
-    let file = arguments.next().ok_or("usage: mpirun -n 4 mpi_ring FILE [LAPS]")?;
+    let file = arguments
+        .next()
+        .ok_or("usage: mpirun -n 4 mpi_ring FILE [LAPS]")?;
     let laps: usize = arguments.next().map_or(Ok(1), |laps| laps.parse())?;
     let size: usize = std::env::var("OMPI_COMM_WORLD_SIZE")
         .map_err(|_| "start it with Open MPI's mpirun")?
@@ -51,11 +53,19 @@ fn run() -> Outcome {
 
     let ferry = Ferry::builder().timeout(DEADLINE).build()?;
     let mut group = ferry.join_group(&meet(&ferry, rank, file.as_ref())?, rank, size, gpu)?;
-    println!("rank {rank} has joined on GPU {gpu}, as process {}", std::process::id());
+    println!(
+        "rank {rank} has joined on GPU {gpu}, as process {}",
+        std::process::id()
+    );
     let (mut held, mut incoming) = (ferry.alloc(gpu, LEN)?, ferry.alloc(gpu, LEN)?);
     ferry.upload(&numbers_of(rank), &mut held)?;
     for step in 1..=laps * size {
-        group.exchange((rank + 1) % size, &held, (rank + size - 1) % size, &mut incoming)?;
+        group.exchange(
+            (rank + 1) % size,
+            &held,
+            (rank + size - 1) % size,
+            &mut incoming,
+        )?;
         std::mem::swap(&mut held, &mut incoming);
         if ferry.to_vec(&held)? != numbers_of((rank + size - step % size) % size) {
             return Err(format!("wrong bytes at step {step}").into());

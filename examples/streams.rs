@@ -17,14 +17,25 @@ fn main() -> common::Outcome {
         // The fill and the last copy stand for kernels, which `DeviceBuffer::use_on` would queue.
         producing.fill(&mut batch, index as f32 + 0.5)?;
         ferry.copy(&batch, &mut input)?.order_before(&consumer)?;
-        consuming.copy(&input, &mut results.view_mut(index * LEN..(index + 1) * LEN)?)?;
+        consuming.copy(
+            &input,
+            &mut results.view_mut(index * LEN..(index + 1) * LEN)?,
+        )?;
     }
     let all_consumed = ferry.record(&consumer)?;
-    println!("All {BATCHES} batches are queued. Finished yet: {}.", all_consumed.is_done()?);
+    println!(
+        "All {BATCHES} batches are queued. Finished yet: {}.",
+        all_consumed.is_done()?
+    );
 
     all_consumed.wait()?;
     let results = ferry.to_vec(&results)?;
-    assert!(results.iter().enumerate().all(|(index, &value)| value == (index / LEN) as f32 + 0.5));
+    assert!(
+        results
+            .iter()
+            .enumerate()
+            .all(|(index, &value)| value == (index / LEN) as f32 + 0.5)
+    );
     println!("Every batch arrived, in order.");
     Ok(())
 }

@@ -34,8 +34,9 @@ fn main() -> common::Outcome {
     }
     let (ferry, gpu, _) = common::open()?;
     let listener = TcpListener::bind("127.0.0.1:0")?;
-    let mut feeder =
-        Command::new(std::env::current_exe()?).arg(listener.local_addr()?.to_string()).spawn()?;
+    let mut feeder = Command::new(std::env::current_exe()?)
+        .arg(listener.local_addr()?.to_string())
+        .spawn()?;
     let (socket, _) = listener.accept()?;
     // gpuferry's deadlines cover the GPU, and this one covers the socket.
     socket.set_read_timeout(Some(Duration::from_secs(30)))?;

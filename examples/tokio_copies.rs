@@ -13,11 +13,17 @@ async fn main() -> common::Outcome {
     let mut tasks = Vec::new();
     for task in 0..4 {
         let numbers: Vec<u32> = (task * LEN..(task + 1) * LEN).collect();
-        let (mut src, dst) = (ferry.alloc(from, numbers.len())?, ferry.alloc(to, numbers.len())?);
+        let (mut src, dst) = (
+            ferry.alloc(from, numbers.len())?,
+            ferry.alloc(to, numbers.len())?,
+        );
         ferry.upload(&numbers, &mut src)?;
         let ferry = ferry.clone();
         // The transfer owns both buffers, so cancelling the task could not free them too soon.
-        tasks.push((numbers, tokio::spawn(async move { ferry.start(src, dst)?.await })));
+        tasks.push((
+            numbers,
+            tokio::spawn(async move { ferry.start(src, dst)?.await }),
+        ));
     }
     for (index, (numbers, task)) in tasks.into_iter().enumerate() {
         let (_src, dst) = task.await??;

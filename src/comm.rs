@@ -92,7 +92,12 @@ impl<'a> CommGroup<'a> {
         to: usize,
         src: &'a mut DeviceBuffer<T>,
     ) -> Self {
-        self.messages.push(Message { comm, direction: Direction::Send, peer: to, buffer: src });
+        self.messages.push(Message {
+            comm,
+            direction: Direction::Send,
+            peer: to,
+            buffer: src,
+        });
         self
     }
 
@@ -111,7 +116,12 @@ impl<'a> CommGroup<'a> {
         from: usize,
         dst: &'a mut DeviceBuffer<T>,
     ) -> Self {
-        self.messages.push(Message { comm, direction: Direction::Recv, peer: from, buffer: dst });
+        self.messages.push(Message {
+            comm,
+            direction: Direction::Recv,
+            peer: from,
+            buffer: dst,
+        });
         self
     }
 
@@ -167,16 +177,26 @@ impl<'a> CommGroup<'a> {
             message.validate()?;
         }
         // A rank's message to itself is copied with the sender's length, whatever room there is.
-        let to_self = || self.messages.iter().filter(|message| message.peer == message.comm.rank());
-        let mut receives: Vec<_> =
-            to_self().filter(|message| message.direction == Direction::Recv).collect();
+        let to_self = || {
+            self.messages
+                .iter()
+                .filter(|message| message.peer == message.comm.rank())
+        };
+        let mut receives: Vec<_> = to_self()
+            .filter(|message| message.direction == Direction::Recv)
+            .collect();
         for send in to_self().filter(|message| message.direction == Direction::Send) {
-            if let Some(index) = receives.iter().position(|recv| std::ptr::eq(recv.comm, send.comm))
+            if let Some(index) = receives
+                .iter()
+                .position(|recv| std::ptr::eq(recv.comm, send.comm))
             {
                 let src_bytes = send.buffer.bytes();
                 let dst_bytes = receives.remove(index).buffer.bytes();
                 if src_bytes != dst_bytes {
-                    return Err(Error::LengthMismatch { src_bytes, dst_bytes });
+                    return Err(Error::LengthMismatch {
+                        src_bytes,
+                        dst_bytes,
+                    });
                 }
             }
         }
@@ -188,7 +208,11 @@ impl<'a> CommGroup<'a> {
         let first = &self.messages[0];
         let runtime = first.buffer.runtime();
         let mut _launching = None;
-        if self.messages.iter().any(|message| message.buffer.gpu() != first.buffer.gpu()) {
+        if self
+            .messages
+            .iter()
+            .any(|message| message.buffer.gpu() != first.buffer.gpu())
+        {
             let operation = "another thread's allocation, free or NCCL launch";
             let gate = runtime.driver.launch_gate().for_launch(runtime.timeout);
             _launching = Some(gate.ok_or(Error::timeout(
@@ -218,7 +242,9 @@ impl<'a> CommGroup<'a> {
 
 impl fmt::Debug for CommGroup<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CommGroup").field("messages", &self.messages.len()).finish()
+        f.debug_struct("CommGroup")
+            .field("messages", &self.messages.len())
+            .finish()
     }
 }
 
@@ -226,7 +252,10 @@ impl Message<'_> {
     fn validate(&self) -> Result<()> {
         let (size, ordinal) = (self.comm.world_size(), self.comm.ordinal());
         let reason = if self.peer >= size {
-            format!("there is no rank {} in a Comm of {size}; ranks count from 0", self.peer)
+            format!(
+                "there is no rank {} in a Comm of {size}; ranks count from 0",
+                self.peer
+            )
         } else if self.buffer.gpu() != ordinal {
             format!(
                 "the buffer is on GPU {} and its Comm on GPU {ordinal}; copy it to GPU {ordinal} first",
@@ -262,7 +291,9 @@ fn nccl_error(gpu: Option<usize>, operation: &'static str, error: NcclError) -> 
 /// cudarc hides the handle that would have to be polled to learn when such a group is queued.
 fn non_blocking() -> Error {
     let reason = "buffers cannot be ordered with a non-blocking Comm; take NCCL_COMM_BLOCKING=0 out of the environment and nccl.conf";
-    Error::Invalid { reason: reason.into() }
+    Error::Invalid {
+        reason: reason.into(),
+    }
 }
 
 /// A [`DeviceBuffer`] of any element type, since one group may mix them.
@@ -288,7 +319,11 @@ impl<T: Pod + NcclType> Buffer for DeviceBuffer<T> {
     }
 
     fn runtime(&self) -> &Runtime {
-        &self.region().allocation.expect("the buffer is ours").runtime
+        &self
+            .region()
+            .allocation
+            .expect("the buffer is ours")
+            .runtime
     }
 
     fn bytes(&self) -> usize {
@@ -306,7 +341,11 @@ impl<T: Pod + NcclType> Buffer for DeviceBuffer<T> {
         peer: i32,
         address: u64,
     ) -> Result<(), NcclError> {
-        let mut slice = UntrackedSlice { address, len: self.len(), stream: comm.stream() };
+        let mut slice = UntrackedSlice {
+            address,
+            len: self.len(),
+            stream: comm.stream(),
+        };
         match direction {
             Direction::Send => comm.send::<_, T>(&slice, peer),
             Direction::Recv => comm.recv::<_, T>(&mut slice, peer).map(drop),

@@ -30,7 +30,12 @@ pub enum Error {
     /// A CUDA call failed. `code` is its `CUresult`.
     #[error("{}{operation} failed with CUDA error {code}: {}", On(*gpu), Code(*code).explanation())]
     #[non_exhaustive]
-    Cuda { gpu: Option<usize>, operation: &'static str, code: i32, route: Option<Route> },
+    Cuda {
+        gpu: Option<usize>,
+        operation: &'static str,
+        code: i32,
+        route: Option<Route>,
+    },
 
     /// An NCCL call failed. `code` is its `ncclResult_t`.
     #[error("{}{operation} failed with NCCL error {code}: {}{}", On(*gpu), nccl_explanation(*code), Detail(detail))]
@@ -46,7 +51,11 @@ pub enum Error {
     /// A GPU has too little memory left, or its cap would be passed.
     #[error("GPU {gpu}: no room for {bytes} more bytes{}; free some buffers, or ask for less", Cap(*cap))]
     #[non_exhaustive]
-    OutOfMemory { gpu: usize, bytes: usize, cap: Option<usize> },
+    OutOfMemory {
+        gpu: usize,
+        bytes: usize,
+        cap: Option<usize>,
+    },
 
     /// No more host memory can be pinned.
     #[error(
@@ -74,7 +83,11 @@ pub enum Error {
         "elements {start}..{end} are out of range for a buffer of {len} elements; stay within it"
     )]
     #[non_exhaustive]
-    OutOfRange { start: usize, end: usize, len: usize },
+    OutOfRange {
+        start: usize,
+        end: usize,
+        len: usize,
+    },
 
     /// The same bytes would be both read and written, or written twice.
     #[error("{what} overlap; copy to memory that nothing else in this call touches")]
@@ -114,14 +127,25 @@ pub enum Error {
     /// A deadline passed. The work may still run, so its memory is kept from reuse until it has.
     #[error("{}{operation} did not finish within {after:?}; wait again if earlier work is just slow, or run `gpuferry doctor`", On(*gpu))]
     #[non_exhaustive]
-    Timeout { gpu: Option<usize>, operation: &'static str, after: Duration, route: Option<Route> },
+    Timeout {
+        gpu: Option<usize>,
+        operation: &'static str,
+        after: Duration,
+        route: Option<Route>,
+    },
 
     /// A copy reported success, and its bytes were wrong.
     #[error(
         "the copy from {src} to {dst} delivered wrong bytes, first at byte {offset}; run `gpuferry doctor`"
     )]
     #[non_exhaustive]
-    Corrupted { src: String, dst: String, offset: usize, gpu: Option<usize>, route: Option<Route> },
+    Corrupted {
+        src: String,
+        dst: String,
+        offset: usize,
+        gpu: Option<usize>,
+        route: Option<Route>,
+    },
 
     /// The copy of this receipt was [cancelled](crate::Transfer::cancel).
     #[error("the copy was cancelled after {done} of {total} bytes")]
@@ -217,9 +241,10 @@ impl Error {
             | Self::Timeout { gpu, .. }
             | Self::Corrupted { gpu, .. } => *gpu,
             Self::OutOfMemory { gpu, .. } | Self::Capturing { gpu } => Some(*gpu),
-            Self::NoRoute { places, .. } => {
-                places[1..].iter().chain(&places[..1]).find_map(|place| place.gpu())
-            }
+            Self::NoRoute { places, .. } => places[1..]
+                .iter()
+                .chain(&places[..1])
+                .find_map(|place| place.gpu()),
             Self::GroupEnded { cause } => cause.gpu(),
             _ => None,
         }
@@ -260,7 +285,10 @@ impl Error {
     }
 
     pub(crate) fn is_out_of_memory(&self) -> bool {
-        matches!(self, Self::OutOfMemory { .. } | Self::OutOfPinnedMemory { .. })
+        matches!(
+            self,
+            Self::OutOfMemory { .. } | Self::OutOfPinnedMemory { .. }
+        )
     }
 
     /// Whether it is a failure of CUDA's with this code.
@@ -269,7 +297,12 @@ impl Error {
     }
 
     pub(crate) fn timeout(gpu: Option<usize>, operation: &'static str, after: Duration) -> Self {
-        Self::Timeout { gpu, operation, after, route: None }
+        Self::Timeout {
+            gpu,
+            operation,
+            after,
+            route: None,
+        }
     }
 
     pub(crate) fn no_driver(reason: String) -> Self {
@@ -277,11 +310,18 @@ impl Error {
     }
 
     pub(crate) fn invalid(reason: impl Into<String>) -> Self {
-        Self::Invalid { reason: reason.into() }
+        Self::Invalid {
+            reason: reason.into(),
+        }
     }
 
     pub(crate) fn cuda(gpu: Option<usize>, operation: &'static str) -> impl FnOnce(Code) -> Self {
-        move |Code(code)| Self::Cuda { gpu, operation, code, route: None }
+        move |Code(code)| Self::Cuda {
+            gpu,
+            operation,
+            code,
+            route: None,
+        }
     }
 
     pub(crate) fn nccl(
@@ -342,6 +382,10 @@ struct Detail<'a>(&'a str);
 
 impl fmt::Display for Detail<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.is_empty() { Ok(()) } else { write!(f, " (NCCL said: {})", self.0) }
+        if self.0.is_empty() {
+            Ok(())
+        } else {
+            write!(f, " (NCCL said: {})", self.0)
+        }
     }
 }

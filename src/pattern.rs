@@ -41,7 +41,11 @@ impl Pattern {
 
 /// Where two runs of bytes first differ.
 pub(crate) fn first_difference(a: &[u8], b: &[u8]) -> Option<usize> {
-    if a == b { None } else { Some(a.iter().zip(b).take_while(|(a, b)| a == b).count()) }
+    if a == b {
+        None
+    } else {
+        Some(a.iter().zip(b).take_while(|(a, b)| a == b).count())
+    }
 }
 
 #[cfg(test)]

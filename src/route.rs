@@ -123,7 +123,11 @@ impl Priority {
     pub(crate) const LARGEST_URGENT: usize = 1 << 20;
 
     pub(crate) fn for_size(bytes: usize) -> Self {
-        if bytes <= Self::LARGEST_URGENT { Self::Urgent } else { Self::Bulk }
+        if bytes <= Self::LARGEST_URGENT {
+            Self::Urgent
+        } else {
+            Self::Bulk
+        }
     }
 }
 
@@ -150,7 +154,11 @@ pub enum Place {
 
 impl Place {
     pub(crate) fn gpu(self) -> Option<usize> {
-        if let Self::Gpu(ordinal) = self { Some(ordinal) } else { None }
+        if let Self::Gpu(ordinal) = self {
+            Some(ordinal)
+        } else {
+            None
+        }
     }
 }
 

@@ -40,7 +40,9 @@ fn a_message_follows_earlier_copies_and_later_ones_follow_it() {
             // Nothing here waits, and the stand-in runs each step as late as it can.
             ferry.copy(&input, &mut src).unwrap();
             ferry.copy(&dst, &mut saved).unwrap();
-            let group = CommGroup::new().send(&comms[0], 1, &mut src).recv(&comms[1], 0, &mut dst);
+            let group = CommGroup::new()
+                .send(&comms[0], 1, &mut src)
+                .recv(&comms[1], 0, &mut dst);
             group.launch().unwrap();
             ferry.fill(&mut src, 0).unwrap();
 
@@ -131,12 +133,17 @@ fn bad_messages_are_refused_before_nccl_sees_them() {
 
         assert!(refusal(CommGroup::new().send(&comms[0], 2, &mut long)).contains("no rank 2"));
         assert!(refusal(CommGroup::new().recv(&comms[1], 0, &mut long)).contains("is on GPU 0"));
-        let to_self = CommGroup::new().send(&comms[0], 0, &mut long).recv(&comms[0], 0, &mut short);
+        let to_self = CommGroup::new()
+            .send(&comms[0], 0, &mut long)
+            .recv(&comms[0], 0, &mut short);
         assert!(refusal(to_self).contains("9 bytes and the destination 8"));
         let simulated = Rig::new(NVLINK);
         let mut stranger = simulated.alloc::<u8>(0, 9).unwrap();
         let outcome = CommGroup::new().send(&comms[0], 1, &mut stranger).launch();
-        assert!(matches!(outcome, Err(Error::WrongInstance { .. })), "{outcome:?}");
+        assert!(
+            matches!(outcome, Err(Error::WrongInstance { .. })),
+            "{outcome:?}"
+        );
 
         CommGroup::new().launch().unwrap();
         let mut same = ferry.alloc::<u8>(0, 9).unwrap();
@@ -157,8 +164,14 @@ fn a_comm_that_may_not_block_is_refused() {
         unsafe { std::env::set_var("NCCL_COMM_BLOCKING", "0") };
         let (ferry, comms) = (small().build().unwrap(), two_ranks());
         let mut src = ferry.alloc::<u8>(0, 9).unwrap();
-        let error = CommGroup::new().send(&comms[0], 1, &mut src).launch().unwrap_err();
-        assert!(error.to_string().contains("NCCL_COMM_BLOCKING=0"), "{error}");
+        let error = CommGroup::new()
+            .send(&comms[0], 1, &mut src)
+            .launch()
+            .unwrap_err();
+        assert!(
+            error.to_string().contains("NCCL_COMM_BLOCKING=0"),
+            "{error}"
+        );
     });
 }
 
@@ -168,11 +181,25 @@ fn a_failed_message_is_reported_and_its_group_is_ended() {
         let (ferry, comms) = (small().build().unwrap(), two_ranks());
         let (mut src, sent) = filled(&ferry, 0, KIB);
         let mut dst = ferry.alloc::<u8>(1, KIB).unwrap();
-        let mut launch =
-            || CommGroup::new().send(&comms[0], 1, &mut src).recv(&comms[1], 0, &mut dst).launch();
+        let mut launch = || {
+            CommGroup::new()
+                .send(&comms[0], 1, &mut src)
+                .recv(&comms[1], 0, &mut dst)
+                .launch()
+        };
         inside::inject("fail:ncclRecv=2");
         let outcome = launch();
-        assert!(matches!(outcome, Err(Error::Nccl { gpu: Some(1), code: 2, .. })), "{outcome:?}");
+        assert!(
+            matches!(
+                outcome,
+                Err(Error::Nccl {
+                    gpu: Some(1),
+                    code: 2,
+                    ..
+                })
+            ),
+            "{outcome:?}"
+        );
         inside::repair();
         launch().unwrap();
         assert_eq!(ferry.to_vec(&dst).unwrap(), sent);

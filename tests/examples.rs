@@ -7,16 +7,26 @@ use std::process::{Command, Stdio};
 use gpuferry_standin::StandIn;
 
 fn example(name: &str) -> PathBuf {
-    let path =
-        std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(name);
-    assert!(path.exists(), "build the examples first: cargo build --examples");
+    let path = std::env::current_exe()
+        .unwrap()
+        .parent()
+        .unwrap()
+        .with_file_name("examples")
+        .join(name);
+    assert!(
+        path.exists(),
+        "build the examples first: cargo build --examples"
+    );
     path
 }
 
 fn says(command: &mut Command, words: &[&str]) {
     let output = command.output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && words.iter().all(|word| text.contains(word)), "{output:?}");
+    assert!(
+        output.status.success() && words.iter().all(|word| text.contains(word)),
+        "{output:?}"
+    );
 }
 
 #[test]
@@ -29,20 +39,31 @@ fn with_fewer_than_two_gpus_they_say_that_they_are_simulated() {
         ("tokio_copies", "Task 3"),
         ("tcp_feed", "every byte"),
     ] {
-        says(&mut standin.command(example(name)), &["simulated dual-socket-8x3090", word]);
+        says(
+            &mut standin.command(example(name)),
+            &["simulated dual-socket-8x3090", word],
+        );
     }
 }
 
 #[test]
 fn with_two_they_use_them() {
     let standin = StandIn::new("2x3090-nvlink");
-    says(&mut standin.command(example("tokio_copies")), &["this machine's GPUs", "Task 3"]);
-    says(&mut standin.command(example("cudarc_pipeline")), &["every number is right"]);
+    says(
+        &mut standin.command(example("tokio_copies")),
+        &["this machine's GPUs", "Task 3"],
+    );
+    says(
+        &mut standin.command(example("cudarc_pipeline")),
+        &["every number is right"],
+    );
 }
 
 fn mpirun(standin: &StandIn, laps: &str) -> Command {
     let mut command = standin.command("mpirun");
-    command.env("OMPI_ALLOW_RUN_AS_ROOT", "1").env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
+    command
+        .env("OMPI_ALLOW_RUN_AS_ROOT", "1")
+        .env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
     // Left to itself, mpirun would kill the other ranks before they could notice a death.
     command.args([
         "-n",
@@ -57,7 +78,10 @@ fn mpirun(standin: &StandIn, laps: &str) -> Command {
         "oob_tcp_if_include",
         "lo",
     ]);
-    command.arg(example("mpi_ring")).arg(standin.folder().join("ticket")).arg(laps);
+    command
+        .arg(example("mpi_ring"))
+        .arg(standin.folder().join("ticket"))
+        .arg(laps);
     command
 }
 
@@ -81,16 +105,28 @@ fn a_buffer_goes_round_four_processes() {
 #[ignore = "needs Open MPI's mpirun"]
 fn killing_one_rank_fails_the_others() {
     let standin = StandIn::new("4xa100-mesh");
-    let mut launcher =
-        mpirun(&standin, "1000000").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut launcher = mpirun(&standin, "1000000")
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines();
     let joined: Vec<String> = lines.by_ref().take(4).map(Result::unwrap).collect();
     let victim = joined[3].rsplit(' ').next().unwrap().parse().unwrap();
     // SAFETY: it only sends a signal, to a rank that this test started.
     assert_eq!(unsafe { libc::kill(victim, libc::SIGKILL) }, 0);
     let mut complaints = String::new();
-    launcher.stderr.take().unwrap().read_to_string(&mut complaints).unwrap();
+    launcher
+        .stderr
+        .take()
+        .unwrap()
+        .read_to_string(&mut complaints)
+        .unwrap();
     launcher.wait().unwrap();
     // Each noticed for itself, and before its deadline, which would have been another error.
-    assert_eq!(complaints.matches("a peer has exited").count(), 3, "{complaints}");
+    assert_eq!(
+        complaints.matches("a peer has exited").count(),
+        3,
+        "{complaints}"
+    );
 }

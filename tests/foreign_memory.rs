@@ -39,16 +39,24 @@ impl Segment {
                 location: location(gpu),
                 ..std::mem::zeroed()
             };
-            sys::cuMemAddressReserve(&mut address, bytes, 0, 0, 0).result().unwrap();
+            sys::cuMemAddressReserve(&mut address, bytes, 0, 0, 0)
+                .result()
+                .unwrap();
             // Backwards, so that neighbours in the range are not neighbours in physical memory.
             for index in (0..granules).rev() {
                 let (mut handle, at) = (0, address + (index * GRANULE) as u64);
-                sys::cuMemCreate(&mut handle, GRANULE, &properties, 0).result().unwrap();
+                sys::cuMemCreate(&mut handle, GRANULE, &properties, 0)
+                    .result()
+                    .unwrap();
                 sys::cuMemMap(at, GRANULE, 0, handle, 0).result().unwrap();
                 sys::cuMemRelease(handle).result().unwrap();
             }
         }
-        Self { context, address, bytes }
+        Self {
+            context,
+            address,
+            bytes,
+        }
     }
 
     /// Only its own GPU can use it.
@@ -60,9 +68,14 @@ impl Segment {
 
     fn grant(&self, gpu: usize) {
         let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let access = sys::CUmemAccessDesc { location: location(gpu), flags };
+        let access = sys::CUmemAccessDesc {
+            location: location(gpu),
+            flags,
+        };
         // SAFETY: the list has one entry.
-        unsafe { sys::cuMemSetAccess(self.address, self.bytes, &access, 1) }.result().unwrap();
+        unsafe { sys::cuMemSetAccess(self.address, self.bytes, &access, 1) }
+            .result()
+            .unwrap();
     }
 
     /// A buffer that starts inside the first mapping, and unmaps the segment when it is done with.
@@ -78,7 +91,9 @@ impl Drop for Segment {
         // SAFETY: the range is this segment's own.
         unsafe {
             sys::cuMemUnmap(self.address, self.bytes).result().unwrap();
-            sys::cuMemAddressFree(self.address, self.bytes).result().unwrap();
+            sys::cuMemAddressFree(self.address, self.bytes)
+                .result()
+                .unwrap();
         }
     }
 }
@@ -105,7 +120,12 @@ fn copy_through_virtual_memory(ferry: &Ferry, route: Option<Route>, from: usize,
 fn virtual_memory_is_copied_without_peer_access() {
     StandIn::new(GEFORCE).run_test(|| {
         let ferry = small().build().unwrap();
-        for route in [None, Some(Route::Driver), Some(Route::Staged), Some(Route::Nccl)] {
+        for route in [
+            None,
+            Some(Route::Driver),
+            Some(Route::Staged),
+            Some(Route::Nccl),
+        ] {
             copy_through_virtual_memory(&ferry, route, 7, 0);
         }
     });
@@ -122,7 +142,11 @@ fn virtual_memory_crosses_an_nvlink_that_it_was_not_granted_to() {
             copy_through_virtual_memory(&ferry, Some(route), 0, 1);
             let before = inside::counts().nvlink_bytes;
             copy_through_virtual_memory(&ferry, Some(route), 0, 1);
-            assert_eq!(inside::counts().nvlink_bytes - before, 3 * LEN as u64, "{route}");
+            assert_eq!(
+                inside::counts().nvlink_bytes - before,
+                3 * LEN as u64,
+                "{route}"
+            );
         }
     });
 }
@@ -141,7 +165,13 @@ fn scattered_blocks_cross_the_edges_of_mappings() {
         for gpu in [0, 1] {
             let mut dst = Segment::new(gpu, 2).adopt(&ferry, sent.len());
             ferry.copy_blocks(&src, &mut dst, &reversed).unwrap();
-            assert!(ferry.to_vec(&dst).unwrap().chunks(BLOCK).eq(sent.chunks(BLOCK).rev()));
+            assert!(
+                ferry
+                    .to_vec(&dst)
+                    .unwrap()
+                    .chunks(BLOCK)
+                    .eq(sent.chunks(BLOCK).rev())
+            );
         }
         assert_eq!(inside::hazards(), "");
     });
@@ -178,19 +208,39 @@ fn the_standin_holds_a_program_to_the_rules_of_virtual_memory() {
         let fill =
             |len| unsafe { sys::cuMemsetD8Async(segment.address, 1, len, stream.cu_stream()) };
         assert!(fill(KIB).result().is_err());
-        assert!(inside::hazards().contains("no mapping"), "{}", inside::hazards());
+        assert!(
+            inside::hazards().contains("no mapping"),
+            "{}",
+            inside::hazards()
+        );
 
         segment.grant(0);
         assert!(fill(2 * GRANULE + 1).result().is_err());
-        assert!(inside::hazards().contains("overrun what is mapped"), "{}", inside::hazards());
+        assert!(
+            inside::hazards().contains("overrun what is mapped"),
+            "{}",
+            inside::hazards()
+        );
         // SAFETY: the stand-in checks the range.
-        assert!(unsafe { sys::cuMemUnmap(segment.address, KIB) }.result().is_err());
-        assert!(inside::hazards().contains("not whole mappings"), "{}", inside::hazards());
+        assert!(
+            unsafe { sys::cuMemUnmap(segment.address, KIB) }
+                .result()
+                .is_err()
+        );
+        assert!(
+            inside::hazards().contains("not whole mappings"),
+            "{}",
+            inside::hazards()
+        );
 
         fill(2 * GRANULE).result().unwrap();
         assert_eq!(inside::counts().device_bytes, 2 * GRANULE as u64);
         drop(segment);
-        assert!(inside::hazards().contains("freed while a fill"), "{}", inside::hazards());
+        assert!(
+            inside::hazards().contains("freed while a fill"),
+            "{}",
+            inside::hazards()
+        );
         assert_eq!(inside::counts().device_bytes, 0);
     });
 }

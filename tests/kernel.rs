@@ -26,7 +26,10 @@ unsigned long arguments_bytes(void) { return sizeof(struct Arguments); }
 #[test]
 fn the_kernel_copies_its_blocks_and_nothing_else() {
     let folder = tempfile::tempdir().unwrap();
-    let (source, library) = (folder.path().join("harness.c"), folder.path().join("harness.so"));
+    let (source, library) = (
+        folder.path().join("harness.c"),
+        folder.path().join("harness.so"),
+    );
     std::fs::write(&source, HARNESS).unwrap();
     // A GPU faults on a misaligned access, so this build traps on one too.
     let flags = [
@@ -39,20 +42,38 @@ fn the_kernel_copies_its_blocks_and_nothing_else() {
         concat!(env!("CARGO_MANIFEST_DIR"), "/kernels"),
         "-o",
     ];
-    assert!(Command::new("cc").args(flags).arg(&library).arg(&source).status().unwrap().success());
+    assert!(
+        Command::new("cc")
+            .args(flags)
+            .arg(&library)
+            .arg(&source)
+            .status()
+            .unwrap()
+            .success()
+    );
     // SAFETY: it has no initialisers, and these are the signatures above.
     let (launch, size, _library) = unsafe {
         let library = libloading::Library::new(&library).unwrap();
-        let launch = *library.get::<unsafe extern "C" fn(&KernelArguments, u32)>("launch").unwrap();
-        (launch, library.get::<extern "C" fn() -> usize>("arguments_bytes").unwrap()(), library)
+        let launch = *library
+            .get::<unsafe extern "C" fn(&KernelArguments, u32)>("launch")
+            .unwrap();
+        (
+            launch,
+            library
+                .get::<extern "C" fn() -> usize>("arguments_bytes")
+                .unwrap()(),
+            library,
+        )
     };
     assert_eq!(size, size_of::<KernelArguments>());
 
     let mut random = fastrand::Rng::with_seed(3);
     for _ in 0..150 {
         let unit = random.choice([1, 4, 16]).unwrap();
-        let (block, count) =
-            (unit * random.usize(1..600), random.choice([1, 7, MOVES_A_LAUNCH]).unwrap());
+        let (block, count) = (
+            unit * random.usize(1..600),
+            random.choice([1, 7, MOVES_A_LAUNCH]).unwrap(),
+        );
         let (read_at, write_at) = (unit * random.usize(..5), unit * random.usize(..5));
         let (src, mut dst) = (
             support::random(read_at + (count + 1) * block),

@@ -25,7 +25,9 @@ fn machine(text: &str) -> Machine {
 }
 
 fn simulator(name: &str, mask: Option<&str>) -> Simulator {
-    let options = mask.into_iter().fold(Options::default(), Options::visible_devices);
+    let options = mask
+        .into_iter()
+        .fold(Options::default(), Options::visible_devices);
     Simulator::with_options(&machine(name), &options)
 }
 
@@ -42,8 +44,12 @@ fn sharing(gpu_share: &str) -> Policy {
 }
 
 fn vars(text: &str) -> Vars {
-    let pairs = text.split_whitespace().map(|pair| pair.split_once('=').unwrap());
-    pairs.map(|(name, value)| (name.into(), value.into())).collect()
+    let pairs = text
+        .split_whitespace()
+        .map(|pair| pair.split_once('=').unwrap());
+    pairs
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
 }
 
 /// What a process with this environment is given.
@@ -66,23 +72,35 @@ fn found_and_shown(simulator: &Simulator) -> (Vec<[u8; 16]>, Vec<[u8; 16]>) {
     let workers = one_each(&Host::simulated(simulator).unwrap());
     let shown = simulator.driver().devices_of_a_child();
     (
-        workers.iter().map(|worker| worker.uuid().unwrap().to_bytes()).collect(),
+        workers
+            .iter()
+            .map(|worker| worker.uuid().unwrap().to_bytes())
+            .collect(),
         shown.iter().map(|gpu| gpu.uuid.into_bytes()).collect(),
     )
 }
 
 fn uuids(name: &str) -> Vec<String> {
-    one_each(&host(name)).iter().map(|worker| worker.uuid().unwrap().to_string()).collect()
+    one_each(&host(name))
+        .iter()
+        .map(|worker| worker.uuid().unwrap().to_string())
+        .collect()
 }
 
 fn cores(workers: &[Placement]) -> Vec<String> {
-    workers.iter().map(|worker| worker.cores().to_string()).collect()
+    workers
+        .iter()
+        .map(|worker| worker.cores().to_string())
+        .collect()
 }
 
 #[track_caller]
 fn assert_refused<T: std::fmt::Debug>(result: Result<T, PlacementError>, words: &str) {
     let error = result.unwrap_err();
-    assert!(matches!(error, PlacementError::DoesNotFit { .. }), "{error:?}");
+    assert!(
+        matches!(error, PlacementError::DoesNotFit { .. }),
+        "{error:?}"
+    );
     assert!(error.to_string().contains(words), "{error}");
 }
 
@@ -94,7 +112,11 @@ fn assert_invalid<T: std::fmt::Debug>(result: Result<T, PlacementError>, words: 
 }
 
 fn for_all<S: Strategy>(strategy: S, check: impl Fn(S::Value)) {
-    let config = Config { cases: 200, failure_persistence: None, ..Config::default() };
+    let config = Config {
+        cases: 200,
+        failure_persistence: None,
+        ..Config::default()
+    };
     let mut runner =
         TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
     let test = |value| {

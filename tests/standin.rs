@@ -23,7 +23,10 @@ macro_rules! on {
 fn passes_selftest() -> Vec<String> {
     let mut checks = Vec::new();
     selftest(&small(), |check| checks.push(check)).unwrap();
-    let failed: Vec<_> = checks.iter().filter(|check| check.outcome == Outcome::Failed).collect();
+    let failed: Vec<_> = checks
+        .iter()
+        .filter(|check| check.outcome == Outcome::Failed)
+        .collect();
     assert!(failed.is_empty(), "{failed:#?}");
     assert_eq!(inside::hazards(), "");
     checks
@@ -99,8 +102,10 @@ fn each_missing_symbol_is_an_error_or_a_route_ruled_out() {
         });
         return println!("{outcome:?}");
     }
-    let sources =
-        [include_str!("../src/driver/cuda/api.rs"), include_str!("../src/driver/nccl.rs")];
+    let sources = [
+        include_str!("../src/driver/cuda/api.rs"),
+        include_str!("../src/driver/nccl.rs"),
+    ];
     let declared = sources.into_iter().flat_map(|source| {
         source
             .split("optional {")
@@ -143,9 +148,9 @@ fn environment_switches_are_read_by_value() {
     if StandIn::is_inside() {
         return println!(
             "{:?}",
-            small()
-                .build()
-                .and_then(|ferry| ferry.ticket().and_then(|_| copy_over_a_link_gone_bad(&ferry)))
+            small().build().and_then(|ferry| ferry
+                .ticket()
+                .and_then(|_| copy_over_a_link_gone_bad(&ferry)))
         );
     }
     let standin = StandIn::new(NVLINK);
@@ -334,10 +339,17 @@ fn blocking_launches_are_read_from_the_environment() {
     const NAME: &str = "blocking_launches_are_read_from_the_environment";
     if StandIn::is_inside() {
         let nccl = small().build().unwrap().with_route(Route::Nccl);
-        return println!("{:?}, hazards {:?}", checked_copy(&nccl, 0, 1, KIB), inside::hazards());
+        return println!(
+            "{:?}, hazards {:?}",
+            checked_copy(&nccl, 0, 1, KIB),
+            inside::hazards()
+        );
     }
     let standin = StandIn::new(NVLINK);
-    for (value, said) in [("1", "CUDA_LAUNCH_BLOCKING makes NCCL deadlock"), ("0", "Ok(Nccl)")] {
+    for (value, said) in [
+        ("1", "CUDA_LAUNCH_BLOCKING makes NCCL deadlock"),
+        ("0", "Ok(Nccl)"),
+    ] {
         let mut command = standin.command(std::env::current_exe().unwrap());
         let output = command
             .env("CUDA_LAUNCH_BLOCKING", value)
@@ -345,26 +357,48 @@ fn blocking_launches_are_read_from_the_environment() {
             .output()
             .unwrap();
         let text = String::from_utf8_lossy(&output.stdout);
-        assert!(text.contains(said) && text.contains("hazards \"\""), "{value}: {output:?}");
+        assert!(
+            text.contains(said) && text.contains("hazards \"\""),
+            "{value}: {output:?}"
+        );
     }
 }
 
 /// Makes `mbind` fail on this thread and those that it starts, as Docker's default profile does.
 fn forbid_mbind() {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
-    let instruction = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let instruction = |code: u32, jf, k| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    };
     let mut filter = [
         instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0),
         instruction(BPF_JMP | BPF_JEQ | BPF_K, 1, libc::SYS_mbind as u32),
-        instruction(BPF_RET | BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        instruction(
+            BPF_RET | BPF_K,
+            0,
+            libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,
+        ),
         instruction(BPF_RET | BPF_K, 0, libc::SECCOMP_RET_ALLOW),
     ];
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    let program = libc::sock_fprog {
+        len: filter.len() as u16,
+        filter: filter.as_mut_ptr(),
+    };
     // SAFETY: the program and its instructions outlive the call, which copies them.
     unsafe {
-        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1u64, 0u64, 0u64, 0u64), 0);
         assert_eq!(
-            libc::prctl(libc::PR_SET_SECCOMP, u64::from(libc::SECCOMP_MODE_FILTER), &program),
+            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1u64, 0u64, 0u64, 0u64),
+            0
+        );
+        assert_eq!(
+            libc::prctl(
+                libc::PR_SET_SECCOMP,
+                u64::from(libc::SECCOMP_MODE_FILTER),
+                &program
+            ),
             0
         );
     }

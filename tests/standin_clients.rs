@@ -28,7 +28,9 @@ fn pointer_attribute(mut which: sys::CUpointer_attribute, address: u64) -> i32 {
     let mut value = 0u64;
     let mut slot = (&raw mut value).cast::<c_void>();
     // SAFETY: no attribute is wider than the slot.
-    unsafe { sys::cuPointerGetAttributes(1, &mut which, &mut slot, address) }.result().unwrap();
+    unsafe { sys::cuPointerGetAttributes(1, &mut which, &mut slot, address) }
+        .result()
+        .unwrap();
     value as i32
 }
 
@@ -38,19 +40,42 @@ fn queries_are_answered_as_a_real_driver_answers_them() {
     use sys::CUpointer_attribute::*;
     StandIn::new(NVLINK).run_test(|| {
         let _context = CudaContext::new(1).unwrap();
-        let (pinned, device) = (ask!(cuMemAllocHost_v2(KIB)) as u64, ask!(cuMemAlloc_v2(KIB)));
-        assert_eq!(pointer_attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, pinned), 1);
-        assert_eq!(pointer_attribute(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pinned), 1);
-        assert_eq!(pointer_attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, device), 2);
-        assert_eq!(pointer_attribute(CU_POINTER_ATTRIBUTE_IS_MANAGED, device), 0);
+        let (pinned, device) = (
+            ask!(cuMemAllocHost_v2(KIB)) as u64,
+            ask!(cuMemAlloc_v2(KIB)),
+        );
+        assert_eq!(
+            pointer_attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, pinned),
+            1
+        );
+        assert_eq!(
+            pointer_attribute(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pinned),
+            1
+        );
+        assert_eq!(
+            pointer_attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, device),
+            2
+        );
+        assert_eq!(
+            pointer_attribute(CU_POINTER_ATTRIBUTE_IS_MANAGED, device),
+            0
+        );
         for (attribute, value) in [
             (CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS, 0),
             (CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED, 1),
             (CU_DEVICE_ATTRIBUTE_MEMPOOL_SUPPORTED_HANDLE_TYPES, 0),
         ] {
-            assert_eq!(ask!(cuDeviceGetAttribute(attribute, 0)), value, "{attribute:?}");
+            assert_eq!(
+                ask!(cuDeviceGetAttribute(attribute, 0)),
+                value,
+                "{attribute:?}"
+            );
         }
-        for code in [CUDA_SUCCESS, CUDA_ERROR_NOT_READY, CUDA_ERROR_ILLEGAL_ADDRESS] {
+        for code in [
+            CUDA_SUCCESS,
+            CUDA_ERROR_NOT_READY,
+            CUDA_ERROR_ILLEGAL_ADDRESS,
+        ] {
             let mut name = std::ptr::null();
             // SAFETY: it writes a pointer to a static string.
             let name = unsafe {
@@ -158,8 +183,14 @@ fn a_lookup_gives_the_version_asked_for_or_a_function_that_refuses() {
             unsafe { *sys::culib().get::<*mut c_void>(name).unwrap() }
         };
         assert_eq!(look_up(c"cuMemAlloc", 12_000), exported("cuMemAlloc_v2"));
-        assert_eq!(look_up(c"cuMemcpyBatchAsync", 12_080), exported("cuMemcpyBatchAsync"));
-        assert_eq!(look_up(c"cuMemcpyBatchAsync", 13_000), exported("cuMemcpyBatchAsync_v2"));
+        assert_eq!(
+            look_up(c"cuMemcpyBatchAsync", 12_080),
+            exported("cuMemcpyBatchAsync")
+        );
+        assert_eq!(
+            look_up(c"cuMemcpyBatchAsync", 13_000),
+            exported("cuMemcpyBatchAsync_v2")
+        );
         assert_eq!(look_up(c"malloc", 12_000), null_mut());
 
         // SAFETY: that is the signature of `cuArrayDestroy`.
@@ -204,7 +235,11 @@ fn a_wait_that_can_never_end_is_still_a_deadlock() {
         let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
         let slice = stream.alloc_zeros::<u8>(KIB).unwrap();
         assert!(stream.clone_dtoh(&slice).is_err());
-        assert!(inside::hazards().contains("would block for ever"), "{}", inside::hazards());
+        assert!(
+            inside::hazards().contains("would block for ever"),
+            "{}",
+            inside::hazards()
+        );
     });
 }
 
@@ -214,7 +249,13 @@ fn the_harness_says_when_it_has_no_library() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let alone = folder.path().join("test");
     std::fs::hard_link(std::env::current_exe().unwrap(), &alone).unwrap();
-    let output = std::process::Command::new(alone).arg("our_own_tests_may_not").output().unwrap();
+    let output = std::process::Command::new(alone)
+        .arg("our_own_tests_may_not")
+        .output()
+        .unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
-    assert!(!output.status.success() && said.contains("cargo build -p gpuferry-standin"), "{said}");
+    assert!(
+        !output.status.success() && said.contains("cargo build -p gpuferry-standin"),
+        "{said}"
+    );
 }

@@ -22,7 +22,9 @@ fn bytes_of<T>(len: usize) -> Result<usize> {
             align_of::<T>()
         )));
     }
-    let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| isize::try_from(bytes).is_ok());
+    let bytes = len
+        .checked_mul(size_of::<T>())
+        .filter(|&bytes| isize::try_from(bytes).is_ok());
     bytes.ok_or_else(|| {
         Error::invalid(format!(
             "{len} elements of {} bytes are more than any memory holds; ask for fewer",
@@ -50,7 +52,8 @@ impl Ferry {
         let scope = runtime.scope();
         let buffer = DeviceBuffer::new(Allocation::on_gpu(runtime, &scope, gpu, bytes)?, len);
         if bytes > 0 {
-            self.engine.fill(&scope, &Options::default(), &buffer.region(), &[0])?;
+            self.engine
+                .fill(&scope, &Options::default(), &buffer.region(), &[0])?;
         }
         Ok(buffer)
     }
@@ -75,7 +78,10 @@ impl Ferry {
         let bytes = bytes_of::<T>(len)?;
         let node = self.topology().gpu(gpu)?.numa_node();
         let runtime = self.engine.runtime();
-        Ok(PinnedBuffer::new(Allocation::pinned(runtime, &runtime.scope(), gpu, node, bytes)?, len))
+        Ok(PinnedBuffer::new(
+            Allocation::pinned(runtime, &runtime.scope(), gpu, node, bytes)?,
+            len,
+        ))
     }
 
     /// Takes device memory that somebody else allocated, without copying it: `len` elements at
@@ -150,8 +156,12 @@ impl Ferry {
         } else if dst.bytes == 0 {
             return Ok(self.receipt(None, Completion::Over));
         }
-        let fence =
-            self.engine.fill(&lender.scope, &self.options, &dst, bytemuck::bytes_of(&value))?;
+        let fence = self.engine.fill(
+            &lender.scope,
+            &self.options,
+            &dst,
+            bytemuck::bytes_of(&value),
+        )?;
         Ok(self.receipt(Some(Route::Local), fence.into()))
     }
 }

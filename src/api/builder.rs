@@ -119,7 +119,10 @@ impl Builder {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: timeout.min(LONGEST_TIMEOUT), ..self }
+        Self {
+            timeout: timeout.min(LONGEST_TIMEOUT),
+            ..self
+        }
     }
 
     /// How long a probe's copy may take before its route is left unproven. The default is 2 seconds.
@@ -135,7 +138,10 @@ impl Builder {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn probe_timeout(self, timeout: Duration) -> Self {
-        Self { probe_timeout: timeout.min(LONGEST_TIMEOUT), ..self }
+        Self {
+            probe_timeout: timeout.min(LONGEST_TIMEOUT),
+            ..self
+        }
     }
 
     /// The most host memory to pin for rings, in all: at least 64 KiB, and by default 256 MiB.
@@ -150,7 +156,10 @@ impl Builder {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn pinned_limit(self, bytes: usize) -> Self {
-        Self { pinned_limit: bytes, ..self }
+        Self {
+            pinned_limit: bytes,
+            ..self
+        }
     }
 
     /// The most memory to hold on `gpu`, in buffers, rings and probes together.
@@ -212,7 +221,10 @@ impl Builder {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn grant_pool_access(self, grant: bool) -> Self {
-        Self { grant_pool_access: grant, ..self }
+        Self {
+            grant_pool_access: grant,
+            ..self
+        }
     }
 
     /// Follows measured times in place of guesses.
@@ -227,11 +239,17 @@ impl Builder {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn profile(self, profile: Profile) -> Self {
-        Self { profile: Some(profile), ..self }
+        Self {
+            profile: Some(profile),
+            ..self
+        }
     }
 
     pub(crate) fn without_profile(self) -> Self {
-        Self { profile: None, ..self }
+        Self {
+            profile: None,
+            ..self
+        }
     }
 
     /// Runs on a simulated machine in place of the real GPUs. Deadlines are then in virtual time.
@@ -245,7 +263,10 @@ impl Builder {
     /// ```
     #[cfg(feature = "sim")]
     pub fn simulator(self, simulator: &crate::sim::Simulator) -> Self {
-        Self { simulator: Some(simulator.clone()), ..self }
+        Self {
+            simulator: Some(simulator.clone()),
+            ..self
+        }
     }
 
     /// Opens the driver and discovers the machine, without creating any context.
@@ -273,9 +294,17 @@ impl Builder {
                 "with a timeout of zero nothing could finish; allow some time",
             ));
         }
-        let variable =
-            |name| std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
-        let disabled = [routes(&variable("GPUFERRY_DISABLE"))?, self.disabled.clone()].concat();
+        let variable = |name| {
+            std::env::var_os(name)
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned()
+        };
+        let disabled = [
+            routes(&variable("GPUFERRY_DISABLE"))?,
+            self.disabled.clone(),
+        ]
+        .concat();
         let verify = switch(&variable("GPUFERRY_VERIFY"))? || self.verify;
 
         let driver = self.open().map_err(Error::no_driver)?;
@@ -300,7 +329,10 @@ impl Builder {
             ..Knowledge::default()
         };
         let routes = Routes::new(submitter, topology, knowledge, self.probe_timeout);
-        Ok(Ferry { options: Options::default(), engine: Engine::new(routes, verify) })
+        Ok(Ferry {
+            options: Options::default(),
+            engine: Engine::new(routes, verify),
+        })
     }
 
     /// The error says why CUDA cannot be used.
@@ -314,11 +346,13 @@ impl Builder {
 }
 
 fn routes(list: &str) -> Result<Vec<Route>> {
-    let names =
-        list.split(',').filter(|name| !name.trim().is_empty() && switch(name).ok() != Some(false));
+    let names = list
+        .split(',')
+        .filter(|name| !name.trim().is_empty() && switch(name).ok() != Some(false));
     names
         .map(|name| {
-            name.parse().map_err(|error| Error::invalid(format!("GPUFERRY_DISABLE: {error}")))
+            name.parse()
+                .map_err(|error| Error::invalid(format!("GPUFERRY_DISABLE: {error}")))
         })
         .collect()
 }
@@ -328,6 +362,8 @@ fn switch(value: &str) -> Result<bool> {
     match value.trim().to_lowercase().as_str() {
         "" | "0" | "false" | "no" | "off" | "none" => Ok(false),
         "1" | "true" | "yes" | "on" => Ok(true),
-        _ => Err(Error::invalid(format!("GPUFERRY_VERIFY is {value:?}; set it to 1 or 0"))),
+        _ => Err(Error::invalid(format!(
+            "GPUFERRY_VERIFY is {value:?}; set it to 1 or 0"
+        ))),
     }
 }

@@ -49,12 +49,19 @@ pub(super) fn validate<'a>(
         if let Some((map, element_bytes)) = blocks {
             layout = Layout::of_blocks(map, element_bytes, src.bytes, dst.bytes)?;
         } else if src.bytes != dst.bytes {
-            return Err(Error::LengthMismatch { src_bytes: src.bytes, dst_bytes: dst.bytes });
+            return Err(Error::LengthMismatch {
+                src_bytes: src.bytes,
+                dst_bytes: dst.bytes,
+            });
         }
         if reads_what_it_writes(src, dst, layout) {
-            return Err(Error::Overlap { what: "the source and the destination".into() });
+            return Err(Error::Overlap {
+                what: "the source and the destination".into(),
+            });
         } else if dsts[..index].iter().any(|earlier| overlap(earlier, dst)) {
-            return Err(Error::Overlap { what: "two destinations".into() });
+            return Err(Error::Overlap {
+                what: "two destinations".into(),
+            });
         }
     }
     Ok(layout)
@@ -100,7 +107,8 @@ impl Ferry {
             return Ok(self.receipt(None, Completion::Over));
         }
         let (route, fence) =
-            self.engine.copy(&lender.scope, &self.options, &self.job(src, dsts, layout))?;
+            self.engine
+                .copy(&lender.scope, &self.options, &self.job(src, dsts, layout))?;
         Ok(self.receipt(Some(route), fence.into()))
     }
 
@@ -221,7 +229,10 @@ impl Ferry {
         let src = src.lend(&lender)?;
         let dsts = [dst.lend(&lender)?];
         let layout = validate(&src, &dsts, blocks.map(|map| (map, size_of::<T>())))?;
-        self.make_ready(&self.options.request_for(&self.job(&src, &dsts, layout)), layout.bytes())
+        self.make_ready(
+            &self.options.request_for(&self.job(&src, &dsts, layout)),
+            layout.bytes(),
+        )
     }
 
     /// Starts a copy that owns its buffers until it is over, for overlap and for async code.
@@ -286,14 +297,14 @@ impl Ferry {
             if layout.bytes() == 0 {
                 return Ok((self.receipt(None, Completion::Over), 0));
             }
-            let without_progress = self
-                .options
-                .progress
-                .as_ref()
-                .map(|_| Options { progress: None, ..self.options.clone() });
+            let without_progress = self.options.progress.as_ref().map(|_| Options {
+                progress: None,
+                ..self.options.clone()
+            });
             let options = without_progress.as_ref().unwrap_or(&self.options);
             let (route, completion) =
-                self.engine.start(&lender.scope, options, &self.job(src, dsts, layout))?;
+                self.engine
+                    .start(&lender.scope, options, &self.job(src, dsts, layout))?;
             Ok((self.receipt(Some(route), completion), layout.bytes()))
         };
         let mut lend_and_begin = || -> Result<(Receipt, usize)> {

@@ -324,7 +324,12 @@ impl Ferry {
 
 impl fmt::Debug for Ferry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Options { route, priority, via, .. } = &self.options;
+        let Options {
+            route,
+            priority,
+            via,
+            ..
+        } = &self.options;
         f.debug_struct("Ferry")
             .field("gpus", &self.topology().gpus().len())
             .field("route", route)

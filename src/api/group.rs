@@ -106,9 +106,15 @@ impl Ferry {
     /// [`Error::Unavailable`] without NCCL, or a failure of NCCL's.
     pub fn ticket(&self) -> Result<Ticket> {
         self.check_nccl()?;
-        let nccl =
-            self.engine.runtime().driver.nccl().map_err(|reason| Error::Unavailable { reason })?;
-        nccl.unique_id().map(Ticket).map_err(Error::nccl(None, "making a ticket"))
+        let nccl = self
+            .engine
+            .runtime()
+            .driver
+            .nccl()
+            .map_err(|reason| Error::Unavailable { reason })?;
+        nccl.unique_id()
+            .map(Ticket)
+            .map_err(Error::nccl(None, "making a ticket"))
     }
 
     /// Becomes rank `rank` of `size`, on `gpu`, and blocks until all have joined. The group's
@@ -152,7 +158,13 @@ impl Ferry {
             )));
         }
         self.check_nccl()?;
-        let member = Arc::new(Mutex::new(Member::join(&self.engine, ticket.0, rank, size, gpu)?));
+        let member = Arc::new(Mutex::new(Member::join(
+            &self.engine,
+            ticket.0,
+            rank,
+            size,
+            gpu,
+        )?));
         let (tasks, queued) = mpsc::channel::<Task>();
         let context = self.engine.runtime().device(gpu)?.handle;
         let driver = self.engine.runtime().driver.clone();
@@ -163,7 +175,14 @@ impl Ferry {
                 task();
             }
         })?;
-        Ok(Group { ferry: self.clone(), rank, size, member, tasks, has_tasks: false })
+        Ok(Group {
+            ferry: self.clone(),
+            rank,
+            size,
+            member,
+            tasks,
+            has_tasks: false,
+        })
     }
 }
 
@@ -174,7 +193,9 @@ fn run(
     exchange: Exchange,
     hold: Streams,
 ) -> Result<Receipt> {
-    let fence = member.lock().exchange(&lender.scope, exchange, &ferry.options.streams, hold)?;
+    let fence = member
+        .lock()
+        .exchange(&lender.scope, exchange, &ferry.options.streams, hold)?;
     Ok(ferry.receipt(Some(Route::Nccl), Completion::Queued(fence)))
 }
 
@@ -243,12 +264,18 @@ impl Group {
     pub fn send<T: Pod>(&mut self, to: usize, src: &impl Source<T>) -> Result<Receipt> {
         self.wait_for_started_messages();
         let lender = self.ferry.lender();
-        let send = Message { peer: to, region: src.lend(&lender)? };
+        let send = Message {
+            peer: to,
+            region: src.lend(&lender)?,
+        };
         run(
             &self.ferry,
             &self.member,
             &lender,
-            Exchange { send: Some(&send), recv: None },
+            Exchange {
+                send: Some(&send),
+                recv: None,
+            },
             Streams::WaitNow,
         )
     }
@@ -282,12 +309,18 @@ impl Group {
     pub fn recv<T: Pod>(&mut self, from: usize, dst: &mut impl Destination<T>) -> Result<Receipt> {
         self.wait_for_started_messages();
         let lender = self.ferry.lender();
-        let recv = Message { peer: from, region: dst.lend_mut(&lender)? };
+        let recv = Message {
+            peer: from,
+            region: dst.lend_mut(&lender)?,
+        };
         run(
             &self.ferry,
             &self.member,
             &lender,
-            Exchange { send: None, recv: Some(&recv) },
+            Exchange {
+                send: None,
+                recv: Some(&recv),
+            },
             Streams::WaitNow,
         )
     }
@@ -320,13 +353,30 @@ impl Group {
     ) -> Result<Receipt> {
         self.wait_for_started_messages();
         let lender = self.ferry.lender();
-        let send = Message { peer: to, region: src.lend(&lender)? };
-        let recv = Message { peer: from, region: dst.lend_mut(&lender)? };
+        let send = Message {
+            peer: to,
+            region: src.lend(&lender)?,
+        };
+        let recv = Message {
+            peer: from,
+            region: dst.lend_mut(&lender)?,
+        };
         if overlap(&send.region, &recv.region) {
-            return Err(Error::Overlap { what: "the source and the destination".into() });
+            return Err(Error::Overlap {
+                what: "the source and the destination".into(),
+            });
         }
-        let exchange = Exchange { send: Some(&send), recv: Some(&recv) };
-        run(&self.ferry, &self.member, &lender, exchange, Streams::WaitNow)
+        let exchange = Exchange {
+            send: Some(&send),
+            recv: Some(&recv),
+        };
+        run(
+            &self.ferry,
+            &self.member,
+            &lender,
+            exchange,
+            Streams::WaitNow,
+        )
     }
 
     fn post<B: Send + 'static>(
@@ -376,13 +426,19 @@ impl Group {
     ) -> Transfer<S> {
         self.post(move |ferry, member| {
             let lender = ferry.lender();
-            let send = Message { peer: to, region: src.lend(&lender)? };
+            let send = Message {
+                peer: to,
+                region: src.lend(&lender)?,
+            };
             let bytes = send.region.bytes;
             let receipt = run(
                 ferry,
                 member,
                 &lender,
-                Exchange { send: Some(&send), recv: None },
+                Exchange {
+                    send: Some(&send),
+                    recv: None,
+                },
                 Streams::WaitFromJoin,
             )?;
             drop(send);
@@ -429,13 +485,19 @@ impl Group {
     ) -> Transfer<D> {
         self.post(move |ferry, member| {
             let lender = ferry.lender();
-            let recv = Message { peer: from, region: dst.lend_mut(&lender)? };
+            let recv = Message {
+                peer: from,
+                region: dst.lend_mut(&lender)?,
+            };
             let bytes = recv.region.bytes;
             let receipt = run(
                 ferry,
                 member,
                 &lender,
-                Exchange { send: None, recv: Some(&recv) },
+                Exchange {
+                    send: None,
+                    recv: Some(&recv),
+                },
                 Streams::WaitFromJoin,
             )?;
             drop(recv);

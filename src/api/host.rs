@@ -55,7 +55,12 @@ impl Ferry {
     ) -> Result<()> {
         let lender = self.lender();
         let src = src.lend(&lender)?;
-        self.with_host(&lender, &src, &[Region::pageable(bytes.unwrap_or(src.bytes))], host)
+        self.with_host(
+            &lender,
+            &src,
+            &[Region::pageable(bytes.unwrap_or(src.bytes))],
+            host,
+        )
     }
 
     /// Copies ordinary memory to a GPU, and blocks until it is there. The CPU fills a pinned ring,

@@ -25,7 +25,12 @@ pub struct Receipt {
 impl Ferry {
     #[inline]
     pub(crate) fn receipt(&self, route: Option<Route>, completion: Completion) -> Receipt {
-        Receipt { route, completion, awaited: None, engine: self.engine.clone() }
+        Receipt {
+            route,
+            completion,
+            awaited: None,
+            engine: self.engine.clone(),
+        }
     }
 
     /// An event: a receipt for the work that is on `stream` now.
@@ -198,7 +203,9 @@ impl Future for Receipt {
                 || has_expired(&completion, since, scope.driver().now(), timeout)
         };
         let waiter =
-            self.engine.wakers.wake_when(&runtime.driver, task.waker(), Box::new(is_due))?;
+            self.engine
+                .wakers
+                .wake_when(&runtime.driver, task.waker(), Box::new(is_due))?;
         self.awaited = Some((since, waiter));
         Poll::Pending
     }
@@ -217,6 +224,8 @@ impl Clone for Receipt {
 
 impl fmt::Debug for Receipt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Receipt").field("route", &self.route).finish_non_exhaustive()
+        f.debug_struct("Receipt")
+            .field("route", &self.route)
+            .finish_non_exhaustive()
     }
 }

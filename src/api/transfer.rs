@@ -92,7 +92,9 @@ impl<B: Send + 'static> Transfer<B> {
     }
 
     pub(super) fn posted(queued: oneshot::Receiver<Result<Self>>) -> Self {
-        Self { stage: Stage::Posted(queued) }
+        Self {
+            stage: Stage::Posted(queued),
+        }
     }
 
     fn take_outcome(&mut self, queued: Result<Result<Self>, oneshot::RecvError>) {
@@ -203,11 +205,19 @@ impl<B: Send + 'static> Transfer<B> {
     /// # Errors
     /// [`Error::Capturing`], or a failure of the driver.
     pub fn join(mut self) -> Result<B> {
-        let Running { buffers, lend, streams, receipt, .. } = self.queued()?;
+        let Running {
+            buffers,
+            lend,
+            streams,
+            receipt,
+            ..
+        } = self.queued()?;
         let runtime = receipt.engine.runtime();
         let lender = Lender::new(runtime);
         if let Some(buffers) = buffers.as_mut()
-            && let Some(fence) = receipt.completion.fence(&receipt.engine.routes, &lender.scope)?
+            && let Some(fence) = receipt
+                .completion
+                .fence(&receipt.engine.routes, &lender.scope)?
         {
             for named in streams.iter() {
                 named.check_not_capturing(&lender.scope)?;
@@ -240,10 +250,18 @@ impl<B: Send + 'static> Transfer<B> {
     /// # Errors
     /// As [`Receipt::wait`]. The transfer's other receipts give [`Error::Cancelled`] if it is cut short.
     pub fn cancel(mut self) -> Result<(B, usize)> {
-        let Running { buffers, bytes, receipt, .. } = self.queued()?;
+        let Running {
+            buffers,
+            bytes,
+            receipt,
+            ..
+        } = self.queued()?;
         let cancelled = receipt.completion.cancel(receipt.engine.runtime());
         let done = cancelled.map_err(|error| error.on_route(receipt.route()))?;
-        Ok((buffers.take().ok_or_else(given_back)?, done.unwrap_or(*bytes)))
+        Ok((
+            buffers.take().ok_or_else(given_back)?,
+            done.unwrap_or(*bytes),
+        ))
     }
 }
 
@@ -297,7 +315,10 @@ pub struct StartError<B> {
 
 impl<B> StartError<B> {
     pub(super) fn new(error: Error, buffers: B) -> Self {
-        Self { error, buffers: Box::new(buffers) }
+        Self {
+            error,
+            buffers: Box::new(buffers),
+        }
     }
 
     /// What went wrong.

@@ -32,7 +32,9 @@ pub(crate) struct Communicator {
 }
 
 fn library(driver: &dyn Driver) -> Result<&dyn Nccl> {
-    driver.nccl().map_err(|reason| Error::Unavailable { reason })
+    driver
+        .nccl()
+        .map_err(|reason| Error::Unavailable { reason })
 }
 
 /// A group must be ended even after an error, and puts nothing on a stream until it is.
@@ -147,7 +149,8 @@ impl Communicator {
             } else if waited < Duration::from_micros(100) {
                 std::thread::yield_now();
             } else {
-                self.driver.sleep((waited / 16).min(Duration::from_millis(10)));
+                self.driver
+                    .sleep((waited / 16).min(Duration::from_millis(10)));
             }
         }
         Ok(())
@@ -164,8 +167,10 @@ impl Communicator {
         const OPERATION: &str = "queuing an NCCL message";
         let gpu = self.gpus().next();
         let post_all = || {
-            let _turn =
-                self.turn.try_lock_for(timeout).ok_or(Error::timeout(gpu, OPERATION, timeout))?;
+            let _turn = self
+                .turn
+                .try_lock_for(timeout)
+                .ok_or(Error::timeout(gpu, OPERATION, timeout))?;
             self.check_not_failed()?;
             let nccl = library(&*self.driver)?;
             grouped(nccl, scope, OPERATION, || {
@@ -217,7 +222,10 @@ impl Communicator {
 
     /// Gives a failed or closed communicator a few seconds to end.
     pub fn wait_until_ended(&self) {
-        self.rank_ended.wait_until(&mut self.ranks_left.lock(), LONGEST_ENDING, |&left| left == 0);
+        self.rank_ended
+            .wait_until(&mut self.ranks_left.lock(), LONGEST_ENDING, |&left| {
+                left == 0
+            });
     }
 
     /// Each rank gets a thread: ending one can block until all of them are being ended, or for ever.

@@ -23,8 +23,9 @@ pub(crate) struct Context {
 
 impl Context {
     pub(super) fn retain(driver: Arc<dyn Driver>, gpu: usize, timeout: Duration) -> Result<Self> {
-        let handle =
-            driver.retain_primary(gpu).map_err(Error::cuda(Some(gpu), "creating a context"))?;
+        let handle = driver
+            .retain_primary(gpu)
+            .map_err(Error::cuda(Some(gpu), "creating a context"))?;
         Ok(Self {
             driver,
             gpu,
@@ -44,7 +45,10 @@ impl Context {
         call: impl FnOnce(&dyn Driver) -> Status<T>,
     ) -> Result<T> {
         assert_no_lock_is_held();
-        scope.bind(self.handle).and_then(call).map_err(Error::cuda(Some(self.gpu), operation))
+        scope
+            .bind(self.handle)
+            .and_then(call)
+            .map_err(Error::cuda(Some(self.gpu), operation))
     }
 
     /// As [`Context::call`], for a call that may wait for running kernels: one that allocates,
@@ -74,8 +78,9 @@ impl Context {
         if let Some(kernel) = self.loaded_kernel() {
             return Ok(kernel);
         }
-        let kernel =
-            self.blocking_call(scope, "loading the copy kernel", |driver| driver.load_kernel())?;
+        let kernel = self.blocking_call(scope, "loading the copy kernel", |driver| {
+            driver.load_kernel()
+        })?;
         Ok(*self.kernel.get_or_init(|| kernel))
     }
 

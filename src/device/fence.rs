@@ -58,7 +58,15 @@ impl Blockers {
     /// anyway, so one does not count as blocking another.
     pub fn inherited(self, priority: Priority) -> Self {
         let own = Self::PROBE.0 | Self::WINDOWED.0;
-        Self(self.0 & !own & if priority == Priority::Bulk { !Self::BULK_BITS } else { u64::MAX })
+        Self(
+            self.0
+                & !own
+                & if priority == Priority::Bulk {
+                    !Self::BULK_BITS
+                } else {
+                    u64::MAX
+                },
+        )
     }
 }
 
@@ -110,7 +118,10 @@ pub(super) struct EventPool {
 
 impl EventPool {
     pub fn new(context: Arc<Context>) -> Arc<Self> {
-        Arc::new(Self { context, spares: Mutex::new(Rank::SpareEvents, Vec::new()) })
+        Arc::new(Self {
+            context,
+            spares: Mutex::new(Rank::SpareEvents, Vec::new()),
+        })
     }
 
     fn state(event: Result<EventHandle, Box<Error>>) -> Arc<State> {
@@ -127,8 +138,9 @@ impl EventPool {
     }
 
     fn create(&self, scope: &ContextScope) -> Result<Arc<State>> {
-        let event =
-            self.context.call(scope, "creating an event", |driver| driver.create_event(false))?;
+        let event = self.context.call(scope, "creating an event", |driver| {
+            driver.create_event(false)
+        })?;
         Ok(Self::state(Ok(event)))
     }
 
@@ -161,13 +173,25 @@ impl EventPool {
         let event = *state.event.as_ref().expect("a spare has an event");
 
         let fences_before = ours.map_or(0, |stream| stream.fences.load(Ordering::Acquire));
-        self.context.call(scope, "recording an event", |driver| driver.record(event, handle))?;
+        self.context.call(scope, "recording an event", |driver| {
+            driver.record(event, handle)
+        })?;
         (state.position, state.blockers) = match ours {
             Some(stream) => {
                 let fences_after = stream.fences.fetch_add(1, Ordering::AcqRel) + 1;
-                (Position { stream: stream.id, fences_before, fences_after }, Blockers::default())
+                (
+                    Position {
+                        stream: stream.id,
+                        fences_before,
+                        fences_after,
+                    },
+                    Blockers::default(),
+                )
             }
-            None => (Position::default(), Blockers::callers_stream(self.context.gpu, handle)),
+            None => (
+                Position::default(),
+                Blockers::callers_stream(self.context.gpu, handle),
+            ),
         };
         Ok(fence)
     }
@@ -185,7 +209,11 @@ impl EventPool {
             return Some(fence);
         }
         let drain = |driver: &dyn Driver| driver.stream_is_idle(stream, Wait::For(timeout));
-        if self.context.call(scope, "draining a stream", drain).unwrap_or(false) {
+        if self
+            .context
+            .call(scope, "draining a stream", drain)
+            .unwrap_or(false)
+        {
             return None;
         }
         // We have lost track of the work, so what it touches is never freed or used again.
@@ -212,11 +240,16 @@ pub(crate) struct Fence(Option<Arc<State>>);
 
 impl Fence {
     fn state(&self) -> &State {
-        self.0.as_ref().expect("a fence has its state until it is dropped")
+        self.0
+            .as_ref()
+            .expect("a fence has its state until it is dropped")
     }
 
     fn unshared(&mut self) -> &mut State {
-        self.0.as_mut().and_then(Arc::get_mut).expect("a fence is changed only before it is shared")
+        self.0
+            .as_mut()
+            .and_then(Arc::get_mut)
+            .expect("a fence is changed only before it is shared")
     }
 
     /// Says more of the work before a fence that has just been recorded.
@@ -243,13 +276,18 @@ impl Fence {
         let state = self.unshared();
         *state.follower.get_mut() = 0;
         *state.progress.get_mut() = PENDING;
-        stream
-            .context
-            .call(scope, "recording an event", |driver| driver.record(event, stream.handle))
+        stream.context.call(scope, "recording an event", |driver| {
+            driver.record(event, stream.handle)
+        })
     }
 
     pub fn context(&self) -> &Context {
-        &self.state().pool.as_ref().expect("only a spare has no pool").context
+        &self
+            .state()
+            .pool
+            .as_ref()
+            .expect("only a spare has no pool")
+            .context
     }
 
     /// The event, or why there is none.
@@ -292,7 +330,9 @@ impl Fence {
     /// Adds its communicators to those of work that reads its bytes, which fails if they do.
     pub fn pass_on_communicators(&self, communicators: &mut Communicators) {
         for communicator in &self.state().communicators {
-            let is_known = communicators.iter().any(|known| Arc::ptr_eq(known, communicator));
+            let is_known = communicators
+                .iter()
+                .any(|known| Arc::ptr_eq(known, communicator));
             if !is_known && !self.is_known_to_have_succeeded() {
                 communicators.push(communicator.clone());
             }
@@ -310,7 +350,9 @@ impl Fence {
             return Ok(());
         }
         let event = self.event()?;
-        context.call(scope, "making a stream wait", |driver| driver.stream_wait(stream, event))
+        context.call(scope, "making a stream wait", |driver| {
+            driver.stream_wait(stream, event)
+        })
     }
 
     /// The same for a stream of ours, unless that comes after this already.
@@ -334,10 +376,15 @@ impl Fence {
             return Ok(true);
         }
         let event = self.event()?;
-        let passed =
-            self.context().call(scope, "a copy", |driver| driver.event_has_passed(event, wait))?;
+        let passed = self.context().call(scope, "a copy", |driver| {
+            driver.event_has_passed(event, wait)
+        })?;
         if passed {
-            self.advance(if self.state().communicators.is_empty() { SUCCEEDED } else { PASSED });
+            self.advance(if self.state().communicators.is_empty() {
+                SUCCEEDED
+            } else {
+                PASSED
+            });
         }
         Ok(passed)
     }
@@ -366,7 +413,13 @@ impl Fence {
         loop {
             let waited = driver.now() - started;
             let left = timeout.saturating_sub(waited);
-            if self.check(scope, Wait::Resume { waited, more: left.min(COMMUNICATOR_INTERVAL) })? {
+            if self.check(
+                scope,
+                Wait::Resume {
+                    waited,
+                    more: left.min(COMMUNICATOR_INTERVAL),
+                },
+            )? {
                 return Ok(true);
             } else if left <= COMMUNICATOR_INTERVAL {
                 return Ok(false);
@@ -412,23 +465,30 @@ impl Fence {
 
 impl Drop for Fence {
     fn drop(&mut self) {
-        let Some(mut shared) = self.0.take() else { return };
+        let Some(mut shared) = self.0.take() else {
+            return;
+        };
         if Arc::strong_count(&shared) > 1 {
             // Two threads can drop the last two at once, and neither be alone at first.
-            let Some(last) = Arc::into_inner(shared) else { return };
+            let Some(last) = Arc::into_inner(shared) else {
+                return;
+            };
             shared = Arc::new(last);
         }
         let state = Arc::get_mut(&mut shared).expect("this is the last reference");
         state.communicators.clear();
         state.streams.clear();
         // A wait binds to the latest record when it is queued, so even a pending event is reusable.
-        let (Some(pool), Ok(event)) = (state.pool.take(), &state.event) else { return };
+        let (Some(pool), Ok(event)) = (state.pool.take(), &state.event) else {
+            return;
+        };
         let event = *event;
         let mut spares = pool.spares.lock();
         if spares.len() < MOST_SPARE_EVENTS {
             return spares.push(shared);
         }
         drop(spares);
-        pool.context.destroy(|driver| _ = driver.destroy_event(event));
+        pool.context
+            .destroy(|driver| _ = driver.destroy_event(event));
     }
 }

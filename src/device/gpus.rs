@@ -59,14 +59,23 @@ impl Gpus {
     #[cold]
     fn open(&self, gpu: usize) -> Result<&Arc<Device>> {
         let Some(slot) = self.devices.get(gpu) else {
-            return Err(Error::UnknownGpu { name: gpu.to_string(), count: self.count() });
+            return Err(Error::UnknownGpu {
+                name: gpu.to_string(),
+                count: self.count(),
+            });
         };
         let driver = self.driver.clone();
         let timeout = self.timeout;
         let retain = move || Context::retain(driver, gpu, timeout);
         let deadline = timeout.max(SLOWEST_SETUP);
         let context = self.as_setup(|| {
-            with_deadline(&self.driver, Some(gpu), "creating a context", deadline, retain)
+            with_deadline(
+                &self.driver,
+                Some(gpu),
+                "creating a context",
+                deadline,
+                retain,
+            )
         })??;
         Ok(slot.get_or_init(|| Arc::new(Device::new(context))))
     }
@@ -86,7 +95,9 @@ impl Gpus {
     fn known_communicator(&self, gpus: &[usize]) -> Option<Arc<Communicator>> {
         let all = self.communicators.lock();
         let mut healthy = all.iter().filter(|known| known.failure().is_none());
-        healthy.find(|known| known.gpus().eq(gpus.iter().copied())).cloned()
+        healthy
+            .find(|known| known.gpus().eq(gpus.iter().copied()))
+            .cloned()
     }
 
     /// The communicator whose ranks are these GPUs, which must be in order.
@@ -126,7 +137,8 @@ impl Gpus {
         let started = self.driver.now();
         let outcome = work();
         let taken = self.driver.now().saturating_sub(started);
-        self.setup_nanoseconds.fetch_add(taken.as_nanos() as u64, Ordering::Relaxed);
+        self.setup_nanoseconds
+            .fetch_add(taken.as_nanos() as u64, Ordering::Relaxed);
         outcome
     }
 

@@ -54,7 +54,11 @@ impl Device {
     #[inline]
     pub fn shared_queue(&self, scope: &ContextScope, claim: Claim) -> Result<Queue<'_>> {
         let (lease, has_other_work) = self.streams.lease(scope, claim)?;
-        Ok(Queue { device: self, lease, has_other_work })
+        Ok(Queue {
+            device: self,
+            lease,
+            has_other_work,
+        })
     }
 
     pub fn nccl_queue(&self, scope: &ContextScope) -> Result<Queue<'_>> {
@@ -62,7 +66,11 @@ impl Device {
     }
 
     fn queue_on(&self, stream: &Arc<Stream>) -> Queue<'_> {
-        Queue { device: self, lease: Lease::outside_table(stream.clone()), has_other_work: false }
+        Queue {
+            device: self,
+            lease: Lease::outside_table(stream.clone()),
+            has_other_work: false,
+        }
     }
 
     /// Creates so many shared streams for copies of one priority, besides those for the other, and
@@ -76,7 +84,10 @@ impl Device {
     ) -> Result<()> {
         self.reserved[usize::from(priority == Priority::Bulk)]
             .fetch_max(streams, Ordering::Relaxed);
-        let counts = self.reserved.iter().map(|count| count.load(Ordering::Relaxed));
+        let counts = self
+            .reserved
+            .iter()
+            .map(|count| count.load(Ordering::Relaxed));
         let total = counts.fold(0, usize::saturating_add);
         self.streams.reserve(scope, total)?;
         self.events.reserve(scope, events.saturating_mul(total))
@@ -122,7 +133,10 @@ impl Device {
     fn streams(&self, scope: &ContextScope) -> (Vec<Arc<Stream>>, Vec<Arc<Stream>>) {
         let mut others = self.streams.others();
         others.retain(|stream| {
-            !matches!(self.check_not_capturing(scope, stream.handle), Err(Error::Capturing { .. }))
+            !matches!(
+                self.check_not_capturing(scope, stream.handle),
+                Err(Error::Capturing { .. })
+            )
         });
         (self.streams.shared(), others)
     }
@@ -197,7 +211,9 @@ impl Queue<'_> {
     ) -> Result<()> {
         let stream = self.stream();
         stream.make_room(scope, 1, timeout)?;
-        self.device.call(scope, "queuing a copy", |driver| call(driver, stream.handle))
+        self.device.call(scope, "queuing a copy", |driver| {
+            call(driver, stream.handle)
+        })
     }
 
     #[inline]
@@ -230,7 +246,9 @@ impl Queue<'_> {
     /// As [`Queue::fence`], for a caller that has called [`Stream::make_room`] already.
     #[inline]
     pub fn fence_in_room_made(&self, scope: &ContextScope) -> Result<Fence> {
-        self.device.events.record(scope, self.stream().handle, Some(self.stream()))
+        self.device
+            .events
+            .record(scope, self.stream().handle, Some(self.stream()))
     }
 
     /// Marks the end of an operation that ran on `queues`, which a timeout then takes for hung.
@@ -256,9 +274,13 @@ impl Queue<'_> {
         timeout: Duration,
     ) -> Option<Fence> {
         let mut fence =
-            self.device.fence_after_failure(scope, self.stream().handle, cause, timeout)?;
+            self.device
+                .fence_after_failure(scope, self.stream().handle, cause, timeout)?;
         fence.describe([self.lease.stream.clone()], &[], Blockers::default());
-        if let Error::Timeout { operation, after, .. } = *cause {
+        if let Error::Timeout {
+            operation, after, ..
+        } = *cause
+        {
             fence.give_up(operation, after);
         }
         Some(fence)
@@ -273,7 +295,10 @@ pub(crate) struct OwnedStream {
 
 impl OwnedStream {
     pub fn new(scope: &ContextScope, device: &Arc<Device>) -> Result<Self> {
-        Ok(Self { stream: device.streams.create_owned(scope)?, device: device.clone() })
+        Ok(Self {
+            stream: device.streams.create_owned(scope)?,
+            device: device.clone(),
+        })
     }
 
     pub fn handle(&self) -> StreamHandle {
@@ -287,6 +312,8 @@ impl OwnedStream {
 
 impl Drop for OwnedStream {
     fn drop(&mut self) {
-        self.device.streams.destroy_if_idle(&ContextScope::new(&*self.device.driver), &self.stream);
+        self.device
+            .streams
+            .destroy_if_idle(&ContextScope::new(&*self.device.driver), &self.stream);
     }
 }

@@ -43,10 +43,13 @@ impl Stream {
         has_priority: bool,
     ) -> Result<Arc<Self>> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let checkpoint =
-            context.call(scope, "creating an event", |driver| driver.create_event(false))?;
+        let checkpoint = context.call(scope, "creating an event", |driver| {
+            driver.create_event(false)
+        })?;
         let handle = context
-            .blocking_call(scope, "creating a stream", |driver| driver.create_stream(has_priority))
+            .blocking_call(scope, "creating a stream", |driver| {
+                driver.create_stream(has_priority)
+            })
             .inspect_err(|_| _ = context.driver.destroy_event(checkpoint))?;
         Ok(Arc::new(Self {
             context: context.clone(),
@@ -115,8 +118,13 @@ impl Stream {
         if self.allowed.load(Ordering::Acquire) == allowed {
             outcome = self
                 .context
-                .call(scope, OPERATION, |driver| driver.record(self.checkpoint, self.handle))
-                .map(|()| self.allowed.store(allowed + BETWEEN_CHECKPOINTS, Ordering::Release));
+                .call(scope, OPERATION, |driver| {
+                    driver.record(self.checkpoint, self.handle)
+                })
+                .map(|()| {
+                    self.allowed
+                        .store(allowed + BETWEEN_CHECKPOINTS, Ordering::Release)
+                });
         }
         self.is_recording_checkpoint.store(false, Ordering::Release);
         outcome
@@ -152,9 +160,11 @@ impl Stream {
             self.context.call(scope, "queuing a copy", launch)?;
             so_far = 0;
         }
-        self.copying_time.store(so_far + nanoseconds, Ordering::Relaxed);
+        self.copying_time
+            .store(so_far + nanoseconds, Ordering::Relaxed);
         let busy_until = self.busy_until.load(Ordering::Relaxed);
-        self.busy_until.store(busy_until + nanoseconds, Ordering::Relaxed);
+        self.busy_until
+            .store(busy_until + nanoseconds, Ordering::Relaxed);
         Ok(())
     }
 }

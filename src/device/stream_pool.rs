@@ -46,7 +46,10 @@ impl StreamPool {
             self.retire_hung_streams(scope);
             let candidates = self.shared.lock().candidates(claim);
             for candidate in &candidates {
-                if candidate.stream.is_idle(scope, Wait::Never).unwrap_or(false)
+                if candidate
+                    .stream
+                    .is_idle(scope, Wait::Never)
+                    .unwrap_or(false)
                     && let Some(lease) = self.shared.lock().lease_idle(claim, candidate)
                 {
                     return Ok((lease, false));
@@ -71,7 +74,10 @@ impl StreamPool {
     ) -> Result<Option<Lease<Stream>>> {
         // Otherwise a copy that yields would wait for the whole of the caller's running kernel.
         let created = Stream::create(scope, &self.context, true);
-        let lease = self.shared.lock().finish_creating(claim, created.as_ref().ok().cloned());
+        let lease = self
+            .shared
+            .lock()
+            .finish_creating(claim, created.as_ref().ok().cloned());
         created.map(|_| lease)
     }
 
@@ -107,8 +113,11 @@ impl StreamPool {
     /// Destroys the streams that were still busy when their owners let go of them, and no longer are.
     pub fn destroy_unused(&self, scope: &ContextScope) {
         let others = self.others.lock();
-        let unowned: Vec<_> =
-            others.iter().filter(|stream| Arc::strong_count(stream) == 1).cloned().collect();
+        let unowned: Vec<_> = others
+            .iter()
+            .filter(|stream| Arc::strong_count(stream) == 1)
+            .cloned()
+            .collect();
         drop(others);
         for stream in &unowned {
             self.destroy_if_idle(scope, stream);
@@ -118,7 +127,9 @@ impl StreamPool {
     /// A busy stream stays on the list, so that a wait for all of our work still sees it.
     pub fn destroy_if_idle(&self, scope: &ContextScope, stream: &Arc<Stream>) {
         if stream.is_idle(scope, Wait::Never).unwrap_or(false) {
-            self.others.lock().retain(|other| !Arc::ptr_eq(other, stream));
+            self.others
+                .lock()
+                .retain(|other| !Arc::ptr_eq(other, stream));
         }
     }
 
@@ -134,7 +145,12 @@ impl StreamPool {
 
     /// Those that any copy may be queued on.
     pub fn shared(&self) -> Vec<Arc<Stream>> {
-        self.shared.lock().streams().chain(self.nccl.get()).cloned().collect()
+        self.shared
+            .lock()
+            .streams()
+            .chain(self.nccl.get())
+            .cloned()
+            .collect()
     }
 
     pub fn others(&self) -> Vec<Arc<Stream>> {

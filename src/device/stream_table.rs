@@ -45,7 +45,10 @@ pub(super) struct Lease<S> {
 impl<S> Lease<S> {
     /// Of a stream that is not in the table.
     pub fn outside_table(stream: Arc<S>) -> Self {
-        Self { stream, _user: None }
+        Self {
+            stream,
+            _user: None,
+        }
     }
 }
 
@@ -68,7 +71,11 @@ fn is_bulk(claim: Option<Claim>) -> bool {
 
 impl<S> StreamTable<S> {
     pub fn new() -> Self {
-        Self { entries: Vec::new(), creating: Vec::new(), uses: 0 }
+        Self {
+            entries: Vec::new(),
+            creating: Vec::new(),
+            uses: 0,
+        }
     }
 
     pub fn streams(&self) -> impl Iterator<Item = &Arc<S>> {
@@ -77,7 +84,8 @@ impl<S> StreamTable<S> {
 
     pub fn remove(&mut self, stream: &Arc<S>) -> bool {
         let before = self.entries.len();
-        self.entries.retain(|entry| !Arc::ptr_eq(&entry.stream, stream));
+        self.entries
+            .retain(|entry| !Arc::ptr_eq(&entry.stream, stream));
         self.entries.len() < before
     }
 
@@ -86,7 +94,10 @@ impl<S> StreamTable<S> {
         let entry = &mut self.entries[index];
         entry.claim = Some(claim);
         entry.last_used = self.uses;
-        Lease { stream: entry.stream.clone(), _user: Some(entry.users.clone()) }
+        Lease {
+            stream: entry.stream.clone(),
+            _user: Some(entry.users.clone()),
+        }
     }
 
     /// Whether `claim` can have a stream to itself, in place of the one at `replaced` or as well.
@@ -94,8 +105,14 @@ impl<S> StreamTable<S> {
         if claim.priority == Priority::Urgent {
             return true;
         }
-        let others = self.entries.iter().enumerate().filter(|(index, _)| Some(*index) != replaced);
-        let claims = others.map(|(_, entry)| entry.claim).chain(self.creating.iter().copied());
+        let others = self
+            .entries
+            .iter()
+            .enumerate()
+            .filter(|(index, _)| Some(*index) != replaced);
+        let claims = others
+            .map(|(_, entry)| entry.claim)
+            .chain(self.creating.iter().copied());
         let (mut bulk, mut same_role) = (0, 0);
         for other in claims.filter(|&other| is_bulk(other)).flatten() {
             bulk += 1;
@@ -108,8 +125,10 @@ impl<S> StreamTable<S> {
     /// The stream that was last claimed with the same key, if `is_usable`.
     pub fn lease_own(&mut self, claim: Claim, is_usable: impl Fn(&S) -> bool) -> Option<Lease<S>> {
         let is_own = |entry: &Entry<S>| entry.claim.is_some_and(|last| last.key == claim.key);
-        let index =
-            self.entries.iter().position(|entry| is_own(entry) && is_usable(&entry.stream))?;
+        let index = self
+            .entries
+            .iter()
+            .position(|entry| is_own(entry) && is_usable(&entry.stream))?;
         // Work that the stream was shared with may still be waiting on it.
         let blockers = self.entries[index].claim.map_or(0, |last| last.blockers) | claim.blockers;
         Some(self.lease(index, Claim { blockers, ..claim }))
@@ -120,8 +139,10 @@ impl<S> StreamTable<S> {
         let mut candidates = SmallVec::<[Candidate<S>; MOST_STREAMS]>::new();
         for (index, entry) in self.entries.iter().enumerate() {
             if Arc::strong_count(&entry.users) == 1 && self.has_room_for(claim, Some(index)) {
-                candidates
-                    .push(Candidate { stream: entry.stream.clone(), last_used: entry.last_used });
+                candidates.push(Candidate {
+                    stream: entry.stream.clone(),
+                    last_used: entry.last_used,
+                });
             }
         }
         candidates.sort_by_key(|candidate| candidate.last_used);
@@ -134,7 +155,8 @@ impl<S> StreamTable<S> {
             Arc::ptr_eq(&entry.stream, &idle.stream) && entry.last_used == idle.last_used
         };
         let index = self.entries.iter().position(is_unchanged)?;
-        self.has_room_for(claim, Some(index)).then(|| self.lease(index, claim))
+        self.has_room_for(claim, Some(index))
+            .then(|| self.lease(index, claim))
     }
 
     /// Whether the caller may create a stream, while there are fewer than `most`. If so, it must
@@ -155,8 +177,12 @@ impl<S> StreamTable<S> {
         stream: Option<Arc<S>>,
     ) -> Option<Lease<S>> {
         let key = |claim: Option<Claim>| claim.map(|claim| claim.key);
-        let index = self.creating.iter().position(|&other| key(other) == key(claim));
-        self.creating.swap_remove(index.expect("creating was begun"));
+        let index = self
+            .creating
+            .iter()
+            .position(|&other| key(other) == key(claim));
+        self.creating
+            .swap_remove(index.expect("creating was begun"));
         self.entries.push(Entry {
             stream: stream?,
             users: Arc::new(()),
@@ -171,8 +197,11 @@ impl<S> StreamTable<S> {
     pub fn lease_shared(&mut self, claim: Claim) -> Option<Lease<S>> {
         let mut best: Option<(_, usize, u64)> = None;
         for (index, entry) in self.entries.iter().enumerate() {
-            let last =
-                entry.claim.unwrap_or(Claim { priority: Priority::Urgent, blockers: 0, ..claim });
+            let last = entry.claim.unwrap_or(Claim {
+                priority: Priority::Urgent,
+                blockers: 0,
+                ..claim
+            });
             let is_allowed = match last.priority {
                 priority if priority == claim.priority => true,
                 Priority::Urgent => self.has_room_for(claim, Some(index)),
@@ -189,6 +218,12 @@ impl<S> StreamTable<S> {
             }
         }
         let (_, index, blockers) = best?;
-        Some(self.lease(index, Claim { blockers: blockers | claim.blockers, ..claim }))
+        Some(self.lease(
+            index,
+            Claim {
+                blockers: blockers | claim.blockers,
+                ..claim
+            },
+        ))
     }
 }

@@ -14,7 +14,10 @@ pub(crate) fn spawn(driver: &Arc<dyn Driver>, work: impl FnOnce() + Send + 'stat
         driver.ignore_captures_on_this_thread();
         tracing::dispatcher::with_default(&dispatch, work);
     };
-    match std::thread::Builder::new().name("gpuferry".into()).spawn(run) {
+    match std::thread::Builder::new()
+        .name("gpuferry".into())
+        .spawn(run)
+    {
         Ok(_) => Ok(()),
         Err(error) => Err(Error::Unavailable {
             reason: format!("cannot start a thread ({error}); raise the limit on threads"),
@@ -34,7 +37,9 @@ pub(crate) fn with_deadline<T: Send + 'static>(
     assert_no_lock_is_held();
     let (sender, receiver) = mpsc::channel();
     spawn(driver, move || _ = sender.send(work()))?;
-    receiver.recv_timeout(deadline).map_err(|_| Error::timeout(gpu, operation, deadline))
+    receiver
+        .recv_timeout(deadline)
+        .map_err(|_| Error::timeout(gpu, operation, deadline))
 }
 
 /// A background thread that runs a function whenever it is due. It ends when this is dropped.

@@ -55,7 +55,10 @@ impl<'a> RawEnd<'a> {
             TrialBuffer::Pageable(bytes) => bytes.as_mut_ptr() as u64,
             _ => buffer.region().address,
         };
-        Self { region: buffer.region(), address }
+        Self {
+            region: buffer.region(),
+            address,
+        }
     }
 }
 
@@ -92,19 +95,27 @@ impl BaselineRunner {
             }
         };
         let mut streams = Vec::new();
-        for gpu in
-            [src.or(dsts[0])].into_iter().chain(dsts.iter().map(|&dst| dst.or(src))).flatten()
+        for gpu in [src.or(dsts[0])]
+            .into_iter()
+            .chain(dsts.iter().map(|&dst| dst.or(src)))
+            .flatten()
         {
             streams.push(OwnedStream::new(&runtime.scope(), runtime.device(gpu)?)?);
         }
-        Ok(Self { baseline, streams, bounce })
+        Ok(Self {
+            baseline,
+            streams,
+            bounce,
+        })
     }
 
     pub fn queue(&self, ferry: &Ferry, copy: &mut TrialCopy) -> Result<Vec<Receipt>> {
         let queued = self.queue_calls(ferry, copy);
         // The driver may still be using pageable memory, which nothing else keeps alive.
         for buffer in [&mut copy.src].into_iter().chain(&mut copy.dsts) {
-            let TrialBuffer::Pageable(bytes) = buffer else { continue };
+            let TrialBuffer::Pageable(bytes) = buffer else {
+                continue;
+            };
             let waited = match &queued {
                 Ok(receipts) => receipts.iter().try_for_each(Receipt::wait),
                 Err(error) => Err(error.clone()),
@@ -122,13 +133,20 @@ impl BaselineRunner {
         let mut src = RawEnd::of(src);
         let (first, rest) = self.streams.split_first().expect("a copy has a GPU");
         if let Some(bounce) = self.bounce.as_ref().map(PinnedBuffer::region) {
-            let bounce = RawEnd { address: bounce.address, region: bounce };
+            let bounce = RawEnd {
+                address: bounce.address,
+                region: bounce,
+            };
             self.queue_one(ferry, first, &src, &bounce, layout)?;
             src = bounce;
         }
         let mut receipts = Vec::new();
         for (dst, own) in dsts.iter_mut().zip(rest) {
-            let stream = if src.region.end.gpu().is_some() { first } else { own };
+            let stream = if src.region.end.gpu().is_some() {
+                first
+            } else {
+                own
+            };
             receipts.push(self.queue_one(ferry, stream, &src, &RawEnd::of(dst), layout)?);
         }
         Ok(receipts)
@@ -160,11 +178,16 @@ impl BaselineRunner {
         }
         let buffers = Buffers::new(Some(&src.region), std::slice::from_ref(&dst.region), &[]);
         let queue = stream.queue();
-        let fence =
-            buffers.run_on(scope, &queue, buffers.earlier_users(scope, Priority::Bulk)?, || {
-                for pieces in
-                    pieces.chunks(if self.baseline == Baseline::Batch { LONGEST_BATCH } else { 1 })
-                {
+        let fence = buffers.run_on(
+            scope,
+            &queue,
+            buffers.earlier_users(scope, Priority::Bulk)?,
+            || {
+                for pieces in pieces.chunks(if self.baseline == Baseline::Batch {
+                    LONGEST_BATCH
+                } else {
+                    1
+                }) {
                     queue.enqueue(scope, runtime.timeout, |driver, stream| {
                         match (self.baseline, contexts) {
                             (Baseline::Batch, _) => driver.copy_batch(pieces, stream),
@@ -174,7 +197,8 @@ impl BaselineRunner {
                     })?;
                 }
                 Ok(())
-            })?;
+            },
+        )?;
         Ok(ferry.receipt(None, Completion::Queued(fence)))
     }
 }

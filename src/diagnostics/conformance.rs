@@ -31,8 +31,12 @@ pub(super) const ON_A_GPU: [(&str, GpuCheck); 5] = [
     ("pinned and ordinary memory", host_memory),
     ("readers and writers", readers_and_writers),
     ("fills", fills),
-    ("the copy kernel", |ferry, gpu| block_method(ferry, gpu, BlockMethod::Kernel)),
-    ("the batch call", |ferry, gpu| block_method(ferry, gpu, BlockMethod::Batch)),
+    ("the copy kernel", |ferry, gpu| {
+        block_method(ferry, gpu, BlockMethod::Kernel)
+    }),
+    ("the batch call", |ferry, gpu| {
+        block_method(ferry, gpu, BlockMethod::Batch)
+    }),
 ];
 
 fn slot_bytes(ferry: &Ferry) -> usize {
@@ -85,10 +89,16 @@ fn offsets(ferry: &Ferry, from: usize, to: usize) -> Verdict {
     let room = slot_bytes(ferry) + 300;
     let ((src, sent), (mut dst, mut expected)) =
         (filled(ferry, from, room)?, filled(ferry, to, room)?);
-    for (read, write, len) in
-        [(1, 255, room - 299), (130, 3, 77), (room - 1, 0, 1), (0, room - 2, 2)]
-    {
-        ferry.copy(&src.view(read..read + len)?, &mut dst.view_mut(write..write + len)?)?;
+    for (read, write, len) in [
+        (1, 255, room - 299),
+        (130, 3, 77),
+        (room - 1, 0, 1),
+        (0, room - 2, 2),
+    ] {
+        ferry.copy(
+            &src.view(read..read + len)?,
+            &mut dst.view_mut(write..write + len)?,
+        )?;
         expected[write..write + len].copy_from_slice(&sent[read..read + len]);
     }
     holds(ferry, &dst, &expected)
@@ -96,7 +106,9 @@ fn offsets(ferry: &Ferry, from: usize, to: usize) -> Verdict {
 
 fn both_directions(ferry: &Ferry, from: usize, to: usize) -> Verdict {
     if ferry.plan(to, from, 1).is_err() {
-        return Err(Error::Unavailable { reason: "the route goes one way only".into() });
+        return Err(Error::Unavailable {
+            reason: "the route goes one way only".into(),
+        });
     }
     let len = 2 * slot_bytes(ferry) + 1;
     let ((out, sent), (back, returned)) = (filled(ferry, from, len)?, filled(ferry, to, len)?);
@@ -109,11 +121,16 @@ fn both_directions(ferry: &Ferry, from: usize, to: usize) -> Verdict {
 /// overwritten as soon as the call returns. Only ordering on both sides gives the right result.
 fn slow_producer(ferry: &Ferry, from: usize, to: usize) -> Verdict {
     let len = slot_bytes(ferry) + 3;
-    let ((staged, sent), mut src, mut dst) =
-        (filled(ferry, from, len)?, ferry.alloc(from, len)?, ferry.alloc(to, len)?);
+    let ((staged, sent), mut src, mut dst) = (
+        filled(ferry, from, len)?,
+        ferry.alloc(from, len)?,
+        ferry.alloc(to, len)?,
+    );
     let local = ferry.with_route(crate::Route::Local);
     // Setting up blocks, which would let the producer finish.
-    local.prepare(from, from, len).and(ferry.prepare(from, to, len))?;
+    local
+        .prepare(from, from, len)
+        .and(ferry.prepare(from, to, len))?;
     let (producer, consumer) = (ferry.stream(from)?, ferry.stream(to)?);
     let (mut busywork_here, mut busywork_there) = (
         ferry.alloc::<u8>(from, 64 * slot_bytes(ferry))?,
@@ -160,13 +177,17 @@ fn started_and_cancelled(ferry: &Ferry, from: usize, to: usize) -> Verdict {
     let mut expected = sent;
     expected[done..].fill(0);
     holds(ferry, &dst, &expected)?;
-    Ok(format!("every byte is right, and cancelling stopped after {done} of {len} bytes"))
+    Ok(format!(
+        "every byte is right, and cancelling stopped after {done} of {len} bytes"
+    ))
 }
 
 fn blocks(ferry: &Ferry, from: usize, to: usize) -> Verdict {
-    for (block_len, count) in
-        [(13, 700), (slot_bytes(ferry) / 64, 150), (slot_bytes(ferry) + 16, 2)]
-    {
+    for (block_len, count) in [
+        (13, 700),
+        (slot_bytes(ferry) / 64, 150),
+        (slot_bytes(ferry) + 16, 2),
+    ] {
         let room = block_len * (count + 1);
         let ((src, sent), (mut dst, mut expected)) =
             (filled(ferry, from, room)?, filled(ferry, to, room)?);
@@ -188,11 +209,16 @@ fn far_offsets(ferry: &Ferry, from: usize, to: usize) -> Verdict {
     let large = |gpu| {
         ferry
             .alloc::<u8>(gpu, FAR + 4096)
-            .map_err(|error| Error::Unavailable { reason: error.to_string() })
+            .map_err(|error| Error::Unavailable {
+                reason: error.to_string(),
+            })
     };
     let (mut src, mut dst, sent) = (large(from)?, large(to)?, random(4000));
     ferry.upload(&sent, &mut src.view_mut(FAR..FAR + 4000)?)?;
-    ferry.copy(&src.view(FAR..FAR + 4000)?, &mut dst.view_mut(FAR + 7..FAR + 4007)?)?;
+    ferry.copy(
+        &src.view(FAR..FAR + 4000)?,
+        &mut dst.view_mut(FAR + 7..FAR + 4007)?,
+    )?;
     // An offset that wrapped at 32 bits would have landed at the start.
     holds(ferry, &dst.view(..4096)?, &[0; 4096]).and(holds(
         ferry,
@@ -208,7 +234,9 @@ fn host_memory(ferry: &Ferry, gpu: usize) -> Verdict {
     let len = slot_bytes(ferry) / 8 + 1;
     let mut pinned = ferry
         .alloc_pinned::<u8>(gpu, len)
-        .map_err(|error| Error::Unavailable { reason: error.to_string() })?;
+        .map_err(|error| Error::Unavailable {
+            reason: error.to_string(),
+        })?;
     ferry.copy(&device.view(1..=len)?, &mut pinned)?;
     same(pinned.as_slice()?, &sent[1..=len])?;
     ferry.copy(&pinned, &mut device.view_mut(..len)?)?;
@@ -230,7 +258,10 @@ fn fills(ferry: &Ferry, gpu: usize) -> Verdict {
         let mut buffer = ferry.alloc::<T>(gpu, LEN + 2)?;
         ferry.fill(&mut buffer.view_mut(1..=LEN)?, value)?;
         let expected = [vec![T::zeroed()], vec![value; LEN], vec![T::zeroed()]].concat();
-        same(bytemuck::cast_slice(&ferry.to_vec(&buffer)?), bytemuck::cast_slice(&expected))
+        same(
+            bytemuck::cast_slice(&ferry.to_vec(&buffer)?),
+            bytemuck::cast_slice(&expected),
+        )
     }
     fill(ferry, gpu, 0x7e_u8)
         .and(fill(ferry, gpu, 0x1234_u16))
@@ -241,11 +272,15 @@ fn fills(ferry: &Ferry, gpu: usize) -> Verdict {
 /// A method that fails its probe is quietly passed over, so each is probed here by name.
 fn block_method(ferry: &Ferry, gpu: usize, block_method: BlockMethod) -> Verdict {
     if block_method == BlockMethod::Batch && !ferry.engine.runtime().driver.has_batch_copy() {
-        return Err(Error::Unavailable { reason: "the driver is older than CUDA 12.8".into() });
+        return Err(Error::Unavailable {
+            reason: "the driver is older than CUDA 12.8".into(),
+        });
     }
     let (host, device) = (End::Pinned(None), End::plain(gpu));
-    let paths = [(host, device), (device, host), (device, device)]
-        .map(|(src, dst)| Path { block_method, ..Path::straight(src, dst, Method::Copy) });
+    let paths = [(host, device), (device, host), (device, device)].map(|(src, dst)| Path {
+        block_method,
+        ..Path::straight(src, dst, Method::Copy)
+    });
     ferry.engine.routes.require_sound(&paths)?;
     Ok("every byte is right, to and from the host and within the GPU".into())
 }
@@ -270,7 +305,9 @@ pub(super) fn broadcast(ferry: &Ferry) -> Verdict {
 
 pub(super) fn cudarc_slices(ferry: &Ferry, from: usize, to: usize) -> Verdict {
     if ferry.topology().is_simulated() {
-        return Err(Error::Unavailable { reason: "cudarc runs on a real driver only".into() });
+        return Err(Error::Unavailable {
+            reason: "cudarc runs on a real driver only".into(),
+        });
     }
     // cudarc leaves the current context changed.
     let scope = ferry.engine.runtime().scope();

@@ -17,16 +17,28 @@ type Experiment = fn(&Ferry) -> Verdict;
 /// Each fails if the driver does otherwise.
 pub(super) const RULES: [(&str, Experiment); 4] = [
     ("plain and pool memory can be told apart", memory_kinds),
-    ("a stream holds 768 copies, records and waits without blocking", queue_depth),
-    ("the legacy stream orders the per-thread stream", legacy_stream),
+    (
+        "a stream holds 768 copies, records and waits without blocking",
+        queue_depth,
+    ),
+    (
+        "the legacy stream orders the per-thread stream",
+        legacy_stream,
+    ),
     ("a wait keeps to the record before it", event_reuse),
 ];
 
 /// gpuferry works whatever these see, so they neither pass nor fail.
 pub(super) const OBSERVATIONS: [(&str, Experiment); 3] = [
-    ("whether an empty kernel lets another stream's copy pass", yielding),
+    (
+        "whether an empty kernel lets another stream's copy pass",
+        yielding,
+    ),
     ("whether a free waits for unrelated work", blocking_free),
-    ("where pinned memory lands, and its address on the GPU", pinned_placement),
+    (
+        "where pinned memory lands, and its address on the GPU",
+        pinned_placement,
+    ),
 ];
 
 /// Filling this 600 times keeps the fastest GPU busy for tens of milliseconds.
@@ -34,7 +46,10 @@ const BUSYWORK_BYTES: usize = 512 << 20;
 const BUSYWORK_FILLS: usize = 600;
 
 fn contrary(seen: impl Into<String>) -> Verdict {
-    Err(Error::invalid(format!("{}; please report this", seen.into())))
+    Err(Error::invalid(format!(
+        "{}; please report this",
+        seen.into()
+    )))
 }
 
 fn inconclusive() -> Verdict {
@@ -60,7 +75,9 @@ impl<'a> Bench<'a> {
         let runtime = ferry.engine.runtime();
         let busywork = ferry
             .alloc(0, BUSYWORK_BYTES)
-            .map_err(|error| Error::Unavailable { reason: error.to_string() })?;
+            .map_err(|error| Error::Unavailable {
+                reason: error.to_string(),
+            })?;
         ferry.synchronize()?;
         Ok(Self {
             ferry,
@@ -94,15 +111,22 @@ impl<'a> Bench<'a> {
     }
 
     fn is_pending(&self, fence: &Fence) -> Result<bool> {
-        fence.has_passed(&self.scope, Wait::Never).map(|passed| !passed)
+        fence
+            .has_passed(&self.scope, Wait::Never)
+            .map(|passed| !passed)
     }
 
     /// Whether `follower` ends only after `busy` does.
     fn outlasts(&self, follower: &Fence, busy: StreamHandle) -> Result<bool> {
-        follower.wait(&self.scope, "an experiment", self.ferry.engine.runtime().timeout)?;
-        self.device.call(&self.scope, "querying a stream", |driver| {
-            driver.stream_is_idle(busy, Wait::Never)
-        })
+        follower.wait(
+            &self.scope,
+            "an experiment",
+            self.ferry.engine.runtime().timeout,
+        )?;
+        self.device
+            .call(&self.scope, "querying a stream", |driver| {
+                driver.stream_is_idle(busy, Wait::Never)
+            })
     }
 }
 
@@ -110,12 +134,19 @@ impl Drop for Bench<'_> {
     fn drop(&mut self) {
         let cause = Error::invalid("an experiment failed");
         let timeout = self.device.timeout;
-        let busywork = self.busywork.region().allocation.expect("the buffer is ours");
+        let busywork = self
+            .busywork
+            .region()
+            .allocation
+            .expect("the buffer is ours");
         for stream in self.streams.take() {
             if let Some(fence) =
-                self.device.fence_after_failure(&self.scope, stream, &cause, timeout)
+                self.device
+                    .fence_after_failure(&self.scope, stream, &cause, timeout)
             {
-                busywork.uses.add_unordered(busywork.footprint(), Access::Write, &fence);
+                busywork
+                    .uses
+                    .add_unordered(busywork.footprint(), Access::Write, &fence);
                 _ = fence.wait(&self.scope, "an experiment", timeout);
             }
         }
@@ -126,14 +157,20 @@ fn memory_kinds(ferry: &Ferry) -> Verdict {
     let (runtime, scope) = (ferry.engine.runtime(), &ferry.engine.runtime().scope());
     let device = runtime.device(0)?;
     let pool = device
-        .call(scope, "finding the default pool", |driver| driver.default_pool(0))
-        .map_err(|error| Error::Unavailable { reason: error.to_string() })?;
+        .call(scope, "finding the default pool", |driver| {
+            driver.default_pool(0)
+        })
+        .map_err(|error| Error::Unavailable {
+            reason: error.to_string(),
+        })?;
     let (plain, pooled) = (
         Allocation::on_gpu(runtime, scope, 0, 4096)?,
         Allocation::pooled(runtime, scope, 0, pool, 4096)?,
     );
     let facts = |address: u64| {
-        device.call(scope, "looking up a pointer", |driver| driver.pointer_facts(address + 1))
+        device.call(scope, "looking up a pointer", |driver| {
+            driver.pointer_facts(address + 1)
+        })
     };
     let (plain, pooled) = (facts(plain.address)?, facts(pooled.address)?);
     let kind = |facts: Option<crate::driver::PointerFacts>| {
@@ -173,9 +210,18 @@ fn queue_depth(ferry: &Ferry) -> Verdict {
     let mut slowest = std::time::Duration::ZERO;
     for queued in 0..COPIES {
         let started = driver.now();
-        bench.device.call(&bench.scope, "queuing a copy", |driver| {
-            driver.copy(Piece { dst: address + 8, src: address, bytes: 8 }, waiting.handle())
-        })?;
+        bench
+            .device
+            .call(&bench.scope, "queuing a copy", |driver| {
+                driver.copy(
+                    Piece {
+                        dst: address + 8,
+                        src: address,
+                        bytes: 8,
+                    },
+                    waiting.handle(),
+                )
+            })?;
         drop(bench.fence(waiting.handle())?);
         gate.order_before(&bench.scope, bench.device, waiting.handle())?;
         slowest = slowest.max(driver.now() - started);
@@ -183,23 +229,29 @@ fn queue_depth(ferry: &Ferry) -> Verdict {
             return if slowest.as_millis() < 5 {
                 inconclusive()
             } else {
-                contrary(format!("a call blocked for {slowest:?} after {queued} copies"))
+                contrary(format!(
+                    "a call blocked for {slowest:?} after {queued} copies"
+                ))
             };
         }
     }
-    Ok(format!("all were queued behind a busy stream; the slowest call took {slowest:?}"))
+    Ok(format!(
+        "all were queued behind a busy stream; the slowest call took {slowest:?}"
+    ))
 }
 
 fn legacy_stream(ferry: &Ferry) -> Verdict {
     let bench = Bench::new(ferry)?;
     let gate = bench.occupy(StreamHandle::PER_THREAD)?;
     let follower = bench.fence(StreamHandle::LEGACY)?;
-    match (bench.is_pending(&gate)?, bench.outlasts(&follower, StreamHandle::PER_THREAD)?) {
+    match (
+        bench.is_pending(&gate)?,
+        bench.outlasts(&follower, StreamHandle::PER_THREAD)?,
+    ) {
         (false, _) => inconclusive(),
-        (_, true) => {
-            Ok("an event on the legacy stream passed only after the per-thread stream's work"
-                .into())
-        }
+        (_, true) => Ok(
+            "an event on the legacy stream passed only after the per-thread stream's work".into(),
+        ),
         (_, false) => {
             contrary("an event on the legacy stream passed before the per-thread stream's work")
         }
@@ -214,8 +266,13 @@ fn event_reuse(ferry: &Ferry) -> Verdict {
     let (event, was_pending) = (gate.event()?, bench.is_pending(&gate)?);
     bench
         .device
-        .call(&bench.scope, "recording an event", |driver| driver.record(event, idle.handle()))?;
-    match (was_pending, bench.outlasts(&bench.fence(waiting.handle())?, busy.handle())?) {
+        .call(&bench.scope, "recording an event", |driver| {
+            driver.record(event, idle.handle())
+        })?;
+    match (
+        was_pending,
+        bench.outlasts(&bench.fence(waiting.handle())?, busy.handle())?,
+    ) {
         (false, _) => inconclusive(),
         (_, true) => {
             Ok("recording the event again did not release the stream that waited on it".into())
@@ -228,11 +285,19 @@ fn blocking_free(ferry: &Ferry) -> Verdict {
     let bench = Bench::new(ferry)?;
     let (busy, address) = (
         bench.stream()?,
-        bench.device.call(&bench.scope, "allocating memory", |driver| driver.allocate(64 << 20))?,
+        bench
+            .device
+            .call(&bench.scope, "allocating memory", |driver| {
+                driver.allocate(64 << 20)
+            })?,
     );
     let gate = bench.occupy(busy.handle())?;
     let was_pending = bench.is_pending(&gate);
-    bench.device.call(&bench.scope, "freeing memory", |driver| driver.free(address))?;
+    bench
+        .device
+        .call(&bench.scope, "freeing memory", |driver| {
+            driver.free(address)
+        })?;
     match (was_pending?, bench.is_pending(&gate)?) {
         (false, _) => inconclusive(),
         (_, true) => Ok("cuMemFree returned while another stream was busy".into()),
@@ -241,24 +306,44 @@ fn blocking_free(ferry: &Ferry) -> Verdict {
 }
 
 fn pinned_placement(ferry: &Ferry) -> Verdict {
-    let (runtime, node) = (ferry.engine.runtime(), ferry.topology().gpus()[0].numa_node());
+    let (runtime, node) = (
+        ferry.engine.runtime(),
+        ferry.topology().gpus()[0].numa_node(),
+    );
     let memory = Allocation::pinned(runtime, &runtime.scope(), 0, node, 64 << 10)?;
-    let same_address = memory.device.call(&runtime.scope(), "looking up a pointer", |driver| {
-        Ok(driver.kernels_can_address(memory.address))
-    })?;
-    let maps = runtime.driver.system().read_sysfs("/proc/self/numa_maps").unwrap_or_default();
+    let same_address = memory
+        .device
+        .call(&runtime.scope(), "looking up a pointer", |driver| {
+            Ok(driver.kernels_can_address(memory.address))
+        })?;
+    let maps = runtime
+        .driver
+        .system()
+        .read_sysfs("/proc/self/numa_maps")
+        .unwrap_or_default();
     let start = |line: &str| u64::from_str_radix(line.split(' ').next()?, 16).ok();
     let mapping = maps
         .lines()
         .take_while(|line| start(line).is_some_and(|start| start <= memory.address))
         .last()
         .unwrap_or_default();
-    let pages: Vec<&str> = mapping.split(' ').filter(|word| word.starts_with('N')).collect();
+    let pages: Vec<&str> = mapping
+        .split(' ')
+        .filter(|word| word.starts_with('N'))
+        .collect();
     Ok(format!(
         "asked for node {}, and the pages by node are {}; the GPU sees it at {} address",
         node.map_or("unknown".into(), |node| node.to_string()),
-        if pages.is_empty() { "not shown".into() } else { pages.join(" ") },
-        if same_address { "the host's" } else { "another" },
+        if pages.is_empty() {
+            "not shown".into()
+        } else {
+            pages.join(" ")
+        },
+        if same_address {
+            "the host's"
+        } else {
+            "another"
+        },
     ))
 }
 
@@ -267,36 +352,57 @@ fn pinned_placement(ferry: &Ferry) -> Verdict {
 fn yielding(ferry: &Ferry) -> Verdict {
     const CHUNK: usize = 4 << 20;
     const CHUNKS: usize = 100;
-    let unavailable = |error: Error| Error::Unavailable { reason: error.to_string() };
+    let unavailable = |error: Error| Error::Unavailable {
+        reason: error.to_string(),
+    };
     // Declared first, so that it is dropped after the bench has waited for its copies.
     let pinned = ferry.alloc_pinned::<u8>(0, CHUNK).map_err(unavailable)?;
     let bench = Bench::new(ferry)?;
     let kernel = bench.device.kernel(&bench.scope).map_err(unavailable)?;
     let (bulk, urgent) = (bench.stream()?, bench.stream()?);
-    bench.streams.borrow_mut().extend([bulk.handle(), urgent.handle()]);
+    bench
+        .streams
+        .borrow_mut()
+        .extend([bulk.handle(), urgent.handle()]);
     let timeout = bench.device.timeout;
-    let large =
-        Piece { dst: bench.busywork.region().address, src: pinned.region().address, bytes: CHUNK };
-    let tiny = Piece { dst: large.dst + CHUNK as u64, bytes: 64, ..large };
+    let large = Piece {
+        dst: bench.busywork.region().address,
+        src: pinned.region().address,
+        bytes: CHUNK,
+    };
+    let tiny = Piece {
+        dst: large.dst + CHUNK as u64,
+        bytes: 64,
+        ..large
+    };
 
     let mut waits = Vec::new();
     for yields in [false, true] {
         for _ in 0..CHUNKS {
             bulk.queue()
-                .enqueue(&bench.scope, timeout, |driver, stream| driver.copy(large, stream))?;
-            if yields {
-                bulk.queue().enqueue(&bench.scope, timeout, |driver, stream| {
-                    driver.launch_kernel(kernel, &NO_WORK, stream)
+                .enqueue(&bench.scope, timeout, |driver, stream| {
+                    driver.copy(large, stream)
                 })?;
+            if yields {
+                bulk.queue()
+                    .enqueue(&bench.scope, timeout, |driver, stream| {
+                        driver.launch_kernel(kernel, &NO_WORK, stream)
+                    })?;
             }
         }
         let started = bench.device.driver.now();
         urgent
             .queue()
-            .enqueue(&bench.scope, timeout, |driver, stream| driver.copy(tiny, stream))?;
-        bench.fence(urgent.handle())?.wait(&bench.scope, "an experiment", timeout)?;
+            .enqueue(&bench.scope, timeout, |driver, stream| {
+                driver.copy(tiny, stream)
+            })?;
+        bench
+            .fence(urgent.handle())?
+            .wait(&bench.scope, "an experiment", timeout)?;
         waits.push(bench.device.driver.now() - started);
-        bench.fence(bulk.handle())?.wait(&bench.scope, "an experiment", timeout)?;
+        bench
+            .fence(bulk.handle())?
+            .wait(&bench.scope, "an experiment", timeout)?;
     }
     Ok(format!(
         "a tiny upload behind {CHUNKS} of 4 MiB took {:.0?}, and {:.0?} with empty kernels between those",

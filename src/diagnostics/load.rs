@@ -22,24 +22,35 @@ pub(super) struct Load(Option<Buffers>);
 impl Load {
     /// A transfer owns its buffers, so pinned memory stands in for a pageable end.
     pub fn new(ferry: &Ferry, src: Place, dsts: &[Place], bytes: usize) -> Result<Self> {
-        let buffers =
-            match (src.gpu(), dsts.iter().map(|dst| dst.gpu()).collect::<Vec<_>>().as_slice()) {
-                (Some(from), &[Some(to)]) => {
-                    Buffers::BetweenGpus(ferry.alloc(from, bytes)?, ferry.alloc(to, bytes)?)
-                }
-                (None, &[Some(to)]) => {
-                    Buffers::Upload(ferry.alloc_pinned(to, bytes)?, ferry.alloc(to, bytes)?)
-                }
-                (Some(from), &[None]) => {
-                    Buffers::Download(ferry.alloc(from, bytes)?, ferry.alloc_pinned(from, bytes)?)
-                }
-                _ => {
-                    return Err(Error::invalid(
-                        "only a copy to one destination can run behind a transfer",
-                    ));
-                }
-            };
-        let pinned = |place: Place| if place == Place::Pageable { Place::Pinned } else { place };
+        let buffers = match (
+            src.gpu(),
+            dsts.iter()
+                .map(|dst| dst.gpu())
+                .collect::<Vec<_>>()
+                .as_slice(),
+        ) {
+            (Some(from), &[Some(to)]) => {
+                Buffers::BetweenGpus(ferry.alloc(from, bytes)?, ferry.alloc(to, bytes)?)
+            }
+            (None, &[Some(to)]) => {
+                Buffers::Upload(ferry.alloc_pinned(to, bytes)?, ferry.alloc(to, bytes)?)
+            }
+            (Some(from), &[None]) => {
+                Buffers::Download(ferry.alloc(from, bytes)?, ferry.alloc_pinned(from, bytes)?)
+            }
+            _ => {
+                return Err(Error::invalid(
+                    "only a copy to one destination can run behind a transfer",
+                ));
+            }
+        };
+        let pinned = |place: Place| {
+            if place == Place::Pageable {
+                Place::Pinned
+            } else {
+                place
+            }
+        };
         ferry.prepare(pinned(src), pinned(dsts[0]), bytes)?;
         let mut load = Self(Some(buffers));
         load.run_with(ferry, || Ok(()))?;
@@ -54,20 +65,22 @@ impl Load {
     ) -> Result<Duration> {
         let driver = &ferry.engine.runtime().driver;
         let started = driver.now();
-        self.0 = Some(match self.0.take().expect("a trial stops at its first failure") {
-            Buffers::BetweenGpus(src, dst) => {
-                let (src, dst) = run(ferry, src, dst, meanwhile)?;
-                Buffers::BetweenGpus(src, dst)
-            }
-            Buffers::Upload(src, dst) => {
-                let (src, dst) = run(ferry, src, dst, meanwhile)?;
-                Buffers::Upload(src, dst)
-            }
-            Buffers::Download(src, dst) => {
-                let (src, dst) = run(ferry, src, dst, meanwhile)?;
-                Buffers::Download(src, dst)
-            }
-        });
+        self.0 = Some(
+            match self.0.take().expect("a trial stops at its first failure") {
+                Buffers::BetweenGpus(src, dst) => {
+                    let (src, dst) = run(ferry, src, dst, meanwhile)?;
+                    Buffers::BetweenGpus(src, dst)
+                }
+                Buffers::Upload(src, dst) => {
+                    let (src, dst) = run(ferry, src, dst, meanwhile)?;
+                    Buffers::Upload(src, dst)
+                }
+                Buffers::Download(src, dst) => {
+                    let (src, dst) = run(ferry, src, dst, meanwhile)?;
+                    Buffers::Download(src, dst)
+                }
+            },
+        );
         Ok(driver.now() - started)
     }
 }

@@ -39,7 +39,11 @@ impl Check {
             Err(error @ Error::Unavailable { .. }) => (Outcome::Skipped, error.to_string()),
             Err(error) => (Outcome::Failed, error.to_string()),
         };
-        Self { name, outcome, reason }
+        Self {
+            name,
+            outcome,
+            reason,
+        }
     }
 }
 
@@ -66,10 +70,18 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
     let count = ferry.topology().gpus().len();
     // First, since a hung route would leave nothing idle to experiment on.
     for (name, experiment) in experiments::RULES {
-        report(Check::new(format!("driver rule: {name}"), experiment(&ferry), Outcome::Passed));
+        report(Check::new(
+            format!("driver rule: {name}"),
+            experiment(&ferry),
+            Outcome::Passed,
+        ));
     }
     for (name, experiment) in experiments::OBSERVATIONS {
-        report(Check::new(name.into(), experiment(&ferry), Outcome::Observed));
+        report(Check::new(
+            name.into(),
+            experiment(&ferry),
+            Outcome::Observed,
+        ));
     }
     let mut conclude = |name, verdict| report(Check::new(name, verdict, Outcome::Passed));
     let far = ferry.topology().most_distant_pair();
@@ -85,9 +97,12 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
     }
 
     // The driver's own copy goes before anything enables peer access.
-    let routes = [Route::Driver]
-        .into_iter()
-        .chain(Route::ALL.iter().copied().filter(|&route| route != Route::Driver));
+    let routes = [Route::Driver].into_iter().chain(
+        Route::ALL
+            .iter()
+            .copied()
+            .filter(|&route| route != Route::Driver),
+    );
     let everywhere = ferry.with_via(0..count)?;
     // It never probes, so it tells a route that cannot exist from one that has been ruled out.
     let untried = settings.build()?.with_via(0..count)?;
@@ -96,14 +111,19 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
         let pairs = if route == Route::Local {
             vec![(far.0, far.0)]
         } else {
-            [far, near].into_iter().take(if near == far { 1 } else { 2 }).collect()
+            [far, near]
+                .into_iter()
+                .take(if near == far { 1 } else { 2 })
+                .collect()
         };
         for (from, to) in pairs {
             let name = |check: &str| format!("{route} {from}->{to}: {check}");
             let possible = untried
                 .with_route(route)
                 .plan(from, to, 1)
-                .map_err(|error| Error::Unavailable { reason: error.to_string() });
+                .map_err(|error| Error::Unavailable {
+                    reason: error.to_string(),
+                });
             let probed = possible
                 .and_then(|_| forced.prepare(from, to, 1))
                 .map(|plan| plan.reason().to_owned());
@@ -117,7 +137,10 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
         }
     }
     conclude("broadcast".into(), conformance::broadcast(&ferry));
-    conclude("cudarc slices".into(), conformance::cudarc_slices(&ferry, far.0, far.1));
+    conclude(
+        "cudarc slices".into(),
+        conformance::cudarc_slices(&ferry, far.0, far.1),
+    );
     if count == 1 {
         for uncovered in [
             "enabling peer access, and pool access",

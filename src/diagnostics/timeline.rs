@@ -54,21 +54,34 @@ struct Recorder {
 
 impl Recorder {
     fn stamp(&mut self, queue: Option<&Queue>) -> Result<Stamp> {
-        let Some(queue) = queue else { return Ok(Stamp::Host(self.runtime.driver.now())) };
+        let Some(queue) = queue else {
+            return Ok(Stamp::Host(self.runtime.driver.now()));
+        };
         let scope = self.runtime.scope();
         let device = queue.device;
         let event = match self.spare_events.entry(device.gpu).or_default().pop() {
             Some(event) => event,
-            None => device.call(&scope, "creating an event", |driver| driver.create_event(true))?,
+            None => device.call(&scope, "creating an event", |driver| {
+                driver.create_event(true)
+            })?,
         };
         self.used_events.push((device.gpu, event));
-        queue
-            .enqueue(&scope, self.runtime.timeout, |driver, stream| driver.record(event, stream))?;
+        queue.enqueue(&scope, self.runtime.timeout, |driver, stream| {
+            driver.record(event, stream)
+        })?;
         Ok(Stamp::Gpu(device.gpu, event))
     }
 
     fn note(&mut self, moment: Moment) -> Result<()> {
-        let Moment { path, pipeline, hop, chunk, bytes, queue, is_start } = moment;
+        let Moment {
+            path,
+            pipeline,
+            hop,
+            chunk,
+            bytes,
+            queue,
+            is_start,
+        } = moment;
         let stamp = self.stamp(queue)?;
         if !is_start && let Some((_, stamps)) = self.spans.last_mut() {
             stamps[1] = stamp;
@@ -76,8 +89,15 @@ impl Recorder {
         }
         let next_track = self.tracks.len();
         let span = TimelineSpan {
-            hop: format!("{} -> {}", path.name(path.hops[hop].from), path.name(path.hops[hop].to)),
-            track: *self.tracks.entry((self.copy, pipeline, hop)).or_insert(next_track),
+            hop: format!(
+                "{} -> {}",
+                path.name(path.hops[hop].from),
+                path.name(path.hops[hop].to)
+            ),
+            track: *self
+                .tracks
+                .entry((self.copy, pipeline, hop))
+                .or_insert(next_track),
             chunk,
             bytes,
             start: Duration::ZERO,
@@ -104,7 +124,10 @@ impl Recorder {
                 origins.insert(gpu, (event, runtime.driver.now()));
             }
             let scope = runtime.scope();
-            stream.queue().fence(&scope, &[])?.wait(&scope, "an event", runtime.timeout)?;
+            stream
+                .queue()
+                .fence(&scope, &[])?
+                .wait(&scope, "an event", runtime.timeout)?;
         }
         Ok(origins)
     }
@@ -134,10 +157,13 @@ impl Drop for Recorder {
         self.reset();
         let scope = self.runtime.scope();
         for (&gpu, events) in &self.spare_events {
-            let Ok(device) = self.runtime.device(gpu) else { continue };
+            let Ok(device) = self.runtime.device(gpu) else {
+                continue;
+            };
             for &event in events {
-                _ = device
-                    .call(&scope, "destroying an event", |driver| driver.destroy_event(event));
+                _ = device.call(&scope, "destroying an event", |driver| {
+                    driver.destroy_event(event)
+                });
             }
         }
     }
@@ -174,9 +200,17 @@ pub(super) fn record(ferry: &Ferry, copies: &mut [TrialCopy]) -> Result<Vec<Time
     for (span, [start, end]) in &recorder.spans {
         let start = recorder.time(*start, &origins)?;
         let duration = recorder.time(*end, &origins)?.saturating_sub(start);
-        spans.push(TimelineSpan { start, duration, ..span.clone() });
+        spans.push(TimelineSpan {
+            start,
+            duration,
+            ..span.clone()
+        });
     }
-    let first = spans.iter().map(|span| span.start).min().unwrap_or_default();
+    let first = spans
+        .iter()
+        .map(|span| span.start)
+        .min()
+        .unwrap_or_default();
     for span in &mut spans {
         span.start -= first;
     }

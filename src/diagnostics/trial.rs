@@ -135,7 +135,10 @@ impl Trial {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn blocks(self, count: usize) -> Self {
-        Self { blocks: Some(count), ..self }
+        Self {
+            blocks: Some(count),
+            ..self
+        }
     }
 
     /// Times each run while a transfer of `bytes` between the same ends, on other buffers, is in
@@ -150,7 +153,10 @@ impl Trial {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn behind(self, bytes: usize) -> Self {
-        Self { behind: Some(bytes), ..self }
+        Self {
+            behind: Some(bytes),
+            ..self
+        }
     }
 
     /// Times plain driver calls in place of gpuferry.
@@ -164,7 +170,10 @@ impl Trial {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn baseline(self, baseline: Baseline) -> Self {
-        Self { baseline: Some(baseline), ..self }
+        Self {
+            baseline: Some(baseline),
+            ..self
+        }
     }
 
     /// How many runs to time. The default is nine, or on a simulated machine one.
@@ -177,7 +186,10 @@ impl Trial {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn runs(self, runs: usize) -> Self {
-        Self { runs: Some(runs.max(1)), ..self }
+        Self {
+            runs: Some(runs.max(1)),
+            ..self
+        }
     }
 
     fn set_up(&self, ferry: &Ferry) -> Result<Vec<TrialCopy>> {
@@ -211,13 +223,18 @@ impl Trial {
             let near = request.end_gpus().next().expect("a request has a GPU");
             copies.push(TrialCopy::new(ferry, *src, dsts, near, bytes, self.blocks)?);
         }
-        let buffers = copies.iter().flat_map(|copy| copy.dsts.iter().chain([&copy.src]));
+        let buffers = copies
+            .iter()
+            .flat_map(|copy| copy.dsts.iter().chain([&copy.src]));
         let on_host = buffers
             .map(|buffer| buffer.region())
             .filter(|region| ferry.topology().is_simulated() || region.end.gpu().is_none());
         let mut host_bytes: usize = on_host.map(|region| region.bytes).sum();
         // The transfer's bytes are all zero, which a simulated GPU keeps in no room.
-        if [self.copies[0].0, self.copies[0].1[0]].iter().any(|end| end.gpu().is_none()) {
+        if [self.copies[0].0, self.copies[0].1[0]]
+            .iter()
+            .any(|end| end.gpu().is_none())
+        {
             host_bytes = host_bytes.saturating_add(self.behind.unwrap_or(0));
         }
         check_host_has_room(host_bytes)?;
@@ -252,13 +269,20 @@ impl Trial {
             );
         }
         let (src, dsts) = &self.copies[0];
-        let mut load = self.behind.map(|bytes| Load::new(ferry, *src, dsts, bytes)).transpose()?;
+        let mut load = self
+            .behind
+            .map(|bytes| Load::new(ferry, *src, dsts, bytes))
+            .transpose()?;
 
         run_once(ferry, &mut copies, &mut runners)?;
         for copy in &mut copies {
             copy.clear_destinations(ferry)?;
         }
-        let count = self.runs.unwrap_or(if ferry.topology().is_simulated() { 1 } else { 9 });
+        let count = self.runs.unwrap_or(if ferry.topology().is_simulated() {
+            1
+        } else {
+            9
+        });
         let mut runs = Vec::new();
         let mut load_times = Vec::new();
         for _ in 0..count {
@@ -271,7 +295,11 @@ impl Trial {
         }
 
         let bytes = copies[0].layout().bytes();
-        let plan = self.baseline.is_none().then(|| copies[0].plan(ferry)).transpose()?;
+        let plan = self
+            .baseline
+            .is_none()
+            .then(|| copies[0].plan(ferry))
+            .transpose()?;
         let mut verified = true;
         for copy in &copies {
             verified &= copy.has_arrived(ferry)?;
@@ -331,12 +359,18 @@ fn run_once(
         }
     }
     let queuing_time = driver.now() - started;
-    let driver_calls =
-        driver.calls_so_far().zip(calls_before).map(|(after, before)| after - before);
+    let driver_calls = driver
+        .calls_so_far()
+        .zip(calls_before)
+        .map(|(after, before)| after - before);
     for receipt in &receipts {
         receipt.wait()?;
     }
-    Ok(Run { time: driver.now() - started, queuing_time, driver_calls })
+    Ok(Run {
+        time: driver.now() - started,
+        queuing_time,
+        driver_calls,
+    })
 }
 
 fn median(times: impl Iterator<Item = Duration>) -> Duration {
@@ -349,9 +383,16 @@ fn median(times: impl Iterator<Item = Duration>) -> Duration {
 fn check_host_has_room(bytes: usize) -> Result<()> {
     let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let available = info.lines().find_map(|line| {
-        line.strip_prefix("MemAvailable:")?.trim().strip_suffix(" kB")?.parse::<usize>().ok()
+        line.strip_prefix("MemAvailable:")?
+            .trim()
+            .strip_suffix(" kB")?
+            .parse::<usize>()
+            .ok()
     });
-    match available.map(|kib| kib * 1024).filter(|&available| bytes > available) {
+    match available
+        .map(|kib| kib * 1024)
+        .filter(|&available| bytes > available)
+    {
         Some(available) => Err(Error::Unavailable {
             reason: format!(
                 "this copy needs {bytes} bytes of host memory (a simulated GPU's bytes live there too), and {available} are free; ask for a smaller size"

@@ -59,7 +59,11 @@ impl Scattering {
         for &(from, to) in &moves {
             sources[to] = Some(from);
         }
-        Ok(Self { map: BlockMap::new(block_bytes, moves)?, block_bytes, sources })
+        Ok(Self {
+            map: BlockMap::new(block_bytes, moves)?,
+            block_bytes,
+            sources,
+        })
     }
 }
 
@@ -74,7 +78,13 @@ struct Contents<'a> {
 
 impl<'a> Contents<'a> {
     fn new(pattern: Pattern, scattering: Option<&'a Scattering>) -> Self {
-        Self { pattern, scattering, offset: 0, scratch: Vec::new(), matches: true }
+        Self {
+            pattern,
+            scattering,
+            offset: 0,
+            scratch: Vec::new(),
+            matches: true,
+        }
     }
 }
 
@@ -82,7 +92,11 @@ impl Read for Contents<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         let (from, len) = match self.scattering {
             None => (Some(self.offset), out.len()),
-            Some(Scattering { block_bytes, sources, .. }) => {
+            Some(Scattering {
+                block_bytes,
+                sources,
+                ..
+            }) => {
                 let within = self.offset % block_bytes;
                 (
                     sources[self.offset / block_bytes].map(|block| block * block_bytes + within),
@@ -145,7 +159,9 @@ impl TrialCopy {
                 .collect::<Result<_>>()?,
             bytes,
             pattern: Pattern::fresh(),
-            scattering: blocks.map(|count| Scattering::new(count, bytes / count)).transpose()?,
+            scattering: blocks
+                .map(|count| Scattering::new(count, bytes / count))
+                .transpose()?,
         })
     }
 
@@ -155,7 +171,11 @@ impl TrialCopy {
 
     /// The source, the destinations and the layout, for a baseline to copy.
     pub fn parts(&mut self) -> (&mut TrialBuffer, &mut [TrialBuffer], Layout<'_>) {
-        (&mut self.src, &mut self.dsts, layout(self.scattering.as_ref(), self.bytes))
+        (
+            &mut self.src,
+            &mut self.dsts,
+            layout(self.scattering.as_ref(), self.bytes),
+        )
     }
 
     pub fn fill_source(&mut self, ferry: &Ferry) -> Result<()> {
@@ -199,7 +219,9 @@ impl TrialCopy {
     /// The plan that it takes, as far as is known now.
     pub fn plan(&self, ferry: &Ferry) -> Result<Plan> {
         let dsts = self.dsts.iter().map(|dst| dst.region().end);
-        let mut request = ferry.options.request(self.src.region().end, dsts, self.bytes);
+        let mut request = ferry
+            .options
+            .request(self.src.region().end, dsts, self.bytes);
         request.scatter = self.layout().scatter();
         ferry.explain(&request, self.bytes)
     }
@@ -211,9 +233,9 @@ impl TrialCopy {
             (TrialBuffer::Device(src), [TrialBuffer::Pageable(dst)]) => {
                 ferry.download(src, dst).map(|()| None)
             }
-            (TrialBuffer::Pageable(src), dsts) => {
-                ferry.broadcast_from_host(src, &mut on_gpus(dsts)).map(|()| None)
-            }
+            (TrialBuffer::Pageable(src), dsts) => ferry
+                .broadcast_from_host(src, &mut on_gpus(dsts))
+                .map(|()| None),
             (TrialBuffer::Device(src), [TrialBuffer::Pinned(dst)]) => {
                 copy(ferry, src, dst, map).map(Some)
             }
@@ -225,9 +247,12 @@ impl TrialCopy {
 
 fn layout(scattering: Option<&Scattering>, bytes: usize) -> Layout<'_> {
     match scattering {
-        Some(Scattering { map, block_bytes, .. }) => {
-            Layout::Blocks { map, block_bytes: *block_bytes }
-        }
+        Some(Scattering {
+            map, block_bytes, ..
+        }) => Layout::Blocks {
+            map,
+            block_bytes: *block_bytes,
+        },
         None => Layout::Contiguous(bytes),
     }
 }

@@ -17,12 +17,30 @@ const SIZES: [usize; 6] = [4 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 24 * MIB]
 
 /// The usual ring comes first. Some hosts take writes at full rate only into a few megabytes.
 const RING_SHAPES: [RingShape; 6] = [
-    RingShape { chunk_bytes: 4 * MIB, ring_bytes: 16 * MIB },
-    RingShape { chunk_bytes: 2 * MIB, ring_bytes: 8 * MIB },
-    RingShape { chunk_bytes: MIB, ring_bytes: 4 * MIB },
-    RingShape { chunk_bytes: 512 * KIB, ring_bytes: 4 * MIB },
-    RingShape { chunk_bytes: 512 * KIB, ring_bytes: 2 * MIB },
-    RingShape { chunk_bytes: 256 * KIB, ring_bytes: MIB },
+    RingShape {
+        chunk_bytes: 4 * MIB,
+        ring_bytes: 16 * MIB,
+    },
+    RingShape {
+        chunk_bytes: 2 * MIB,
+        ring_bytes: 8 * MIB,
+    },
+    RingShape {
+        chunk_bytes: MIB,
+        ring_bytes: 4 * MIB,
+    },
+    RingShape {
+        chunk_bytes: 512 * KIB,
+        ring_bytes: 4 * MIB,
+    },
+    RingShape {
+        chunk_bytes: 512 * KIB,
+        ring_bytes: 2 * MIB,
+    },
+    RingShape {
+        chunk_bytes: 256 * KIB,
+        ring_bytes: MIB,
+    },
 ];
 /// Another ring must beat the usual one by more than the noise.
 const WORTH_ANOTHER_RING: f64 = 1.03;
@@ -62,7 +80,10 @@ pub fn tune(
     let mut profile = Profile::new(untuned.topology(), &untuned.options.via);
     tune_rings(&settings, &untuned, gpus, &mut profile)?;
 
-    let ferry = settings.profile(profile.clone()).build()?.with_via(via.iter().copied())?;
+    let ferry = settings
+        .profile(profile.clone())
+        .build()?
+        .with_via(via.iter().copied())?;
     let mut pairs = Vec::new();
     for (index, &gpu) in gpus.iter().enumerate() {
         pairs.extend(
@@ -113,7 +134,12 @@ fn tune_rings(
             let ends = [src, dst]
                 .map(|gpu| &topology.gpus()[gpu])
                 .map(|gpu| (gpu.name(), gpu.numa_node()));
-            let kind = (ends, topology.link_without_nvlink(src, dst).map(|link| link.to_string()));
+            let kind = (
+                ends,
+                topology
+                    .link_without_nvlink(src, dst)
+                    .map(|link| link.to_string()),
+            );
             if !best_by_kind.contains_key(&kind) {
                 best_by_kind.insert(kind.clone(), best_ring(settings, untuned, src, dst)?);
             }
@@ -136,7 +162,11 @@ fn best_ring(
     for shape in RING_SHAPES {
         let mut trial_profile = Profile::new(untuned.topology(), &[]);
         trial_profile.add_ring(src, dst, shape);
-        let ferry = settings.clone().profile(trial_profile).build()?.with_route(Route::Staged);
+        let ferry = settings
+            .clone()
+            .profile(trial_profile)
+            .build()?
+            .with_route(Route::Staged);
         let bytes = (RingShape::FEWEST_CHUNKS * shape.chunk_bytes).max(16 * MIB);
         match Trial::new(src, dst, bytes).run(&ferry) {
             // Filling the pipeline takes one more chunk's time, which a long copy does not notice.
@@ -147,7 +177,9 @@ fn best_ring(
             _ => return Ok(None),
         }
     }
-    let best = (0..rates.len()).max_by(|&a, &b| rates[a].total_cmp(&rates[b])).unwrap_or(0);
+    let best = (0..rates.len())
+        .max_by(|&a, &b| rates[a].total_cmp(&rates[b]))
+        .unwrap_or(0);
     Ok((rates[best] > WORTH_ANOTHER_RING * rates[0]).then_some(RING_SHAPES[best]))
 }
 

@@ -29,7 +29,9 @@ pub(super) mod sys {
         let failed = std::ptr::null_mut();
         // SAFETY: the arguments are the caller's, and `failIdx` may be null.
         unsafe {
-            cuMemcpyBatchAsync(dsts, srcs, sizes, count, attrs, indices, attr_count, failed, stream)
+            cuMemcpyBatchAsync(
+                dsts, srcs, sizes, count, attrs, indices, attr_count, failed, stream,
+            )
         }
     }
 }

@@ -23,7 +23,9 @@ pub(super) fn allowed() -> io::Result<Vec<u32>> {
         let (word, bit) = word_and_bit(cpu);
         mask[word] & bit != 0
     };
-    Ok((0..mask.len() as u32 * c_ulong::BITS).filter(is_set).collect())
+    Ok((0..mask.len() as u32 * c_ulong::BITS)
+        .filter(is_set)
+        .collect())
 }
 
 pub(crate) fn bind_this_thread(cpus: &[u32]) -> io::Result<()> {

@@ -12,7 +12,10 @@ impl Code {
 
     /// After one of these, CUDA cannot be used again in this process.
     pub fn is_sticky(self) -> bool {
-        matches!(self.0, 214 | 220 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)
+        matches!(
+            self.0,
+            214 | 220 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911
+        )
     }
 
     /// Why `cuInit` failed.
@@ -130,7 +133,10 @@ mod tests {
         ("exclusive mode", &[CUDA_ERROR_DEVICE_UNAVAILABLE]),
         ("no GPU is visible", &[CUDA_ERROR_NO_DEVICE]),
         ("no such GPU", &[CUDA_ERROR_INVALID_DEVICE]),
-        ("the context is", &[CUDA_ERROR_INVALID_CONTEXT, CUDA_ERROR_CONTEXT_IS_DESTROYED]),
+        (
+            "the context is",
+            &[CUDA_ERROR_INVALID_CONTEXT, CUDA_ERROR_CONTEXT_IS_DESTROYED],
+        ),
         ("mapping failed", &[CUDA_ERROR_MAP_FAILED]),
         ("ECC", &[CUDA_ERROR_ECC_UNCORRECTABLE]),
         ("no peer access", &[CUDA_ERROR_PEER_ACCESS_UNSUPPORTED]),
@@ -142,7 +148,10 @@ mod tests {
                 CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
             ],
         ),
-        ("NVLink", &[CUDA_ERROR_NVLINK_UNCORRECTABLE, CUDA_ERROR_CONTAINED]),
+        (
+            "NVLink",
+            &[CUDA_ERROR_NVLINK_UNCORRECTABLE, CUDA_ERROR_CONTAINED],
+        ),
         ("invalid handle", &[CUDA_ERROR_INVALID_HANDLE]),
         ("illegal memory access", &[CUDA_ERROR_ILLEGAL_ADDRESS]),
         ("too many peers", &[CUDA_ERROR_TOO_MANY_PEERS]),
@@ -150,7 +159,10 @@ mod tests {
         ("not ready", &[CUDA_ERROR_SYSTEM_NOT_READY]),
         (
             "do not match",
-            &[CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE],
+            &[
+                CUDA_ERROR_SYSTEM_DRIVER_MISMATCH,
+                CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE,
+            ],
         ),
         (
             "graph capture",
@@ -175,7 +187,10 @@ mod tests {
             (Code::OUT_OF_MEMORY, CUDA_ERROR_OUT_OF_MEMORY),
             (Code::STUB_LIBRARY, CUDA_ERROR_STUB_LIBRARY),
             (Code::NOT_READY, CUDA_ERROR_NOT_READY),
-            (Code::PEER_ACCESS_ALREADY_ENABLED, CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED),
+            (
+                Code::PEER_ACCESS_ALREADY_ENABLED,
+                CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED,
+            ),
             (Code::NOT_SUPPORTED, CUDA_ERROR_NOT_SUPPORTED),
             (Code::CAPTURE_IMPLICIT, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT),
         ] {
@@ -193,7 +208,10 @@ mod tests {
                 None if is_in(&STICKY) => "a kernel failed",
                 None => "look the number up",
             };
-            assert!(Code(number).explanation().contains(words), "{number} lacks {words:?}");
+            assert!(
+                Code(number).explanation().contains(words),
+                "{number} lacks {words:?}"
+            );
             assert_eq!(Code(number).is_sticky(), is_in(&STICKY), "{number}");
         }
     }

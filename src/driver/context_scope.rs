@@ -17,7 +17,12 @@ pub(crate) struct ContextScope<'a> {
 impl<'a> ContextScope<'a> {
     pub fn new(driver: &'a dyn Driver) -> Self {
         let callers = driver.current_context().ok();
-        Self { driver, callers, current: Cell::new(callers), always_restores: Cell::new(false) }
+        Self {
+            driver,
+            callers,
+            current: Cell::new(callers),
+            always_restores: Cell::new(false),
+        }
     }
 
     /// For calls that need no context.

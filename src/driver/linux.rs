@@ -18,7 +18,11 @@ impl System for Linux {
     }
 
     fn resolve_sysfs(&self, path: &str) -> Option<String> {
-        std::fs::canonicalize(path).ok()?.into_os_string().into_string().ok()
+        std::fs::canonicalize(path)
+            .ok()?
+            .into_os_string()
+            .into_string()
+            .ok()
     }
 
     fn visible_devices(&self) -> Option<String> {

@@ -42,7 +42,14 @@ macro_rules! handles {
         pub(crate) struct $name(pub u64);
     )*};
 }
-handles!(ContextHandle, StreamHandle, EventHandle, PoolHandle, KernelHandle, RankHandle);
+handles!(
+    ContextHandle,
+    StreamHandle,
+    EventHandle,
+    PoolHandle,
+    KernelHandle,
+    RankHandle
+);
 
 impl StreamHandle {
     pub const LEGACY: Self = Self(1);

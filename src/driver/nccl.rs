@@ -63,7 +63,7 @@ pub(super) fn load() -> Result<&'static Api, String> {
     let loaded = API.get_or_init(|| {
         if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim() == "1") {
             return Err(
-                "NCCL_COMM_BLOCKING=1 makes NCCL's calls block with no deadline; unset it".into()
+                "NCCL_COMM_BLOCKING=1 makes NCCL's calls block with no deadline; unset it".into(),
             );
         }
         let path = std::env::var_os(PATH_VARIABLE)
@@ -98,8 +98,9 @@ impl Api {
             return Ok(());
         }
         // SAFETY: it takes a null communicator, and returns a static string.
-        let detail =
-            self.ncclGetLastError.map(|last| unsafe { CStr::from_ptr(last(RankHandle(0))) });
+        let detail = self
+            .ncclGetLastError
+            .map(|last| unsafe { CStr::from_ptr(last(RankHandle(0))) });
         Err(NcclFailure {
             code,
             detail: detail.unwrap_or_default().to_string_lossy().trim().into(),
@@ -150,7 +151,17 @@ impl Nccl for Api {
         .map(|()| handle)
     }
 
-    fn post(&self, Message { sends, address, bytes, peer, rank, stream }: Message) -> NcclStatus {
+    fn post(
+        &self,
+        Message {
+            sends,
+            address,
+            bytes,
+            peer,
+            rank,
+            stream,
+        }: Message,
+    ) -> NcclStatus {
         let buffer = address as *mut c_void;
         if sends {
             call!(self.ncclSend(buffer, bytes, UINT8, peer as c_int, rank, stream))

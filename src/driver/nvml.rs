@@ -23,8 +23,10 @@ const MASK_WORDS: usize = 64;
 /// NVML is started afresh each time, so the answers also hold in a forked child.
 pub(super) fn facts() -> Result<NvmlFacts, String> {
     let nvml = Nvml::init().map_err(|error| error.to_string())?;
-    let mut facts =
-        NvmlFacts { driver_version: nvml.sys_driver_version().ok(), ..NvmlFacts::default() };
+    let mut facts = NvmlFacts {
+        driver_version: nvml.sys_driver_version().ok(),
+        ..NvmlFacts::default()
+    };
     let mut devices = Vec::new();
     for index in 0..nvml.device_count().map_err(|error| error.to_string())? {
         match nvml.device_by_index(index) {
@@ -52,7 +54,10 @@ fn describe(index: u32, device: &Device, all: &[(u32, Device)]) -> NvmlGpu {
         name: device.name().ok(),
         uuid: device.uuid().ok(),
         pci: device.pci_info().ok().map(|pci| pci.bus_id),
-        memory_bytes: device.memory_info().ok().map(|it| it.total.saturating_sub(it.reserved)),
+        memory_bytes: device
+            .memory_info()
+            .ok()
+            .map(|it| it.total.saturating_sub(it.reserved)),
         mig: device.mig_mode().is_ok_and(|mode| mode.current != 0),
         pcie_generation: device.max_pcie_link_gen().ok(),
         pcie_width: device.max_pcie_link_width().ok(),
@@ -60,19 +65,26 @@ fn describe(index: u32, device: &Device, all: &[(u32, Device)]) -> NvmlGpu {
         c2c_mbs: c2c_mbs(device),
         cpus: set_bits(&device.cpu_affinity(MASK_WORDS).unwrap_or_default()),
         memory_nodes: set_bits(&memory_nodes.unwrap_or_default()),
-        nvlinks: (0..MOST_NVLINKS).filter_map(|link| far_end(device, link)).collect(),
+        nvlinks: (0..MOST_NVLINKS)
+            .filter_map(|link| far_end(device, link))
+            .collect(),
         levels,
     }
 }
 
 fn set_bits(mask: &[c_ulong]) -> Vec<u32> {
     let is_set = |bit: &u32| mask[(bit / c_ulong::BITS) as usize] >> (bit % c_ulong::BITS) & 1 == 1;
-    (0..mask.len() as u32 * c_ulong::BITS).filter(is_set).collect()
+    (0..mask.len() as u32 * c_ulong::BITS)
+        .filter(is_set)
+        .collect()
 }
 
 /// The number of C2C links times the speed of the first. `None` if there are none.
 fn c2c_mbs(device: &Device) -> Option<u64> {
-    let fields = [FieldId(FIELD_C2C_LINK_COUNT), FieldId(FIELD_C2C_LINK_MAX_BW)];
+    let fields = [
+        FieldId(FIELD_C2C_LINK_COUNT),
+        FieldId(FIELD_C2C_LINK_MAX_BW),
+    ];
     let mut product: u64 = 1;
     for sample in device.field_values_for(&fields).ok()? {
         let value = match sample.ok()?.value.ok()? {
@@ -101,7 +113,12 @@ fn far_end(device: &Device, link: u32) -> Option<Option<String>> {
 
 /// The wrapper's own `remote_device_type` loses the answer.
 fn remote_kind(device: &Device, link: u32) -> Option<u32> {
-    let query = device.nvml().lib().nvmlDeviceGetNvLinkRemoteDeviceType.as_ref().ok()?;
+    let query = device
+        .nvml()
+        .lib()
+        .nvmlDeviceGetNvLinkRemoteDeviceType
+        .as_ref()
+        .ok()?;
     let mut kind = 0;
     // SAFETY: the handle lives as long as `device`, and the call writes one enum.
     (unsafe { query(device.handle(), link, &mut kind) } == 0).then_some(kind)
@@ -109,7 +126,12 @@ fn remote_kind(device: &Device, link: u32) -> Option<u32> {
 
 /// The wrapper's own version takes one of the devices by value.
 fn level(a: &Device, b: &Device) -> Option<u32> {
-    let query = a.nvml().lib().nvmlDeviceGetTopologyCommonAncestor.as_ref().ok()?;
+    let query = a
+        .nvml()
+        .lib()
+        .nvmlDeviceGetTopologyCommonAncestor
+        .as_ref()
+        .ok()?;
     let mut level = 0;
     // SAFETY: the handles live as long as the devices, and the call writes one enum.
     (unsafe { query(a.handle(), b.handle(), &mut level) } == 0).then_some(level)

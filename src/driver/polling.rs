@@ -60,7 +60,12 @@ impl PromptTimers {
 impl Drop for PromptTimers {
     fn drop(&mut self) {
         // SAFETY: the request takes no pointer. Zero means the thread's default.
-        unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, self.callers_slack.max(0) as libc::c_ulong) };
+        unsafe {
+            libc::prctl(
+                libc::PR_SET_TIMERSLACK,
+                self.callers_slack.max(0) as libc::c_ulong,
+            )
+        };
     }
 }
 

@@ -25,8 +25,14 @@ pub(crate) struct WallClockTimer {
 
 impl WallClockTimer {
     pub fn new() -> Self {
-        let state = State { due: None, is_stopped: false };
-        Self { state: Mutex::new(Rank::Leaf, state), changed: Condvar::new() }
+        let state = State {
+            due: None,
+            is_stopped: false,
+        };
+        Self {
+            state: Mutex::new(Rank::Leaf, state),
+            changed: Condvar::new(),
+        }
     }
 }
 
@@ -34,7 +40,10 @@ impl Timer for WallClockTimer {
     fn wait(&self) -> bool {
         let mut state = self.state.lock();
         while !state.is_stopped {
-            match state.due.map(|due| due.saturating_duration_since(Instant::now())) {
+            match state
+                .due
+                .map(|due| due.saturating_duration_since(Instant::now()))
+            {
                 Some(Duration::ZERO) => {
                     state.due = None;
                     return true;

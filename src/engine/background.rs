@@ -71,7 +71,10 @@ impl Background {
 
     /// Those that are not all queued yet.
     pub fn copies(&self) -> Vec<Arc<BackgroundCopy>> {
-        self.gpus.iter().flat_map(|gpu| gpu.copies.lock().clone()).collect()
+        self.gpus
+            .iter()
+            .flat_map(|gpu| gpu.copies.lock().clone())
+            .collect()
     }
 }
 
@@ -86,7 +89,10 @@ fn advance_all(routes: &Routes, copies: &Copies) -> Option<Duration> {
             ahead.is_overdue()
                 || runtime.driver.now().saturating_sub(ahead.last_progress()) > runtime.timeout
         };
-        match running.iter().find(|ahead| ahead.flow == copy.flow && !is_stalled(ahead)) {
+        match running
+            .iter()
+            .find(|ahead| ahead.flow == copy.flow && !is_stalled(ahead))
+        {
             Some(ahead) => copy.note_progress(ahead.last_progress()),
             None => {
                 copy.advance(routes, &scope);
@@ -114,7 +120,8 @@ impl Drop for Background {
             _ = if copy.is_overdue() {
                 copy.stop(runtime)
             } else {
-                copy.queue_the_rest(&self.routes, &runtime.scope()).map(drop)
+                copy.queue_the_rest(&self.routes, &runtime.scope())
+                    .map(drop)
             };
         }
     }

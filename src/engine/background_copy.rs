@@ -50,7 +50,11 @@ impl OwnedRegion {
             }
         };
         let offset = (region.address - allocation.address) as usize;
-        Ok(Self { allocation, offset, bytes: region.bytes })
+        Ok(Self {
+            allocation,
+            offset,
+            bytes: region.bytes,
+        })
     }
 
     fn region(&self) -> Region<'_> {
@@ -108,8 +112,9 @@ pub(super) fn first_window_bytes(prepared: &Prepared) -> usize {
 
 fn bytes_queued_in(prepared: &Prepared, time: Duration) -> usize {
     let shares = prepared.plan.shares.iter();
-    let per_byte: f64 =
-        shares.map(|share| share.fraction * share.estimate.queuing_seconds_per_byte).sum();
+    let per_byte: f64 = shares
+        .map(|share| share.fraction * share.estimate.queuing_seconds_per_byte)
+        .sum();
     (time.as_secs_f64() / per_byte) as usize
 }
 
@@ -210,21 +215,34 @@ impl BackgroundCopy {
             may_wait,
         };
         let layout = match &cursor.blocks {
-            Some((map, block_bytes)) => Layout::Blocks { map, block_bytes: *block_bytes },
+            Some((map, block_bytes)) => Layout::Blocks {
+                map,
+                block_bytes: *block_bytes,
+            },
             None => Layout::Contiguous(cursor.windows.total),
         };
         let src = cursor.src.region();
         let dsts = [cursor.dst.region()];
-        let job = Job { window: Some(&window), ..Job::new(&src, &dsts, layout, runtime.timeout) };
+        let job = Job {
+            window: Some(&window),
+            ..Job::new(&src, &dsts, layout, runtime.timeout)
+        };
 
-        let longest_wait = if may_wait { runtime.timeout } else { Duration::ZERO };
+        let longest_wait = if may_wait {
+            runtime.timeout
+        } else {
+            Duration::ZERO
+        };
         let executable = &cursor.prepared.executable;
         let mut steps =
             crate::submit::Cursor::new(scope, runtime, &job, executable.program.priority);
         let bound = routes
             .hold_off_peer_probes(&cursor.request, &cursor.prepared, longest_wait)
             .and_then(|turn| {
-                routes.submitter.bind(&mut steps, executable, Blockers::default()).map(|()| turn)
+                routes
+                    .submitter
+                    .bind(&mut steps, executable, Blockers::default())
+                    .map(|()| turn)
             });
         let _turn = match bound {
             Err(Error::Timeout { .. }) if !may_wait => return Ok(false),
@@ -233,7 +251,9 @@ impl BackgroundCopy {
         let fence = steps.run()?;
         drop(steps);
         self.status.lock().in_flight = fence.iter().cloned().collect();
-        cursor.windows.note_queued(bytes, fence, runtime.driver.now());
+        cursor
+            .windows
+            .note_queued(bytes, fence, runtime.driver.now());
         Ok(true)
     }
 
@@ -245,16 +265,27 @@ impl BackgroundCopy {
         timeout: Duration,
         work: impl FnOnce(&mut Cursor) -> Result<()>,
     ) -> bool {
-        let Some(mut turn) = self.cursor.try_lock_for(timeout) else { return false };
-        let Some(cursor) = turn.as_mut() else { return true };
+        let Some(mut turn) = self.cursor.try_lock_for(timeout) else {
+            return false;
+        };
+        let Some(cursor) = turn.as_mut() else {
+            return true;
+        };
         let end = match work(cursor) {
             Ok(()) if !cursor.windows.are_all_queued() => return true,
-            Ok(()) => Ok(cursor.windows.last.clone().expect("a copy between buffers has a fence")),
+            Ok(()) => Ok(cursor
+                .windows
+                .last
+                .clone()
+                .expect("a copy between buffers has a fence")),
             Err(error) => Err(error.on_route(Some(cursor.prepared.plan.route()))),
         };
         // A window that failed halfway left its fences on the buffers.
         let mut in_flight: Fences = cursor.windows.last.iter().cloned().collect();
-        if end.as_ref().is_err_and(|error| !matches!(error, Error::Cancelled { .. })) {
+        if end
+            .as_ref()
+            .is_err_and(|error| !matches!(error, Error::Cancelled { .. }))
+        {
             in_flight.extend(cursor.dst.allocation.uses.fences());
         }
         // First, so that whoever sees the end is the buffers' only owner.
@@ -275,7 +306,8 @@ impl BackgroundCopy {
     pub(super) fn queue_first_window(&self, routes: &Routes, scope: &ContextScope) {
         self.with_cursor(routes.runtime(), Duration::ZERO, |cursor| {
             let bytes = first_window_bytes(&cursor.prepared);
-            self.queue_window(routes, scope, cursor, bytes, false).map(drop)
+            self.queue_window(routes, scope, cursor, bytes, false)
+                .map(drop)
         });
     }
 
@@ -304,20 +336,32 @@ impl BackgroundCopy {
     pub fn queue_the_rest(&self, routes: &Routes, scope: &ContextScope) -> Result<Fence> {
         let runtime = routes.runtime();
         self.with_cursor(runtime, runtime.timeout, |cursor| {
-            self.queue_window(routes, scope, cursor, usize::MAX, true).map(drop)
+            self.queue_window(routes, scope, cursor, usize::MAX, true)
+                .map(drop)
         });
-        self.end().unwrap_or(Err(Error::timeout(Some(self.gpu), "queuing a copy", runtime.timeout)))
+        self.end().unwrap_or(Err(Error::timeout(
+            Some(self.gpu),
+            "queuing a copy",
+            runtime.timeout,
+        )))
     }
 
     /// Queues no more of it, unless it is all queued already.
     pub fn stop(&self, runtime: &Runtime) -> Result<()> {
         let stop = |cursor: &mut Cursor| {
-            Err(Error::Cancelled { done: cursor.windows.queued, total: cursor.windows.total })
+            Err(Error::Cancelled {
+                done: cursor.windows.queued,
+                total: cursor.windows.total,
+            })
         };
         if self.with_cursor(runtime, runtime.timeout, stop) {
             Ok(())
         } else {
-            Err(Error::timeout(Some(self.gpu), "queuing a copy", runtime.timeout))
+            Err(Error::timeout(
+                Some(self.gpu),
+                "queuing a copy",
+                runtime.timeout,
+            ))
         }
     }
 
@@ -333,7 +377,10 @@ impl BackgroundCopy {
     /// Takes the buffers of a transfer that is being dropped. Until all is queued, nothing else
     /// keeps their owner from writing to them.
     pub fn detach(&self, runtime: &Runtime, buffers: Box<dyn Send>, are_tracked: bool) {
-        let detached = Detached { buffers, are_tracked };
+        let detached = Detached {
+            buffers,
+            are_tracked,
+        };
         let mut status = self.status.lock();
         if status.end.is_none() {
             status.detached = Some(detached);

@@ -44,7 +44,10 @@ impl Engine {
         let prepared = self.routes.prepare(&request)?;
         if self.verifies || job.layout.bytes() <= first_window_bytes(&prepared) {
             // Verifying waits, and if that fails the buffers go back while the copy may be running.
-            let whole = Job { holds_streams: self.verifies, ..*job };
+            let whole = Job {
+                holds_streams: self.verifies,
+                ..*job
+            };
             let (route, fence) = self.copy(scope, options, &whole)?;
             return Ok((route, fence.into()));
         }
@@ -114,7 +117,11 @@ impl Completion {
 
     /// When some of the work was last seen to finish, if that is tracked.
     pub fn last_progress(&self) -> Duration {
-        if let Self::InBackground(copy) = self { copy.last_progress() } else { Duration::ZERO }
+        if let Self::InBackground(copy) = self {
+            copy.last_progress()
+        } else {
+            Duration::ZERO
+        }
     }
 
     /// Whether the work has succeeded yet. It does not block.

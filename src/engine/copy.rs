@@ -53,7 +53,9 @@ impl Engine {
         let prepared = self.routes.prepare(request)?;
         let scope = self.runtime().scope();
         let copies = options.concurrency.max(1);
-        self.routes.submitter.reserve(&scope, &prepared.executable, request.bytes, copies)?;
+        self.routes
+            .submitter
+            .reserve(&scope, &prepared.executable, request.bytes, copies)?;
         if request.priority == Priority::Bulk {
             self.background.start_thread(&prepared)?;
         }
@@ -92,8 +94,12 @@ impl Engine {
         prepared: &Prepared,
         job: &Job,
     ) -> Result<Option<Fence>> {
-        let _turn = self.routes.hold_off_peer_probes(request, prepared, job.timeout)?;
-        self.routes.submitter.submit(scope, &prepared.executable, job)
+        let _turn = self
+            .routes
+            .hold_off_peer_probes(request, prepared, job.timeout)?;
+        self.routes
+            .submitter
+            .submit(scope, &prepared.executable, job)
     }
 
     /// Waits for a copy and compares its ends. If they differ, it rules the paths out and returns
@@ -129,19 +135,35 @@ impl Engine {
         progress: &Progress,
     ) -> Result<Option<Fence>> {
         let driver = &self.runtime().driver;
-        let blockers = job.buffers().earlier_users(scope, request.priority)?.blockers;
+        let blockers = job
+            .buffers()
+            .earlier_users(scope, request.priority)?
+            .blockers;
         let most_bytes = job.layout.bytes() / FEWEST_REPORTS;
         let windows = Windows::new(prepared, job.layout, PROGRESS_INTERVAL, most_bytes);
-        let mut running = HoldsStreamsWhenDropped { scope, job, windows };
+        let mut running = HoldsStreamsWhenDropped {
+            scope,
+            job,
+            windows,
+        };
         let windows = &mut running.windows;
         while windows.arrived < windows.total {
             let reported = windows.arrived;
             if windows.has_room() {
                 let bytes = windows.next(windows.bytes());
                 let previous = windows.last.as_ref();
-                let window =
-                    Window { bytes: bytes.clone(), blockers, after: &[], previous, may_wait: true };
-                let part = Job { window: Some(&window), holds_streams: false, ..*job };
+                let window = Window {
+                    bytes: bytes.clone(),
+                    blockers,
+                    after: &[],
+                    previous,
+                    may_wait: true,
+                };
+                let part = Job {
+                    window: Some(&window),
+                    holds_streams: false,
+                    ..*job
+                };
                 let fence = self.submit(scope, request, prepared, &part)?;
                 windows.note_queued(bytes, fence, driver.now());
             } else {
@@ -175,7 +197,10 @@ struct HoldsStreamsWhenDropped<'a> {
 impl Drop for HoldsStreamsWhenDropped<'_> {
     fn drop(&mut self) {
         if let Some(last) = &self.windows.last {
-            _ = self.job.buffers().hold_streams(self.scope, last, self.job.timeout);
+            _ = self
+                .job
+                .buffers()
+                .hold_streams(self.scope, last, self.job.timeout);
         }
     }
 }

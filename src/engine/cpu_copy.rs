@@ -40,12 +40,15 @@ pub(super) fn copy_on(cores: usize, src: &[u8], dst: &mut [u8]) {
     start_helpers();
     let share = src.len().div_ceil(cores);
     let left = Arc::new(AtomicUsize::new(src.len().div_ceil(share)));
-    let parts = src.chunks(share).zip(dst.chunks_mut(share)).map(|(src, dst)| Part {
-        src: src.as_ptr().expose_provenance(),
-        dst: dst.as_mut_ptr().expose_provenance(),
-        bytes: src.len(),
-        left: left.clone(),
-    });
+    let parts = src
+        .chunks(share)
+        .zip(dst.chunks_mut(share))
+        .map(|(src, dst)| Part {
+            src: src.as_ptr().expose_provenance(),
+            dst: dst.as_mut_ptr().expose_provenance(),
+            bytes: src.len(),
+            left: left.clone(),
+        });
     PARTS.lock().extend(parts);
     ADDED.notify_all();
     // The caller works too, so the copy finishes even if there are no helpers.
@@ -58,7 +61,15 @@ pub(super) fn copy_on(cores: usize, src: &[u8], dst: &mut [u8]) {
 
 /// Says whether there was one.
 fn copy_a_part() -> bool {
-    let Some(Part { src, dst, bytes, left }) = PARTS.lock().pop_front() else { return false };
+    let Some(Part {
+        src,
+        dst,
+        bytes,
+        left,
+    }) = PARTS.lock().pop_front()
+    else {
+        return false;
+    };
     let src = std::ptr::with_exposed_provenance::<u8>(src);
     // SAFETY: `copy_on` holds its borrows of both slices until this part is counted, and cannot
     // unwind before then. No two parts write the same bytes.
@@ -72,7 +83,9 @@ fn start_helpers() {
     STARTED.call_once(|| {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         for _ in 1..cores.min(MOST_CORES) {
-            _ = std::thread::Builder::new().name("gpuferry-copy".into()).spawn(help);
+            _ = std::thread::Builder::new()
+                .name("gpuferry-copy".into())
+                .spawn(help);
         }
     });
 }

@@ -51,8 +51,15 @@ impl Engine {
         // Fills that wait for the same things share a stream.
         let Blockers(blockers) = users.blockers;
         let key = blockers | u64::from(is_bulk);
-        let queue =
-            device.shared_queue(scope, Claim { key, priority, role: Role::Local, blockers })?;
+        let queue = device.shared_queue(
+            scope,
+            Claim {
+                key,
+                priority,
+                role: Role::Local,
+                blockers,
+            },
+        )?;
         if is_bulk {
             users.blockers |= Blockers::bulk_stream(queue.stream());
         }
@@ -74,7 +81,11 @@ impl Engine {
         dst: &Region,
         element: &[u8],
     ) -> Result<Option<Fence>> {
-        let plain = Options { route: None, progress: None, ..options.clone() };
+        let plain = Options {
+            route: None,
+            progress: None,
+            ..options.clone()
+        };
         let timeout = self.runtime().timeout;
         let seed = element.repeat((SEED_BYTES.min(dst.bytes) / element.len()).max(1));
         let pageable = Region::pageable(seed.len());
@@ -83,7 +94,10 @@ impl Engine {
         self.copy_with_host(
             scope,
             &plain,
-            &Job { streams: &options.streams, ..upload },
+            &Job {
+                streams: &options.streams,
+                ..upload
+            },
             Host::From(&seed),
         )?;
 

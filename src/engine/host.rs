@@ -41,7 +41,11 @@ fn repeat(
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
             Err(error) => error,
         };
-        return Err(Error::Io { done: bytes.start + done, total, cause: Arc::new(cause) });
+        return Err(Error::Io {
+            done: bytes.start + done,
+            total,
+            cause: Arc::new(cause),
+        });
     }
     Ok(())
 }
@@ -61,9 +65,9 @@ impl Host<'_> {
         let bytes = offset..offset + out.len();
         match self {
             Self::From(src) => copy_on(cores, &src[bytes], out),
-            Self::Reader(reader) => {
-                repeat(bytes, total, "it ended early", |done| reader.read(&mut out[done..]))?
-            }
+            Self::Reader(reader) => repeat(bytes, total, "it ended early", |done| {
+                reader.read(&mut out[done..])
+            })?,
             Self::To(_) | Self::Writer(_) => unreachable!("only a source is read"),
         }
         Ok(())
@@ -74,9 +78,9 @@ impl Host<'_> {
         let bytes = offset..offset + new.len();
         match self {
             Self::To(dst) => copy_on(cores, new, &mut dst[bytes]),
-            Self::Writer(writer) => {
-                repeat(bytes, total, "it takes no more", |done| writer.write(&new[done..]))?
-            }
+            Self::Writer(writer) => repeat(bytes, total, "it takes no more", |done| {
+                writer.write(&new[done..])
+            })?,
             Self::From(_) | Self::Reader(_) => unreachable!("only a destination is written"),
         }
         Ok(())
@@ -90,7 +94,11 @@ impl Host<'_> {
         cpu_count: usize,
         slot: &Region,
     ) -> Result<()> {
-        let cores = if self.is_io() { 1 } else { cores_for(slot.bytes, cpu_count) };
+        let cores = if self.is_io() {
+            1
+        } else {
+            cores_for(slot.bytes, cpu_count)
+        };
         if self.is_source() {
             slot.write_on_host(cores, |out| self.read(offset, total, cores, out))
         } else {
@@ -136,9 +144,17 @@ impl Engine {
         let host = RefCell::new(host);
         let cpu_count = self.routes.topology.cpu_count;
         let exchange = |offset, slot: &Region| {
-            host.borrow_mut().exchange(offset, job.layout.bytes(), cpu_count, slot)
+            host.borrow_mut()
+                .exchange(offset, job.layout.bytes(), cpu_count, slot)
         };
-        self.copy_and_wait(scope, options, &Job { host: Some(&exchange), ..*job })
+        self.copy_and_wait(
+            scope,
+            options,
+            &Job {
+                host: Some(&exchange),
+                ..*job
+            },
+        )
     }
 
     /// A reader or a writer that may not hold a ring works on ordinary memory, a piece at a time.
@@ -180,7 +196,13 @@ impl Engine {
         let topology = &self.routes.topology;
         let step = total.min(self.routes.submitter.rings.slot_bytes() / 4);
         let node = topology.gpus()[job.gpu()].numa_node();
-        let pinned = Arc::new(Allocation::pinned(self.runtime(), scope, job.gpu(), node, step)?);
+        let pinned = Arc::new(Allocation::pinned(
+            self.runtime(),
+            scope,
+            job.gpu(),
+            node,
+            step,
+        )?);
         in_pieces(scope, options, job, step, |options, bytes| {
             let slot = || Region::of(&pinned).part(0..bytes.len());
             let copy = || {
@@ -207,8 +229,11 @@ fn in_pieces(
     mut copy: impl FnMut(&Options, Range<usize>) -> Result<()>,
 ) -> Result<()> {
     let total = job.layout.bytes();
-    let for_pieces =
-        Options { progress: None, priority: Some(options.priority_for(total)), ..options.clone() };
+    let for_pieces = Options {
+        progress: None,
+        priority: Some(options.priority_for(total)),
+        ..options.clone()
+    };
     for start in (0..total).step_by(step) {
         let end = total.min(start + step);
         copy(&for_pieces, start..end)?;
@@ -230,7 +255,15 @@ fn with_piece(
     let (src, dsts) = if job.src.end.gpu().is_some() {
         (job.src.part(bytes), vec![on_host])
     } else {
-        (on_host, job.dsts.iter().map(|dst| dst.part(bytes.clone())).collect())
+        (
+            on_host,
+            job.dsts.iter().map(|dst| dst.part(bytes.clone())).collect(),
+        )
     };
-    run(&Job { src: &src, dsts: &dsts, layout, ..*job })
+    run(&Job {
+        src: &src,
+        dsts: &dsts,
+        layout,
+        ..*job
+    })
 }

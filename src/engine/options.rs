@@ -42,8 +42,11 @@ impl Options {
 
     #[inline]
     pub fn request_for(&self, job: &Job) -> Request {
-        let mut request =
-            self.request(job.src.end, job.dsts.iter().map(|dst| dst.end), job.layout.bytes());
+        let mut request = self.request(
+            job.src.end,
+            job.dsts.iter().map(|dst| dst.end),
+            job.layout.bytes(),
+        );
         request.scatter = job.layout.scatter();
         request
     }

@@ -75,7 +75,11 @@ impl Wakers {
         is_due: Box<IsDue>,
     ) -> Result<Arc<Waiter>> {
         let waker = Mutex::new(Rank::Leaf, waker.clone());
-        let waiter = Arc::new(Waiter { is_due, waker, has_fired: AtomicBool::new(false) });
+        let waiter = Arc::new(Waiter {
+            is_due,
+            waker,
+            has_fired: AtomicBool::new(false),
+        });
         let mut list = self.0.list.lock();
         if !list.has_thread {
             let shared = self.0.clone();
@@ -96,8 +100,14 @@ impl Shared {
         loop {
             let mut list = self.list.lock();
             if list.added.is_empty() {
-                self.changed
-                    .wait_for(&mut list, if pending.is_empty() { LONGEST_IDLE } else { sleep });
+                self.changed.wait_for(
+                    &mut list,
+                    if pending.is_empty() {
+                        LONGEST_IDLE
+                    } else {
+                        sleep
+                    },
+                );
             }
             if list.added.is_empty() && pending.is_empty() {
                 list.has_thread = false;
@@ -112,7 +122,9 @@ impl Shared {
             drop(list);
 
             pending.retain(|waiter| {
-                let Some(waiter) = waiter.upgrade() else { return false };
+                let Some(waiter) = waiter.upgrade() else {
+                    return false;
+                };
                 let is_due = (waiter.is_due)(&ContextScope::new(driver));
                 if is_due {
                     waiter.fire();

@@ -75,7 +75,11 @@ impl Windows {
         if bytes >= self.total - self.queued {
             return self.queued..self.total;
         }
-        let unit = self.units.into_iter().find(|&unit| unit <= bytes).unwrap_or(self.units[2]);
+        let unit = self
+            .units
+            .into_iter()
+            .find(|&unit| unit <= bytes)
+            .unwrap_or(self.units[2]);
         self.queued..self.total.min(self.queued + (bytes / unit).max(1) * unit)
     }
 
@@ -85,7 +89,11 @@ impl Windows {
         match fence {
             Some(fence) => {
                 self.last = Some(fence.clone());
-                self.in_flight.push_back(InFlight { end: bytes.end, fence, queued_at: now });
+                self.in_flight.push_back(InFlight {
+                    end: bytes.end,
+                    fence,
+                    queued_at: now,
+                });
             }
             None => self.arrived = bytes.end,
         }
@@ -97,7 +105,9 @@ impl Windows {
 
     /// Notes that the oldest has arrived, and sizes later windows by how long it took.
     pub fn note_arrived(&mut self, now: Duration) {
-        let Some(window) = self.in_flight.pop_front() else { return };
+        let Some(window) = self.in_flight.pop_front() else {
+            return;
+        };
         self.arrived = window.end;
         let taken = now.saturating_sub(window.queued_at);
         if taken > self.duration * (MOST_IN_FLIGHT as u32 + 1) {

@@ -67,20 +67,34 @@ impl BlockMap {
                 "a block has no elements; give a block length of at least 1",
             ));
         }
-        let mut runs: Vec<Run> =
-            moves.into_iter().map(|(from, to)| Run { from, to, count: 1, before: 0 }).collect();
+        let mut runs: Vec<Run> = moves
+            .into_iter()
+            .map(|(from, to)| Run {
+                from,
+                to,
+                count: 1,
+                before: 0,
+            })
+            .collect();
         runs.sort_unstable_by_key(|run| run.to);
         let len = runs.len();
         let mut read = runs.first().map_or(0..0, |run| run.from..run.from);
         let mut written = runs.first().map_or(0..0, |run| run.to..run.to);
         for (index, run) in runs.iter_mut().enumerate() {
             let Run { from, to, .. } = *run;
-            if from.max(to).checked_add(1).and_then(|end| end.checked_mul(block_len)).is_none() {
+            if from
+                .max(to)
+                .checked_add(1)
+                .and_then(|end| end.checked_mul(block_len))
+                .is_none()
+            {
                 return Err(Error::invalid(format!(
                     "the move from block {from} to block {to} lies beyond any buffer; check the block numbers"
                 )));
             } else if to < written.end {
-                return Err(Error::Overlap { what: format!("two moves to block {to}") });
+                return Err(Error::Overlap {
+                    what: format!("two moves to block {to}"),
+                });
             }
             run.before = index;
             read = read.start.min(from)..read.end.max(from + 1);
@@ -92,7 +106,13 @@ impl BlockMap {
             are_neighbours
         });
         let extents = [read, written];
-        Ok(Self(Arc::new(Moves { block_len, runs, len, extents, ranges: Default::default() })))
+        Ok(Self(Arc::new(Moves {
+            block_len,
+            runs,
+            len,
+            extents,
+            ranges: Default::default(),
+        })))
     }
 
     /// How many blocks it moves.
@@ -128,7 +148,11 @@ impl BlockMap {
             if let Some(len) = bytes.checked_div(element_bytes)
                 && end > len
             {
-                return Err(Error::OutOfRange { start: end - block_len, end, len });
+                return Err(Error::OutOfRange {
+                    start: end - block_len,
+                    end,
+                    len,
+                });
             }
         }
         Ok(block_len.saturating_mul(element_bytes))
@@ -148,7 +172,11 @@ impl BlockMap {
         self.0.ranges[side as usize].get_or_init(|| {
             let mut ranges = Vec::with_capacity(self.0.runs.len());
             for run in &self.0.runs {
-                let start = if side == Side::Source { run.from } else { run.to };
+                let start = if side == Side::Source {
+                    run.from
+                } else {
+                    run.to
+                };
                 ranges.push(start..start + run.count);
             }
             ranges.sort_unstable_by_key(|range| range.start);

@@ -33,7 +33,10 @@ fn contains<T: Ord>(outer: &Range<T>, inner: &Range<T>) -> bool {
 
 impl From<Range<u64>> for Footprint {
     fn from(bounds: Range<u64>) -> Self {
-        Self { bounds, blocks: None }
+        Self {
+            bounds,
+            blocks: None,
+        }
     }
 }
 
@@ -44,9 +47,22 @@ impl Footprint {
             return Self::from(base + part.start as u64..base + part.end as u64);
         };
         // A block may be read many times, so parts of a source are not told apart.
-        let part = if side == Side::Source { 0..layout.bytes() } else { part };
-        let blocks = Blocks { map: map.clone(), side, base, block_bytes: block_bytes as u64, part };
-        Self { bounds: blocks.addresses(&map.extent(side)), blocks: Some(blocks) }
+        let part = if side == Side::Source {
+            0..layout.bytes()
+        } else {
+            part
+        };
+        let blocks = Blocks {
+            map: map.clone(),
+            side,
+            base,
+            block_bytes: block_bytes as u64,
+            part,
+        };
+        Self {
+            bounds: blocks.addresses(&map.extent(side)),
+            blocks: Some(blocks),
+        }
     }
 
     pub fn is_scattered(&self) -> bool {
@@ -63,8 +79,17 @@ impl Footprint {
             (None, Some(blocks)) => blocks.meet_any([self.bounds.clone()].into_iter()),
             (Some(a), Some(b)) if a.are_same(b) => meet(&a.part, &b.part),
             (Some(a), Some(b)) => {
-                let (few, many) = if a.map.len() <= b.map.len() { (a, b) } else { (b, a) };
-                many.meet_any(few.map.ranges(few.side).iter().map(|range| few.addresses(range)))
+                let (few, many) = if a.map.len() <= b.map.len() {
+                    (a, b)
+                } else {
+                    (b, a)
+                };
+                many.meet_any(
+                    few.map
+                        .ranges(few.side)
+                        .iter()
+                        .map(|range| few.addresses(range)),
+                )
             }
         }
     }
@@ -126,17 +151,36 @@ mod tests {
             return (range.clone().into(), range.collect());
         }
         let block_bytes = random.usize(1..4);
-        let targets: BTreeSet<usize> =
-            (0..random.usize(1..12)).map(|_| random.usize(..60)).collect();
-        let map = BlockMap::new(block_bytes, targets.iter().map(|&to| (random.usize(..60), to)));
-        let layout = Layout::Blocks { map: &map.unwrap(), block_bytes };
-        let side = if random.bool() { Side::Source } else { Side::Destination };
+        let targets: BTreeSet<usize> = (0..random.usize(1..12))
+            .map(|_| random.usize(..60))
+            .collect();
+        let map = BlockMap::new(
+            block_bytes,
+            targets.iter().map(|&to| (random.usize(..60), to)),
+        );
+        let layout = Layout::Blocks {
+            map: &map.unwrap(),
+            block_bytes,
+        };
+        let side = if random.bool() {
+            Side::Source
+        } else {
+            Side::Destination
+        };
         let mut addresses = BTreeSet::new();
         for span in layout.spans(0..layout.bytes()) {
-            let start = base + if side == Side::Source { span.src } else { span.dst } as u64;
+            let start = base
+                + if side == Side::Source {
+                    span.src
+                } else {
+                    span.dst
+                } as u64;
             addresses.extend(start..start + span.bytes as u64);
         }
-        (Footprint::new(layout, 0..layout.bytes(), side, base), addresses)
+        (
+            Footprint::new(layout, 0..layout.bytes(), side, base),
+            addresses,
+        )
     }
 
     #[test]
@@ -145,7 +189,11 @@ mod tests {
         for _ in 0..5000 {
             let (a, in_a) = random_footprint(&mut random);
             let (b, in_b) = random_footprint(&mut random);
-            assert_eq!(a.overlaps(&b), !in_a.is_disjoint(&in_b), "{in_a:?} and {in_b:?}");
+            assert_eq!(
+                a.overlaps(&b),
+                !in_a.is_disjoint(&in_b),
+                "{in_a:?} and {in_b:?}"
+            );
             assert!(!a.covers(&b) || in_b.is_subset(&in_a));
             overlapping += usize::from(a.overlaps(&b));
         }

@@ -11,7 +11,10 @@ use crate::plan::request::{Scatter, size_class};
 #[derive(Clone, Copy)]
 pub(crate) enum Layout<'a> {
     Contiguous(usize),
-    Blocks { map: &'a BlockMap, block_bytes: usize },
+    Blocks {
+        map: &'a BlockMap,
+        block_bytes: usize,
+    },
 }
 
 /// Bytes that are contiguous at both ends, by their offsets there and among the gathered bytes.
@@ -44,12 +47,21 @@ impl<'a> Layout<'a> {
 
     /// A copy is best cut at multiples of this.
     pub fn unit(&self) -> usize {
-        if let Self::Blocks { block_bytes, .. } = *self { block_bytes } else { 256 }
+        if let Self::Blocks { block_bytes, .. } = *self {
+            block_bytes
+        } else {
+            256
+        }
     }
 
     pub fn scatter(&self) -> Option<Scatter> {
-        let Self::Blocks { map, block_bytes } = *self else { return None };
-        let blocks = map.extent(Side::Source).end.max(map.extent(Side::Destination).end);
+        let Self::Blocks { map, block_bytes } = *self else {
+            return None;
+        };
+        let blocks = map
+            .extent(Side::Source)
+            .end
+            .max(map.extent(Side::Destination).end);
         Some(Scatter {
             block_bytes,
             run_bytes: size_class(self.bytes() / map.runs().len().max(1)),
@@ -61,21 +73,38 @@ impl<'a> Layout<'a> {
     pub fn spans(&self, wanted: Range<usize>) -> impl Iterator<Item = Span> + use<'a> {
         // A contiguous copy is one run of one-byte blocks.
         let (whole, runs, size) = match *self {
-            Self::Contiguous(bytes) => {
-                (Some(Run { from: 0, to: 0, count: bytes, before: 0 }), &[][..], 1)
-            }
+            Self::Contiguous(bytes) => (
+                Some(Run {
+                    from: 0,
+                    to: 0,
+                    count: bytes,
+                    before: 0,
+                }),
+                &[][..],
+                1,
+            ),
             Self::Blocks { map, block_bytes } => {
                 let is_earlier = |run: &Run| (run.before + run.count) * block_bytes <= wanted.start;
-                (None, &map.runs()[map.runs().partition_point(is_earlier)..], block_bytes)
+                (
+                    None,
+                    &map.runs()[map.runs().partition_point(is_earlier)..],
+                    block_bytes,
+                )
             }
         };
         let Range { start, end } = wanted;
         let runs = whole.into_iter().chain(runs.iter().copied());
-        runs.take_while(move |run| run.before * size < end).map(move |run| {
-            let gathered = start.max(run.before * size);
-            let skipped = gathered - run.before * size;
-            let bytes = end.min((run.before + run.count) * size) - gathered;
-            Span { src: run.from * size + skipped, dst: run.to * size + skipped, gathered, bytes }
-        })
+        runs.take_while(move |run| run.before * size < end)
+            .map(move |run| {
+                let gathered = start.max(run.before * size);
+                let skipped = gathered - run.before * size;
+                let bytes = end.min((run.before + run.count) * size) - gathered;
+                Span {
+                    src: run.from * size + skipped,
+                    dst: run.to * size + skipped,
+                    gathered,
+                    bytes,
+                }
+            })
     }
 }

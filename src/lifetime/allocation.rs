@@ -115,8 +115,13 @@ impl Allocation {
             driver.allocate_from_pool(bytes, pool, stream.handle())
         })?;
         device.allocated.fetch_add(bytes, Ordering::Relaxed);
-        let segment =
-            Segment { device: device.clone(), kind: Kind::Pool, address, bytes, pinned: None };
+        let segment = Segment {
+            device: device.clone(),
+            kind: Kind::Pool,
+            address,
+            bytes,
+            pinned: None,
+        };
         let end = End::Gpu(gpu, Memory::Pool(pool.0));
         let allocation =
             Self::borrowed(runtime, device, 0, bytes, end).in_block(Block::whole(segment));
@@ -124,10 +129,14 @@ impl Allocation {
         // The memory exists only once the stream has reached the allocation.
         let queue = stream.queue();
         match queue.fence(scope, &[]) {
-            Ok(fence) => allocation.uses.add(scope, allocation.footprint(), Access::Write, &fence),
+            Ok(fence) => allocation
+                .uses
+                .add(scope, allocation.footprint(), Access::Write, &fence),
             Err(error) => {
                 if let Some(fence) = queue.fence_after_failure(scope, &error, runtime.timeout) {
-                    allocation.uses.add_unordered(allocation.footprint(), Access::Write, &fence);
+                    allocation
+                        .uses
+                        .add_unordered(allocation.footprint(), Access::Write, &fence);
                 }
                 return Err(error);
             }
@@ -145,7 +154,10 @@ impl Allocation {
 
     /// Whether no work uses it any more.
     pub fn is_idle(&self, scope: &ContextScope, wait: Wait) -> bool {
-        self.uses.fences().iter().all(|fence| fence.has_passed(scope, wait).unwrap_or(false))
+        self.uses
+            .fences()
+            .iter()
+            .all(|fence| fence.has_passed(scope, wait).unwrap_or(false))
     }
 
     /// Blocks until the CPU may make this access to these bytes.
@@ -156,7 +168,10 @@ impl Allocation {
         access: Access,
         timeout: Duration,
     ) -> Result<()> {
-        for fence in self.uses.conflicting_fences(&self.footprint_of(bytes), access) {
+        for fence in self
+            .uses
+            .conflicting_fences(&self.footprint_of(bytes), access)
+        {
             if let Err(error) = fence.wait(scope, "a copy that uses this pinned memory", timeout) {
                 // What a failed copy left does not matter to one who will overwrite it.
                 let is_over = fence.has_passed(scope, Wait::Poll).unwrap_or(false);

@@ -26,16 +26,30 @@ impl Runtime {
         kind: Kind,
         bytes: usize,
     ) -> Result<Obtained> {
-        let list = if kind == Kind::Device { List::Gpu(device.gpu) } else { List::Pinned };
+        let list = if kind == Kind::Device {
+            List::Gpu(device.gpu)
+        } else {
+            List::Pinned
+        };
         let attempt = |size: usize| match self.frees().reuse(scope, list, kind, bytes) {
-            Some(block) => Ok(Obtained { block, is_reused: true }),
+            Some(block) => Ok(Obtained {
+                block,
+                is_reused: true,
+            }),
             None => self
                 .allocate(scope, device, kind, size)
-                .map(|block| Obtained { block, is_reused: false }),
+                .map(|block| Obtained {
+                    block,
+                    is_reused: false,
+                }),
         };
         // While nothing can be freed, few distinct sizes keep the cache from growing without bound.
         let is_backed_up = self.frees().is_backed_up(list);
-        let mut outcome = attempt(if is_backed_up { size_class(bytes) } else { bytes });
+        let mut outcome = attempt(if is_backed_up {
+            size_class(bytes)
+        } else {
+            bytes
+        });
 
         // Memory that is at rest comes first, so that a slow copy is waited for only if need be.
         for timeout in [None, Some(self.timeout)] {
@@ -51,7 +65,10 @@ impl Runtime {
             if outcome.as_ref().is_err_and(Error::is_out_of_memory)
                 && let Some(block) = self.frees().reuse_part(list, kind, bytes)
             {
-                outcome = Ok(Obtained { block, is_reused: true });
+                outcome = Ok(Obtained {
+                    block,
+                    is_reused: true,
+                });
             }
         }
         outcome
@@ -71,27 +88,49 @@ impl Runtime {
         } else {
             (self.allocate_on_gpu(scope, device, bytes)?, None)
         };
-        Ok(Block::whole(Segment { device: device.clone(), kind, address, bytes, pinned }))
+        Ok(Block::whole(Segment {
+            device: device.clone(),
+            kind,
+            address,
+            bytes,
+            pinned,
+        }))
     }
 
     fn allocate_on_gpu(&self, scope: &ContextScope, device: &Device, bytes: usize) -> Result<u64> {
         let gpu = device.gpu;
         let cap = self.memory_limits[gpu];
         let reserve = |held: usize| {
-            held.checked_add(bytes).filter(|&total| cap.is_none_or(|cap| total <= cap))
+            held.checked_add(bytes)
+                .filter(|&total| cap.is_none_or(|cap| total <= cap))
         };
-        if device.allocated.fetch_update(Ordering::Relaxed, Ordering::Relaxed, reserve).is_err() {
+        if device
+            .allocated
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, reserve)
+            .is_err()
+        {
             return Err(Error::OutOfMemory { gpu, bytes, cap });
         }
-        device.blocking_call(scope, "allocating memory", |driver| driver.allocate(bytes)).map_err(
-            |error| {
+        device
+            .blocking_call(scope, "allocating memory", |driver| driver.allocate(bytes))
+            .map_err(|error| {
                 device.allocated.fetch_sub(bytes, Ordering::Relaxed);
-                or_out_of_memory(error, Error::OutOfMemory { gpu, bytes, cap: None })
-            },
-        )
+                or_out_of_memory(
+                    error,
+                    Error::OutOfMemory {
+                        gpu,
+                        bytes,
+                        cap: None,
+                    },
+                )
+            })
     }
 }
 
 fn or_out_of_memory(error: Error, instead: Error) -> Error {
-    if error.has_code(Code::OUT_OF_MEMORY) { instead } else { error }
+    if error.has_code(Code::OUT_OF_MEMORY) {
+        instead
+    } else {
+        error
+    }
 }

@@ -38,7 +38,11 @@ pub(super) struct Block {
 
 impl Block {
     pub fn whole(segment: Segment) -> Self {
-        Self { address: segment.address, bytes: segment.bytes, segment: Arc::new(segment) }
+        Self {
+            address: segment.address,
+            bytes: segment.bytes,
+            segment: Arc::new(segment),
+        }
     }
 
     fn is_whole(&self) -> bool {
@@ -54,7 +58,13 @@ impl Block {
     /// memory until every GPU is.
     pub fn free(&self, scope: &ContextScope) -> Result<()> {
         debug_assert!(self.is_whole());
-        let Segment { device, address, bytes, pinned, .. } = &*self.segment;
+        let Segment {
+            device,
+            address,
+            bytes,
+            pinned,
+            ..
+        } = &*self.segment;
         device.blocking_call(scope, "freeing memory", |driver| match pinned {
             Some(memory) => driver.free_pinned(*memory),
             None => driver.free(*address),
@@ -104,7 +114,10 @@ impl BlockCache {
 
     /// Takes the newest block of about the right size.
     pub fn take_suitable(&mut self, kind: Kind, bytes: usize) -> Option<Block> {
-        let index = self.blocks.iter().rposition(|(block, _)| block.suits(kind, bytes))?;
+        let index = self
+            .blocks
+            .iter()
+            .rposition(|(block, _)| block.suits(kind, bytes))?;
         Some(self.blocks.remove(index).0)
     }
 
@@ -120,7 +133,11 @@ impl BlockCache {
         if rest.bytes <= bytes {
             return Some(self.blocks.remove(index).0);
         }
-        let part = Block { segment: rest.segment.clone(), address: rest.address, bytes };
+        let part = Block {
+            segment: rest.segment.clone(),
+            address: rest.address,
+            bytes,
+        };
         rest.address += bytes as u64;
         rest.bytes -= bytes;
         Some(part)
@@ -128,13 +145,17 @@ impl BlockCache {
 
     /// Takes the oldest whole segment, if it came no later than `time`.
     pub fn take_oldest_segment(&mut self, time: Duration) -> Option<Block> {
-        let index =
-            self.blocks.iter().position(|(block, came)| block.is_whole() && *came <= time)?;
+        let index = self
+            .blocks
+            .iter()
+            .position(|(block, came)| block.is_whole() && *came <= time)?;
         Some(self.blocks.remove(index).0)
     }
 
     /// Whether some whole segment came no later than `time`.
     pub fn has_segment_from(&self, time: Duration) -> bool {
-        self.blocks.iter().any(|(block, came)| block.is_whole() && *came <= time)
+        self.blocks
+            .iter()
+            .any(|(block, came)| block.is_whole() && *came <= time)
     }
 }

@@ -44,7 +44,9 @@ impl List {
 
     /// Keep-alives come first, since dropping one may drop buffers.
     pub fn all(gpus: usize) -> impl Iterator<Item = Self> {
-        [Self::KeepAlives, Self::Pinned].into_iter().chain((0..gpus).map(Self::Gpu))
+        [Self::KeepAlives, Self::Pinned]
+            .into_iter()
+            .chain((0..gpus).map(Self::Gpu))
     }
 }
 
@@ -94,7 +96,9 @@ impl DeferredFrees {
     pub fn new(gpus: Arc<Gpus>) -> Self {
         let all = || List::all(gpus.count());
         Self {
-            lists: all().map(|_| Mutex::new(Rank::DeferredFrees, Contents::default())).collect(),
+            lists: all()
+                .map(|_| Mutex::new(Rank::DeferredFrees, Contents::default()))
+                .collect(),
             released: all().map(|_| Condvar::new()).collect(),
             gpus,
         }
@@ -163,7 +167,12 @@ impl DeferredFrees {
     ) {
         let driver = &self.gpus.driver;
         let mut fences: Vec<Fence> = Vec::new();
-        for (_, uses) in self.contents(list).lock().in_use.iter().filter(|(owned, _)| wanted(owned))
+        for (_, uses) in self
+            .contents(list)
+            .lock()
+            .in_use
+            .iter()
+            .filter(|(owned, _)| wanted(owned))
         {
             fences.extend(uses.iter().cloned());
         }
@@ -183,7 +192,11 @@ impl DeferredFrees {
             |(_, uses): &mut (Owned, Fences)| uses.iter().all(Fence::is_known_to_have_passed);
         let mut keep_alives = Vec::new();
         let mut contents = self.contents(list).lock();
-        for (owned, _) in contents.in_use.extract_if(.., has_passed).collect::<Vec<_>>() {
+        for (owned, _) in contents
+            .in_use
+            .extract_if(.., has_passed)
+            .collect::<Vec<_>>()
+        {
             contents.last_change = now;
             match owned {
                 Owned::Block(block) => contents.cache.insert(block, now),
@@ -215,7 +228,10 @@ impl DeferredFrees {
     fn involved(&self, list: List) -> Vec<&Arc<Device>> {
         let mut devices: Vec<&Arc<Device>> = self.gpus.devices().collect();
         if let List::Gpu(gpu) = list
-            && let Some(peers) = devices.iter().find(|each| each.gpu == gpu).map(|own| own.peers())
+            && let Some(peers) = devices
+                .iter()
+                .find(|each| each.gpu == gpu)
+                .map(|own| own.peers())
         {
             devices.retain(|each| each.gpu == gpu || peers.contains(&each.gpu));
         }
@@ -224,7 +240,9 @@ impl DeferredFrees {
 
     /// Whether a free from this list would block for as long as some copy hangs.
     pub fn is_blocked_by_a_hang(&self, scope: &ContextScope, list: List) -> bool {
-        self.involved(list).iter().any(|device| device.is_hung(scope))
+        self.involved(list)
+            .iter()
+            .any(|device| device.is_hung(scope))
     }
 
     /// Frees the whole segments that were cached no later than `time`, the oldest first, while
@@ -241,7 +259,9 @@ impl DeferredFrees {
             if !goes_on(&contents) {
                 return;
             }
-            let Some(block) = contents.cache.take_oldest_segment(time) else { return };
+            let Some(block) = contents.cache.take_oldest_segment(time) else {
+                return;
+            };
             contents.releasing += 1;
             drop(contents);
             if let Err(error) = block.free(scope) {
@@ -268,13 +288,33 @@ impl DeferredFrees {
         let scope = self.gpus.scope();
         self.collect(&scope, list, None, |_| true);
         let driver = &self.gpus.driver;
-        let has_work = self.contents(list).lock().cache.has_segment_from(Duration::MAX);
+        let has_work = self
+            .contents(list)
+            .lock()
+            .cache
+            .has_segment_from(Duration::MAX);
         // The gate is closed while NCCL launches, which is no time to start a free.
-        if has_work && driver.launch_gate().for_blocking_call(Duration::ZERO).is_some() {
-            let kept = if list == List::Pinned { PINNED_MEMORY_IS_KEPT } else { Duration::ZERO };
+        if has_work
+            && driver
+                .launch_gate()
+                .for_blocking_call(Duration::ZERO)
+                .is_some()
+        {
+            let kept = if list == List::Pinned {
+                PINNED_MEMORY_IS_KEPT
+            } else {
+                Duration::ZERO
+            };
             if let Some(old_enough) = driver.now().checked_sub(kept)
-                && self.contents(list).lock().cache.has_segment_from(old_enough)
-                && self.involved(list).iter().all(|device| device.is_idle(&scope, None))
+                && self
+                    .contents(list)
+                    .lock()
+                    .cache
+                    .has_segment_from(old_enough)
+                && self
+                    .involved(list)
+                    .iter()
+                    .all(|device| device.is_idle(&scope, None))
             {
                 self.free_while(&scope, list, old_enough, |_| true);
             }

@@ -20,11 +20,14 @@ pub(super) fn pin(
         })
     };
     let cores_of = |node| {
-        let list =
-            driver.system().read_sysfs(&format!("/sys/devices/system/node/node{node}/cpulist"))?;
+        let list = driver
+            .system()
+            .read_sysfs(&format!("/sys/devices/system/node/node{node}/cpulist"))?;
         parse_cpu_list(&list).filter(|cores| !cores.is_empty())
     };
-    let Some(cores) = node.and_then(cores_of) else { return pin_under(scope) };
+    let Some(cores) = node.and_then(cores_of) else {
+        return pin_under(scope);
+    };
 
     let on_the_node = || {
         driver.ignore_captures_on_this_thread();
@@ -38,7 +41,9 @@ pub(super) fn pin(
             .name("gpuferry-pin".into())
             .spawn_scoped(threads, on_the_node)
         {
-            Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            Ok(thread) => thread
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
             // Memory on the wrong node is slower, but just as sound.
             Err(_) => pin_under(scope),
         }

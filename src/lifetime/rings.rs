@@ -170,7 +170,10 @@ impl RingPool {
         };
         ring.key.store(claim.key, Ordering::Relaxed);
         ring.gpus.store(claim.gpus, Ordering::Relaxed);
-        ring.last_lent.store(self.loans.fetch_add(1, Ordering::Relaxed) + 1, Ordering::Relaxed);
+        ring.last_lent.store(
+            self.loans.fetch_add(1, Ordering::Relaxed) + 1,
+            Ordering::Relaxed,
+        );
         Ok(ring)
     }
 
@@ -199,14 +202,22 @@ impl RingPool {
             let is_on_gpu = matches!(claim.location, Location::Gpu(_));
             if is_on_gpu || !self.may_come_back(&claim) {
                 return match self.make_at_any_size(scope, claim) {
-                    Err(error) if error.is_retryable() && claim.is_small => {
-                        self.lend(scope, RingClaim { is_small: false, ..claim }, timeout)
-                    }
+                    Err(error) if error.is_retryable() && claim.is_small => self.lend(
+                        scope,
+                        RingClaim {
+                            is_small: false,
+                            ..claim
+                        },
+                        timeout,
+                    ),
                     Err(error) if error.is_retryable() && !is_on_gpu => Err(shortage),
                     outcome => outcome,
                 };
             }
-            if !self.rings.wait_for_return(seen, timeout.saturating_sub(started.elapsed())) {
+            if !self
+                .rings
+                .wait_for_return(seen, timeout.saturating_sub(started.elapsed()))
+            {
                 return Err(Error::timeout(
                     Some(claim.gpu),
                     "waiting for other threads to return a ring",
@@ -254,8 +265,9 @@ impl RingPool {
             (is_usable(ring) && is_related(ring))
                 .then(|| (is_anothers, !ring.is_exactly(&claim), ring.last_lent()))
         };
-        let found =
-            self.borrow_idle(scope, Wait::Never, will_do).or_else(|| self.rings.borrow(related));
+        let found = self
+            .borrow_idle(scope, Wait::Never, will_do)
+            .or_else(|| self.rings.borrow(related));
         if found.is_some() || timeout.is_zero() {
             return found;
         }
@@ -270,7 +282,8 @@ impl RingPool {
             driver.sleep((driver.now() - started) / 16 + Duration::from_micros(20));
         }
         // The ring that was lent last has been busy for the shortest time, so is the least suspect.
-        self.rings.borrow(|ring| is_usable(ring).then(|| Reverse(ring.last_lent())))
+        self.rings
+            .borrow(|ring| is_usable(ring).then(|| Reverse(ring.last_lent())))
     }
 
     /// Whether some host ring that will do is lent out, or is being made.
@@ -287,7 +300,13 @@ impl RingPool {
 
     /// Makes rings until there are `count` at the claim's location, or as many as there may be.
     pub fn reserve(&self, scope: &ContextScope, claim: RingClaim, count: usize) -> Result<()> {
-        let existing = || self.budget.lock().counts.get(&(claim.location, claim.is_small)).copied();
+        let existing = || {
+            self.budget
+                .lock()
+                .counts
+                .get(&(claim.location, claim.is_small))
+                .copied()
+        };
         while existing().unwrap_or(0) < count {
             match self.make(scope, claim, count) {
                 Ok(_) => {}
@@ -303,7 +322,11 @@ impl RingPool {
         match claim.location {
             _ if claim.is_small => self.small_ring_bytes(),
             Location::Gpu(_) => claim.location.ring_bytes(self.slot_bytes()),
-            Location::Host(_) => self.budget.lock().reduced_size.unwrap_or(self.host_ring_bytes()),
+            Location::Host(_) => self
+                .budget
+                .lock()
+                .reduced_size
+                .unwrap_or(self.host_ring_bytes()),
         }
     }
 
@@ -337,7 +360,9 @@ impl RingPool {
         bytes: usize,
         most_on_gpu: usize,
     ) -> Result<Ring<'_>> {
-        let RingClaim { location, is_small, .. } = claim;
+        let RingClaim {
+            location, is_small, ..
+        } = claim;
         self.runtime.device(claim.gpu)?;
         self.charge(claim, bytes, most_on_gpu)?;
         let made = self.runtime.as_setup(|| match location {
@@ -365,10 +390,17 @@ impl RingPool {
     /// Counts a ring before it is made, so that threads cannot pass a limit together.
     fn charge(&self, claim: RingClaim, bytes: usize, most_on_gpu: usize) -> Result<()> {
         let budget = &mut *self.budget.lock();
-        let count = budget.counts.entry((claim.location, claim.is_small)).or_default();
+        let count = budget
+            .counts
+            .entry((claim.location, claim.is_small))
+            .or_default();
         match claim.location {
             Location::Gpu(gpu) if *count >= most_on_gpu => {
-                return Err(Error::OutOfMemory { gpu, bytes, cap: None });
+                return Err(Error::OutOfMemory {
+                    gpu,
+                    bytes,
+                    cap: None,
+                });
             }
             Location::Gpu(_) => {}
             Location::Host(_) => {
@@ -391,7 +423,10 @@ impl RingPool {
 
     fn refund(&self, claim: RingClaim, bytes: usize, cause: &Error) {
         let mut budget = self.budget.lock();
-        *budget.counts.entry((claim.location, claim.is_small)).or_insert(1) -= 1;
+        *budget
+            .counts
+            .entry((claim.location, claim.is_small))
+            .or_insert(1) -= 1;
         if let Location::Host(_) = claim.location {
             budget.pinned_bytes[usize::from(claim.is_small)] -= bytes;
             if cause.is_out_of_memory() {

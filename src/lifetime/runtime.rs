@@ -53,20 +53,32 @@ impl Runtime {
     }
 
     pub(super) fn frees(&self) -> &Arc<DeferredFrees> {
-        self.frees.as_ref().expect("a runtime has its lists until it is dropped")
+        self.frees
+            .as_ref()
+            .expect("a runtime has its lists until it is dropped")
     }
 
     /// Frees or drops `owned` once these fences have passed.
     pub(super) fn defer(&self, owned: Owned, fences: Fences) {
         let list = owned.list();
-        self.has_had_keep_alives.fetch_or(list == List::KeepAlives, Ordering::Relaxed);
+        self.has_had_keep_alives
+            .fetch_or(list == List::KeepAlives, Ordering::Relaxed);
         let in_use = self.frees().defer(owned, fences);
-        self.wake(list, if in_use <= FEW_IN_USE { Duration::ZERO } else { SHORTEST_INTERVAL });
+        self.wake(
+            list,
+            if in_use <= FEW_IN_USE {
+                Duration::ZERO
+            } else {
+                SHORTEST_INTERVAL
+            },
+        );
     }
 
     /// Drops `keep_alive`, on another thread, once these fences have passed.
     pub fn drop_after(&self, keep_alive: Box<dyn Send>, fences: Fences) {
-        let device = fences.first().and_then(|fence| self.device(fence.context().gpu).ok());
+        let device = fences
+            .first()
+            .and_then(|fence| self.device(fence.context().gpu).ok());
         if let Some(device) = device {
             self.defer(Owned::KeepAlive(device.clone(), keep_alive), fences);
         }
@@ -124,7 +136,11 @@ impl Runtime {
         let mut first_error: Option<Error> = None;
         for device in self.devices() {
             // After one timeout, the other GPUs have had their time too.
-            let timeout = if first_error.is_some() { LAST_CHANCE } else { self.timeout };
+            let timeout = if first_error.is_some() {
+                LAST_CHANCE
+            } else {
+                self.timeout
+            };
             if let Err(error) = device.synchronize(&scope, timeout) {
                 first_error.get_or_insert(error);
             }
@@ -143,13 +159,20 @@ impl Drop for Runtime {
             return;
         }
         let has_timed_out = self.devices().any(|device| device.has_timed_out());
-        let timeout = if has_timed_out { LAST_CHANCE } else { self.timeout };
+        let timeout = if has_timed_out {
+            LAST_CHANCE
+        } else {
+            self.timeout
+        };
         let driver = self.driver.clone();
         // If no thread can be started, the closure is dropped, and must then let go of nothing.
         let frees = ManuallyDrop::new(self.frees.take());
         let deadline = timeout.saturating_add(SLOWEST_SETUP);
         _ = with_deadline(&driver, None, "shutting down", deadline, move || {
-            if frees.as_deref().is_some_and(|frees| shut_down(frees, timeout)) {
+            if frees
+                .as_deref()
+                .is_some_and(|frees| shut_down(frees, timeout))
+            {
                 drop(ManuallyDrop::into_inner(frees));
             } else {
                 tracing::warn!("work is still in flight, so its memory and contexts are leaked");
@@ -185,5 +208,6 @@ fn shut_down(frees: &DeferredFrees, timeout: Duration) -> bool {
 }
 
 fn drain(gpus: &Gpus, scope: &ContextScope, timeout: Duration) -> bool {
-    gpus.devices().all(|device| device.is_idle(scope, Some(timeout)))
+    gpus.devices()
+        .all(|device| device.is_idle(scope, Some(timeout)))
 }

@@ -38,7 +38,13 @@ pub(crate) type Fences = SmallVec<[Fence; 4]>;
 
 impl Uses {
     pub(super) fn new() -> Self {
-        Self(Mutex::new(Rank::Uses, List { uses: Vec::new(), prune_at: FEW_USES }))
+        Self(Mutex::new(
+            Rank::Uses,
+            List {
+                uses: Vec::new(),
+                prune_at: FEW_USES,
+            },
+        ))
     }
 
     /// Visits the unfinished uses that an access must come after. `visit` runs under the lock.
@@ -70,11 +76,18 @@ impl Uses {
     pub fn fences(&self) -> Fences {
         let list = self.0.lock();
         let fences = list.uses.iter().map(|each| &each.fence);
-        fences.filter(|fence| !fence.is_known_to_have_succeeded()).cloned().collect()
+        fences
+            .filter(|fence| !fence.is_known_to_have_succeeded())
+            .cloned()
+            .collect()
     }
 
     pub fn has_overdue(&self) -> bool {
-        self.0.lock().uses.iter().any(|each| each.fence.is_overdue())
+        self.0
+            .lock()
+            .uses
+            .iter()
+            .any(|each| each.fence.is_overdue())
     }
 
     /// Adds a use that was ordered after all of its conflicts, and forgets those that it hides.
@@ -89,7 +102,11 @@ impl Uses {
         list.uses
             .retain(|earlier| !is_hidden(earlier) && !earlier.fence.is_known_to_have_succeeded());
         let is_long = weight(&list.uses) >= list.prune_at;
-        list.uses.push(Use { footprint, access, fence: fence.clone() });
+        list.uses.push(Use {
+            footprint,
+            access,
+            fence: fence.clone(),
+        });
         drop(list);
         if is_long {
             self.prune(scope);
@@ -98,7 +115,11 @@ impl Uses {
 
     /// Adds a use that hides no other.
     pub fn add_unordered(&self, footprint: Footprint, access: Access, fence: &Fence) {
-        self.0.lock().uses.push(Use { footprint, access, fence: fence.clone() });
+        self.0.lock().uses.push(Use {
+            footprint,
+            access,
+            fence: fence.clone(),
+        });
     }
 
     #[cold]
@@ -107,11 +128,20 @@ impl Uses {
             _ = fence.check(scope, Wait::Never);
         }
         let mut list = self.0.lock();
-        list.uses.retain(|each| !each.fence.is_known_to_have_succeeded());
+        list.uses
+            .retain(|each| !each.fence.is_known_to_have_succeeded());
         list.prune_at = FEW_USES.max(2 * weight(&list.uses));
     }
 }
 
 fn weight(uses: &[Use]) -> usize {
-    uses.iter().map(|each| if each.footprint.is_scattered() { WEIGHT_OF_BLOCKS } else { 1 }).sum()
+    uses.iter()
+        .map(|each| {
+            if each.footprint.is_scattered() {
+                WEIGHT_OF_BLOCKS
+            } else {
+                1
+            }
+        })
+        .sum()
 }

@@ -229,13 +229,19 @@ impl<T: Pod> DeviceBuffer<T> {
 
         let recorded = stream.device.record(scope, stream.handle, &communicators);
         match &recorded {
-            Ok(fence) => allocation.uses.add(scope, allocation.footprint(), Access::Write, fence),
+            Ok(fence) => allocation
+                .uses
+                .add(scope, allocation.footprint(), Access::Write, fence),
             Err(error) => {
                 let timeout = allocation.runtime.timeout;
                 if let Some(fence) =
-                    stream.device.fence_after_failure(scope, stream.handle, error, timeout)
+                    stream
+                        .device
+                        .fence_after_failure(scope, stream.handle, error, timeout)
                 {
-                    allocation.uses.add_unordered(allocation.footprint(), Access::Write, &fence);
+                    allocation
+                        .uses
+                        .add_unordered(allocation.footprint(), Access::Write, &fence);
                 }
             }
         }
@@ -246,9 +252,17 @@ impl<T: Pod> DeviceBuffer<T> {
 
 impl<T: Pod> PinnedBuffer<T> {
     fn wait_for_copies(&self, access: Access) -> Result<NonNull<[T]>> {
-        let Allocation { runtime, address, bytes, .. } = &*self.allocation;
-        self.allocation.wait_for_users(&runtime.scope(), 0..*bytes, access, runtime.timeout)?;
-        runtime.driver.host_touches(*address, *bytes, access == Access::Write, 0);
+        let Allocation {
+            runtime,
+            address,
+            bytes,
+            ..
+        } = &*self.allocation;
+        self.allocation
+            .wait_for_users(&runtime.scope(), 0..*bytes, access, runtime.timeout)?;
+        runtime
+            .driver
+            .host_touches(*address, *bytes, access == Access::Write, 0);
         let first = NonNull::new(*address as *mut T).unwrap_or(NonNull::dangling());
         Ok(NonNull::slice_from_raw_parts(first, self.len))
     }
@@ -271,7 +285,8 @@ impl<T: Pod> PinnedBuffer<T> {
     pub fn as_slice(&self) -> Result<&[T]> {
         // SAFETY: the memory is zeroed at first, aligned (`alloc_pinned` checks) and ours; any
         // bytes are a valid `T`; no copy is writing it, and none can start while it is borrowed.
-        self.wait_for_copies(Access::Read).map(|elements| unsafe { elements.as_ref() })
+        self.wait_for_copies(Access::Read)
+            .map(|elements| unsafe { elements.as_ref() })
     }
 
     /// Its elements, once every copy from or into it has finished.
@@ -292,6 +307,7 @@ impl<T: Pod> PinnedBuffer<T> {
     /// If such a copy does not finish in time.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
         // SAFETY: as for `as_slice`, and no copy is reading it either.
-        self.wait_for_copies(Access::Write).map(|mut elements| unsafe { elements.as_mut() })
+        self.wait_for_copies(Access::Write)
+            .map(|mut elements| unsafe { elements.as_mut() })
     }
 }

@@ -26,13 +26,19 @@ pub(super) fn shared_device<'a>(
             return Ok(ours);
         }
     }
-    Err(Error::WrongInstance { what: "a cudarc context" })
+    Err(Error::WrongInstance {
+        what: "a cudarc context",
+    })
 }
 
 /// The per-thread handle means another stream on each thread, and memory can be used or dropped on
 /// any of them. The legacy stream is ordered with them all.
 pub(super) fn fenced_through(stream: u64) -> StreamHandle {
-    if stream <= StreamHandle::PER_THREAD.0 { StreamHandle::LEGACY } else { StreamHandle(stream) }
+    if stream <= StreamHandle::PER_THREAD.0 {
+        StreamHandle::LEGACY
+    } else {
+        StreamHandle(stream)
+    }
 }
 
 fn memory_of(facts: &PointerFacts) -> Memory {
@@ -60,8 +66,9 @@ impl<'a> Lender<'a> {
         self.scope.always_restore();
         let mut memory = Memory::Other;
         if bytes > 0
-            && let Some(facts) = device
-                .call(&self.scope, "looking up a pointer", |driver| driver.pointer_facts(address))?
+            && let Some(facts) = device.call(&self.scope, "looking up a pointer", |driver| {
+                driver.pointer_facts(address)
+            })?
         {
             memory = memory_of(&facts);
         }
@@ -117,8 +124,9 @@ impl Allocation {
         keep_alive: Box<dyn Send>,
     ) -> Result<Self> {
         let device = lender.runtime.device(gpu)?;
-        let facts = device
-            .call(&lender.scope, "looking up a pointer", |driver| driver.pointer_facts(address))?;
+        let facts = device.call(&lender.scope, "looking up a pointer", |driver| {
+            driver.pointer_facts(address)
+        })?;
         let fits = |facts: &PointerFacts| {
             address
                 .checked_add(bytes as u64)
@@ -138,8 +146,13 @@ impl Allocation {
                 )));
             }
         };
-        let mut allocation =
-            Self::borrowed(lender.runtime, device, address, bytes, End::Gpu(gpu, memory));
+        let mut allocation = Self::borrowed(
+            lender.runtime,
+            device,
+            address,
+            bytes,
+            End::Gpu(gpu, memory),
+        );
         allocation.owners_stream = stream.map(fenced_through);
         Ok(allocation.keeping_alive(keep_alive))
     }

@@ -83,7 +83,10 @@ pub struct Lender<'a> {
 
 impl<'a> Lender<'a> {
     pub(crate) fn new(runtime: &'a Arc<Runtime>) -> Self {
-        Self { runtime, scope: runtime.scope() }
+        Self {
+            runtime,
+            scope: runtime.scope(),
+        }
     }
 
     /// Lends part of one of our own allocations, from this instance only.
@@ -122,7 +125,9 @@ impl<'a> Region<'a> {
             bytes: allocation.bytes,
             end: allocation.end,
             allocation: Some(allocation),
-            owners_stream: allocation.owners_stream.map(|stream| (&allocation.device, stream)),
+            owners_stream: allocation
+                .owners_stream
+                .map(|stream| (&allocation.device, stream)),
             _guard: None,
         }
     }
@@ -152,7 +157,10 @@ impl<'a> Region<'a> {
 
     /// The same memory, for a copy that has been ordered with the owner's stream already.
     pub(crate) fn without_owners_stream(self) -> Self {
-        Self { owners_stream: None, ..self }
+        Self {
+            owners_stream: None,
+            ..self
+        }
     }
 
     pub(crate) fn range(&self) -> Range<u64> {
@@ -164,9 +172,15 @@ impl<'a> Region<'a> {
     fn on_host<R>(&self, write: bool, cores: usize, access: impl FnOnce(*mut [u8]) -> R) -> R {
         debug_assert!(matches!(self.end, End::Pinned(_)));
         if let Some(allocation) = self.allocation {
-            allocation.runtime.driver.host_touches(self.address, self.bytes, write, cores);
+            allocation
+                .runtime
+                .driver
+                .host_touches(self.address, self.bytes, write, cores);
         }
-        access(std::ptr::slice_from_raw_parts_mut(self.address as *mut u8, self.bytes))
+        access(std::ptr::slice_from_raw_parts_mut(
+            self.address as *mut u8,
+            self.bytes,
+        ))
     }
 
     /// See [`Region::on_host`].

@@ -60,7 +60,9 @@ impl Stream {
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stream").field("gpu", &self.gpu()).finish_non_exhaustive()
+        f.debug_struct("Stream")
+            .field("gpu", &self.gpu())
+            .finish_non_exhaustive()
     }
 }
 

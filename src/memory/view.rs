@@ -27,7 +27,12 @@ pub struct ViewMut<'a, T>(View<'a, T>);
 
 impl<'a, T: Pod> View<'a, T> {
     pub(super) fn whole(allocation: &'a Arc<Allocation>, len: usize) -> Self {
-        Self { allocation, start: 0, len, element: PhantomData }
+        Self {
+            allocation,
+            start: 0,
+            len,
+            element: PhantomData,
+        }
     }
 
     /// How many elements it has.
@@ -84,9 +89,11 @@ impl<'a, T: Pod> View<'a, T> {
             Bound::Unbounded => Some(self.len),
         };
         match start.zip(end) {
-            Some((start, end)) if start <= end && end <= self.len => {
-                Ok(Self { start: self.start + start, len: end - start, ..*self })
-            }
+            Some((start, end)) if start <= end && end <= self.len => Ok(Self {
+                start: self.start + start,
+                len: end - start,
+                ..*self
+            }),
             _ => Err(Error::OutOfRange {
                 start: start.unwrap_or(usize::MAX),
                 end: end.unwrap_or(usize::MAX),
@@ -209,7 +216,9 @@ impl<'a, T: Pod> ViewMut<'a, T> {
     /// # Errors
     /// [`Error::OutOfRange`] if `middle` is past its end.
     pub fn split_at_mut(&mut self, middle: usize) -> Result<(ViewMut<'_, T>, ViewMut<'_, T>)> {
-        self.0.split_at(middle).map(|(before, after)| (ViewMut(before), ViewMut(after)))
+        self.0
+            .split_at(middle)
+            .map(|(before, after)| (ViewMut(before), ViewMut(after)))
     }
 }
 
@@ -241,7 +250,12 @@ impl<T: Pod> sealed::Destination<T> for ViewMut<'_, T> {
 
 impl<T> fmt::Debug for View<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "elements {:?} in {}", self.start..self.start + self.len, self.allocation.end)
+        write!(
+            f,
+            "elements {:?} in {}",
+            self.start..self.start + self.len,
+            self.allocation.end
+        )
     }
 }
 

@@ -25,12 +25,20 @@ impl Header {
     /// The lengths are in bytes.
     pub fn new(sends: Option<usize>, receives: Option<usize>, number: u64) -> Self {
         let length = |bytes: Option<usize>| bytes.map_or(NOTHING, |bytes| bytes as u64);
-        Self { sends: length(sends), receives: length(receives), number }
+        Self {
+            sends: length(sends),
+            receives: length(receives),
+            number,
+        }
     }
 
     /// It is followed by bytes that depend on all of it, which show any damage.
     pub fn to_bytes(self) -> Vec<u8> {
-        let len = if self.number == 0 { LONGEST_HEADER } else { USUAL_HEADER };
+        let len = if self.number == 0 {
+            LONGEST_HEADER
+        } else {
+            USUAL_HEADER
+        };
         let mut seed = self.number;
         for length in [self.sends, self.receives] {
             seed = u64::from_le_bytes(Pattern::seeded(seed).word(length as usize));
@@ -54,7 +62,10 @@ impl Header {
 
     pub fn agrees_with(self, theirs: Self, peer: usize) -> Result<()> {
         let lengths = [(self.sends, theirs.receives), (theirs.sends, self.receives)];
-        match lengths.into_iter().find(|(sent, received)| sent != received) {
+        match lengths
+            .into_iter()
+            .find(|(sent, received)| sent != received)
+        {
             None => Ok(()),
             Some((NOTHING, _) | (_, NOTHING)) => Err(Error::invalid(format!(
                 "rank {peer} is not making the matching call; pair a send with a receive, and an exchange with an exchange"

@@ -48,11 +48,14 @@ enum Direction {
 impl<'a> Exchange<'a> {
     fn messages(self) -> impl Iterator<Item = (Direction, &'a Message<'a>)> {
         let send = self.send.map(|message| (Direction::Send, message));
-        send.into_iter().chain(self.recv.map(|message| (Direction::Recv, message)))
+        send.into_iter()
+            .chain(self.recv.map(|message| (Direction::Recv, message)))
     }
 
     fn buffers(self, streams: &'a [CallerStream]) -> Buffers<'a> {
-        let dsts = self.recv.map_or(&[][..], |message| std::slice::from_ref(&message.region));
+        let dsts = self
+            .recv
+            .map_or(&[][..], |message| std::slice::from_ref(&message.region));
         Buffers::new(self.send.map(|message| &message.region), dsts, streams)
     }
 }
@@ -83,8 +86,12 @@ impl Member {
         let scope = &runtime.scope();
         let device = runtime.device(gpu)?;
         let stream = OwnedStream::new(scope, device)?;
-        let scratch =
-            Arc::new(Allocation::on_gpu(runtime, scope, gpu, HEADER_SLOTS * LONGEST_HEADER)?);
+        let scratch = Arc::new(Allocation::on_gpu(
+            runtime,
+            scope,
+            gpu,
+            HEADER_SLOTS * LONGEST_HEADER,
+        )?);
         let ranks = vec![(device.context.clone(), rank)];
         let communicator = runtime
             .as_setup(|| Communicator::join(scope, Some(id), size, ranks, runtime.timeout))?;
@@ -113,21 +120,29 @@ impl Member {
         }
         self.validate(exchange)?;
         // From here on a failure leaves the ends out of step, and so ends the group.
-        let answers = self.agree(scope, exchange).map_err(|error| self.end(error))?;
+        let answers = self
+            .agree(scope, exchange)
+            .map_err(|error| self.end(error))?;
         let is_agreed = |message: &&Message| {
             message.region.bytes > 0
-                && answers.iter().any(|(peer, answer)| *peer == message.peer && answer.is_ok())
+                && answers
+                    .iter()
+                    .any(|(peer, answer)| *peer == message.peer && answer.is_ok())
         };
         let agreed = Exchange {
             send: exchange.send.filter(is_agreed),
             recv: exchange.recv.filter(is_agreed),
         };
-        let fence = self.move_payloads(scope, agreed, streams).map_err(|error| self.end(error))?;
+        let fence = self
+            .move_payloads(scope, agreed, streams)
+            .map_err(|error| self.end(error))?;
         self.last = Some(fence.clone());
 
         let disagreement = answers.into_iter().find_map(|(_, answer)| answer.err());
         if hold == Streams::WaitNow || disagreement.is_some() {
-            exchange.buffers(streams).hold_streams(scope, &fence, self.engine.runtime().timeout)?;
+            exchange
+                .buffers(streams)
+                .hold_streams(scope, &fence, self.engine.runtime().timeout)?;
         }
         match disagreement {
             Some(error) => Err(error),
@@ -139,7 +154,9 @@ impl Member {
     fn end(&self, error: Error) -> Error {
         let cause = self.communicator.fail(error).on_route(Some(Route::Nccl));
         self.communicator.wait_until_ended();
-        Error::GroupEnded { cause: Arc::new(cause) }
+        Error::GroupEnded {
+            cause: Arc::new(cause),
+        }
     }
 
     fn validate(&self, exchange: Exchange) -> Result<()> {
@@ -168,19 +185,31 @@ impl Member {
         scope: &ContextScope,
         exchange: Exchange,
     ) -> Result<Vec<(usize, Result<()>)>> {
-        let mut peers: Vec<usize> = exchange.messages().map(|(_, message)| message.peer).collect();
+        let mut peers: Vec<usize> = exchange
+            .messages()
+            .map(|(_, message)| message.peer)
+            .collect();
         peers.dedup();
         let mut headers = Vec::new();
         for &peer in &peers {
             let length = |message: Option<&Message>| {
-                message.filter(|message| message.peer == peer).map(|message| message.region.bytes)
+                message
+                    .filter(|message| message.peer == peer)
+                    .map(|message| message.region.bytes)
             };
             let number = self.headers_swapped.entry(peer).or_default();
-            headers.push(Header::new(length(exchange.send), length(exchange.recv), *number));
+            headers.push(Header::new(
+                length(exchange.send),
+                length(exchange.recv),
+                *number,
+            ));
             *number += 1;
         }
-        let texts =
-            self.swap(scope, &peers, headers.iter().map(|header| header.to_bytes()).collect())?;
+        let texts = self.swap(
+            scope,
+            &peers,
+            headers.iter().map(|header| header.to_bytes()).collect(),
+        )?;
 
         let mut answers = Vec::new();
         for ((peer, ours), text) in peers.into_iter().zip(headers).zip(texts) {
@@ -206,9 +235,14 @@ impl Member {
         let timeout = self.engine.runtime().timeout;
         let scratch = Region::of(&self.scratch);
         let through_host = |src: &Region, dst: &Region, host| {
-            let job =
-                Job::new(src, std::slice::from_ref(dst), Layout::Contiguous(src.bytes), timeout);
-            self.engine.copy_with_host(scope, &Options::default(), &job, host)
+            let job = Job::new(
+                src,
+                std::slice::from_ref(dst),
+                Layout::Contiguous(src.bytes),
+                timeout,
+            );
+            self.engine
+                .copy_with_host(scope, &Options::default(), &job, host)
         };
         let mut messages = Vec::new();
         for (&peer, text) in peers.iter().zip(&texts) {
@@ -222,14 +256,25 @@ impl Member {
             }
         }
         let buffers = Buffers::new(None, std::slice::from_ref(&scratch), &[]);
-        let all = messages.iter().map(|(direction, message)| (*direction, message));
-        self.post(scope, buffers, all)?.wait(scope, "waiting for another rank", timeout)?;
+        let all = messages
+            .iter()
+            .map(|(direction, message)| (*direction, message));
+        self.post(scope, buffers, all)?
+            .wait(scope, "waiting for another rank", timeout)?;
 
-        let received = messages.iter().filter(|(direction, _)| *direction == Direction::Recv);
+        let received = messages
+            .iter()
+            .filter(|(direction, _)| *direction == Direction::Recv);
         for ((_, message), text) in received.zip(&mut texts) {
             let pageable = [Region::pageable(text.len())];
-            let job = Job::new(&message.region, &pageable, Layout::Contiguous(text.len()), timeout);
-            self.engine.copy_with_host(scope, &Options::default(), &job, Host::To(text))?;
+            let job = Job::new(
+                &message.region,
+                &pageable,
+                Layout::Contiguous(text.len()),
+                timeout,
+            );
+            self.engine
+                .copy_with_host(scope, &Options::default(), &job, Host::To(text))?;
         }
         Ok(texts)
     }
@@ -245,9 +290,17 @@ impl Member {
     ) -> Result<Fence> {
         let timeout = self.engine.runtime().timeout;
         let scratch = Region::of(&self.scratch);
-        let written = exchange.recv.map(|message| &message.region).into_iter().chain([&scratch]);
+        let written = exchange
+            .recv
+            .map(|message| &message.region)
+            .into_iter()
+            .chain([&scratch]);
         let written: Vec<Region> = written.map(|region| region.part(0..region.bytes)).collect();
-        let buffers = Buffers::new(exchange.send.map(|message| &message.region), &written, streams);
+        let buffers = Buffers::new(
+            exchange.send.map(|message| &message.region),
+            &written,
+            streams,
+        );
         let payloads = self.post(scope, buffers, exchange.messages())?;
 
         let trailer = |message: &Message, byte| Message {
@@ -263,7 +316,11 @@ impl Member {
             self.post(
                 scope,
                 buffers,
-                Exchange { send: send.as_ref(), recv: recv.as_ref() }.messages(),
+                Exchange {
+                    send: send.as_ref(),
+                    recv: recv.as_ref(),
+                }
+                .messages(),
             )
         };
         post_trailers().inspect_err(|_| _ = buffers.hold_streams(scope, &payloads, timeout))

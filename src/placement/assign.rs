@@ -30,7 +30,12 @@ impl Assignment {
             notes.extend(host.notes.iter().cloned());
             notes.extend(why_far(host, gpu, &cores));
         }
-        Self { gpu: gpu.cloned(), gpu_share: gpu.and(policy.gpu_share), cores, notes }
+        Self {
+            gpu: gpu.cloned(),
+            gpu_share: gpu.and(policy.gpu_share),
+            cores,
+            notes,
+        }
     }
 }
 
@@ -38,7 +43,9 @@ pub(super) fn all(host: &Host, workers: usize, policy: &Policy) -> Result<Vec<As
     let gpus = gpus_of_workers(host, workers, policy)?;
     let cores = cores_of_workers(host, &gpus, policy)?;
     let pairs = gpus.into_iter().zip(cores);
-    Ok(pairs.map(|(gpu, cores)| Assignment::new(host, gpu, policy, cores)).collect())
+    Ok(pairs
+        .map(|(gpu, cores)| Assignment::new(host, gpu, policy, cores))
+        .collect())
 }
 
 pub(super) fn one(host: &Host, rank: &Rank, policy: &Policy) -> Result<Assignment> {
@@ -46,7 +53,9 @@ pub(super) fn one(host: &Host, rank: &Rank, policy: &Policy) -> Result<Assignmen
     if let Some(inherited) = &rank.inherited {
         return as_inherited(host, policy, inherited);
     }
-    let workers = rank.workers.unwrap_or_else(|| guess_workers(host, rank, policy, per_gpu));
+    let workers = rank
+        .workers
+        .unwrap_or_else(|| guess_workers(host, rank, policy, per_gpu));
     let gpu_workers = count_gpu_workers(workers, policy)?;
     let gpus_needed = gpu_workers.div_ceil(per_gpu);
     if gpus_needed > host.gpus.len() && is_shown_only_its_own(host, rank, gpus_needed) {
@@ -79,8 +88,11 @@ fn with_only_visible_gpu(
     }
     host.require_a_gpu()?;
     let gpu = &host.gpus[0];
-    let cores =
-        if has_own_cpuset(host, rank) { host.cores.clone() } else { cores_for(host, gpu, policy) };
+    let cores = if has_own_cpuset(host, rank) {
+        host.cores.clone()
+    } else {
+        cores_for(host, gpu, policy)
+    };
     let mut assignment = alone(host, Some(gpu), policy, cores)?;
     if !matches!(rank.bindings.gpus, GpuBinding::PerTask) {
         assignment.notes.push(
@@ -126,7 +138,10 @@ fn cores_for(host: &Host, gpu: &Device, policy: &Policy) -> Vec<u32> {
 
 fn as_inherited(host: &Host, policy: &Policy, from: &Inherited) -> Result<Assignment> {
     let find = |uuid: GpuUuid| {
-        let found = host.gpus.iter().find(|gpu| gpu.uuid.to_bytes() == uuid.to_bytes());
+        let found = host
+            .gpus
+            .iter()
+            .find(|gpu| gpu.uuid.to_bytes() == uuid.to_bytes());
         found.ok_or_else(|| PlacementError::NoGpu {
             reason: format!(
                 "it was given {uuid}, which is not visible here; leave CUDA_VISIBLE_DEVICES as `gpuferry run` set it, or unset GPUFERRY_LAUNCHER to choose afresh"
@@ -141,7 +156,10 @@ fn as_inherited(host: &Host, policy: &Policy, from: &Inherited) -> Result<Assign
     }
     // A child may ask for less than it was given, but not for more.
     let gpu_share = policy.gpu_share.into_iter().chain(from.gpu_share).min();
-    let policy = Policy { gpu_share, ..policy.clone() };
+    let policy = Policy {
+        gpu_share,
+        ..policy.clone()
+    };
     if policy.cpu_share.is_some() {
         return alone(host, gpu, &policy, cores);
     }
@@ -155,7 +173,11 @@ fn alone(
     policy: &Policy,
     cores: Vec<u32>,
 ) -> Result<Assignment> {
-    let own = Host { gpus: gpu.into_iter().cloned().collect(), cores, ..host.clone() };
+    let own = Host {
+        gpus: gpu.into_iter().cloned().collect(),
+        cores,
+        ..host.clone()
+    };
     let cores = cores_of_workers(&own, &[gpu], policy)?.swap_remove(0);
     Ok(Assignment::new(host, gpu, policy, cores))
 }
@@ -209,12 +231,17 @@ fn too_few_gpus(host: &Host, workers: usize, share: Share) -> PlacementError {
         workers.div_ceil(count),
         workers - room
     );
-    PlacementError::DoesNotFit { reason: [&[sum, remedy], &host.notes[..]].concat().join("; ") }
+    PlacementError::DoesNotFit {
+        reason: [&[sum, remedy], &host.notes[..]].concat().join("; "),
+    }
 }
 
 fn cores_of_workers(host: &Host, gpus: &[Option<&Device>], policy: &Policy) -> Result<Vec<Cores>> {
     let Some(share) = policy.cpu_share else {
-        return Ok(split::evenly(host, gpus).into_iter().map(|it| host.core_set(it)).collect());
+        return Ok(split::evenly(host, gpus)
+            .into_iter()
+            .map(|it| host.core_set(it))
+            .collect());
     };
     let (workers, count) = (gpus.len(), host.cores.len());
     if share.times(workers) > Share::ONE.times(count) {

@@ -84,7 +84,10 @@ impl Budget {
         if let Some((index, share)) = gpu {
             self.free_gpus[index] -= share.0;
         }
-        let cores = portions.iter().map(|&(core, _)| self.host.cores[core]).collect();
+        let cores = portions
+            .iter()
+            .map(|&(core, _)| self.host.cores[core])
+            .collect();
         Ok(Grant {
             budget: self.id,
             gpu: gpu.map(|(index, share)| (self.host.gpus[index].clone(), share)),
@@ -216,7 +219,9 @@ impl Grant {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn memory_limit(&self) -> Option<usize> {
-        self.gpu.as_ref().map(|(gpu, share)| share.of_bytes(gpu.memory_bytes))
+        self.gpu
+            .as_ref()
+            .map(|(gpu, share)| share.of_bytes(gpu.memory_bytes))
     }
 
     /// The cores that its share lies on.

@@ -42,9 +42,10 @@ impl Placement {
     pub fn child_env(&self, visibility: Visibility) -> Vec<(String, String)> {
         let (shown, ordinal) = match (self.cuda_ordinal(), visibility) {
             (None, _) => (Vec::new(), None),
-            (Some(own), Visibility::OwnFirst) => {
-                ([&self.visible[own..], &self.visible[..own]].concat(), Some(0))
-            }
+            (Some(own), Visibility::OwnFirst) => (
+                [&self.visible[own..], &self.visible[..own]].concat(),
+                Some(0),
+            ),
             (Some(own), Visibility::OwnOnly) => (vec![self.visible[own]], Some(0)),
             (Some(own), Visibility::KeepOrder) => (self.visible.to_vec(), Some(own)),
         };
@@ -62,7 +63,10 @@ impl Placement {
             (GPU_SHARE, self.gpu_share.map(Share::to_exact_string)),
             (CPUS, Some(self.cores().to_string())),
             (LOCAL_RANK, Some(self.rank().local.to_string())),
-            (WORKERS, self.rank().workers.map(|workers| workers.to_string())),
+            (
+                WORKERS,
+                self.rank().workers.map(|workers| workers.to_string()),
+            ),
             (GLOBAL_RANK, self.rank().global.map(|rank| rank.to_string())),
             (SIGNATURE, Some(signature)),
         ]

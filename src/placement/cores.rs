@@ -78,10 +78,13 @@ impl Cores {
 
 impl fmt::Display for Cores {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let runs = self.numbers.chunk_by(|&a, &b| a + 1 == b).map(|run| match run {
-            [first, .., last] => format!("{first}-{last}"),
-            _ => run[0].to_string(),
-        });
+        let runs = self
+            .numbers
+            .chunk_by(|&a, &b| a + 1 == b)
+            .map(|run| match run {
+                [first, .., last] => format!("{first}-{last}"),
+                _ => run[0].to_string(),
+            });
         f.pad(&runs.collect::<Vec<_>>().join(","))
     }
 }

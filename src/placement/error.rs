@@ -32,7 +32,9 @@ pub enum PlacementError {
 
 impl PlacementError {
     pub(super) fn invalid(reason: impl Into<String>) -> Self {
-        Self::Invalid { reason: reason.into() }
+        Self::Invalid {
+            reason: reason.into(),
+        }
     }
 }
 

@@ -98,7 +98,11 @@ impl Host {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn with_core_count(mut self, count: usize) -> Result<Self> {
-        let most = if self.simulated { MOST_SIMULATED_CORES } else { self.cores.len() };
+        let most = if self.simulated {
+            MOST_SIMULATED_CORES
+        } else {
+            self.cores.len()
+        };
         if !(1..=most).contains(&count) {
             let reason = format!("cannot plan with {count} cores here; give from 1 to {most}");
             if count == 0 || self.simulated {
@@ -147,7 +151,11 @@ impl Host {
 
     /// The cores near `gpu` that may be used.
     pub(super) fn cores_near(&self, gpu: &Device) -> Vec<u32> {
-        self.cores.iter().copied().filter(|core| gpu.near.contains(core)).collect()
+        self.cores
+            .iter()
+            .copied()
+            .filter(|core| gpu.near.contains(core))
+            .collect()
     }
 
     /// Fails with the reason if no GPU is visible.
@@ -204,14 +212,19 @@ impl Device {
         cores_by_index: &[(u32, Vec<u32>)],
     ) -> Self {
         let (numa_node, near) = numa::locate(system, gpu.pci, gpu.nvml);
-        let neighbours: Vec<u32> =
-            cores_by_index.iter().filter(|(_, cores)| *cores == near).map(|it| it.0).collect();
+        let neighbours: Vec<u32> = cores_by_index
+            .iter()
+            .filter(|(_, cores)| *cores == near)
+            .map(|it| it.0)
+            .collect();
         let own_index = gpu.nvml.map(|nvml| nvml.index);
-        let (index_on_node, gpus_on_node) =
-            match neighbours.iter().position(|&index| Some(index) == own_index) {
-                Some(position) => (position, neighbours.len()),
-                None => (0, 1),
-            };
+        let (index_on_node, gpus_on_node) = match neighbours
+            .iter()
+            .position(|&index| Some(index) == own_index)
+        {
+            Some(position) => (position, neighbours.len()),
+            None => (0, 1),
+        };
         Self {
             ordinal,
             uuid: gpu.uuid,

@@ -45,5 +45,13 @@ pub(super) fn read(vars: &Vars) -> Result<Option<(Launch, Inherited)>> {
     if let Some(workers) = workers {
         check_rank(local, workers)?;
     }
-    Ok(Some((Launch { local, workers, global, ..Launch::default() }, inherited)))
+    Ok(Some((
+        Launch {
+            local,
+            workers,
+            global,
+            ..Launch::default()
+        },
+        inherited,
+    )))
 }

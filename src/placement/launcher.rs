@@ -40,8 +40,12 @@ pub(super) enum GpuBinding {
 /// `is_confined` is true below a process that was already placed. The outer launchers' ranks have
 /// been used then, and using them again would pick another worker's GPU.
 pub(super) fn read(vars: &Vars, is_confined: bool) -> Result<Launch> {
-    let mut present = LAUNCHERS.iter().filter(|launcher| vars.has(launcher.local_rank));
-    let Some(first) = present.next() else { return without_local_rank(vars) };
+    let mut present = LAUNCHERS
+        .iter()
+        .filter(|launcher| vars.has(launcher.local_rank));
+    let Some(first) = present.next() else {
+        return without_local_rank(vars);
+    };
     let launch = read_launcher(vars, first)?;
     if launch.local > 0 || is_confined {
         return Ok(launch);
@@ -60,7 +64,10 @@ pub(super) fn read(vars: &Vars, is_confined: bool) -> Result<Launch> {
                 "{} is 0 and {} is {}, so the second is taken as the rank within this host; give the rank explicitly if that is wrong",
                 first.local_rank, other.local_rank, launch.local
             );
-            Ok(Launch { note: Some(note), ..launch })
+            Ok(Launch {
+                note: Some(note),
+                ..launch
+            })
         }
         None => Ok(launch),
     }
@@ -68,7 +75,11 @@ pub(super) fn read(vars: &Vars, is_confined: bool) -> Result<Launch> {
 
 fn read_launcher(vars: &Vars, launcher: &Launcher) -> Result<Launch> {
     let local = vars.number(launcher.local_rank)?.unwrap_or(0);
-    let size_name = launcher.local_size.iter().copied().find(|name| vars.has(name));
+    let size_name = launcher
+        .local_size
+        .iter()
+        .copied()
+        .find(|name| vars.has(name));
     let workers = match (launcher.kind, size_name) {
         (Kind::Slurm, _) => slurm::local_size(vars)?,
         // Flux gives only the job's size, and may spread the tasks unevenly over several hosts.
@@ -80,10 +91,19 @@ fn read_launcher(vars: &Vars, launcher: &Launcher) -> Result<Launch> {
     };
     if let Err(error) = check_rank(local, workers.unwrap_or(local.saturating_add(1))) {
         let names = [launcher.local_rank, size_name.unwrap_or(launcher.size)];
-        return Err(PlacementError::invalid(format!("check {}: {error}", names.join(" and "))));
+        return Err(PlacementError::invalid(format!(
+            "check {}: {error}",
+            names.join(" and ")
+        )));
     }
     let global = vars.number(launcher.rank)?;
-    Ok(Launch { local, workers, global, bindings: bindings(vars, launcher.kind), note: None })
+    Ok(Launch {
+        local,
+        workers,
+        global,
+        bindings: bindings(vars, launcher.kind),
+        note: None,
+    })
 }
 
 fn bindings(vars: &Vars, kind: Kind) -> Bindings {
@@ -92,22 +112,34 @@ fn bindings(vars: &Vars, kind: Kind) -> Bindings {
             let gpus = if slurm::binds_gpus(vars) {
                 GpuBinding::PerTask
             } else {
-                GpuBinding::MayHide { gpus_on_host: vars.number_if_valid("SLURM_GPUS_ON_NODE") }
+                GpuBinding::MayHide {
+                    gpus_on_host: vars.number_if_valid("SLURM_GPUS_ON_NODE"),
+                }
             };
-            Bindings { gpus, cores: slurm::binds_cores(vars) }
+            Bindings {
+                gpus,
+                cores: slurm::binds_cores(vars),
+            }
         }
         // jsrun confines each resource set to its GPUs, and by default binds each task to cores.
-        Kind::Jsrun => Bindings { gpus: GpuBinding::MayHide { gpus_on_host: None }, cores: true },
-        Kind::OpenMpi => {
-            Bindings { cores: vars.has("OMPI_MCA_orte_bound_at_launch"), ..Bindings::default() }
-        }
+        Kind::Jsrun => Bindings {
+            gpus: GpuBinding::MayHide { gpus_on_host: None },
+            cores: true,
+        },
+        Kind::OpenMpi => Bindings {
+            cores: vars.has("OMPI_MCA_orte_bound_at_launch"),
+            ..Bindings::default()
+        },
         // Such a launcher's workers all inherit whatever an outer one bound it to.
         Kind::Plain | Kind::Flux => Bindings::default(),
     }
 }
 
 fn rank_names() -> impl Iterator<Item = &'static str> {
-    LAUNCHERS.iter().map(|launcher| launcher.rank).chain(OTHER_RANKS.iter().copied())
+    LAUNCHERS
+        .iter()
+        .map(|launcher| launcher.rank)
+        .chain(OTHER_RANKS.iter().copied())
 }
 
 fn no_local_rank(sign: &str) -> PlacementError {
@@ -140,7 +172,10 @@ fn without_local_rank(vars: &Vars) -> Result<Launch> {
         sizes.extend(launcher.local_size);
     }
     let rank_zero = rank_names().find(|name| vars.has(name));
-    let several = sizes.iter().copied().find(|name| vars.number_if_valid(name) > Some(1));
+    let several = sizes
+        .iter()
+        .copied()
+        .find(|name| vars.number_if_valid(name) > Some(1));
     if let (None, Some(name)) = (rank_zero, several) {
         return Err(no_local_rank(name));
     }
@@ -152,7 +187,12 @@ fn without_local_rank(vars: &Vars) -> Result<Launch> {
             "{name} is set, but nothing gives the rank within this host, so this is taken to be its only worker; {REMEDY}"
         )
     });
-    Ok(Launch { workers: Some(1), global: Some(0), note, ..Launch::default() })
+    Ok(Launch {
+        workers: Some(1),
+        global: Some(0),
+        note,
+        ..Launch::default()
+    })
 }
 
 /// Text that changes when another launcher comes between a parent and its child.
@@ -169,7 +209,11 @@ pub(super) fn signature(vars: &Vars) -> String {
     let mut added = Vec::new();
     for launcher in LAUNCHERS {
         let rank = vars.get(launcher.local_rank).unwrap_or_default();
-        let size = launcher.local_size.first().and_then(|name| vars.get(name)).unwrap_or_default();
+        let size = launcher
+            .local_size
+            .first()
+            .and_then(|name| vars.get(name))
+            .unwrap_or_default();
         if IN_EVERY_RELEASE.contains(&launcher.local_rank) {
             fields.push(format!("{rank}:{size}"));
         } else if !rank.is_empty() {

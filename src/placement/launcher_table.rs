@@ -62,5 +62,10 @@ pub(super) const LAUNCHERS: &[Launcher] = launchers! {
 pub(super) const OTHER_RANKS: &[&str] = &["ALPS_APP_PE", "PMI_ID", "MPIRUN_RANK"];
 
 /// Variables that show that a launcher started the process, and hold no rank.
-pub(super) const JOB_MARKERS: &[&str] =
-    &["FLUX_JOB_ID", "PMIX_NAMESPACE", "PALS_NODEID", "TORCHELASTIC_RUN_ID", "SLURM_STEP_ID"];
+pub(super) const JOB_MARKERS: &[&str] = &[
+    "FLUX_JOB_ID",
+    "PMIX_NAMESPACE",
+    "PALS_NODEID",
+    "TORCHELASTIC_RUN_ID",
+    "SLURM_STEP_ID",
+];

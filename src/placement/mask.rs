@@ -18,7 +18,11 @@ pub(super) fn is_by_uuid(mask: &str) -> bool {
 }
 
 pub(super) fn entries(mask: &str) -> Vec<&str> {
-    if mask.trim().is_empty() { Vec::new() } else { mask.split(',').map(str::trim).collect() }
+    if mask.trim().is_empty() {
+        Vec::new()
+    } else {
+        mask.split(',').map(str::trim).collect()
+    }
 }
 
 /// `gpus` are in the order that the driver gives them with no mask.
@@ -27,19 +31,31 @@ pub(super) fn read(mask: &str, gpus: &[GpuUuid]) -> Reading {
     let by_uuid = is_by_uuid(mask);
     let mut shown = Vec::new();
     for (at, entry) in entries.iter().enumerate() {
-        let found = if by_uuid { find_uuid(entry, gpus) } else { find_index(entry, gpus.len()) };
+        let found = if by_uuid {
+            find_uuid(entry, gpus)
+        } else {
+            find_index(entry, gpus.len())
+        };
         match found {
             Ok(gpu) if shown.contains(&gpu) => {
                 let note = format!(
                     "CUDA_VISIBLE_DEVICES repeats a GPU at {:?}, and a duplicate hides every GPU; list each once",
                     excerpt(entry)
                 );
-                return Reading { shown: Vec::new(), note: Some(note) };
+                return Reading {
+                    shown: Vec::new(),
+                    note: Some(note),
+                };
             }
             Ok(gpu) => shown.push(gpu),
             // A comma at the end loses nothing.
             Err(_) if entry.is_empty() && at + 1 == entries.len() => {}
-            Err(why) => return Reading { shown, note: Some(dropped(&entries[at..], &why)) },
+            Err(why) => {
+                return Reading {
+                    shown,
+                    note: Some(dropped(&entries[at..], &why)),
+                };
+            }
         }
     }
     Reading { shown, note: None }
@@ -51,12 +67,18 @@ pub(super) fn dropped(entries: &[&str], why: &str) -> String {
         [] => String::new(),
         rest => format!(", and with it the rest ({:?})", excerpt(&rest.join(","))),
     };
-    format!("CUDA_VISIBLE_DEVICES entry {:?} {why}, so it is dropped{rest}", excerpt(entries[0]))
+    format!(
+        "CUDA_VISIBLE_DEVICES entry {:?} {why}, so it is dropped{rest}",
+        excerpt(entries[0])
+    )
 }
 
 fn find_index(entry: &str, count: usize) -> Result<usize, String> {
     // Text after the digits is ignored.
-    let digits = entry.split(|c: char| !c.is_ascii_digit()).next().unwrap_or_default();
+    let digits = entry
+        .split(|c: char| !c.is_ascii_digit())
+        .next()
+        .unwrap_or_default();
     match digits.parse() {
         Ok(index) if index < count => Ok(index),
         _ if is_by_uuid(entry) => Err("is a UUID in a list that starts with an index".into()),

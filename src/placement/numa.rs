@@ -25,7 +25,8 @@ pub(super) fn locate(
     } else if let Some(nvml) = nvml.filter(|nvml| !nvml.cpus.is_empty()) {
         Some(nvml.cpus.clone())
     } else {
-        node.and_then(|node| cores_nearest(system, node)).or(sysfs_cores)
+        node.and_then(|node| cores_nearest(system, node))
+            .or(sysfs_cores)
     };
     (node, cores.unwrap_or_default())
 }
@@ -42,7 +43,9 @@ fn cores_nearest(system: &dyn System, node: u32) -> Option<Vec<u32>> {
     // The distances are listed for the online nodes, whose numbers may have gaps.
     let online = parse_cpu_list(&read("online".into())?)?;
     let distances = read(format!("node{node}/distance"))?;
-    let distances = distances.split_whitespace().map_while(|text| text.parse::<u32>().ok());
+    let distances = distances
+        .split_whitespace()
+        .map_while(|text| text.parse::<u32>().ok());
     let mut others: Vec<(u32, u32)> = distances.zip(online).collect();
     others.sort_unstable();
     others.into_iter().find_map(|(_, other)| cores_of(other))

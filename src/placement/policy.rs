@@ -23,7 +23,10 @@ impl Policy {
     /// ```
     #[must_use]
     pub fn gpu_share(self, share: Share) -> Self {
-        Self { gpu_share: Some(share), ..self }
+        Self {
+            gpu_share: Some(share),
+            ..self
+        }
     }
 
     /// Gives each worker this many cores, and refuses workers that would need more than there are.
@@ -38,7 +41,10 @@ impl Policy {
     /// ```
     #[must_use]
     pub fn cpu_share(self, share: Share) -> Self {
-        Self { cpu_share: Some(share), ..self }
+        Self {
+            cpu_share: Some(share),
+            ..self
+        }
     }
 
     /// Gives no GPU to the last `count` of the host's workers.
@@ -53,6 +59,9 @@ impl Policy {
     /// ```
     #[must_use]
     pub fn cpu_workers(self, count: usize) -> Self {
-        Self { cpu_workers: count, ..self }
+        Self {
+            cpu_workers: count,
+            ..self
+        }
     }
 }

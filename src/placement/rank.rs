@@ -28,7 +28,10 @@ impl Rank {
     /// assert_eq!(Rank::new(3).local(), 3);
     /// ```
     pub fn new(local: usize) -> Self {
-        Self::from_launch(Launch { local, ..Launch::default() })
+        Self::from_launch(Launch {
+            local,
+            ..Launch::default()
+        })
     }
 
     /// Says how many workers this host has, so that they can divide all of its cores.
@@ -45,7 +48,10 @@ impl Rank {
     /// ```
     pub fn of(self, workers: usize) -> Result<Self> {
         check_rank(self.local, workers)?;
-        Ok(Self { workers: Some(workers), ..self })
+        Ok(Self {
+            workers: Some(workers),
+            ..self
+        })
     }
 
     /// What this process's launcher says: torchrun, DeepSpeed, Horovod, Paddle, jsrun, Open MPI,
@@ -112,10 +118,17 @@ impl Rank {
             )));
         }
         let count_here = |among: &[&str]| {
-            among.iter().filter(|name| name.eq_ignore_ascii_case(names[global])).count()
+            among
+                .iter()
+                .filter(|name| name.eq_ignore_ascii_case(names[global]))
+                .count()
         };
         let local = count_here(&names[..global]);
-        Self { global: Some(global), ..Self::new(local) }.of(count_here(&names))
+        Self {
+            global: Some(global),
+            ..Self::new(local)
+        }
+        .of(count_here(&names))
     }
 
     /// Its number within its host.
@@ -151,15 +164,35 @@ impl Rank {
     }
 
     fn from_launch(launch: Launch) -> Self {
-        let Launch { local, workers, global, bindings, note } = launch;
-        Self { local, workers, global, bindings, note, inherited: None, signature: None }
+        let Launch {
+            local,
+            workers,
+            global,
+            bindings,
+            note,
+        } = launch;
+        Self {
+            local,
+            workers,
+            global,
+            bindings,
+            note,
+            inherited: None,
+            signature: None,
+        }
     }
 
     fn read(vars: &Vars) -> Result<Self> {
         let rank = match inherited::read(vars)? {
-            Some((launch, chosen)) => Self { inherited: Some(chosen), ..Self::from_launch(launch) },
+            Some((launch, chosen)) => Self {
+                inherited: Some(chosen),
+                ..Self::from_launch(launch)
+            },
             None => Self::from_launch(launcher::read(vars, vars.has(inherited::SIGNATURE))?),
         };
-        Ok(Self { signature: Some(launcher::signature(vars)), ..rank })
+        Ok(Self {
+            signature: Some(launcher::signature(vars)),
+            ..rank
+        })
     }
 }

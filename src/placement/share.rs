@@ -48,7 +48,11 @@ impl Share {
         }
         let units = amount * WHOLE as f64;
         let is_exact = (units - units.round()).abs() <= units * 4.0 * f64::EPSILON;
-        Ok(Self(if is_exact { units.round() } else { units.floor() } as u64))
+        Ok(Self(if is_exact {
+            units.round()
+        } else {
+            units.floor()
+        } as u64))
     }
 
     /// Refuses more than one GPU, since a worker is placed on one.

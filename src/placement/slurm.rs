@@ -42,7 +42,10 @@ pub(super) fn binds_gpus(vars: &Vars) -> bool {
 /// Whether each task has been given cores of its own. The list has a mask for each task, and
 /// they are all the same if not.
 pub(super) fn binds_cores(vars: &Vars) -> bool {
-    let mut masks = vars.get("SLURM_CPU_BIND_LIST").unwrap_or_default().split(',');
+    let mut masks = vars
+        .get("SLURM_CPU_BIND_LIST")
+        .unwrap_or_default()
+        .split(',');
     let first = masks.next();
     masks.any(|mask| Some(mask) != first)
 }

@@ -12,7 +12,10 @@ struct Pool {
 
 /// Part `index` of `parts` nearly equal ones. With too few cores, neighbours get the same one.
 pub(super) fn part(cores: &[u32], index: usize, parts: usize) -> &[u32] {
-    let (start, end) = (index * cores.len() / parts, (index + 1) * cores.len() / parts);
+    let (start, end) = (
+        index * cores.len() / parts,
+        (index + 1) * cores.len() / parts,
+    );
     &cores[start..end.max(start + 1)]
 }
 
@@ -39,8 +42,11 @@ pub(super) fn evenly(host: &Host, gpus: &[Option<&Device>]) -> Vec<Vec<u32>> {
 
 /// A pool for each set of cores that is near some worker's GPU, and the workers that have none.
 fn pools_by_near_cores(host: &Host, gpus: &[Option<&Device>]) -> (Vec<Pool>, Vec<usize>) {
-    let near: BTreeMap<usize, Vec<u32>> =
-        host.gpus.iter().map(|gpu| (gpu.ordinal, host.cores_near(gpu))).collect();
+    let near: BTreeMap<usize, Vec<u32>> = host
+        .gpus
+        .iter()
+        .map(|gpu| (gpu.ordinal, host.cores_near(gpu)))
+        .collect();
     let mut pools: Vec<Pool> = Vec::new();
     let mut unattached = Vec::new();
     for (worker, gpu) in gpus.iter().enumerate() {
@@ -51,7 +57,10 @@ fn pools_by_near_cores(host: &Host, gpus: &[Option<&Device>]) -> (Vec<Pool>, Vec
         };
         match pools.iter_mut().find(|pool| pool.cores == *cores) {
             Some(pool) => pool.workers.push(worker),
-            None => pools.push(Pool { cores: cores.clone(), workers: vec![worker] }),
+            None => pools.push(Pool {
+                cores: cores.clone(),
+                workers: vec![worker],
+            }),
         }
     }
     (pools, unattached)
@@ -63,12 +72,24 @@ fn make_disjoint(pools: &mut Vec<Pool>, all_cores: &[u32]) {
     pools.sort_by_key(|pool| pool.cores.len());
     let mut taken = BTreeSet::new();
     for pool in pools.iter_mut() {
-        let free: Vec<u32> = pool.cores.iter().copied().filter(|it| !taken.contains(it)).collect();
+        let free: Vec<u32> = pool
+            .cores
+            .iter()
+            .copied()
+            .filter(|it| !taken.contains(it))
+            .collect();
         taken.extend(free.iter().copied());
         if !free.is_empty() {
             pool.cores = free;
         }
     }
-    let cores = all_cores.iter().copied().filter(|core| !taken.contains(core)).collect();
-    pools.push(Pool { cores, workers: Vec::new() });
+    let cores = all_cores
+        .iter()
+        .copied()
+        .filter(|core| !taken.contains(core))
+        .collect();
+    pools.push(Pool {
+        cores,
+        workers: Vec::new(),
+    });
 }

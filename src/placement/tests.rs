@@ -24,17 +24,24 @@ impl Fixture {
             ..NvmlGpu::default()
         };
         let (allowed, sysfs) = (allowed.into_iter().collect(), HashMap::new());
-        Self { gpus: vec![gpu(0), gpu(1)], allowed, sysfs }
+        Self {
+            gpus: vec![gpu(0), gpu(1)],
+            allowed,
+            sysfs,
+        }
     }
 
     fn write(&mut self, path: &str, text: &str) {
-        self.sysfs.insert(format!("/sys/{path}"), format!("{text}\n"));
+        self.sysfs
+            .insert(format!("/sys/{path}"), format!("{text}\n"));
     }
 
     fn plug(&mut self, gpu: u32, numa_node: &str, cpus: &str) {
-        for (name, text) in
-            [("vendor", "0x10de"), ("numa_node", numa_node), ("local_cpulist", cpus)]
-        {
+        for (name, text) in [
+            ("vendor", "0x10de"),
+            ("numa_node", numa_node),
+            ("local_cpulist", cpus),
+        ] {
             self.write(&format!("bus/pci/devices/0000:0{gpu}:00.0/{name}"), text);
         }
     }
@@ -44,7 +51,10 @@ impl Fixture {
     }
 
     fn cores(&self) -> Vec<String> {
-        self.place().iter().map(|worker| worker.cores().to_string()).collect()
+        self.place()
+            .iter()
+            .map(|worker| worker.cores().to_string())
+            .collect()
     }
 }
 
@@ -53,7 +63,10 @@ impl System for Fixture {
         false
     }
     fn nvml(&self) -> std::result::Result<NvmlFacts, String> {
-        Ok(NvmlFacts { gpus: self.gpus.clone(), ..NvmlFacts::default() })
+        Ok(NvmlFacts {
+            gpus: self.gpus.clone(),
+            ..NvmlFacts::default()
+        })
     }
     fn read_sysfs(&self, path: &str) -> Option<String> {
         self.sysfs.get(path).cloned()
@@ -88,7 +101,10 @@ fn cores_stay_within_the_cpuset_even_if_the_near_ones_are_outside_it() {
     host.plug(1, "1", "8-15");
     assert_eq!(host.cores(), ["14-15", "12-13"]);
     let workers = host.place();
-    assert!(workers[0].notes()[0].contains("(0-7) may not be used"), "{workers:?}");
+    assert!(
+        workers[0].notes()[0].contains("(0-7) may not be used"),
+        "{workers:?}"
+    );
     assert!(workers[1].notes().is_empty());
 }
 
@@ -99,7 +115,13 @@ fn nvml_is_believed_where_sysfs_knows_no_node() {
     host.plug(1, "-1", "0-7");
     (host.gpus[0].cpus, host.gpus[0].memory_nodes) = (vec![6, 7], vec![1]);
     assert_eq!(host.cores(), ["6-7", "0-5"]);
-    assert_eq!(host.place().iter().map(Placement::numa_node).collect::<Vec<_>>(), [Some(1), None]);
+    assert_eq!(
+        host.place()
+            .iter()
+            .map(Placement::numa_node)
+            .collect::<Vec<_>>(),
+        [Some(1), None]
+    );
 }
 
 #[test]
@@ -108,7 +130,14 @@ fn a_node_with_no_cores_borrows_from_the_nearest_that_has_some() {
     host.plug(0, "10", "");
     host.plug(1, "18", "");
     host.write("devices/system/node/online", "0-2,10,18,26");
-    for (node, cpus) in [(0, "0-3"), (1, "4-7"), (2, ""), (10, ""), (18, ""), (26, "")] {
+    for (node, cpus) in [
+        (0, "0-3"),
+        (1, "4-7"),
+        (2, ""),
+        (10, ""),
+        (18, ""),
+        (26, ""),
+    ] {
         host.write(&format!("devices/system/node/node{node}/cpulist"), cpus);
     }
     host.write("devices/system/node/node10/distance", "120 80 11 10 11 11");
@@ -131,7 +160,10 @@ fn a_cpuset_that_the_launcher_made_for_one_worker_is_not_divided_again() {
     let host = Host::gather(&Fixture::new(4..8)).unwrap();
     let cores = |vars: &[(&str, &str)]| {
         let rank = Rank::from_vars(vars.iter().copied()).unwrap();
-        Placement::new(&host, &rank, &Policy::default()).unwrap().cores().to_string()
+        Placement::new(&host, &rank, &Policy::default())
+            .unwrap()
+            .cores()
+            .to_string()
     };
     let (mpi, slurm) = (("OMPI_COMM_WORLD_LOCAL_RANK", "1"), ("SLURM_LOCALID", "1"));
     assert_eq!(cores(&[mpi]), "6-7");

@@ -9,7 +9,11 @@ pub(super) struct Vars(HashMap<String, String>);
 
 impl Vars {
     pub fn new(vars: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
-        Self(vars.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+        Self(
+            vars.into_iter()
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect(),
+        )
     }
 
     pub fn of_this_process() -> Self {
@@ -19,7 +23,10 @@ impl Vars {
 
     /// An empty variable counts as unset, because scripts often unset one by emptying it.
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
+        self.0
+            .get(name)
+            .map(|value| value.trim())
+            .filter(|value| !value.is_empty())
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -28,7 +35,9 @@ impl Vars {
 
     /// `Ok(None)` if it is unset, and an error if `read` refuses its value.
     pub fn parse<T>(&self, name: &str, read: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
-        let Some(value) = self.get(name) else { return Ok(None) };
+        let Some(value) = self.get(name) else {
+            return Ok(None);
+        };
         match read(value) {
             Some(parsed) => Ok(Some(parsed)),
             None => Err(PlacementError::invalid(format!(

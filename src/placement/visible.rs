@@ -34,7 +34,10 @@ pub(super) fn list<'a>(
         return (join_all(devices, nvml, mask), notes);
     }
     if mask.is_some_and(|mask| mask.trim().is_empty()) {
-        return (Vec::new(), vec!["CUDA_VISIBLE_DEVICES is empty, which hides every GPU".into()]);
+        return (
+            Vec::new(),
+            vec!["CUDA_VISIBLE_DEVICES is empty, which hides every GPU".into()],
+        );
     }
 
     let mut notes = Vec::new();
@@ -72,7 +75,10 @@ fn dropped_by_driver(devices: &[DeviceFacts], mask: Option<&str>) -> Option<Stri
     if devices.len() >= entries.len() {
         return None;
     }
-    let why = format!("is not taken by the driver, which shows {}", counted(devices.len(), "GPU"));
+    let why = format!(
+        "is not taken by the driver, which shows {}",
+        counted(devices.len(), "GPU")
+    );
     Some(mask::dropped(&entries[devices.len()..], &why))
 }
 
@@ -98,9 +104,10 @@ fn listed_by_address(nvml: &NvmlFacts) -> Option<Vec<VisibleGpu<'_>>> {
 fn is_by_address(system: &dyn System, nvml: &NvmlFacts) -> bool {
     match system.device_order() {
         DeviceOrder::PciBusId => true,
-        DeviceOrder::FastestFirst => {
-            nvml.gpus.windows(2).all(|pair| pair[0].name.is_some() && pair[0].name == pair[1].name)
-        }
+        DeviceOrder::FastestFirst => nvml
+            .gpus
+            .windows(2)
+            .all(|pair| pair[0].name.is_some() && pair[0].name == pair[1].name),
         DeviceOrder::Unknown => false,
     }
 }
@@ -111,19 +118,33 @@ fn join_all<'a>(
     mask: Option<&str>,
 ) -> Vec<VisibleGpu<'a>> {
     let names_slices = mask.is_some_and(|mask| mask.trim_start().starts_with("MIG-"));
-    devices.into_iter().map(|device| join(device, nvml, names_slices)).collect()
+    devices
+        .into_iter()
+        .map(|device| join(device, nvml, names_slices))
+        .collect()
 }
 
 /// Finds a CUDA device in NVML's list. A MIG slice has a UUID of its own and its parent's address.
 fn join(cuda: DeviceFacts, nvml: &NvmlFacts, names_slices: bool) -> VisibleGpu<'_> {
     let pci = PciAddress::parse(&cuda.pci);
-    let by_uuid = nvml.gpus.iter().find(|gpu| uuid(gpu).map(GpuUuid::to_bytes) == Some(cuda.uuid));
-    let by_address = nvml.gpus.iter().find(|gpu| pci.is_some() && address(gpu) == pci);
+    let by_uuid = nvml
+        .gpus
+        .iter()
+        .find(|gpu| uuid(gpu).map(GpuUuid::to_bytes) == Some(cuda.uuid));
+    let by_address = nvml
+        .gpus
+        .iter()
+        .find(|gpu| pci.is_some() && address(gpu) == pci);
     let nvml = by_uuid.or(by_address);
     let is_slice = match nvml.and_then(uuid) {
         Some(listed) => listed.to_bytes() != cuda.uuid,
         None => names_slices || cuda.name.contains(" MIG "),
     };
     let uuid = GpuUuid::new(cuda.uuid, is_slice);
-    VisibleGpu { uuid, pci, memory_bytes: cuda.memory_bytes, nvml }
+    VisibleGpu {
+        uuid,
+        pci,
+        memory_bytes: cuda.memory_bytes,
+        nvml,
+    }
 }

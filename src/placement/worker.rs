@@ -66,7 +66,11 @@ impl Placement {
     /// ```
     pub fn new(host: &Host, rank: &Rank, policy: &Policy) -> Result<Self> {
         let assignment = assign::one(host, rank, policy)?;
-        Ok(Self::from_assignment(rank.clone(), assignment, host.uuids()))
+        Ok(Self::from_assignment(
+            rank.clone(),
+            assignment,
+            host.uuids(),
+        ))
     }
 
     /// The placements of so many workers, by rank. Each GPU is filled before the next is used.
@@ -97,9 +101,21 @@ impl Placement {
     }
 
     fn from_assignment(rank: Rank, assignment: Assignment, visible: Arc<[GpuUuid]>) -> Self {
-        let Assignment { gpu, gpu_share, cores, mut notes } = assignment;
+        let Assignment {
+            gpu,
+            gpu_share,
+            cores,
+            mut notes,
+        } = assignment;
         notes.extend(rank.note.clone());
-        Self { rank, gpu, gpu_share, cores, visible, notes }
+        Self {
+            rank,
+            gpu,
+            gpu_share,
+            cores,
+            visible,
+            notes,
+        }
     }
 
     /// Which worker this is.

@@ -37,14 +37,18 @@ impl Planner<'_> {
             Route::Direct if from_gpu => (true, false),
             Route::Staged if from_gpu => (false, true),
             Route::Local if !from_gpu => (false, true),
-            Route::Relay => (true, !from_gpu || !self.knowledge.disabled.contains(&Route::Staged)),
+            Route::Relay => (
+                true,
+                !from_gpu || !self.knowledge.disabled.contains(&Route::Staged),
+            ),
             _ => return Err("this broadcast cannot use it".into()),
         };
         let mut tree = self.root();
         let mut unreached: Vec<usize> = (0..self.request.dsts.len()).collect();
         while !unreached.is_empty() {
-            let branches =
-                unreached.iter().flat_map(|&to| self.branches(&tree, to, over_peers, through_host));
+            let branches = unreached
+                .iter()
+                .flat_map(|&to| self.branches(&tree, to, over_peers, through_host));
             let merit = |branch: &Branch| {
                 let rate = branch.claims.iter().map(|(resource, capacity)| {
                     capacity / (tree.uses.get(resource).unwrap_or(&0.0) + 1.0)
@@ -77,18 +81,28 @@ impl Planner<'_> {
             .filter_map(|end| end.gpu())
             .map(|gpu| self.node(gpu))
             .collect();
-        let commonest =
-            nodes.iter().max_by_key(|node| nodes.iter().filter(|other| other == node).count());
+        let commonest = nodes
+            .iter()
+            .max_by_key(|node| nodes.iter().filter(|other| other == node).count());
         let mut path = Path::new(self.request.src, &self.request.dsts);
-        let (host, pinned) = match (self.request.src, Location::Host(commonest.copied().flatten()))
-        {
+        let (host, pinned) = match (
+            self.request.src,
+            Location::Host(commonest.copied().flatten()),
+        ) {
             (End::Gpu(..), host) => (host, None),
             (End::Pinned(node), _) => (Location::Host(node), Some(Buffer::Source)),
-            (End::Pageable, host) => {
-                (host, Some(path.hop_to_ring(Buffer::Source, Method::Cpu, host)))
-            }
+            (End::Pageable, host) => (
+                host,
+                Some(path.hop_to_ring(Buffer::Source, Method::Cpu, host)),
+            ),
         };
-        Tree { path, holders: vec![Buffer::Source], pinned, host, uses: HashMap::default() }
+        Tree {
+            path,
+            holders: vec![Buffer::Source],
+            pinned,
+            host,
+            uses: HashMap::default(),
+        }
     }
 
     fn branches(
@@ -104,7 +118,10 @@ impl Planner<'_> {
             let location = tree.path.location(buffer);
             let is_sound = |a, b| {
                 self.topology.peer_access(a, b)
-                    && self.knowledge.allows(&Path::peer_link(a, b), self.topology).is_ok()
+                    && self
+                        .knowledge
+                        .allows(&Path::peer_link(a, b), self.topology)
+                        .is_ok()
             };
             if location == target
                 || matches!((location, target), (Location::Gpu(a), Location::Gpu(b)) if over_peers && is_sound(a, b))
@@ -121,7 +138,12 @@ impl Planner<'_> {
                 if tree.pinned.is_none() {
                     claims.extend(self.between(location, tree.host));
                 }
-                branches.push(Branch { from, to, through_host: true, claims });
+                branches.push(Branch {
+                    from,
+                    to,
+                    through_host: true,
+                    claims,
+                });
             }
         }
         branches
@@ -133,11 +155,15 @@ impl Tree {
         for (resource, _) in &branch.claims {
             *self.uses.entry(*resource).or_default() += 1.0;
         }
-        let (path, from, to) =
-            (&mut self.path, self.holders[branch.from], Buffer::Destination(branch.to));
+        let (path, from, to) = (
+            &mut self.path,
+            self.holders[branch.from],
+            Buffer::Destination(branch.to),
+        );
         let holder = if branch.through_host {
-            let pinned =
-                *self.pinned.get_or_insert_with(|| path.hop_to_ring(from, Method::Copy, self.host));
+            let pinned = *self
+                .pinned
+                .get_or_insert_with(|| path.hop_to_ring(from, Method::Copy, self.host));
             path.hop(pinned, Method::Copy, to)
         } else if path.location(from) == path.location(to) {
             path.hop(from, Method::Copy, to)

@@ -44,8 +44,15 @@ impl Planner<'_> {
         };
         if let Some(measured) = self.knowledge.measured_seconds(self.request, route) {
             // A link can have slowed down since the profile was made.
-            let is_slow = candidate.shares.iter().any(|share| self.is_slow(&share.path));
-            candidate.seconds = if is_slow { candidate.seconds.max(measured) } else { measured };
+            let is_slow = candidate
+                .shares
+                .iter()
+                .any(|share| self.is_slow(&share.path));
+            candidate.seconds = if is_slow {
+                candidate.seconds.max(measured)
+            } else {
+                measured
+            };
         }
         Ok(candidate)
     }
@@ -53,14 +60,20 @@ impl Planner<'_> {
     fn is_slow(&self, path: &Path) -> bool {
         let slow = &self.knowledge.slow;
         !slow.is_empty()
-            && path.required_probes(self.topology).iter().any(|probe| slow.contains_key(probe))
+            && path
+                .required_probes(self.topology)
+                .iter()
+                .any(|probe| slow.contains_key(probe))
     }
 
     /// The quickest of those that nothing speaks against, or else what speaks against the first.
     pub(super) fn best_of(&self, paths: Vec<Path>) -> Result<Candidate, Refusal> {
         let mut best: Option<Candidate> = None;
         let mut first_refusal = None;
-        for path in paths.into_iter().flat_map(|path| self.with_each_block_method(path)) {
+        for path in paths
+            .into_iter()
+            .flat_map(|path| self.with_each_block_method(path))
+        {
             if let Err(refusal) = self.knowledge.allows(&path, self.topology) {
                 first_refusal.get_or_insert(refusal);
                 continue;
@@ -69,7 +82,11 @@ impl Planner<'_> {
             let seconds = estimate.seconds;
             if best.as_ref().is_none_or(|best| seconds < best.seconds) {
                 best = Some(Candidate {
-                    shares: vec![Share { path, fraction: 1.0, estimate }],
+                    shares: vec![Share {
+                        path,
+                        fraction: 1.0,
+                        estimate,
+                    }],
                     seconds,
                 });
             }
@@ -88,7 +105,10 @@ impl Planner<'_> {
             |block_bytes| path.rings.is_empty() || block_bytes <= self.knowledge.slot_bytes;
         let block_methods = [
             (BlockMethod::Loop, true),
-            (BlockMethod::Batch, scatter.is_some() && self.knowledge.has_batch_copy),
+            (
+                BlockMethod::Batch,
+                scatter.is_some() && self.knowledge.has_batch_copy,
+            ),
             (
                 BlockMethod::Kernel,
                 scatter
@@ -98,7 +118,10 @@ impl Planner<'_> {
         block_methods
             .into_iter()
             .filter(|(_, usable)| *usable)
-            .map(|(block_method, _)| Path { block_method, ..path.clone() })
+            .map(|(block_method, _)| Path {
+                block_method,
+                ..path.clone()
+            })
             .collect()
     }
 
@@ -149,7 +172,7 @@ impl Planner<'_> {
     fn direct(&self, from: usize, to: usize) -> Result<Vec<Path>, Refusal> {
         if from != to && !self.topology.peer_access(from, to) {
             return Err(
-                format!("the driver reports no peer access from GPU {from} to GPU {to}").into()
+                format!("the driver reports no peer access from GPU {from} to GPU {to}").into(),
             );
         }
         let mut path = self.start();
@@ -174,7 +197,11 @@ impl Planner<'_> {
         {
             Err("the driver would take the peer link as soon as anyone enabled it".into())
         } else {
-            Ok(vec![Path::straight(self.request.src, self.request.dsts[0], Method::Driver)])
+            Ok(vec![Path::straight(
+                self.request.src,
+                self.request.dsts[0],
+                Method::Driver,
+            )])
         }
     }
 
@@ -209,7 +236,11 @@ impl Planner<'_> {
         let bridges = self.request.relays().filter(|&bridge| {
             from != to && !nvlinked(from, to) && nvlinked(from, bridge) && nvlinked(bridge, to)
         });
-        Ok([None].into_iter().chain(bridges.map(Some)).map(path).collect())
+        Ok([None]
+            .into_iter()
+            .chain(bridges.map(Some))
+            .map(path)
+            .collect())
     }
 
     fn relays(&self) -> Result<Vec<Path>, Refusal> {
@@ -225,10 +256,17 @@ impl Planner<'_> {
             return Err(NO_VIA.into());
         }
         let reaches = |from: Option<usize>, to: Option<usize>| {
-            from.zip(to).is_none_or(|(from, to)| from == to || self.topology.peer_access(from, to))
+            from.zip(to)
+                .is_none_or(|(from, to)| from == to || self.topology.peer_access(from, to))
         };
         let path = |relay| {
-            let method = |end: End| if end.gpu().is_some() { Method::Peer } else { Method::Copy };
+            let method = |end: End| {
+                if end.gpu().is_some() {
+                    Method::Peer
+                } else {
+                    Method::Copy
+                }
+            };
             let mut path = self.start();
             let source = path.in_reach_of_peers(Buffer::Source);
             let ring = path.hop_to_ring(source, method(src), Location::Gpu(relay));

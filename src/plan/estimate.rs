@@ -86,8 +86,11 @@ impl Planner<'_> {
     /// The best that `path` can do with `bytes`, at no more than `rate`, while one thread queues
     /// it and `paths - 1` others like it.
     pub(super) fn estimate(&self, path: &Path, bytes: usize, rate: f64, paths: usize) -> Estimate {
-        let hop_rates: Vec<f64> =
-            path.hops.iter().map(|hop| slowest(&self.claims(path, hop))).collect();
+        let hop_rates: Vec<f64> = path
+            .hops
+            .iter()
+            .map(|hop| slowest(&self.claims(path, hop)))
+            .collect();
         let (chunks, ring_limit) = self.chunk_sizes(path, bytes);
         let at_chunk = |chunk: usize| {
             let size = chunk as f64;
@@ -136,10 +139,16 @@ impl Planner<'_> {
         for ring in &path.rings {
             largest = largest.min(ring.ring_bytes(self.knowledge.slot_bytes) / FEWEST_SLOTS);
         }
-        let mut smallest =
-            SMALLEST_CHUNK.max(self.request.scatter.map_or(0, |scatter| scatter.block_bytes));
+        let mut smallest = SMALLEST_CHUNK.max(
+            self.request
+                .scatter
+                .map_or(0, |scatter| scatter.block_bytes),
+        );
         let mut ring_limit = usize::MAX;
-        if path.rings.iter().any(|ring| matches!(ring, Location::Host(_)))
+        if path
+            .rings
+            .iter()
+            .any(|ring| matches!(ring, Location::Host(_)))
             && let Some(measurements) = &self.knowledge.measurements
             && let Some(shape) = measurements.ring(self.request)
         {

@@ -18,7 +18,10 @@ pub(crate) struct Refusal {
 
 impl<T: Into<String>> From<T> for Refusal {
     fn from(reason: T) -> Self {
-        Self { reason: reason.into(), retryable: false }
+        Self {
+            reason: reason.into(),
+            retryable: false,
+        }
     }
 }
 

@@ -61,11 +61,21 @@ pub(crate) fn plan(
     request: &Request,
     bytes: usize,
 ) -> Result<Plan> {
-    let planner = Planner { topology, knowledge, request };
-    let mut candidates: Candidates =
-        Route::ALL.iter().map(|&route| (route, planner.candidate(route))).collect();
-    let best = planner.fastest(&candidates).map(|index| candidates.remove(index));
-    let Some((route, Ok(chosen))) = best else { return Err(no_route(request, candidates)) };
+    let planner = Planner {
+        topology,
+        knowledge,
+        request,
+    };
+    let mut candidates: Candidates = Route::ALL
+        .iter()
+        .map(|&route| (route, planner.candidate(route)))
+        .collect();
+    let best = planner
+        .fastest(&candidates)
+        .map(|index| candidates.remove(index));
+    let Some((route, Ok(chosen))) = best else {
+        return Err(no_route(request, candidates));
+    };
 
     Ok(Plan {
         route,
@@ -96,8 +106,14 @@ pub(crate) fn expected_seconds(
         priority: Priority::Urgent,
         via: Arc::default(),
     };
-    let planner = Planner { topology, knowledge, request: &request };
-    planner.estimate(path, bytes, planner.steady_rate(path), 1).seconds
+    let planner = Planner {
+        topology,
+        knowledge,
+        request: &request,
+    };
+    planner
+        .estimate(path, bytes, planner.steady_rate(path), 1)
+        .seconds
 }
 
 fn no_route(request: &Request, candidates: Candidates) -> Error {
@@ -106,17 +122,27 @@ fn no_route(request: &Request, candidates: Candidates) -> Error {
         if let Err(Refusal { reason, retryable }) = candidate
             && request.route.is_none_or(|forced| forced == route)
         {
-            rejected.push(Rejection { route, reason, retryable });
+            rejected.push(Rejection {
+                route,
+                reason,
+                retryable,
+            });
         }
     }
-    let reasons: Vec<String> =
-        rejected.iter().map(|each| format!("{}: {}", each.route, each.reason)).collect();
+    let reasons: Vec<String> = rejected
+        .iter()
+        .map(|each| format!("{}: {}", each.route, each.reason))
+        .collect();
     Error::NoRoute {
         src: request.src.to_string(),
         dst: request.destinations(),
         reasons: reasons.join("; "),
         retryable: rejected.iter().any(Rejection::is_retryable),
-        places: [&request.src].into_iter().chain(&request.dsts).map(|end| end.place()).collect(),
+        places: [&request.src]
+            .into_iter()
+            .chain(&request.dsts)
+            .map(|end| end.place())
+            .collect(),
         rejected: rejected.into(),
         route: request.route,
     }
@@ -124,7 +150,9 @@ fn no_route(request: &Request, candidates: Candidates) -> Error {
 
 impl Planner<'_> {
     fn is_measured(&self, route: Route) -> bool {
-        self.knowledge.measured_seconds(self.request, route).is_some()
+        self.knowledge
+            .measured_seconds(self.request, route)
+            .is_some()
     }
 
     /// The index of the candidate to take.
@@ -132,7 +160,11 @@ impl Planner<'_> {
         let mut best: Option<(usize, f64)> = None;
         for (index, (route, candidate)) in candidates.iter().enumerate() {
             let is_a_guess_at_nccl = *route == Route::Nccl && !self.is_measured(*route);
-            let margin = if is_a_guess_at_nccl { WORTH_STARTING_NCCL } else { WORTH_A_CHANGE };
+            let margin = if is_a_guess_at_nccl {
+                WORTH_STARTING_NCCL
+            } else {
+                WORTH_A_CHANGE
+            };
             if let Ok(candidate) = candidate
                 && self.request.route.is_none_or(|forced| forced == *route)
                 && best.is_none_or(|(_, seconds)| candidate.seconds * margin < seconds)
@@ -171,12 +203,18 @@ impl Planner<'_> {
                 Ok(other) if self.request.route.is_some() => {
                     format!("another route was forced; it predicts {}", speed(&other)).into()
                 }
-                Ok(other) => {
-                    format!("no better: it predicts {} against {}", speed(&other), speed(chosen))
-                        .into()
-                }
+                Ok(other) => format!(
+                    "no better: it predicts {} against {}",
+                    speed(&other),
+                    speed(chosen)
+                )
+                .into(),
             };
-            rejections.push(Rejection { route, reason, retryable });
+            rejections.push(Rejection {
+                route,
+                reason,
+                retryable,
+            });
         }
         rejections
     }

@@ -26,15 +26,25 @@ impl Planner<'_> {
         let on_one_gpu = self.request.src.gpu() == self.request.dsts[0].gpu();
         let enabled = |route: &Route| !self.knowledge.disabled.contains(route);
         let choices = |route| {
-            if enabled(&route) { self.paths(route).unwrap_or_default() } else { Vec::new() }
+            if enabled(&route) {
+                self.paths(route).unwrap_or_default()
+            } else {
+                Vec::new()
+            }
         };
         let mut groups = vec![choices(Route::Local), choices(Route::Direct)];
-        groups
-            .extend(relays.into_iter().filter(|_| enabled(&Route::Relay)).map(|relay| vec![relay]));
+        groups.extend(
+            relays
+                .into_iter()
+                .filter(|_| enabled(&Route::Relay))
+                .map(|relay| vec![relay]),
+        );
         let staged = choices(Route::Staged);
         let usable = |group| Some(self.best_of(group).ok()?.shares.pop()?.path);
-        let (mut paths, staged): (Vec<Path>, _) =
-            (groups.into_iter().filter_map(usable).collect(), usable(staged));
+        let (mut paths, staged): (Vec<Path>, _) = (
+            groups.into_iter().filter_map(usable).collect(),
+            usable(staged),
+        );
 
         if on_one_gpu {
             // Forced, as a test: nothing is gained, so every path gets the same.
@@ -47,7 +57,9 @@ impl Planner<'_> {
         self.allot(paths, &mut allotments, &mut spare);
         // The host's links are used only alongside another GPU's, which is what the caller allowed.
         let uses_a_relay = allotments.iter().any(|(path, _)| {
-            self.request.relays().any(|relay| path.gpus().any(|gpu| gpu == relay))
+            self.request
+                .relays()
+                .any(|relay| path.gpus().any(|gpu| gpu == relay))
         });
         if uses_a_relay || allotments.is_empty() {
             self.allot(staged.into_iter().collect(), &mut allotments, &mut spare);
@@ -71,13 +83,20 @@ impl Planner<'_> {
     ) {
         while allotments.len() < MOST_PATHS {
             let left = |path: &Path| {
-                let rates = self.load(path).into_iter().map(|(resource, (uses, capacity))| {
-                    spare.get(&resource).unwrap_or(&capacity) / uses
-                });
+                let rates = self
+                    .load(path)
+                    .into_iter()
+                    .map(|(resource, (uses, capacity))| {
+                        spare.get(&resource).unwrap_or(&capacity) / uses
+                    });
                 rates.fold(self.steady_rate(path), f64::min)
             };
-            let fastest =
-                paths.iter().map(left).enumerate().rev().max_by(|a, b| a.1.total_cmp(&b.1));
+            let fastest = paths
+                .iter()
+                .map(left)
+                .enumerate()
+                .rev()
+                .max_by(|a, b| a.1.total_cmp(&b.1));
             let total: f64 = allotments.iter().map(|allotment| allotment.1).sum();
             let Some((index, rate)) = fastest.filter(|&(_, rate)| rate > total * LEAST_GAIN) else {
                 return;
@@ -92,7 +111,11 @@ impl Planner<'_> {
 
     /// The quickest split over the first few paths, at least `fewest` of them.
     fn best_split(&self, allotments: &[Allotment], fewest: usize) -> Result<Candidate, Refusal> {
-        let most = allotments.len().min(if self.request.bytes <= SMALL { 1 } else { MOST_PATHS });
+        let most = allotments.len().min(if self.request.bytes <= SMALL {
+            1
+        } else {
+            MOST_PATHS
+        });
         let splits = (fewest.min(most).max(1)..=most).map(|count| self.split(&allotments[..count]));
         splits
             .min_by(|a, b| a.seconds.total_cmp(&b.seconds))
@@ -102,10 +125,16 @@ impl Planner<'_> {
     /// Moves shares toward the paths that would finish early, until all finish together.
     fn split(&self, allotments: &[Allotment]) -> Candidate {
         let mut weights: Vec<f64> = allotments.iter().map(|allotment| allotment.1).collect();
-        let mut candidate = Candidate { shares: Vec::new(), seconds: 0.0 };
+        let mut candidate = Candidate {
+            shares: Vec::new(),
+            seconds: 0.0,
+        };
         for _ in 0..6 {
             let total: f64 = weights.iter().sum();
-            candidate = Candidate { shares: Vec::new(), seconds: 0.0 };
+            candidate = Candidate {
+                shares: Vec::new(),
+                seconds: 0.0,
+            };
             for ((path, rate), weight) in allotments.iter().zip(&mut weights) {
                 let fraction = *weight / total;
                 let bytes = (self.request.bytes as f64 * fraction) as usize;
@@ -117,7 +146,11 @@ impl Planner<'_> {
                 if path.hops.len() == 1 {
                     estimate.chunk = self.estimate(path, self.request.bytes, *rate, 1).chunk;
                 }
-                candidate.shares.push(Share { path: path.clone(), fraction, estimate });
+                candidate.shares.push(Share {
+                    path: path.clone(),
+                    fraction,
+                    estimate,
+                });
             }
         }
         candidate

@@ -122,8 +122,17 @@ impl Path {
     /// than reads.
     pub fn hop(&mut self, from: Buffer, method: Method, to: Buffer) -> Buffer {
         let ends = self.dsts.iter().chain([&self.src]).map(|end| end.gpu());
-        let by = [self.gpu_at(from), self.gpu_at(to)].into_iter().chain(ends).flatten().next();
-        self.hops.push(Hop { from, to, method, by: by.expect("a request has a GPU at one end") });
+        let by = [self.gpu_at(from), self.gpu_at(to)]
+            .into_iter()
+            .chain(ends)
+            .flatten()
+            .next();
+        self.hops.push(Hop {
+            from,
+            to,
+            method,
+            by: by.expect("a request has a GPU at one end"),
+        });
         to
     }
 
@@ -151,21 +160,33 @@ impl Path {
     }
 
     pub fn gpu_at(&self, buffer: Buffer) -> Option<usize> {
-        if let Location::Gpu(gpu) = self.location(buffer) { Some(gpu) } else { None }
+        if let Location::Gpu(gpu) = self.location(buffer) {
+            Some(gpu)
+        } else {
+            None
+        }
     }
 
     pub fn memory(&self, buffer: Buffer) -> Memory {
-        if let Some(End::Gpu(_, memory)) = self.end(buffer) { memory } else { Memory::Plain }
+        if let Some(End::Gpu(_, memory)) = self.end(buffer) {
+            memory
+        } else {
+            Memory::Plain
+        }
     }
 
     /// The two different GPUs that a hop joins.
     pub fn pair(&self, hop: &Hop) -> Option<(usize, usize)> {
-        self.gpu_at(hop.from).zip(self.gpu_at(hop.to)).filter(|(from, to)| from != to)
+        self.gpu_at(hop.from)
+            .zip(self.gpu_at(hop.to))
+            .filter(|(from, to)| from != to)
     }
 
     /// The peer links that a hop may send bytes over. NCCL also signals in the other direction.
     pub fn peer_links(&self, hop: &Hop, topology: &Topology) -> SmallVec<[(usize, usize); 4]> {
-        let Some((from, to)) = self.pair(hop) else { return smallvec![] };
+        let Some((from, to)) = self.pair(hop) else {
+            return smallvec![];
+        };
         let mut links: SmallVec<[(usize, usize); 4]> = match hop.method {
             Method::Peer => return smallvec![(from, to)],
             Method::Nccl(Some(bridge)) => {
@@ -181,7 +202,13 @@ impl Path {
 
     /// Every GPU that gets a context for this path.
     pub fn gpus(&self) -> impl Iterator<Item = usize> {
-        let bridge = |hop: &Hop| if let Method::Nccl(bridge) = hop.method { bridge } else { None };
+        let bridge = |hop: &Hop| {
+            if let Method::Nccl(bridge) = hop.method {
+                bridge
+            } else {
+                None
+            }
+        };
         self.hops
             .iter()
             .flat_map(move |hop| [self.gpu_at(hop.from), self.gpu_at(hop.to), bridge(hop)])
@@ -199,7 +226,11 @@ impl Path {
             .map(|(from, to)| Self::peer_link(from, to));
         let mut probes: Vec<Path> = Vec::new();
         // The CPU's own copying needs no probe, and the rest of such a path is among the parts.
-        let whole = self.hops.iter().all(|hop| hop.method != Method::Cpu).then(|| self.clone());
+        let whole = self
+            .hops
+            .iter()
+            .all(|hop| hop.method != Method::Cpu)
+            .then(|| self.clone());
         for probe in self.gpus().map(Self::host_link).chain(links).chain(whole) {
             if !probes.contains(&probe) {
                 probes.push(probe);
@@ -222,19 +253,26 @@ impl Path {
         let mut at = None;
         for hop in &self.hops {
             if at != Some(hop.from) {
-                text += &format!("{}{}", if at.is_some() { ", " } else { "" }, self.name(hop.from));
+                text += &format!(
+                    "{}{}",
+                    if at.is_some() { ", " } else { "" },
+                    self.name(hop.from)
+                );
             }
-            let how =
-                match (hop.method, self.pair(hop).and_then(|(from, to)| topology.link(from, to))) {
-                    (Method::Peer, Some(Link::NvLink(_))) => " over NVLink".into(),
-                    (Method::Peer, Some(_)) => " over PCIe".into(),
-                    (Method::Driver, _) => " by the driver's own copy through the host".into(),
-                    (Method::Nccl(Some(bridge)), _) => {
-                        format!(" by NCCL, over NVLink through GPU {bridge}")
-                    }
-                    (Method::Nccl(None), _) => " by NCCL".into(),
-                    _ => String::new(),
-                };
+            let how = match (
+                hop.method,
+                self.pair(hop)
+                    .and_then(|(from, to)| topology.link(from, to)),
+            ) {
+                (Method::Peer, Some(Link::NvLink(_))) => " over NVLink".into(),
+                (Method::Peer, Some(_)) => " over PCIe".into(),
+                (Method::Driver, _) => " by the driver's own copy through the host".into(),
+                (Method::Nccl(Some(bridge)), _) => {
+                    format!(" by NCCL, over NVLink through GPU {bridge}")
+                }
+                (Method::Nccl(None), _) => " by NCCL".into(),
+                _ => String::new(),
+            };
             text += &format!(" -> {}{how}", self.name(hop.to));
             at = Some(hop.to);
         }

@@ -76,7 +76,9 @@ struct Curve {
 }
 
 fn bad<T>(reason: impl Into<String>) -> Result<T> {
-    Err(Error::BadProfile { reason: reason.into() })
+    Err(Error::BadProfile {
+        reason: reason.into(),
+    })
 }
 
 /// The parser's message repeats what it found, and ends with the place.
@@ -95,7 +97,13 @@ impl File {
         }
         let gpus: HashSet<&str> = self.gpus.iter().map(String::as_str).collect();
         let is_end = |end: &str| end == HOST || gpus.contains(end);
-        for Curve { src, dst, route, samples } in &self.curves {
+        for Curve {
+            src,
+            dst,
+            route,
+            samples,
+        } in &self.curves
+        {
             let is_sane = !samples.is_empty()
                 && samples.is_sorted_by(|a, b| a.0 < b.0)
                 && samples.iter().all(|&(bytes, time)| bytes > 0 && time > 0);
@@ -106,7 +114,13 @@ impl File {
                 ));
             }
         }
-        for PairRing { src, dst, chunk_bytes, ring_bytes } in &self.rings {
+        for PairRing {
+            src,
+            dst,
+            chunk_bytes,
+            ring_bytes,
+        } in &self.rings
+        {
             let is_sane =
                 (RingShape::SMALLEST_CHUNK..=ring_bytes / FEWEST_SLOTS).contains(chunk_bytes);
             if !(is_sane && gpus.contains(src.as_str()) && gpus.contains(dst.as_str())) {
@@ -152,7 +166,10 @@ impl Profile {
         }
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
         let damaged = |error: serde_json::Error| Error::BadProfile {
-            reason: format!("it is damaged, or is not a profile ({})", json_cause(&error)),
+            reason: format!(
+                "it is damaged, or is not a profile ({})",
+                json_cause(&error)
+            ),
         };
         let Version { format_version } = serde_json::from_str(&text).map_err(damaged)?;
         if !(1..=FORMAT_VERSION).contains(&format_version) {
@@ -185,8 +202,15 @@ impl Profile {
             simulated: topology.is_simulated(),
             cuda_version: topology.cuda_version,
             driver_version: topology.driver_version.clone(),
-            gpus: topology.gpus().iter().map(|gpu| gpu.uuid().to_string()).collect(),
-            via: via.iter().map(|&gpu| topology.gpus()[gpu].uuid().to_string()).collect(),
+            gpus: topology
+                .gpus()
+                .iter()
+                .map(|gpu| gpu.uuid().to_string())
+                .collect(),
+            via: via
+                .iter()
+                .map(|&gpu| topology.gpus()[gpu].uuid().to_string())
+                .collect(),
             curves: Vec::new(),
             rings: Vec::new(),
         })
@@ -195,7 +219,11 @@ impl Profile {
     /// Ordinals are those of the topology that it was made with.
     pub(crate) fn add(&mut self, src: Place, dst: Place, route: Route, samples: Vec<(u64, u64)>) {
         let name = |place| {
-            if let Place::Gpu(gpu) = place { self.0.gpus[gpu].clone() } else { HOST.into() }
+            if let Place::Gpu(gpu) = place {
+                self.0.gpus[gpu].clone()
+            } else {
+                HOST.into()
+            }
         };
         self.0.curves.push(Curve {
             src: name(src),
@@ -217,8 +245,10 @@ impl Profile {
     /// Checks that it was measured on this machine. GPUs that are hidden now do no harm.
     pub(crate) fn apply_to(&self, topology: &Topology) -> Result<Measurements> {
         let file = &self.0;
-        if let Some(gpu) =
-            topology.gpus().iter().find(|gpu| !file.gpus.contains(&gpu.uuid().to_string()))
+        if let Some(gpu) = topology
+            .gpus()
+            .iter()
+            .find(|gpu| !file.gpus.contains(&gpu.uuid().to_string()))
         {
             return bad(format!(
                 "it was measured on other GPUs, without GPU {} ({})",
@@ -238,10 +268,16 @@ impl Profile {
             .zip(topology.driver_version.as_ref())
             .filter(|(then, now)| then != now)
         {
-            return bad(format!("it is stale: the driver was {}, and is now {now}", excerpt(then)));
+            return bad(format!(
+                "it is stale: the driver was {}, and is now {now}",
+                excerpt(then)
+            ));
         }
-        let ordinals: HashMap<String, usize> =
-            topology.gpus().iter().map(|gpu| (gpu.uuid().to_string(), gpu.ordinal())).collect();
+        let ordinals: HashMap<String, usize> = topology
+            .gpus()
+            .iter()
+            .map(|gpu| (gpu.uuid().to_string(), gpu.ordinal()))
+            .collect();
         let place = |name: &String| {
             if name == HOST {
                 Some(Place::Pinned)
@@ -251,17 +287,31 @@ impl Profile {
         };
         let entry = |curve: &Curve| {
             Some((
-                (place(&curve.src)?, place(&curve.dst)?, curve.route.parse().ok()?),
+                (
+                    place(&curve.src)?,
+                    place(&curve.dst)?,
+                    curve.route.parse().ok()?,
+                ),
                 curve.samples.clone(),
             ))
         };
         let ring = |ring: &PairRing| {
-            let shape = RingShape { chunk_bytes: ring.chunk_bytes, ring_bytes: ring.ring_bytes };
-            Some(((*ordinals.get(&ring.src)?, *ordinals.get(&ring.dst)?), shape))
+            let shape = RingShape {
+                chunk_bytes: ring.chunk_bytes,
+                ring_bytes: ring.ring_bytes,
+            };
+            Some((
+                (*ordinals.get(&ring.src)?, *ordinals.get(&ring.dst)?),
+                shape,
+            ))
         };
         Ok(Measurements {
             rings: file.rings.iter().filter_map(ring).collect(),
-            via: file.via.iter().map(|uuid| ordinals.get(uuid).copied()).collect(),
+            via: file
+                .via
+                .iter()
+                .map(|uuid| ordinals.get(uuid).copied())
+                .collect(),
             curves: file.curves.iter().filter_map(entry).collect(),
         })
     }
@@ -279,20 +329,26 @@ pub(crate) struct Measurements {
 impl Measurements {
     /// The best ring for a copy between two GPUs, unless that is the usual one.
     pub(super) fn ring(&self, request: &Request) -> Option<RingShape> {
-        let &[dst] = &request.dsts[..] else { return None };
+        let &[dst] = &request.dsts[..] else {
+            return None;
+        };
         self.rings.get(&(request.src.gpu()?, dst.gpu()?)).copied()
     }
 
     /// The time of the whole request, if it is just the kind that was measured.
     pub(super) fn seconds(&self, request: &Request, route: Route) -> Option<f64> {
-        let &[dst] = &request.dsts[..] else { return None };
+        let &[dst] = &request.dsts[..] else {
+            return None;
+        };
         let is_plain = |end| !matches!(end, End::Gpu(_, Memory::Pool(_) | Memory::Other));
         let then = self
             .via
             .iter()
             .filter(|&&gpu| gpu.is_none() || (gpu != request.src.gpu() && gpu != dst.gpu()));
         let same_relays = then.clone().count() == request.relays().count()
-            && request.relays().all(|relay| then.clone().any(|&gpu| gpu == Some(relay)));
+            && request
+                .relays()
+                .all(|relay| then.clone().any(|&gpu| gpu == Some(relay)));
         let comparable =
             same_relays || !matches!(route, Route::Nccl | Route::Relay | Route::Multipath);
         let samples = self.curves.get(&(request.src.place(), dst.place(), route));

@@ -31,7 +31,11 @@ impl End {
     }
 
     pub fn gpu(self) -> Option<usize> {
-        if let Self::Gpu(gpu, _) = self { Some(gpu) } else { None }
+        if let Self::Gpu(gpu, _) = self {
+            Some(gpu)
+        } else {
+            None
+        }
     }
 
     pub fn place(self) -> Place {
@@ -75,7 +79,10 @@ pub(crate) struct Request {
 impl Request {
     /// The GPUs at its ends, destinations first.
     pub fn end_gpus(&self) -> impl Iterator<Item = usize> {
-        self.dsts.iter().chain([&self.src]).filter_map(|end| end.gpu())
+        self.dsts
+            .iter()
+            .chain([&self.src])
+            .filter_map(|end| end.gpu())
     }
 
     /// Whether `gpu` is at an end, or may carry traffic.
@@ -84,12 +91,21 @@ impl Request {
     }
 
     pub fn destinations(&self) -> String {
-        self.dsts.iter().map(End::to_string).collect::<Vec<_>>().join(", ")
+        self.dsts
+            .iter()
+            .map(End::to_string)
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 
     /// The GPUs that may carry traffic and are not ends.
     pub fn relays(&self) -> impl Iterator<Item = usize> {
-        let is_end = |gpu| self.dsts.iter().chain([&self.src]).any(|end| end.gpu() == Some(gpu));
+        let is_end = |gpu| {
+            self.dsts
+                .iter()
+                .chain([&self.src])
+                .any(|end| end.gpu() == Some(gpu))
+        };
         self.via.iter().copied().filter(move |&gpu| !is_end(gpu))
     }
 }
@@ -97,5 +113,7 @@ impl Request {
 /// Rounds up to one of four sizes an octave, so that a few plans serve every size.
 pub(crate) fn size_class(bytes: usize) -> usize {
     let bytes = bytes.max(64);
-    bytes.checked_next_multiple_of(1 << (bytes.ilog2() - 2)).unwrap_or(usize::MAX)
+    bytes
+        .checked_next_multiple_of(1 << (bytes.ilog2() - 2))
+        .unwrap_or(usize::MAX)
 }

@@ -39,7 +39,10 @@ pub(super) enum Resource {
 pub(super) type Claims = SmallVec<[(Resource, f64); 8]>;
 
 pub(super) fn slowest(claims: &Claims) -> f64 {
-    claims.iter().map(|claim| claim.1).fold(f64::INFINITY, f64::min)
+    claims
+        .iter()
+        .map(|claim| claim.1)
+        .fold(f64::INFINITY, f64::min)
 }
 
 fn pcie_rate(generation: u32, width: u32) -> f64 {
@@ -53,7 +56,11 @@ fn pcie_rate(generation: u32, width: u32) -> f64 {
 
 /// Each link from a GPU up to its root port, or its C2C link alone: its number, and its rate.
 fn pcie_links(gpu: &Gpu) -> impl DoubleEndedIterator<Item = (usize, f64)> {
-    let count = if gpu.c2c_gbs().is_some() { 1 } else { gpu.pcie_path().len() };
+    let count = if gpu.c2c_gbs().is_some() {
+        1
+    } else {
+        gpu.pcie_path().len()
+    };
     gpu.pcie_path()[..count].iter().map(|link| {
         let generation = link.generation().unwrap_or(gpu.usual_generation());
         match gpu.c2c_gbs() {
@@ -73,7 +80,9 @@ fn socket_rate(gpu: &Gpu) -> f64 {
 
 /// What the narrowest link between a GPU and the host should carry.
 pub(crate) fn host_link_rate(gpu: &Gpu) -> f64 {
-    pcie_links(gpu).map(|link| link.1).fold(f64::INFINITY, f64::min)
+    pcie_links(gpu)
+        .map(|link| link.1)
+        .fold(f64::INFINITY, f64::min)
 }
 
 /// One NVLink, whose version goes with the architecture.
@@ -104,7 +113,11 @@ impl Planner<'_> {
 
     fn over_pcie(&self, from: Location, to: Location) -> Claims {
         let gpu = |location| {
-            if let Location::Gpu(gpu) = location { Some(&self.topology.gpus()[gpu]) } else { None }
+            if let Location::Gpu(gpu) = location {
+                Some(&self.topology.gpus()[gpu])
+            } else {
+                None
+            }
         };
         let node = |location| match location {
             Location::Gpu(gpu) => self.node(gpu),
@@ -122,8 +135,16 @@ impl Planner<'_> {
         let mut claims: Claims = up.chain(down).collect();
         // Sockets are known to carry one full link between them, and no more is counted on.
         if let Some((out, into)) = node(from).zip(node(to)).filter(|(out, into)| out != into) {
-            let rate = self.topology.gpus().iter().map(socket_rate).fold(0.0, f64::max);
-            claims.extend([(Resource::NodeOut(out), rate), (Resource::NodeIn(into), rate)]);
+            let rate = self
+                .topology
+                .gpus()
+                .iter()
+                .map(socket_rate)
+                .fold(0.0, f64::max);
+            claims.extend([
+                (Resource::NodeOut(out), rate),
+                (Resource::NodeIn(into), rate),
+            ]);
         }
         claims
     }
@@ -131,16 +152,19 @@ impl Planner<'_> {
     fn over_peer_link(&self, from: usize, to: usize) -> Claims {
         let gpus = self.topology.gpus();
         let rate = |links: u32| f64::from(links) * nvlink_rate(&gpus[from]);
-        match (self.topology.link(from, to), self.topology.direct_nvlinks(from, to)) {
+        match (
+            self.topology.link(from, to),
+            self.topology.direct_nvlinks(from, to),
+        ) {
             (Some(Link::NvLink(_)), 0) => [
                 (Resource::SwitchOut(from), rate(gpus[from].nvswitch_links())),
                 (Resource::SwitchIn(to), rate(gpus[to].nvswitch_links())),
             ]
             .into_iter()
             .collect(),
-            (Some(Link::NvLink(_)), links) => {
-                [(Resource::NvLink(from, to), rate(links))].into_iter().collect()
-            }
+            (Some(Link::NvLink(_)), links) => [(Resource::NvLink(from, to), rate(links))]
+                .into_iter()
+                .collect(),
             _ => self.over_pcie(Location::Gpu(from), Location::Gpu(to)),
         }
     }
@@ -153,7 +177,11 @@ impl Planner<'_> {
             _ => self.over_pcie(from, to),
         };
         let place = |location| {
-            if let Location::Gpu(gpu) = location { Place::Gpu(gpu) } else { Place::Pinned }
+            if let Location::Gpu(gpu) = location {
+                Place::Gpu(gpu)
+            } else {
+                Place::Pinned
+            }
         };
         if let Some(rate) = self
             .knowledge
@@ -191,11 +219,14 @@ impl Planner<'_> {
         let (from, to) = (path.location(hop.from), path.location(hop.to));
         let (mut claims, efficiency) = match (hop.method, path.pair(hop)) {
             (Method::Cpu, _) => {
-                return [(Resource::Between(from, to), CPU_COPY)].into_iter().collect();
+                return [(Resource::Between(from, to), CPU_COPY)]
+                    .into_iter()
+                    .collect();
             }
-            (Method::Driver, Some((a, b))) => {
-                (self.through_host(a, b), driver_efficiency(&self.topology.gpus()[a]))
-            }
+            (Method::Driver, Some((a, b))) => (
+                self.through_host(a, b),
+                driver_efficiency(&self.topology.gpus()[a]),
+            ),
             (Method::Nccl(Some(bridge)), _) => (
                 self.between(from, Location::Gpu(bridge))
                     .into_iter()

@@ -40,13 +40,19 @@ impl Checker<'_> {
         for round in 0..self.chunking.rounds {
             for (index, stage) in self.pipeline.stages.iter().enumerate() {
                 if let Some(chunk) = self.chunking.chunk_in_round(stage, round) {
-                    self.run_stage(Move { stage: index, chunk })?;
+                    self.run_stage(Move {
+                        stage: index,
+                        chunk,
+                    })?;
                 }
             }
         }
         for dst in 0..self.pipeline.path.dsts.len() {
             for chunk in 0..self.chunking.chunks {
-                if !self.contents.contains_key(&(Buffer::Destination(dst), chunk)) {
+                if !self
+                    .contents
+                    .contains_key(&(Buffer::Destination(dst), chunk))
+                {
                     return Err(format!("chunk {chunk} never reaches destination {dst}"));
                 }
             }
@@ -90,7 +96,9 @@ impl Checker<'_> {
 
     fn wait(&self, earlier: &mut BTreeSet<Move>, other: Move) -> Result<(), String> {
         if !self.recorded.contains(&other) {
-            return Err(format!("a step waits for {other:?}, which has recorded no event yet"));
+            return Err(format!(
+                "a step waits for {other:?}, which has recorded no event yet"
+            ));
         }
         self.follow(earlier, other);
         Ok(())
@@ -109,12 +117,19 @@ impl Checker<'_> {
             }
             _ => return Err(format!("{this:?} may read before its chunk has come")),
         }
-        let written = Contents { writer: this, readers: Vec::new() };
-        let Some(old) = self.contents.insert(place(hop.to), written) else { return Ok(()) };
+        let written = Contents {
+            writer: this,
+            readers: Vec::new(),
+        };
+        let Some(old) = self.contents.insert(place(hop.to), written) else {
+            return Ok(());
+        };
         if !matches!(hop.to, Buffer::Ring(_)) {
             return Err(format!("{this:?} writes a destination twice"));
         } else if old.readers.is_empty() || !old.readers.iter().all(|read| earlier.contains(read)) {
-            return Err(format!("{this:?} may overwrite a slot that is still needed"));
+            return Err(format!(
+                "{this:?} may overwrite a slot that is still needed"
+            ));
         }
         Ok(())
     }
@@ -124,7 +139,12 @@ fn check(program: &Program, bytes: usize, slot_bytes: usize) -> Result<(), Strin
     let mut covered = 0;
     for (index, part) in program.split(0..bytes, UNIT) {
         let pipeline = &program.pipelines[index];
-        let room = pipeline.path.rings.iter().map(|ring| ring.ring_bytes(slot_bytes)).min();
+        let room = pipeline
+            .path
+            .rings
+            .iter()
+            .map(|ring| ring.ring_bytes(slot_bytes))
+            .min();
         let mut chunking = Chunking::new(pipeline, part, room, UNIT);
         chunking.first_slot = bytes % chunking.slots;
         for chunk in 0..chunking.chunks {
@@ -137,9 +157,20 @@ fn check(program: &Program, bytes: usize, slot_bytes: usize) -> Result<(), Strin
             covered = range.end;
         }
         let (follows, recorded, contents) = Default::default();
-        Checker { pipeline, chunking, follows, recorded, contents }.run()?;
+        Checker {
+            pipeline,
+            chunking,
+            follows,
+            recorded,
+            contents,
+        }
+        .run()?;
     }
-    if covered == bytes { Ok(()) } else { Err(format!("{covered} of {bytes} bytes are copied")) }
+    if covered == bytes {
+        Ok(())
+    } else {
+        Err(format!("{covered} of {bytes} bytes are copied"))
+    }
 }
 
 mod tests {
@@ -155,11 +186,16 @@ mod tests {
 
     fn random_ends(random: &mut fastrand::Rng, gpus: usize) -> (End, Vec<End>) {
         let mut gpu = || {
-            End::Gpu(random.usize(..gpus), random.choice([Memory::Plain, Memory::Pool(1)]).unwrap())
+            End::Gpu(
+                random.usize(..gpus),
+                random.choice([Memory::Plain, Memory::Pool(1)]).unwrap(),
+            )
         };
         let (src, mut dsts) = (gpu(), vec![gpu(), gpu(), gpu(), gpu()]);
         dsts.truncate(random.choice([1, 1, 4]).unwrap());
-        let host = random.choice([End::Pinned(Some(0)), End::Pageable]).unwrap();
+        let host = random
+            .choice([End::Pinned(Some(0)), End::Pageable])
+            .unwrap();
         match random.u8(..5) {
             0 => (host, dsts),
             1 => (src, vec![host]),
@@ -196,11 +232,18 @@ mod tests {
         let plan = ferry("dual-socket-8x3090").plan(7, 0, bytes).unwrap();
         let mut refused = 0;
         for stage in 0..2 {
-            for index in 0..Program::compile(&plan).pipelines[0].stages[stage].steps.len() {
+            for index in 0..Program::compile(&plan).pipelines[0].stages[stage]
+                .steps
+                .len()
+            {
                 let mut program = Program::compile(&plan);
                 let step = program.pipelines[0].stages[stage].steps.remove(index);
                 let matters = !matches!(step, Step::WaitForEarlierUsers | Step::Yield { .. });
-                assert_eq!(check(&program, bytes, plan.slot_bytes).is_err(), matters, "{step:?}");
+                assert_eq!(
+                    check(&program, bytes, plan.slot_bytes).is_err(),
+                    matters,
+                    "{step:?}"
+                );
                 refused += usize::from(matters);
             }
         }

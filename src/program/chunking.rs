@@ -31,17 +31,20 @@ impl Program {
     ) -> impl Iterator<Item = (usize, Range<usize>)> {
         let mut start = bytes.start;
         let mut fraction = 0.0;
-        self.pipelines.iter().enumerate().filter_map(move |(index, pipeline)| {
-            fraction += pipeline.fraction;
-            let mut end = bytes.end;
-            if index + 1 < self.pipelines.len() {
-                let before = (bytes.len() as f64 * fraction) as usize / unit * unit;
-                end = (bytes.start + before).clamp(start, bytes.end);
-            }
-            let part = start..end;
-            start = end;
-            (!part.is_empty()).then_some((index, part))
-        })
+        self.pipelines
+            .iter()
+            .enumerate()
+            .filter_map(move |(index, pipeline)| {
+                fraction += pipeline.fraction;
+                let mut end = bytes.end;
+                if index + 1 < self.pipelines.len() {
+                    let before = (bytes.len() as f64 * fraction) as usize / unit * unit;
+                    end = (bytes.start + before).clamp(start, bytes.end);
+                }
+                let part = start..end;
+                start = end;
+                (!part.is_empty()).then_some((index, part))
+            })
     }
 }
 
@@ -67,9 +70,17 @@ impl Chunking {
         if unit < chunk_bytes && chunk_bytes < len {
             chunk_bytes -= chunk_bytes % unit;
         }
-        let chunks = if chunk_bytes == len { 1 } else { len.div_ceil(chunk_bytes) };
+        let chunks = if chunk_bytes == len {
+            1
+        } else {
+            len.div_ceil(chunk_bytes)
+        };
         let slots = room.map_or(1, |room| (room / chunk_bytes).min(MOST_SLOTS));
-        let lag = if pipeline.stages.iter().any(Stage::lags) { slots - 1 } else { 0 };
+        let lag = if pipeline.stages.iter().any(Stage::lags) {
+            slots - 1
+        } else {
+            0
+        };
         Self {
             start: bytes.start,
             end: bytes.end,
@@ -83,7 +94,11 @@ impl Chunking {
 
     /// The chunk that a stage takes in a round, if any.
     pub fn chunk_in_round(&self, stage: &Stage, round: usize) -> Option<usize> {
-        let chunk = if stage.lags() { round.checked_sub(self.slots - 1)? } else { round };
+        let chunk = if stage.lags() {
+            round.checked_sub(self.slots - 1)?
+        } else {
+            round
+        };
         (chunk < self.chunks).then_some(chunk)
     }
 
@@ -96,7 +111,11 @@ impl Chunking {
     pub fn slot_of(&self, chunk: usize) -> usize {
         let place = self.first_slot + chunk;
         // Division is slow, and there is usually a power of two of them.
-        if self.slots.is_power_of_two() { place & (self.slots - 1) } else { place % self.slots }
+        if self.slots.is_power_of_two() {
+            place & (self.slots - 1)
+        } else {
+            place % self.slots
+        }
     }
 
     /// Where this chunk's slot lies in each ring. The last chunk may not fill it.

@@ -28,7 +28,10 @@ impl Program {
             }
             pipelines.push(pipeline);
         }
-        Self { pipelines, priority: plan.priority }
+        Self {
+            pipelines,
+            priority: plan.priority,
+        }
     }
 
     /// An urgent copy along one path, as a probe makes.
@@ -37,7 +40,10 @@ impl Program {
         let mut pipeline = Pipeline::new(path, priority, chunk_bytes);
         // A probe must not queue behind an earlier one, which may be hanging.
         pipeline.key = fastrand::u64(..);
-        Self { pipelines: vec![pipeline], priority }
+        Self {
+            pipelines: vec![pipeline],
+            priority,
+        }
     }
 }
 
@@ -55,7 +61,12 @@ impl Pipeline {
     }
 
     fn add_yields(&mut self, hop_seconds_per_byte: &[f64]) {
-        let every = match self.stages.iter().filter(|stage| stage.role.is_some()).count() {
+        let every = match self
+            .stages
+            .iter()
+            .filter(|stage| stage.role.is_some())
+            .count()
+        {
             // A GPU's own memory can be much slower than the planner's one guess for all.
             1 if self.stages[0].role == Some(Role::Local) => LONGEST_RUN_OF_SEVERAL_HOPS,
             1 => LONGEST_RUN_OF_ONE_HOP,
@@ -70,8 +81,18 @@ impl Pipeline {
             let bytes = (every.as_secs_f64() / seconds_per_byte) as usize;
             let longest_chunk = (bytes / CHUNK_ALIGNMENT).max(1) * CHUNK_ALIGNMENT;
             self.chunk_bytes = self.chunk_bytes.min(longest_chunk);
-            let before_move = stage.steps.iter().take_while(|&&step| step != Step::Move).count();
-            stage.steps.insert(before_move, Step::Yield { every, seconds_per_byte });
+            let before_move = stage
+                .steps
+                .iter()
+                .take_while(|&&step| step != Step::Move)
+                .count();
+            stage.steps.insert(
+                before_move,
+                Step::Yield {
+                    every,
+                    seconds_per_byte,
+                },
+            );
         }
     }
 }
@@ -91,15 +112,22 @@ fn stage(path: &Path, hop: Hop) -> Stage {
         steps.push(Step::Record);
     }
     let is_last = path.hops.iter().all(|other| other.from != hop.to);
-    Stage { hop, role, is_last, steps }
+    Stage {
+        hop,
+        role,
+        is_last,
+        steps,
+    }
 }
 
 fn role(path: &Path, hop: Hop) -> Option<Role> {
-    Some(match (hop.method, path.location(hop.from), path.location(hop.to)) {
-        (Method::Cpu, ..) => return None,
-        (_, Location::Host(_), _) => Role::FromHost,
-        (Method::Driver, ..) | (_, _, Location::Host(_)) => Role::ToHost,
-        (_, from, to) if from == to => Role::Local,
-        _ => Role::ToPeer,
-    })
+    Some(
+        match (hop.method, path.location(hop.from), path.location(hop.to)) {
+            (Method::Cpu, ..) => return None,
+            (_, Location::Host(_), _) => Role::FromHost,
+            (Method::Driver, ..) | (_, _, Location::Host(_)) => Role::ToHost,
+            (_, from, to) if from == to => Role::Local,
+            _ => Role::ToPeer,
+        },
+    )
 }

@@ -21,7 +21,8 @@ impl Plan {
     /// ```
     pub fn steps(&self) -> String {
         let mut text = String::new();
-        self.write_steps(&mut text).expect("a string takes any text");
+        self.write_steps(&mut text)
+            .expect("a string takes any text");
         text
     }
 
@@ -32,21 +33,36 @@ impl Plan {
         let mut first_stream = 0;
         for (index, bytes) in program.split(0..self.bytes, unit) {
             let pipeline = &program.pipelines[index];
-            let room =
-                pipeline.path.rings.iter().map(|ring| ring.ring_bytes(self.slot_bytes)).min();
+            let room = pipeline
+                .path
+                .rings
+                .iter()
+                .map(|ring| ring.ring_bytes(self.slot_bytes))
+                .min();
             let chunking = Chunking::new(pipeline, bytes.clone(), room, unit);
-            let Chunking { chunks, chunk_bytes, .. } = chunking;
+            let Chunking {
+                chunks,
+                chunk_bytes,
+                ..
+            } = chunking;
             write!(
                 out,
                 "\nbytes {bytes:?}, for each chunk i in 0..{chunks}, of {chunk_bytes} bytes:"
             )?;
-            let printer = Printer { pipeline, slots: chunking.slots, first_stream };
+            let printer = Printer {
+                pipeline,
+                slots: chunking.slots,
+                first_stream,
+            };
             for stage in 0..pipeline.stages.len() {
                 printer.write_stage(out, stage)?;
             }
             first_stream += pipeline.stages.len();
         }
-        write!(out, "\njoin the last chunk of each path, and record the copy's event")
+        write!(
+            out,
+            "\njoin the last chunk of each path, and record the copy's event"
+        )
     }
 }
 
@@ -61,9 +77,12 @@ impl Printer<'_> {
     fn write_stage(&self, out: &mut String, index: usize) -> fmt::Result {
         let stage = &self.pipeline.stages[index];
         match stage.role {
-            Some(_) => {
-                write!(out, "\n  stream {} on GPU {}", self.first_stream + index, stage.hop.by)?
-            }
+            Some(_) => write!(
+                out,
+                "\n  stream {} on GPU {}",
+                self.first_stream + index,
+                stage.hop.by
+            )?,
             None => write!(out, "\n  the CPU")?,
         }
         for &step in &stage.steps {

@@ -14,8 +14,15 @@ use crate::sync::Turn;
 const GRANTING: &str = "granting access to a pool";
 
 pub(super) enum Opened {
-    Peer { from: usize, to: usize },
-    Pool { owner: usize, pool: PoolHandle, to: usize },
+    Peer {
+        from: usize,
+        to: usize,
+    },
+    Pool {
+        owner: usize,
+        pool: PoolHandle,
+        to: usize,
+    },
 }
 
 pub(crate) type PairTurn<'a> = Turn<'a, (usize, usize)>;
@@ -25,9 +32,19 @@ impl Routes {
     pub(super) fn take_pairs(&self, path: &Path, timeout: Duration) -> Result<PairTurn<'_>> {
         let first = path.hops[0].by;
         let whole = (first, path.gpus().last().unwrap_or(first));
-        let pairs = path.hops.iter().filter_map(|hop| path.pair(hop)).chain([whole]);
-        let turn = self.pairs.take(pairs.map(|(a, b)| (a.min(b), a.max(b))).collect(), timeout);
-        turn.ok_or(Error::timeout(Some(first), "another thread's probe of the same GPUs", timeout))
+        let pairs = path
+            .hops
+            .iter()
+            .filter_map(|hop| path.pair(hop))
+            .chain([whole]);
+        let turn = self
+            .pairs
+            .take(pairs.map(|(a, b)| (a.min(b), a.max(b))).collect(), timeout);
+        turn.ok_or(Error::timeout(
+            Some(first),
+            "another thread's probe of the same GPUs",
+            timeout,
+        ))
     }
 
     /// The driver's own copy takes the peer link as soon as access is enabled. So while one is
@@ -69,7 +86,9 @@ impl Routes {
         opened: &mut Vec<Opened>,
     ) -> Result<()> {
         for hop in path.hops.iter().filter(|hop| hop.method == Method::Peer) {
-            let Some((from, to)) = path.pair(hop) else { continue };
+            let Some((from, to)) = path.pair(hop) else {
+                continue;
+            };
             opened.extend(self.enable_peer_access(scope, from, to)?);
             for (buffer, owner, other) in [(hop.from, from, to), (hop.to, to, from)] {
                 if let Memory::Pool(pool) = path.memory(buffer) {
@@ -102,14 +121,17 @@ impl Routes {
             });
         }
         let device = runtime.device(from)?;
-        match device
-            .blocking_call(scope, "enabling peer access", |driver| driver.enable_peer_access(peer))
-        {
+        match device.blocking_call(scope, "enabling peer access", |driver| {
+            driver.enable_peer_access(peer)
+        }) {
             Ok(()) => Ok(Some(Opened::Peer { from, to })),
             Err(error) if error.has_code(Code::PEER_ACCESS_ALREADY_ENABLED) => Ok(None),
             Err(error) => {
                 if is_new {
-                    self.knowledge.write().peers.retain(|&pair| pair != (from, to));
+                    self.knowledge
+                        .write()
+                        .peers
+                        .retain(|&pair| pair != (from, to));
                 }
                 Err(error)
             }
@@ -127,10 +149,15 @@ impl Routes {
         if device.call(scope, GRANTING, |driver| driver.has_pool_access(pool, to))? {
             return Ok(None);
         }
-        device.blocking_call(scope, GRANTING, |driver| driver.set_pool_access(pool, to, true))?;
+        device.blocking_call(scope, GRANTING, |driver| {
+            driver.set_pool_access(pool, to, true)
+        })?;
         // What was proved of this pool was proved without the grant.
         let end = End::Gpu(owner, Memory::Pool(pool.0));
-        self.knowledge.write().passed.retain(|path| path.src != end && !path.dsts.contains(&end));
+        self.knowledge
+            .write()
+            .passed
+            .retain(|path| path.src != end && !path.dsts.contains(&end));
         self.cache.invalidate(|request, _| request.names(owner));
         Ok(Some(Opened::Pool { owner, pool, to }))
     }
@@ -139,16 +166,23 @@ impl Routes {
         let runtime = self.runtime();
         match *opened {
             Opened::Pool { owner, pool, to } => {
-                runtime.device(owner)?.blocking_call(scope, GRANTING, |driver| {
-                    driver.set_pool_access(pool, to, false)
-                })
+                runtime
+                    .device(owner)?
+                    .blocking_call(scope, GRANTING, |driver| {
+                        driver.set_pool_access(pool, to, false)
+                    })
             }
             Opened::Peer { from, to } => {
                 let peer = runtime.device(to)?.handle;
-                runtime.device(from)?.blocking_call(scope, "disabling peer access", |driver| {
-                    driver.disable_peer_access(peer)
-                })?;
-                self.knowledge.write().peers.retain(|&pair| pair != (from, to));
+                runtime
+                    .device(from)?
+                    .blocking_call(scope, "disabling peer access", |driver| {
+                        driver.disable_peer_access(peer)
+                    })?;
+                self.knowledge
+                    .write()
+                    .peers
+                    .retain(|&pair| pair != (from, to));
                 Ok(())
             }
         }

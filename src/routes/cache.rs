@@ -32,11 +32,17 @@ pub(super) struct PreparedCache {
 impl PreparedCache {
     pub fn new(gpus: usize) -> Self {
         let shard = || Shard(RwLock::new(Rank::PreparedCopies, HashMap::default()));
-        Self { shards: (0..gpus).map(|_| shard()).collect(), generation: AtomicU64::new(0) }
+        Self {
+            shards: (0..gpus).map(|_| shard()).collect(),
+            generation: AtomicU64::new(0),
+        }
     }
 
     fn shard(&self, request: &Request) -> &Shard {
-        &self.shards[request.end_gpus().next().expect("a request has a GPU at one end")]
+        &self.shards[request
+            .end_gpus()
+            .next()
+            .expect("a request has a GPU at one end")]
     }
 
     #[inline]
@@ -57,7 +63,10 @@ impl PreparedCache {
         }
         // A random one makes room, since tracking use would make every warm copy write to it.
         if entries.len() >= MOST_ENTRIES
-            && let Some(evicted) = entries.keys().nth(fastrand::usize(..entries.len())).cloned()
+            && let Some(evicted) = entries
+                .keys()
+                .nth(fastrand::usize(..entries.len()))
+                .cloned()
         {
             entries.remove(&evicted);
         }
@@ -69,7 +78,10 @@ impl PreparedCache {
     pub fn invalidate(&self, is_stale: impl Fn(&Request, &Prepared) -> bool) {
         self.generation.fetch_add(1, Ordering::SeqCst);
         for shard in &self.shards {
-            shard.0.write().retain(|request, prepared| !is_stale(request, prepared));
+            shard
+                .0
+                .write()
+                .retain(|request, prepared| !is_stale(request, prepared));
         }
     }
 }
@@ -83,14 +95,26 @@ mod tests {
     #[test]
     fn ever_more_kinds_of_request_do_not_grow_the_cache() {
         let sim = Simulator::new(&Machine::preset("dual-socket-8x3090").unwrap());
-        let ferry = Ferry::builder().simulator(&sim).pinned_limit(1 << 20).build().unwrap();
+        let ferry = Ferry::builder()
+            .simulator(&sim)
+            .pinned_limit(1 << 20)
+            .build()
+            .unwrap();
         for set in 0..256 {
-            let via = ferry.with_via((0..8).filter(|gpu| set >> gpu & 1 == 1)).unwrap();
+            let via = ferry
+                .with_via((0..8).filter(|gpu| set >> gpu & 1 == 1))
+                .unwrap();
             for bytes in [100, 1000, 10_000] {
                 via.prepare(7, 0, bytes).unwrap();
             }
         }
         let shards = &ferry.engine.routes.cache.shards;
-        assert_eq!(shards.iter().map(|shard| shard.0.read().len()).sum::<usize>(), MOST_ENTRIES);
+        assert_eq!(
+            shards
+                .iter()
+                .map(|shard| shard.0.read().len())
+                .sum::<usize>(),
+            MOST_ENTRIES
+        );
     }
 }

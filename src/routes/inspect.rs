@@ -32,14 +32,25 @@ impl Routes {
         gpu: usize,
         timeout: Duration,
     ) -> Result<Staging<'a>, Failure> {
-        let claim = self.submitter.staging_claim(gpu, self.topology.gpus()[gpu].numa_node());
+        let claim = self
+            .submitter
+            .staging_claim(gpu, self.topology.gpus()[gpu].numa_node());
         let longest = self.runtime().timeout;
-        let ring = self.submitter.rings.lend(scope, claim, longest).map_err(Failure::Shortage)?;
+        let ring = self
+            .submitter
+            .rings
+            .lend(scope, claim, longest)
+            .map_err(Failure::Shortage)?;
         let bytes = 0..ring.memory.bytes;
         ring.memory
             .wait_for_users(scope, bytes, Access::Write, longest)
             .map_err(Failure::Shortage)?;
-        Ok(Staging { routes: self, scope, ring, timeout })
+        Ok(Staging {
+            routes: self,
+            scope,
+            ring,
+            timeout,
+        })
     }
 
     /// Runs a job on a path that need not have been proved, waits for it, and says how long it took
@@ -53,13 +64,19 @@ impl Routes {
     ) -> Result<Duration, Failure> {
         let runtime = self.runtime();
         let mut cursor = Cursor::new(scope, runtime, job, executable.program.priority);
-        self.submitter.bind(&mut cursor, executable, Blockers::PROBE).map_err(Failure::Shortage)?;
-        cursor.wait_for_other_work(runtime.timeout).map_err(Failure::Shortage)?;
+        self.submitter
+            .bind(&mut cursor, executable, Blockers::PROBE)
+            .map_err(Failure::Shortage)?;
+        cursor
+            .wait_for_other_work(runtime.timeout)
+            .map_err(Failure::Shortage)?;
         let started = runtime.driver.now();
         let fence = cursor.run().map_err(Failure::Copy)?;
         drop(cursor);
         if let Some(fence) = fence {
-            fence.wait(scope, operation, job.timeout).map_err(Failure::Copy)?;
+            fence
+                .wait(scope, operation, job.timeout)
+                .map_err(Failure::Copy)?;
         }
         Ok(runtime.driver.now() - started)
     }
@@ -71,7 +88,9 @@ impl Routes {
             let total = job.layout.bytes();
             let step = staging.ring.memory.bytes / 2;
             for start in (0..total).step_by(step) {
-                for Span { src, dst, bytes, .. } in job.layout.spans(start..total.min(start + step))
+                for Span {
+                    src, dst, bytes, ..
+                } in job.layout.spans(start..total.min(start + step))
                 {
                     let sent = staging.read(&job.src.part(src..src + bytes), <[u8]>::to_vec)?;
                     for whole in job.dsts {
@@ -94,10 +113,17 @@ impl Staging<'_> {
         let end = |region: &Region| region.end.gpu().map_or(End::Pinned(None), End::plain);
         let program =
             Program::of_path(&Path::straight(end(src), end(dst), Method::Copy), src.bytes);
-        let executable =
-            self.routes.submitter.load(self.scope, program).map_err(Failure::of_setup)?;
-        let job =
-            Job::new(src, std::slice::from_ref(dst), Layout::Contiguous(src.bytes), self.timeout);
+        let executable = self
+            .routes
+            .submitter
+            .load(self.scope, program)
+            .map_err(Failure::of_setup)?;
+        let job = Job::new(
+            src,
+            std::slice::from_ref(dst),
+            Layout::Contiguous(src.bytes),
+            self.timeout,
+        );
         self.routes.run_alone(
             self.scope,
             &executable,

@@ -48,7 +48,9 @@ impl Routes {
             Ok(Ok(OLDEST_NCCL..)) => None,
             Ok(Ok(version)) => {
                 let (major, minor, patch) = nccl_release(version);
-                Some(format!("NCCL {major}.{minor}.{patch} is too old; {NCCL_REMEDY}"))
+                Some(format!(
+                    "NCCL {major}.{minor}.{patch} is too old; {NCCL_REMEDY}"
+                ))
             }
             Ok(Err(failure)) => {
                 Some(Error::nccl(None, "asking for NCCL's version")(failure).to_string())
@@ -62,7 +64,8 @@ impl Routes {
     /// Gives back what NCCL holds. Only for an instance that no other thread uses, and that has no
     /// NCCL copy in flight.
     pub fn close_communicators(&self) {
-        self.cache.invalidate(|_, prepared| prepared.plan.route() == Route::Nccl);
+        self.cache
+            .invalidate(|_, prepared| prepared.plan.route() == Route::Nccl);
         for communicator in self.runtime().take_communicators() {
             communicator.close();
         }
@@ -85,7 +88,10 @@ impl Routes {
     fn prepare_anew(self: &Arc<Self>, request: &Request) -> Result<Arc<Prepared>> {
         let _span = tracing::info_span!("prepare", src = %request.src, dst = request.destinations(), bytes = request.bytes).entered();
         // With no route left, those that are merely unproven get another chance at once.
-        if self.plan(request, request.bytes).is_err_and(|error| error.is_retryable()) {
+        if self
+            .plan(request, request.bytes)
+            .is_err_and(|error| error.is_retryable())
+        {
             self.retry_unproven(request);
         }
         let mut attempts = 0;
@@ -108,8 +114,9 @@ impl Routes {
                     continue;
                 }
             }
-            let executable =
-                self.submitter.load(&self.runtime().scope(), Program::compile(&plan))?;
+            let executable = self
+                .submitter
+                .load(&self.runtime().scope(), Program::compile(&plan))?;
             let prepared = Arc::new(Prepared { plan, executable });
             attempts += 1;
             if self.cache.insert(request, &prepared, generation)
@@ -142,7 +149,10 @@ impl Routes {
         paths: impl IntoIterator<Item = &'a Path>,
     ) -> Result<Probed> {
         let has_passed = |path: &Path| self.knowledge.read().passed.contains(path);
-        for path in paths.into_iter().flat_map(|path| path.required_probes(&self.topology)) {
+        for path in paths
+            .into_iter()
+            .flat_map(|path| path.required_probes(&self.topology))
+        {
             if has_passed(&path) {
                 continue;
             }
@@ -151,7 +161,9 @@ impl Routes {
             // Another thread may have probed it while this one waited.
             let refusal = self.knowledge.read().ruled_out.get(&path).cloned();
             if let Some(refusal) = refusal.filter(|_| !was_ruled_out) {
-                return Ok(Probed::RuledOut(Error::Unavailable { reason: refusal.reason }));
+                return Ok(Probed::RuledOut(Error::Unavailable {
+                    reason: refusal.reason,
+                }));
             } else if has_passed(&path) {
                 continue;
             }
@@ -165,7 +177,10 @@ impl Routes {
 
     /// Each wait within a probe has a deadline of its own. This one is for a call that blocks.
     fn probe_deadline(&self) -> std::time::Duration {
-        self.runtime().timeout.saturating_add(self.probe_timeout).saturating_mul(2)
+        self.runtime()
+            .timeout
+            .saturating_add(self.probe_timeout)
+            .saturating_mul(2)
     }
 
     fn probe_and_note(self: &Arc<Self>, path: &Path) -> Result<Probed> {
@@ -199,7 +214,8 @@ impl Routes {
             .unwrap_or_else(|error| Err(Failure::Copy(error)));
             let taken = (runtime.driver.now() - started)
                 .saturating_sub(runtime.setup_time() - setup_before);
-            self.probe_nanoseconds.fetch_add(taken.as_nanos() as u64, Ordering::Relaxed);
+            self.probe_nanoseconds
+                .fetch_add(taken.as_nanos() as u64, Ordering::Relaxed);
         }
         match outcome {
             Ok(None) => {

@@ -51,7 +51,8 @@ impl Routes {
         // Loaded now, so that a failure comes before any access is opened.
         self.load_for_probe(scope, path, TINY)?;
         let mut opened = Vec::new();
-        self.open_access(scope, path, &mut opened).map_err(Failure::of_setup)?;
+        self.open_access(scope, path, &mut opened)
+            .map_err(Failure::of_setup)?;
         let outcome = Probe::new(self, scope, path).and_then(|probe| probe.run());
         if matches!(outcome, Err(Failure::Copy(Error::Corrupted { .. }))) {
             for access in &opened {
@@ -68,9 +69,18 @@ impl Routes {
         chunk: usize,
     ) -> Result<Executable, Failure> {
         // Starting NCCL already sends bytes between the GPUs.
-        let uses_nccl = path.hops.iter().any(|hop| matches!(hop.method, Method::Nccl(_)));
-        let failure = if uses_nccl { Failure::Copy } else { Failure::of_setup };
-        self.submitter.load(scope, Program::of_path(path, chunk)).map_err(failure)
+        let uses_nccl = path
+            .hops
+            .iter()
+            .any(|hop| matches!(hop.method, Method::Nccl(_)));
+        let failure = if uses_nccl {
+            Failure::Copy
+        } else {
+            Failure::of_setup
+        };
+        self.submitter
+            .load(scope, Program::of_path(path, chunk))
+            .map_err(failure)
     }
 }
 
@@ -80,24 +90,40 @@ impl<'a> Probe<'a> {
         scope: &'a ContextScope<'a>,
         path: &'a Path,
     ) -> Result<Self, Failure> {
-        let mut probe = Self { routes, scope, path, ends: Vec::new(), bytes: 0 };
+        let mut probe = Self {
+            routes,
+            scope,
+            path,
+            ends: Vec::new(),
+            bytes: 0,
+        };
         probe.bytes = probe.staging()?.ring.memory.bytes / 8;
         let runtime = routes.runtime();
         for end in [&path.src].into_iter().chain(&path.dsts) {
             let allocation = match *end {
-                End::Gpu(gpu, Memory::Pool(pool)) => {
-                    Some(Allocation::pooled(runtime, scope, gpu, PoolHandle(pool), probe.bytes))
-                }
+                End::Gpu(gpu, Memory::Pool(pool)) => Some(Allocation::pooled(
+                    runtime,
+                    scope,
+                    gpu,
+                    PoolHandle(pool),
+                    probe.bytes,
+                )),
                 End::Gpu(gpu, _) => Some(Allocation::on_gpu(runtime, scope, gpu, probe.bytes)),
                 End::Pinned(_) | End::Pageable => None,
             };
-            probe.ends.push(allocation.transpose().map_err(Failure::Shortage)?.map(Arc::new));
+            probe.ends.push(
+                allocation
+                    .transpose()
+                    .map_err(Failure::Shortage)?
+                    .map(Arc::new),
+            );
         }
         Ok(probe)
     }
 
     fn staging(&self) -> Result<Staging<'a>, Failure> {
-        self.routes.staging(self.scope, self.path.hops[0].by, self.routes.probe_timeout)
+        self.routes
+            .staging(self.scope, self.path.hops[0].by, self.routes.probe_timeout)
     }
 
     /// Tries a tiny size and a large one; for blocks, each alignment that the kernel tells apart.
@@ -108,19 +134,31 @@ impl<'a> Probe<'a> {
             let taken = self.send(Layout::Contiguous(large))?;
             return self.judge_speed(taken);
         }
-        for (block_bytes, count) in
-            [(TINY, 3), (20, 3), (large / 16, 16), (16, (large / 16).min(600))]
-        {
-            let reversal =
-                BlockMap::new(block_bytes, (0..count).map(|block| (block, count - 1 - block)));
-            self.send(Layout::Blocks { map: &reversal.map_err(Failure::Refused)?, block_bytes })?;
+        for (block_bytes, count) in [
+            (TINY, 3),
+            (20, 3),
+            (large / 16, 16),
+            (16, (large / 16).min(600)),
+        ] {
+            let reversal = BlockMap::new(
+                block_bytes,
+                (0..count).map(|block| (block, count - 1 - block)),
+            );
+            self.send(Layout::Blocks {
+                map: &reversal.map_err(Failure::Refused)?,
+                block_bytes,
+            })?;
         }
         Ok(None)
     }
 
     /// The estimate comes from the links' own generation and width, so a narrow link is not slow.
     fn judge_speed(&self, mut taken: Duration) -> Result<Option<Slow>, Failure> {
-        let Routes { topology, knowledge, .. } = self.routes;
+        let Routes {
+            topology,
+            knowledge,
+            ..
+        } = self.routes;
         // Every path over a host link is timed itself, with its memory on the right node.
         if self.bytes < SMALLEST_TIMED || *self.path == Path::host_link(self.path.hops[0].by) {
             return Ok(None);
@@ -135,8 +173,10 @@ impl<'a> Probe<'a> {
             }
         }
         let bytes = self.bytes as f64;
-        Ok(is_slow(taken)
-            .then(|| Slow { rate: bytes / taken.as_secs_f64(), expected: bytes / expected }))
+        Ok(is_slow(taken).then(|| Slow {
+            rate: bytes / taken.as_secs_f64(),
+            expected: bytes / expected,
+        }))
     }
 
     /// Copies fresh bytes over wrong ones, checks them, and says how long the copy took.
@@ -151,7 +191,11 @@ impl<'a> Probe<'a> {
 
         // A pinned end is the second half of the staging ring, and keeps it. Any other path may
         // need that very ring, so it is borrowed only for each use.
-        let kept = if self.ends.iter().any(Option::is_none) { Some(self.staging()?) } else { None };
+        let kept = if self.ends.iter().any(Option::is_none) {
+            Some(self.staging()?)
+        } else {
+            None
+        };
         let with_staging = |work: &dyn Fn(&Staging) -> Result<(), Failure>| match &kept {
             Some(staging) => work(staging),
             None => work(&self.staging()?),
@@ -174,12 +218,19 @@ impl<'a> Probe<'a> {
         })?;
         // More chunks than slots, so that a pipeline's slots are used again.
         let is_pipeline = self.path.hops.len() > 1 && bytes > TINY;
-        let chunk = if is_pipeline { (bytes / (MOST_SLOTS + 2)).max(layout.unit()) } else { bytes };
+        let chunk = if is_pipeline {
+            (bytes / (MOST_SLOTS + 2)).max(layout.unit())
+        } else {
+            bytes
+        };
         let executable = self.routes.load_for_probe(self.scope, self.path, chunk)?;
         let job = Job::new(src, dsts, layout, self.routes.probe_timeout);
-        let taken = self.routes.run_alone(self.scope, &executable, &job, "a probe")?;
+        let taken = self
+            .routes
+            .run_alone(self.scope, &executable, &job, "a probe")?;
         with_staging(&|staging| {
-            dsts.iter().try_for_each(|dst| staging.compare(src.end, dst, &expected, 0))
+            dsts.iter()
+                .try_for_each(|dst| staging.compare(src.end, dst, &expected, 0))
         })?;
         Ok(taken)
     }

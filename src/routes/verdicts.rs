@@ -33,7 +33,11 @@ pub(super) enum Failure {
 impl Failure {
     /// Of a call that sets the path up.
     pub fn of_setup(error: Error) -> Self {
-        if error.is_retryable() { Self::Shortage(error) } else { Self::Refused(error) }
+        if error.is_retryable() {
+            Self::Shortage(error)
+        } else {
+            Self::Refused(error)
+        }
     }
 
     pub fn error(&self) -> &Error {
@@ -53,10 +57,15 @@ impl Failure {
     /// Why the path is ruled out, and what to do about it.
     fn explain(&self, path: &Path, topology: &Topology) -> String {
         let what = name(path, topology);
-        let over_peers =
-            path.hops.iter().any(|hop| hop.method == Method::Peer && path.pair(hop).is_some());
-        let suspects =
-            if over_peers { "; the usual causes are the IOMMU and PCIe ACS" } else { "" };
+        let over_peers = path
+            .hops
+            .iter()
+            .any(|hop| hop.method == Method::Peer && path.pair(hop).is_some());
+        let suspects = if over_peers {
+            "; the usual causes are the IOMMU and PCIe ACS"
+        } else {
+            ""
+        };
         match self {
             Self::Shortage(error) => format!("{what} could not be probed yet: {error}"),
             Self::Copy(Error::Corrupted { .. }) => format!(
@@ -107,7 +116,9 @@ impl Routes {
         tracing::warn!("{warning}");
         let mut knowledge = self.knowledge.write();
         knowledge.passed.insert(path.clone());
-        knowledge.slow.insert(path.clone(), Slowness { rate, warning });
+        knowledge
+            .slow
+            .insert(path.clone(), Slowness { rate, warning });
         drop(knowledge);
         self.schedule_retry(path, |_| DELAY_AFTER_A_SLOW_PROBE, None);
         self.plan_again_around(path);
@@ -132,21 +143,29 @@ impl Routes {
                 .retain(|other| !other.gpus().any(|gpu| path.gpus().any(|hung| hung == gpu)));
         }
         knowledge.passed.remove(path);
-        knowledge.ruled_out.insert(path.clone(), Refusal { reason, retryable });
+        knowledge
+            .ruled_out
+            .insert(path.clone(), Refusal { reason, retryable });
         drop(knowledge);
         if has_hung {
             self.schedule_retry(path, |_| self.probe_timeout, probe);
         } else if retryable {
             // Most shortages have passed by the next copy.
-            let delay =
-                |attempts| if attempts == 0 { Duration::ZERO } else { DELAY_AFTER_A_SHORTAGE };
+            let delay = |attempts| {
+                if attempts == 0 {
+                    Duration::ZERO
+                } else {
+                    DELAY_AFTER_A_SHORTAGE
+                }
+            };
             self.schedule_retry(path, delay, None);
         }
         self.plan_again_around(path);
     }
 
     fn plan_again_around(&self, path: &Path) {
-        self.cache.invalidate(|request, _| path.gpus().any(|gpu| request.names(gpu)));
+        self.cache
+            .invalidate(|request, _| path.gpus().any(|gpu| request.names(gpu)));
     }
 
     /// `delay` is given the number of earlier attempts, and is then multiplied by four for each.
@@ -159,11 +178,20 @@ impl Routes {
         let now = self.runtime().driver.now();
         let mut retries = self.retries.lock();
         let attempts = retries.get(path).map_or(0, |retry| retry.attempts);
-        let due =
-            now + delay(attempts).saturating_mul(4u32.saturating_pow(attempts)).min(LONGEST_DELAY);
-        retries
-            .insert(path.clone(), Retry { due: Some(due), attempts: attempts + 1, blocked_probe });
-        self.next_retry.fetch_min(due.as_nanos() as u64, Ordering::Relaxed);
+        let due = now
+            + delay(attempts)
+                .saturating_mul(4u32.saturating_pow(attempts))
+                .min(LONGEST_DELAY);
+        retries.insert(
+            path.clone(),
+            Retry {
+                due: Some(due),
+                attempts: attempts + 1,
+                blocked_probe,
+            },
+        );
+        self.next_retry
+            .fetch_min(due.as_nanos() as u64, Ordering::Relaxed);
     }
 
     /// Forgets the verdicts that are due to be tried again, so that the next copy probes them.
@@ -190,13 +218,18 @@ impl Routes {
             }
         }
         let next = retries.values().filter_map(|retry| retry.due).min();
-        self.next_retry
-            .store(next.map_or(u64::MAX, |time| time.as_nanos() as u64), Ordering::Relaxed);
+        self.next_retry.store(
+            next.map_or(u64::MAX, |time| time.as_nanos() as u64),
+            Ordering::Relaxed,
+        );
         drop(retries);
 
         for (path, probe) in due {
             // Another probe behind one that still hangs would only make the caller wait.
-            if probe.as_ref().is_some_and(|probe| self.still_hangs(&path, probe)) {
+            if probe
+                .as_ref()
+                .is_some_and(|probe| self.still_hangs(&path, probe))
+            {
                 self.schedule_retry(&path, |_| self.probe_timeout, probe);
             } else {
                 self.forget_verdict(&path);
@@ -218,7 +251,11 @@ impl Routes {
         if knowledge.slow.remove(path).is_some() {
             knowledge.passed.remove(path);
         }
-        if knowledge.ruled_out.get(path).is_some_and(|refusal| refusal.retryable) {
+        if knowledge
+            .ruled_out
+            .get(path)
+            .is_some_and(|refusal| refusal.retryable)
+        {
             knowledge.ruled_out.remove(path);
         }
         drop(knowledge);

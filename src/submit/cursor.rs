@@ -75,7 +75,9 @@ impl<'a> BoundPipeline<'a> {
     /// The stages that run on a stream and end the pipeline.
     fn last_stages(&self) -> impl Iterator<Item = usize> {
         let stages = self.pipeline.stages.iter().enumerate();
-        stages.filter(|(_, stage)| stage.is_last && stage.role.is_some()).map(|(index, _)| index)
+        stages
+            .filter(|(_, stage)| stage.is_last && stage.role.is_some())
+            .map(|(index, _)| index)
     }
 
     /// The one stage that reads this ring, if there is just one and it runs on a stream.
@@ -125,13 +127,16 @@ impl<'a> Cursor<'a> {
     }
 
     fn queues(&self) -> impl Iterator<Item = &Queue<'a>> {
-        self.pipelines.iter().flat_map(|bound| bound.queues.iter().flatten())
+        self.pipelines
+            .iter()
+            .flat_map(|bound| bound.queues.iter().flatten())
     }
 
     /// Waits for other copies' work on its rings and streams, so that a probe times only its own.
     pub fn wait_for_other_work(&self, timeout: Duration) -> Result<()> {
         for ring in self.pipelines.iter().flat_map(|bound| &bound.rings) {
-            ring.memory.wait_for_users(self.scope, 0..ring.memory.bytes, Access::Write, timeout)?;
+            ring.memory
+                .wait_for_users(self.scope, 0..ring.memory.bytes, Access::Write, timeout)?;
         }
         for queue in self.queues().filter(|queue| queue.has_other_work) {
             let fence = queue.last_fence(self.scope, [queue], &[], Blockers::default())?;
@@ -144,7 +149,9 @@ impl<'a> Cursor<'a> {
     #[inline]
     pub fn run(&mut self) -> Result<Option<Fence>> {
         self.is_unguarded = true;
-        let fence = self.queue_steps().inspect_err(|error| self.failure = Some(error.clone()))?;
+        let fence = self
+            .queue_steps()
+            .inspect_err(|error| self.failure = Some(error.clone()))?;
         self.is_unguarded = false;
         let Some(fence) = fence else { return Ok(None) };
         let buffers = self.job.buffers();
@@ -163,7 +170,10 @@ impl<'a> Cursor<'a> {
             pipelines.find_map(|(index, bound)| Some((index, bound.last_stages().last()?)));
         // A window follows the one before it at once, so its streams have not run dry.
         if self.priority == Priority::Bulk
-            && self.job.window.is_none_or(|window| window.previous.is_none())
+            && self
+                .job
+                .window
+                .is_none_or(|window| window.previous.is_none())
         {
             let now = self.runtime.driver.now();
             for queue in self.queues() {
@@ -171,7 +181,12 @@ impl<'a> Cursor<'a> {
             }
         }
         while let Some(index) = self.furthest_behind() {
-            let BoundPipeline { pipeline, chunking, round, .. } = self.pipelines[index];
+            let BoundPipeline {
+                pipeline,
+                chunking,
+                round,
+                ..
+            } = self.pipelines[index];
             for (number, stage) in pipeline.stages.iter().enumerate() {
                 if let Some(chunk) = chunking.chunk_in_round(stage, round) {
                     self.queue_stage(index, number, stage, chunk)?;
@@ -218,7 +233,10 @@ impl<'a> Cursor<'a> {
                         self.wait(queue, bound.event(stage, previous))?;
                     }
                 }
-                Step::Yield { every, seconds_per_byte } => {
+                Step::Yield {
+                    every,
+                    seconds_per_byte,
+                } => {
                     let seconds = bound.chunking.bytes_of(chunk).len() as f64 * seconds_per_byte;
                     let stream = queue.expect("only a stream yields").stream();
                     stream.yield_if_due(self.scope, (seconds * 1e9) as u64, every)?;
@@ -252,7 +270,9 @@ impl<'a> Cursor<'a> {
                 self.wait(queue, Some(fence))?;
             }
         }
-        let Buffer::Ring(ring) = stage.hop.to else { return Ok(()) };
+        let Buffer::Ring(ring) = stage.hop.to else {
+            return Ok(());
+        };
         let ring = &bound.rings[ring].memory;
         // A window waits slot by slot, so that it overlaps the end of the one before it.
         let bytes = match self.job.window {
@@ -263,7 +283,10 @@ impl<'a> Cursor<'a> {
         if queue.is_none() {
             return ring.wait_for_users(self.scope, bytes, Access::Write, self.job.timeout);
         }
-        for fence in ring.uses.conflicting_fences(&ring.footprint_of(bytes), Access::Write) {
+        for fence in ring
+            .uses
+            .conflicting_fences(&ring.footprint_of(bytes), Access::Write)
+        {
             self.wait(queue, Some(&fence))?;
         }
         Ok(())
@@ -317,7 +340,9 @@ impl<'a> Cursor<'a> {
             return Ok(());
         }
         let event = bound.event_index(number, chunk);
-        let queue = bound.queues[number].as_ref().expect("only a stream records");
+        let queue = bound.queues[number]
+            .as_ref()
+            .expect("only a stream records");
         match &mut bound.events[event] {
             // The waits for the slot's last chunk are queued, and keep to that record.
             Some(fence) => queue.record_again(self.scope, fence)?,
@@ -328,7 +353,9 @@ impl<'a> Cursor<'a> {
 
     /// Records the one fence that stands for every pipeline.
     fn join(&mut self) -> Result<Option<Fence>> {
-        let Some(finisher) = self.finisher else { return Ok(None) };
+        let Some(finisher) = self.finisher else {
+            return Ok(None);
+        };
         let previous = self.job.window.and_then(|window| window.previous);
         if let Some(previous) = previous {
             previous.pass_on_communicators(&mut self.earlier_users.communicators);
@@ -336,7 +363,10 @@ impl<'a> Cursor<'a> {
         let queue = self.pipelines[finisher.0].queues[finisher.1].as_ref();
         self.wait(queue, previous)?;
         for (index, bound) in self.pipelines.iter().enumerate() {
-            for stage in bound.last_stages().filter(|&stage| (index, stage) != finisher) {
+            for stage in bound
+                .last_stages()
+                .filter(|&stage| (index, stage) != finisher)
+            {
                 self.wait(queue, bound.event(stage, bound.chunking.chunks - 1))?;
             }
         }
@@ -346,7 +376,12 @@ impl<'a> Cursor<'a> {
             blockers |= Blockers::bulk_stream(queue.stream());
         }
         queue
-            .last_fence(self.scope, self.queues(), &self.earlier_users.communicators, blockers)
+            .last_fence(
+                self.scope,
+                self.queues(),
+                &self.earlier_users.communicators,
+                blockers,
+            )
             .map(Some)
     }
 
@@ -356,7 +391,9 @@ impl<'a> Cursor<'a> {
             for (index, ring) in bound.rings.iter().enumerate() {
                 let memory = &ring.memory;
                 let note = |bytes, fence| {
-                    memory.uses.add(self.scope, memory.footprint_of(bytes), Access::Write, fence)
+                    memory
+                        .uses
+                        .add(self.scope, memory.footprint_of(bytes), Access::Write, fence)
                 };
                 let Some(reader) = self.job.window.and_then(|_| bound.only_reader(index)) else {
                     note(0..memory.bytes, fence);
@@ -370,7 +407,8 @@ impl<'a> Cursor<'a> {
                 }
                 // It orders nothing, but shows the ring to be hung if the window times out.
                 note(0..0, fence);
-                ring.next_slot.store(chunking.slot_of(chunking.chunks), Ordering::Relaxed);
+                ring.next_slot
+                    .store(chunking.slot_of(chunking.chunks), Ordering::Relaxed);
             }
         }
     }
@@ -385,9 +423,15 @@ impl<'a> Cursor<'a> {
         let buffers = self.job.buffers();
         for bound in &self.pipelines {
             let mut nccl_queues = Vec::new();
-            for gpu in bound.communicator.iter().flat_map(|communicator| communicator.gpus()) {
+            for gpu in bound
+                .communicator
+                .iter()
+                .flat_map(|communicator| communicator.gpus())
+            {
                 nccl_queues.extend(
-                    self.runtime.device(gpu).and_then(|device| device.nccl_queue(self.scope)),
+                    self.runtime
+                        .device(gpu)
+                        .and_then(|device| device.nccl_queue(self.scope)),
                 );
             }
             for queue in bound.queues.iter().flatten().chain(&nccl_queues) {

@@ -83,12 +83,14 @@ impl<'a> Job<'a> {
     /// One of the GPUs at its ends.
     pub fn gpu(&self) -> usize {
         let mut ends = self.dsts.iter().chain([self.src]);
-        ends.find_map(|region| region.end.gpu()).expect("a copy has a GPU at one end")
+        ends.find_map(|region| region.end.gpu())
+            .expect("a copy has a GPU at one end")
     }
 
     /// Which of the gathered bytes are to be queued now.
     pub fn bytes(&self) -> Range<usize> {
-        self.window.map_or(0..self.layout.bytes(), |window| window.bytes.clone())
+        self.window
+            .map_or(0..self.layout.bytes(), |window| window.bytes.clone())
     }
 
     pub fn buffers(&self) -> Buffers<'a> {

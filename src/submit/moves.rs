@@ -49,12 +49,17 @@ impl Move<'_> {
 
     fn piece(&self, span: Span) -> Piece {
         let address = |buffer| self.base(buffer) + self.offset(buffer, &span) as u64;
-        Piece { dst: address(self.hop.to), src: address(self.hop.from), bytes: span.bytes }
+        Piece {
+            dst: address(self.hop.to),
+            src: address(self.hop.from),
+            bytes: span.bytes,
+        }
     }
 
     /// The device that holds this buffer, or for the host's the one that runs the hop.
     fn device_of(&self, buffer: Buffer) -> Result<&Arc<Device>> {
-        self.runtime.device(self.path.gpu_at(buffer).unwrap_or(self.hop.by))
+        self.runtime
+            .device(self.path.gpu_at(buffer).unwrap_or(self.hop.by))
     }
 
     pub fn run_on_cpu(&self) -> Result<()> {
@@ -64,7 +69,10 @@ impl Move<'_> {
         };
         let slot =
             Region::of(&self.rings[ring].memory).part(self.slot..self.slot + self.bytes.len());
-        let host = self.job.host.expect("a copy with a pageable end brings its host side");
+        let host = self
+            .job
+            .host
+            .expect("a copy with a pageable end brings its host side");
         self.scope.call_out(|| host(self.bytes.start, &slot))
     }
 
@@ -79,7 +87,12 @@ impl Move<'_> {
         let Range { start, end } = self.bytes;
         self.queue_piece(
             queue,
-            self.piece(Span { src: start, dst: start, gathered: start, bytes: end - start }),
+            self.piece(Span {
+                src: start,
+                dst: start,
+                gathered: start,
+                bytes: end - start,
+            }),
         )
     }
 
@@ -124,7 +137,12 @@ impl Move<'_> {
         let mut batch = SmallVec::<[Piece; LONGEST_BATCH]>::new();
         loop {
             batch.clear();
-            batch.extend(spans.by_ref().take(LONGEST_BATCH).map(|span| self.piece(span)));
+            batch.extend(
+                spans
+                    .by_ref()
+                    .take(LONGEST_BATCH)
+                    .map(|span| self.piece(span)),
+            );
             if batch.is_empty() {
                 return Ok(());
             }
@@ -169,15 +187,19 @@ impl Move<'_> {
     fn kernel_can_reach(&self, queue: &Queue) -> Result<bool> {
         let is_on_host = |buffer: &Buffer| matches!(self.path.location(*buffer), Location::Host(_));
         let mut on_host = [self.hop.from, self.hop.to].into_iter().filter(is_on_host);
-        queue.device.call(self.scope, "looking up a pointer", |driver| {
-            Ok(on_host.all(|buffer| driver.kernels_can_address(self.base(buffer))))
-        })
+        queue
+            .device
+            .call(self.scope, "looking up a pointer", |driver| {
+                Ok(on_host.all(|buffer| driver.kernels_can_address(self.base(buffer))))
+            })
     }
 
     /// The hop's stream forks to the two GPUs' NCCL streams, and joins them again.
     fn queue_message(&self, queue: &Queue, piece: Piece) -> Result<()> {
         let scope = self.scope;
-        let communicator = self.communicator.expect("a path with an NCCL hop has a communicator");
+        let communicator = self
+            .communicator
+            .expect("a path with an NCCL hop has a communicator");
         // A pair's first message also connects it, which can take longer than a probe is given.
         let timeout = self.job.timeout.max(self.runtime.timeout);
         let sending = self.device_of(self.hop.from)?.nccl_queue(scope)?;
@@ -210,7 +232,10 @@ impl Move<'_> {
             communicator.wait_until_ended();
             return Err(error);
         }
-        let joins = [sending.fence_in_room_made(scope)?, receiving.fence_in_room_made(scope)?];
+        let joins = [
+            sending.fence_in_room_made(scope)?,
+            receiving.fence_in_room_made(scope)?,
+        ];
         drop(launching);
         for join in &joins {
             queue.wait_for(scope, join)?;

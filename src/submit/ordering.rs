@@ -42,7 +42,10 @@ impl EarlierUsers {
             Some(buffer) => buffer == hop.to || (buffer == hop.from && buffer == Buffer::Source),
             None => hop.from == Buffer::Source || matches!(hop.to, Buffer::Destination(_)),
         };
-        self.fences.iter().filter(move |(buffer, _)| applies(*buffer)).map(|(_, fence)| fence)
+        self.fences
+            .iter()
+            .filter(move |(buffer, _)| applies(*buffer))
+            .map(|(_, fence)| fence)
     }
 
     pub(super) fn add(&mut self, buffer: Option<Buffer>, fence: Fence) {
@@ -62,25 +65,41 @@ impl<'a> Buffers<'a> {
         dsts: &'a [Region<'a>],
         streams: &'a [CallerStream],
     ) -> Self {
-        Self { src, dsts, streams, part: None }
+        Self {
+            src,
+            dsts,
+            streams,
+            part: None,
+        }
     }
 
     /// For an operation that touches only these of a layout's gathered bytes.
     pub(super) fn only(self, layout: Layout<'a>, bytes: Range<usize>) -> Self {
-        Self { part: Some((layout, bytes.start, bytes.end)), ..self }
+        Self {
+            part: Some((layout, bytes.start, bytes.end)),
+            ..self
+        }
     }
 
     fn regions(&self) -> impl Iterator<Item = (Buffer, &'a Region<'a>)> {
-        let dsts =
-            self.dsts.iter().enumerate().map(|(index, dst)| (Buffer::Destination(index), dst));
-        self.src.map(|src| (Buffer::Source, src)).into_iter().chain(dsts)
+        let dsts = self
+            .dsts
+            .iter()
+            .enumerate()
+            .map(|(index, dst)| (Buffer::Destination(index), dst));
+        self.src
+            .map(|src| (Buffer::Source, src))
+            .into_iter()
+            .chain(dsts)
     }
 
     /// Visits each buffer whose uses we track, with what the operation does to it.
     #[inline]
     fn for_each_tracked(&self, mut visit: impl FnMut(Buffer, &Uses, Footprint, Access)) {
         for (buffer, region) in self.regions() {
-            let Some(allocation) = region.allocation else { continue };
+            let Some(allocation) = region.allocation else {
+                continue;
+            };
             let (side, access) = match buffer {
                 Buffer::Source => (Side::Source, Access::Read),
                 _ => (Side::Destination, Access::Write),
@@ -117,7 +136,10 @@ impl<'a> Buffers<'a> {
     }
 
     fn has_callers_streams(&self) -> bool {
-        !self.streams.is_empty() || self.regions().any(|(_, region)| region.owners_stream.is_some())
+        !self.streams.is_empty()
+            || self
+                .regions()
+                .any(|(_, region)| region.owners_stream.is_some())
     }
 
     /// Queues nothing but events, so an error here leaves no trace.

@@ -42,12 +42,17 @@ pub(crate) struct Submitter {
 
 /// Mixes `more` into a key.
 fn mix(key: u64, more: u64) -> u64 {
-    (key ^ more).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
+    (key ^ more)
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        .rotate_left(29)
 }
 
 impl Submitter {
     pub fn new(runtime: Arc<Runtime>, pinned_limit: usize) -> Self {
-        Self { rings: RingPool::new(runtime.clone(), pinned_limit), runtime }
+        Self {
+            rings: RingPool::new(runtime.clone(), pinned_limit),
+            runtime,
+        }
     }
 
     pub fn load(&self, scope: &ContextScope, program: Program) -> Result<Executable> {
@@ -59,14 +64,20 @@ impl Submitter {
                 if pipeline.path.block_method == BlockMethod::Kernel {
                     let device = self.runtime.device(gpu)?;
                     self.runtime.as_setup(|| device.kernel(scope))?;
-                } else if stage.steps.iter().any(|step| matches!(step, Step::Yield { .. }))
+                } else if stage
+                    .steps
+                    .iter()
+                    .any(|step| matches!(step, Step::Yield { .. }))
                     && let Err(error) = self.load_kernel(gpu)
                 {
                     tracing::warn!(%error, "urgent copies on GPU {gpu} will wait for whole bulk copies");
                 }
             }
         }
-        Ok(Executable { program, communicators })
+        Ok(Executable {
+            program,
+            communicators,
+        })
     }
 
     fn load_kernel(&self, gpu: usize) -> Result<()> {
@@ -74,7 +85,11 @@ impl Submitter {
         if context.loaded_kernel().is_some() {
             return Ok(());
         }
-        let load = move || context.kernel(&ContextScope::new(&*context.driver)).map(drop);
+        let load = move || {
+            context
+                .kernel(&ContextScope::new(&*context.driver))
+                .map(drop)
+        };
         let deadline = self.runtime.timeout.max(SLOWEST_SETUP);
         self.runtime.as_setup(|| {
             with_deadline(
@@ -157,17 +172,25 @@ impl Submitter {
             let on_streams = pipeline.stages.iter().filter(|stage| stage.role.is_some());
             stream_gpus.extend(on_streams.map(|stage| stage.hop.by));
             // NCCL's events are on both GPUs.
-            stream_gpus.extend(executable.communicators[index].iter().flat_map(|each| each.gpus()));
+            stream_gpus.extend(
+                executable.communicators[index]
+                    .iter()
+                    .flat_map(|each| each.gpus()),
+            );
         }
         for &claim in &rings {
             let alike = rings.iter().filter(|other| {
                 (other.location, other.is_small) == (claim.location, claim.is_small)
             });
-            self.rings.reserve(scope, claim, alike.count().saturating_mul(copies))?;
+            self.rings
+                .reserve(scope, claim, alike.count().saturating_mul(copies))?;
         }
         for &gpu in &stream_gpus {
-            let streams =
-                stream_gpus.iter().filter(|&&other| other == gpu).count().saturating_mul(copies);
+            let streams = stream_gpus
+                .iter()
+                .filter(|&&other| other == gpu)
+                .count()
+                .saturating_mul(copies);
             let device = self.runtime.device(gpu)?;
             self.runtime
                 .as_setup(|| device.reserve(scope, program.priority, streams, EVENTS_A_STREAM))?;
@@ -200,7 +223,8 @@ impl Submitter {
         let Cursor { scope, job, .. } = *cursor;
         let program = &executable.program;
         let users: &mut EarlierUsers = &mut cursor.earlier_users;
-        job.buffers().find_earlier_users(scope, program.priority, users)?;
+        job.buffers()
+            .find_earlier_users(scope, program.priority, users)?;
         let mut ring_timeout = self.runtime.timeout;
         users.blockers |= extra;
         if let Some(window) = job.window {
@@ -217,13 +241,22 @@ impl Submitter {
         for (index, bytes) in program.split(job.bytes(), job.layout.unit()) {
             let pipeline = &program.pipelines[index];
             let communicator = executable.communicators[index].as_ref();
-            cursor.earlier_users.communicators.extend(communicator.cloned());
+            cursor
+                .earlier_users
+                .communicators
+                .extend(communicator.cloned());
             let mut bound = BoundPipeline::new(index, pipeline, communicator);
             // Every window of a large copy takes the same ring, however short the last one is.
-            let size = if job.window.is_some() { job.layout.bytes() } else { bytes.len() };
+            let size = if job.window.is_some() {
+                job.layout.bytes()
+            } else {
+                bytes.len()
+            };
             for ring in 0..pipeline.path.rings.len() {
                 let claim = self.ring_claim(program, pipeline, ring, size, blockers);
-                bound.rings.push(self.rings.lend(scope, claim, ring_timeout)?);
+                bound
+                    .rings
+                    .push(self.rings.lend(scope, claim, ring_timeout)?);
             }
             for (number, stage) in pipeline.stages.iter().enumerate() {
                 let Some(role) = stage.role else {
@@ -231,14 +264,23 @@ impl Submitter {
                     continue;
                 };
                 let key = mix(mix(pipeline.key, blockers.0), number as u64);
-                let claim = Claim { key, priority: program.priority, role, blockers: blockers.0 };
-                bound
-                    .queues
-                    .push(Some(self.runtime.device(stage.hop.by)?.shared_queue(scope, claim)?));
+                let claim = Claim {
+                    key,
+                    priority: program.priority,
+                    role,
+                    blockers: blockers.0,
+                };
+                bound.queues.push(Some(
+                    self.runtime
+                        .device(stage.hop.by)?
+                        .shared_queue(scope, claim)?,
+                ));
             }
             let room = bound.rings.iter().map(|ring| ring.memory.bytes).min();
-            bound
-                .cut(Chunking::new(pipeline, bytes, room, job.layout.unit()), job.window.is_some());
+            bound.cut(
+                Chunking::new(pipeline, bytes, room, job.layout.unit()),
+                job.window.is_some(),
+            );
             cursor.pipelines.push(bound);
         }
         Ok(())

@@ -42,7 +42,11 @@ impl Held {
     #[track_caller]
     fn new(rank: Rank) -> Self {
         if cfg!(debug_assertions) {
-            assert_eq!(HELD.get() >> rank as u32, 0, "{rank:?} is locked out of order");
+            assert_eq!(
+                HELD.get() >> rank as u32,
+                0,
+                "{rank:?} is locked out of order"
+            );
             HELD.set(HELD.get() | 1 << rank as u32);
         }
         Self(rank)
@@ -83,12 +87,18 @@ pub(crate) struct Mutex<T> {
 
 impl<T> Mutex<T> {
     pub const fn new(rank: Rank, value: T) -> Self {
-        Self { rank, inner: parking_lot::Mutex::new(value) }
+        Self {
+            rank,
+            inner: parking_lot::Mutex::new(value),
+        }
     }
 
     #[track_caller]
     pub fn lock(&self) -> Guard<parking_lot::MutexGuard<'_, T>> {
-        Guard { _held: Held::new(self.rank), inner: self.inner.lock() }
+        Guard {
+            _held: Held::new(self.rank),
+            inner: self.inner.lock(),
+        }
     }
 
     pub fn get_mut(&mut self) -> &mut T {
@@ -103,17 +113,26 @@ pub(crate) struct RwLock<T> {
 
 impl<T> RwLock<T> {
     pub fn new(rank: Rank, value: T) -> Self {
-        Self { rank, inner: parking_lot::RwLock::new(value) }
+        Self {
+            rank,
+            inner: parking_lot::RwLock::new(value),
+        }
     }
 
     #[track_caller]
     pub fn read(&self) -> Guard<parking_lot::RwLockReadGuard<'_, T>> {
-        Guard { _held: Held::new(self.rank), inner: self.inner.read() }
+        Guard {
+            _held: Held::new(self.rank),
+            inner: self.inner.read(),
+        }
     }
 
     #[track_caller]
     pub fn write(&self) -> Guard<parking_lot::RwLockWriteGuard<'_, T>> {
-        Guard { _held: Held::new(self.rank), inner: self.inner.write() }
+        Guard {
+            _held: Held::new(self.rank),
+            inner: self.inner.write(),
+        }
     }
 }
 
@@ -148,7 +167,8 @@ impl Condvar {
         timeout: Duration,
         is_ready: impl Fn(&T) -> bool,
     ) -> bool {
-        self.0.wait_while_for(&mut guard.inner, |value| !is_ready(value), timeout);
+        self.0
+            .wait_while_for(&mut guard.inner, |value| !is_ready(value), timeout);
         is_ready(guard)
     }
 }

@@ -41,7 +41,10 @@ impl<T> Pool<T> {
 
     /// Adds an item, which starts out lent to the caller.
     pub fn add(&self, value: T) -> Loan<'_, T> {
-        let item = Arc::new(Item { value, is_lent: AtomicBool::new(true) });
+        let item = Arc::new(Item {
+            value,
+            is_lent: AtomicBool::new(true),
+        });
         self.items.write().push(item.clone());
         Loan { pool: self, item }
     }
@@ -50,11 +53,16 @@ impl<T> Pool<T> {
     pub fn borrow<R: Ord>(&self, rank: impl Fn(&T) -> Option<R>) -> Option<Loan<'_, T>> {
         let items = self.items.read();
         loop {
-            let free = items.iter().filter(|item| !item.is_lent.load(Ordering::SeqCst));
+            let free = items
+                .iter()
+                .filter(|item| !item.is_lent.load(Ordering::SeqCst));
             let ranked = free.filter_map(|item| Some((rank(&item.value)?, item)));
             let (_, item) = ranked.min_by(|a, b| a.0.cmp(&b.0))?;
             if !item.is_lent.swap(true, Ordering::SeqCst) {
-                return Some(Loan { pool: self, item: item.clone() });
+                return Some(Loan {
+                    pool: self,
+                    item: item.clone(),
+                });
             }
         }
     }
@@ -69,7 +77,9 @@ impl<T> Pool<T> {
     /// Visits the items that are not lent, without holding a lock meanwhile.
     pub fn for_each_free(&self, mut visit: impl FnMut(&T)) {
         for index in 0.. {
-            let Some(item) = self.items.read().get(index).cloned() else { break };
+            let Some(item) = self.items.read().get(index).cloned() else {
+                break;
+            };
             if !item.is_lent.load(Ordering::SeqCst) {
                 visit(&item.value);
             }
@@ -85,7 +95,9 @@ impl<T> Pool<T> {
     pub fn wait_for_return(&self, seen: u64, timeout: Duration) -> bool {
         self.waiters.fetch_add(1, Ordering::SeqCst);
         let has_changed = |_: &()| self.returns() != seen;
-        let outcome = self.returned.wait_until(&mut self.waiting.lock(), timeout, has_changed);
+        let outcome = self
+            .returned
+            .wait_until(&mut self.waiting.lock(), timeout, has_changed);
         self.waiters.fetch_sub(1, Ordering::SeqCst);
         outcome
     }

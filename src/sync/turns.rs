@@ -18,7 +18,10 @@ pub(crate) struct Turn<'a, K: PartialEq> {
 
 impl<K: Clone + PartialEq> Turns<K> {
     pub fn new() -> Self {
-        Self { taken: Mutex::new(Rank::Leaf, Vec::new()), released: Condvar::new() }
+        Self {
+            taken: Mutex::new(Rank::Leaf, Vec::new()),
+            released: Condvar::new(),
+        }
     }
 
     /// Takes all of the keys at once, so a thread that waits holds none. `None` after `timeout`.
@@ -35,7 +38,10 @@ impl<K: Clone + PartialEq> Turns<K> {
 
 impl<K: PartialEq> Drop for Turn<'_, K> {
     fn drop(&mut self) {
-        self.turns.taken.lock().retain(|key| !self.keys.contains(key));
+        self.turns
+            .taken
+            .lock()
+            .retain(|key| !self.keys.contains(key));
         self.turns.released.notify_all();
     }
 }

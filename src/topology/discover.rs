@@ -43,10 +43,20 @@ impl<'a> Sources<'a> {
         // a UUID of its own and its parent's address.
         let by_uuid = nvml.gpus.iter().find(|gpu| uuid(gpu) == Some(cuda.uuid));
         let nvml = by_uuid.or_else(|| nvml.gpus.iter().find(|gpu| address(&gpu.pci) == Some(pci)));
-        let is_slice = nvml.and_then(uuid).is_some_and(|parent| parent != cuda.uuid);
+        let is_slice = nvml
+            .and_then(uuid)
+            .is_some_and(|parent| parent != cuda.uuid);
         let sysfs = sysfs::Device::gpu(system, pci);
         let (host_bridge, chain) = sysfs.and_then(|device| device.ancestry()).unzip();
-        Self { cuda, pci, nvml, is_slice, sysfs, host_bridge, chain: chain.unwrap_or_default() }
+        Self {
+            cuda,
+            pci,
+            nvml,
+            is_slice,
+            sysfs,
+            host_bridge,
+            chain: chain.unwrap_or_default(),
+        }
     }
 
     fn numa_node(&self) -> Option<u32> {
@@ -69,7 +79,10 @@ impl<'a> Sources<'a> {
 
     /// The switches above the GPU, the nearest first.
     fn switches(&self) -> impl Iterator<Item = PciAddress> {
-        self.chain.chunks_exact(2).skip(1).map(|link| link[0].address)
+        self.chain
+            .chunks_exact(2)
+            .skip(1)
+            .map(|link| link[0].address)
     }
 
     /// How far apart two GPUs are over PCIe: as NVML says, or else as sysfs shows.
@@ -91,7 +104,11 @@ impl<'a> Sources<'a> {
 
     fn nvml_level(&self, other: &Self) -> Option<Link> {
         let wanted = other.nvml?.index;
-        let (_, level) = self.nvml?.levels.iter().find(|(index, _)| *index == wanted)?;
+        let (_, level) = self
+            .nvml?
+            .levels
+            .iter()
+            .find(|(index, _)| *index == wanted)?;
         Some(match level {
             ..=10 => Link::Pix,
             11..=20 => Link::Pxb,
@@ -103,16 +120,24 @@ impl<'a> Sources<'a> {
 
     /// For each active NVLink, the address at its far end if it has one. A MIG slice can use none.
     fn far_ends(&self) -> impl Iterator<Item = Option<PciAddress>> {
-        self.nvml.filter(|_| !self.is_slice).into_iter().flat_map(|gpu| &gpu.nvlinks).map(address)
+        self.nvml
+            .filter(|_| !self.is_slice)
+            .into_iter()
+            .flat_map(|gpu| &gpu.nvlinks)
+            .map(address)
     }
 
     fn nvlinks_to(&self, other: &Self) -> u32 {
-        self.far_ends().filter(|&end| end == Some(other.pci) && !other.is_slice).count() as u32
+        self.far_ends()
+            .filter(|&end| end == Some(other.pci) && !other.is_slice)
+            .count() as u32
     }
 
     /// What the card could do in any slot.
     fn card_speed(&self) -> Speed {
-        let Some(card) = self.sysfs else { return Speed::default() };
+        let Some(card) = self.sysfs else {
+            return Speed::default();
+        };
         Speed::new(card.generation(), card.width()).unless_idle(self.cuda.compute_capability)
     }
 
@@ -134,7 +159,12 @@ impl<'a> Sources<'a> {
     }
 
     fn pcie_path(&self, all: &[Sources], ids: &mut LinkIds) -> Vec<PcieLink> {
-        let link = |id, Speed { generation, width, is_assumed }| PcieLink {
+        let link = |id,
+                    Speed {
+                        generation,
+                        width,
+                        is_assumed,
+                    }| PcieLink {
             id,
             generation,
             width,
@@ -157,7 +187,12 @@ impl<'a> Sources<'a> {
             let shares_switch = |other: &&Sources| {
                 other.pci != self.pci && matches!(self.level(other), Link::Pix | Link::Pxb)
             };
-            if let Some(other) = all.iter().filter(shares_switch).map(|other| other.pci).min() {
+            if let Some(other) = all
+                .iter()
+                .filter(shares_switch)
+                .map(|other| other.pci)
+                .min()
+            {
                 path.push(link(ids.of_unseen_switch(other.min(self.pci)), below));
             }
         }
@@ -179,8 +214,14 @@ impl<'a> Sources<'a> {
             numa_node: self.numa_node(),
             cpus: self.cpus(),
             pcie_path,
-            nvswitch_links: self.far_ends().filter(|end| !end.is_some_and(is_gpu)).count() as u32,
-            c2c_gbs: self.nvml.and_then(|nvml| nvml.c2c_mbs).map(|mbs| mbs as f64 / 1e3),
+            nvswitch_links: self
+                .far_ends()
+                .filter(|end| !end.is_some_and(is_gpu))
+                .count() as u32,
+            c2c_gbs: self
+                .nvml
+                .and_then(|nvml| nvml.c2c_mbs)
+                .map(|mbs| mbs as f64 / 1e3),
             nvlink_count: self.far_ends().count() as u32,
             card_generation: card.generation,
             card_width: card.width,
@@ -215,7 +256,11 @@ fn pairs(all: &[Sources], driver: &dyn Driver) -> Vec<Pair> {
     for (from, this) in all.iter().enumerate() {
         for (to, that) in all.iter().enumerate() {
             pairs.push(Pair {
-                level: if from < to { this.level(that) } else { that.level(this) },
+                level: if from < to {
+                    this.level(that)
+                } else {
+                    that.level(this)
+                },
                 nvlinks: this.nvlinks_to(that),
                 peer_access: from != to && driver.can_access_peer(from, to).unwrap_or(false),
             });
@@ -227,13 +272,17 @@ fn pairs(all: &[Sources], driver: &dyn Driver) -> Vec<Pair> {
 impl Topology {
     pub(crate) fn discover(driver: &dyn Driver) -> Result<Self> {
         let system = driver.system();
-        let devices = driver.devices().map_err(Error::cuda(None, "listing the GPUs"))?;
+        let devices = driver
+            .devices()
+            .map_err(Error::cuda(None, "listing the GPUs"))?;
         let (nvml, nvml_failure) = match system.nvml() {
             Ok(facts) => (facts, None),
             Err(reason) => (NvmlFacts::default(), Some(reason)),
         };
-        let all: Vec<Sources> =
-            devices.into_iter().map(|cuda| Sources::gather(cuda, &nvml, system)).collect();
+        let all: Vec<Sources> = devices
+            .into_iter()
+            .map(|cuda| Sources::gather(cuda, &nvml, system))
+            .collect();
 
         let mut ids = LinkIds::default();
         let mut gpus = Vec::new();
@@ -242,9 +291,15 @@ impl Topology {
         }
         let pairs = pairs(&all, driver);
         let is_hidden = |&index: &u32| gpus.iter().all(|gpu| gpu.smi_index != Some(index));
-        let hidden = nvml.gpus.iter().map(|gpu| gpu.index).filter(is_hidden).collect();
-        let cuda_version =
-            driver.version().map_err(Error::cuda(None, "asking for the driver's version"))?;
+        let hidden = nvml
+            .gpus
+            .iter()
+            .map(|gpu| gpu.index)
+            .filter(is_hidden)
+            .collect();
+        let cuda_version = driver
+            .version()
+            .map_err(Error::cuda(None, "asking for the driver's version"))?;
         Ok(Self {
             gpus,
             pairs,

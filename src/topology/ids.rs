@@ -12,13 +12,19 @@ pub struct GpuUuid {
 
 impl GpuUuid {
     pub(crate) fn new(bytes: [u8; 16], mig: bool) -> Self {
-        Self { uuid: uuid::Uuid::from_bytes(bytes), mig }
+        Self {
+            uuid: uuid::Uuid::from_bytes(bytes),
+            mig,
+        }
     }
 
     /// Reads NVML's spelling.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let (kind, digits) = text.split_once('-')?;
-        Some(Self { uuid: digits.parse().ok()?, mig: kind == "MIG" })
+        Some(Self {
+            uuid: digits.parse().ok()?,
+            mig: kind == "MIG",
+        })
     }
 
     /// The sixteen bytes, as `cuDeviceGetUuid` gives them.
@@ -71,7 +77,11 @@ impl PciAddress {
 
 impl fmt::Display for PciAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:04x}:{:02x}:{:02x}.{:x}", self.domain, self.bus, self.device, self.function)
+        write!(
+            f,
+            "{:04x}:{:02x}:{:02x}.{:x}",
+            self.domain, self.bus, self.device, self.function
+        )
     }
 }
 

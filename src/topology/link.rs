@@ -33,7 +33,10 @@ impl Link {
     /// Larger for GPUs that are further apart.
     pub(crate) fn distance(self) -> usize {
         let levels = [Self::Pix, Self::Pxb, Self::Phb, Self::Node, Self::Sys];
-        levels.iter().position(|&level| level == self).map_or(0, |index| index + 1)
+        levels
+            .iter()
+            .position(|&level| level == self)
+            .map_or(0, |index| index + 1)
     }
 }
 

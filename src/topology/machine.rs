@@ -61,7 +61,9 @@ impl Topology {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn gpu(&self, ordinal: usize) -> Result<&Gpu> {
-        self.gpus.get(ordinal).ok_or_else(|| self.unknown(&ordinal.to_string()))
+        self.gpus
+            .get(ordinal)
+            .ok_or_else(|| self.unknown(&ordinal.to_string()))
     }
 
     /// The GPU that goes by `name`: a CUDA ordinal, a UUID or its unique prefix, a PCI address,
@@ -89,7 +91,10 @@ impl Topology {
     }
 
     fn unknown(&self, name: &str) -> Error {
-        Error::UnknownGpu { name: excerpt(name), count: self.gpus.len() }
+        Error::UnknownGpu {
+            name: excerpt(name),
+            count: self.gpus.len(),
+        }
     }
 
     fn pair(&self, from: usize, to: usize) -> Option<&Pair> {
@@ -109,10 +114,12 @@ impl Topology {
     /// ```
     pub fn link(&self, a: usize, b: usize) -> Option<Link> {
         let pair = self.pair(a, b)?;
-        Some(match pair.nvlinks + self.gpus[a].nvswitch_links.min(self.gpus[b].nvswitch_links) {
-            0 => pair.level,
-            count => Link::NvLink(count),
-        })
+        Some(
+            match pair.nvlinks + self.gpus[a].nvswitch_links.min(self.gpus[b].nvswitch_links) {
+                0 => pair.level,
+                count => Link::NvLink(count),
+            },
+        )
     }
 
     /// How two GPUs are joined by PCIe, whatever NVLinks they have.
@@ -163,7 +170,9 @@ impl Topology {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn most_distant_pair(&self) -> (usize, usize) {
-        self.distances().max_by_key(|(_, distance)| *distance).map_or((0, 0), |(pair, _)| pair)
+        self.distances()
+            .max_by_key(|(_, distance)| *distance)
+            .map_or((0, 0), |(pair, _)| pair)
     }
 
     /// The NVLinks that run straight between two GPUs.
@@ -192,7 +201,9 @@ fn goes_by(gpu: &Gpu, name: &str) -> bool {
         return gpu.ordinal == ordinal;
     }
     if let Some(index) = name.strip_prefix("smi:") {
-        return index.parse().is_ok_and(|index| gpu.smi_index == Some(index));
+        return index
+            .parse()
+            .is_ok_and(|index| gpu.smi_index == Some(index));
     }
     if let Some(pci) = PciAddress::parse(name) {
         return gpu.pci == pci;

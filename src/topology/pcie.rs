@@ -15,7 +15,11 @@ pub(super) struct Speed {
 }
 
 /// What QEMU's ports report when they have not been given a speed.
-const PLACEHOLDER: Speed = Speed { generation: Some(1), width: Some(1), is_assumed: false };
+const PLACEHOLDER: Speed = Speed {
+    generation: Some(1),
+    width: Some(1),
+    is_assumed: false,
+};
 
 /// The PCIe generation that GPUs of this compute capability usually have.
 pub(super) fn usual_generation((major, _): (u32, u32)) -> u32 {
@@ -30,14 +34,21 @@ impl Speed {
     /// Zero means unknown.
     pub fn new(generation: Option<u32>, width: Option<u32>) -> Self {
         let known = |value: Option<u32>| value.filter(|&value| value > 0);
-        Self { generation: known(generation), width: known(width), is_assumed: false }
+        Self {
+            generation: known(generation),
+            width: known(width),
+            is_assumed: false,
+        }
     }
 
     /// What a bridge reports, unless it is emulated.
     pub fn of_bridge(bridge: &Device) -> Self {
         let reported = Self::new(bridge.generation(), bridge.width());
         if is_emulated(bridge, reported) {
-            return Self { is_assumed: true, ..Self::default() };
+            return Self {
+                is_assumed: true,
+                ..Self::default()
+            };
         }
         reported
     }

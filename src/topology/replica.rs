@@ -32,10 +32,17 @@ impl Topology {
         for gpu in &self.gpus {
             let switch = add_switches_above(gpu, &mut wiring, &mut switch_of_link);
             let (domain, host_bridge) = self.domain_and_host_bridge(gpu, &wiring.gpus);
-            wiring.gpus.push(raw::Gpu { domain, host_bridge, switch, ..card(gpu) });
+            wiring.gpus.push(raw::Gpu {
+                domain,
+                host_bridge,
+                switch,
+                ..card(gpu)
+            });
         }
         let highest_core = self.gpus.iter().flat_map(|gpu| &gpu.cpus).max();
-        wiring.cpu_count = highest_core.map_or(0, |core| core + 1).max(self.cpu_count as u32);
+        wiring.cpu_count = highest_core
+            .map_or(0, |core| core + 1)
+            .max(self.cpu_count as u32);
         wiring.set_peer_access(|_, from, to| self.peer_access(from, to));
         for b in 0..self.gpus.len() {
             for a in 0..b {
@@ -58,7 +65,11 @@ impl Topology {
         if let Some(other) = same_root.or_else(|| first_within(Link::Phb)) {
             return (earlier[other].domain, earlier[other].host_bridge);
         }
-        let host_bridge = earlier.iter().map(|gpu| gpu.host_bridge + 1).max().unwrap_or(0);
+        let host_bridge = earlier
+            .iter()
+            .map(|gpu| gpu.host_bridge + 1)
+            .max()
+            .unwrap_or(0);
         let domain = match first_within(Link::Node) {
             Some(other) => earlier[other].domain,
             None => earlier.iter().map(|gpu| gpu.domain + 1).max().unwrap_or(0),
@@ -99,9 +110,14 @@ fn add_switches_above(
 ) -> Option<usize> {
     let mut parent = None;
     for link in gpu.pcie_path[1..].iter().rev() {
-        let switch = *switch_of_link.entry(link.id).or_insert(wiring.switches.len());
+        let switch = *switch_of_link
+            .entry(link.id)
+            .or_insert(wiring.switches.len());
         if switch == wiring.switches.len() {
-            wiring.switches.push(Switch { parent, uplink: pcie(gpu, link) });
+            wiring.switches.push(Switch {
+                parent,
+                uplink: pcie(gpu, link),
+            });
         }
         parent = Some(switch);
     }
@@ -114,14 +130,24 @@ fn card(gpu: &Gpu) -> raw::Gpu {
         Some(_) => Model::nearest_with_c2c(&gpu.name, gpu.compute_capability),
         None => Model::nearest(&gpu.name, gpu.compute_capability),
     };
-    let PciAddress { domain, bus, device, function } = gpu.pci;
+    let PciAddress {
+        domain,
+        bus,
+        device,
+        function,
+    } = gpu.pci;
     raw::Gpu {
         model,
         name: gpu.name.clone(),
         compute_capability: gpu.compute_capability,
         memory_bytes: gpu.memory_bytes,
         uuid: uuid::Uuid::from_bytes(gpu.uuid.to_bytes()),
-        pci: raw::PciAddress { domain, bus, device, function },
+        pci: raw::PciAddress {
+            domain,
+            bus,
+            device,
+            function,
+        },
         smi_index: gpu.smi_index.unwrap_or(gpu.ordinal as u32),
         mig: gpu.uuid.is_mig(),
         numa_node: gpu.numa_node,

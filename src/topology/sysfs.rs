@@ -42,7 +42,12 @@ impl<'a> Device<'a> {
     }
 
     fn read(&self, attribute: &str) -> Option<String> {
-        Some(self.system.read_sysfs(&format!("{}/{attribute}", self.path()))?.trim().into())
+        Some(
+            self.system
+                .read_sysfs(&format!("{}/{attribute}", self.path()))?
+                .trim()
+                .into(),
+        )
     }
 
     fn read_hex(&self, attribute: &str) -> Option<u32> {
@@ -67,18 +72,30 @@ impl<'a> Device<'a> {
     }
 
     pub fn is_behind_iommu(&self) -> bool {
-        self.read("iommu_group/type").is_some_and(|kind| kind.starts_with("DMA"))
+        self.read("iommu_group/type")
+            .is_some_and(|kind| kind.starts_with("DMA"))
     }
 
     /// The most that it can do. The current speed and width drop when it is idle.
     pub fn generation(&self) -> Option<u32> {
-        let transfers: f64 = self.read("max_link_speed")?.split(' ').next()?.parse().ok()?;
+        let transfers: f64 = self
+            .read("max_link_speed")?
+            .split(' ')
+            .next()?
+            .parse()
+            .ok()?;
         let rates = [2.5, 5.0, 8.0, 16.0, 32.0, 64.0, 128.0];
-        rates.iter().position(|&rate| rate == transfers).map(|index| index as u32 + 1)
+        rates
+            .iter()
+            .position(|&rate| rate == transfers)
+            .map(|index| index as u32 + 1)
     }
 
     pub fn width(&self) -> Option<u32> {
-        self.read("max_link_width")?.parse().ok().filter(|width| (1..=32).contains(width))
+        self.read("max_link_width")?
+            .parse()
+            .ok()
+            .filter(|width| (1..=32).contains(width))
     }
 
     /// The name of its host bridge, and the devices from itself up to its root port.

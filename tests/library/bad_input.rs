@@ -10,26 +10,59 @@ use crate::support::*;
 #[test]
 fn lengths_ranges_and_gpus_are_checked_without_calling_the_gpu() {
     let rig = Rig::new(NVLINK);
-    let (src, mut dst) = (rig.alloc::<u32>(0, 10).unwrap(), rig.alloc::<u32>(1, 11).unwrap());
+    let (src, mut dst) = (
+        rig.alloc::<u32>(0, 10).unwrap(),
+        rig.alloc::<u32>(1, 11).unwrap(),
+    );
     rig.sim.inject(Fault::fail(Call::MemcpyPeer, 1));
     rig.sim.inject(Fault::fail(Call::Memcpy, 1));
     assert!(matches!(
         rig.copy(&src, &mut dst),
-        Err(Error::LengthMismatch { src_bytes: 40, dst_bytes: 44, .. })
+        Err(Error::LengthMismatch {
+            src_bytes: 40,
+            dst_bytes: 44,
+            ..
+        })
     ));
-    assert!(matches!(rig.upload(&[0; 3], &mut dst), Err(Error::LengthMismatch { .. })));
-    assert!(matches!(rig.download(&src, &mut [0; 11]), Err(Error::LengthMismatch { .. })));
-    assert!(matches!(src.view(4..11), Err(Error::OutOfRange { start: 4, end: 11, len: 10, .. })));
-    assert!(matches!(src.view(..=usize::MAX), Err(Error::OutOfRange { .. })));
-    assert!(matches!(dst.split_at_mut(12), Err(Error::OutOfRange { .. })));
+    assert!(matches!(
+        rig.upload(&[0; 3], &mut dst),
+        Err(Error::LengthMismatch { .. })
+    ));
+    assert!(matches!(
+        rig.download(&src, &mut [0; 11]),
+        Err(Error::LengthMismatch { .. })
+    ));
+    assert!(matches!(
+        src.view(4..11),
+        Err(Error::OutOfRange {
+            start: 4,
+            end: 11,
+            len: 10,
+            ..
+        })
+    ));
+    assert!(matches!(
+        src.view(..=usize::MAX),
+        Err(Error::OutOfRange { .. })
+    ));
+    assert!(matches!(
+        dst.split_at_mut(12),
+        Err(Error::OutOfRange { .. })
+    ));
     assert!(matches!(
         rig.copy_blocks(&src, &mut dst, &BlockMap::new(4, [(2, 0)]).unwrap()),
         Err(Error::OutOfRange { end: 12, .. })
     ));
-    assert!(matches!(rig.alloc::<u8>(2, 1), Err(Error::UnknownGpu { count: 2, .. })));
+    assert!(matches!(
+        rig.alloc::<u8>(2, 1),
+        Err(Error::UnknownGpu { count: 2, .. })
+    ));
     assert!(matches!(rig.plan(0, 9, 1), Err(Error::UnknownGpu { .. })));
     assert!(matches!(rig.with_via([5]), Err(Error::UnknownGpu { .. })));
-    assert!(matches!(rig.plan(Place::Pinned, Place::Pageable, 1), Err(Error::Invalid { .. })));
+    assert!(matches!(
+        rig.plan(Place::Pinned, Place::Pageable, 1),
+        Err(Error::Invalid { .. })
+    ));
     assert_eq!(rig.sim.usage().faults_fired, 0);
 }
 
@@ -46,17 +79,32 @@ fn a_transfer_that_cannot_start_gives_its_buffers_back() {
 fn another_instances_buffers_and_streams_are_refused() {
     let rig = Rig::new(NVLINK);
     let other = Ferry::simulated(&rig.sim).unwrap();
-    let (theirs, mut ours) = (other.alloc::<u8>(0, 4).unwrap(), rig.alloc::<u8>(0, 4).unwrap());
-    assert!(matches!(rig.copy(&theirs, &mut ours), Err(Error::WrongInstance { .. })));
-    assert!(matches!(rig.with_stream(&other.stream(0).unwrap()), Err(Error::WrongInstance { .. })));
-    assert!(rig.clone().copy(&rig.alloc::<u8>(1, 4).unwrap(), &mut ours).is_ok());
+    let (theirs, mut ours) = (
+        other.alloc::<u8>(0, 4).unwrap(),
+        rig.alloc::<u8>(0, 4).unwrap(),
+    );
+    assert!(matches!(
+        rig.copy(&theirs, &mut ours),
+        Err(Error::WrongInstance { .. })
+    ));
+    assert!(matches!(
+        rig.with_stream(&other.stream(0).unwrap()),
+        Err(Error::WrongInstance { .. })
+    ));
+    assert!(
+        rig.clone()
+            .copy(&rig.alloc::<u8>(1, 4).unwrap(), &mut ours)
+            .is_ok()
+    );
 }
 
 #[test]
 fn overlap_is_refused_and_disjoint_blocks_of_one_pool_are_not() {
     let rig = Rig::new(NVLINK);
     let (mut pool, mut expected) = filled(&rig, 0, 400);
-    let address = pool.use_on(&rig.stream(0).unwrap(), |address| address).unwrap();
+    let address = pool
+        .use_on(&rig.stream(0).unwrap(), |address| address)
+        .unwrap();
     rig.synchronize().unwrap();
     // SAFETY: `pool` outlives these, and each copy is waited for before the next use.
     let alias = |offset: u64, len| unsafe { rig.adopt::<u8>(0, address + offset, len, None, ()) };
@@ -65,29 +113,51 @@ fn overlap_is_refused_and_disjoint_blocks_of_one_pool_are_not() {
         Err(Error::Overlap { .. })
     ));
     assert!(matches!(
-        rig.broadcast(&alias(0, 9).unwrap(), &mut [alias(20, 9).unwrap(), alias(25, 9).unwrap()]),
+        rig.broadcast(
+            &alias(0, 9).unwrap(),
+            &mut [alias(20, 9).unwrap(), alias(25, 9).unwrap()]
+        ),
         Err(Error::Overlap { .. })
     ));
     assert!(matches!(alias(1, 400), Err(Error::Invalid { .. })));
 
     let (src, mut dst) = (alias(0, 400).unwrap(), alias(0, 400).unwrap());
     assert!(matches!(
-        rig.copy_blocks(&src, &mut dst, &BlockMap::new(100, [(0, 1), (1, 3)]).unwrap()),
+        rig.copy_blocks(
+            &src,
+            &mut dst,
+            &BlockMap::new(100, [(0, 1), (1, 3)]).unwrap()
+        ),
         Err(Error::Overlap { .. })
     ));
-    rig.copy_blocks(&src, &mut dst, &BlockMap::new(100, [(0, 3), (0, 1)]).unwrap())
-        .unwrap()
-        .wait()
-        .unwrap();
-    [100, 300].into_iter().for_each(|to| expected.copy_within(..100, to));
+    rig.copy_blocks(
+        &src,
+        &mut dst,
+        &BlockMap::new(100, [(0, 3), (0, 1)]).unwrap(),
+    )
+    .unwrap()
+    .wait()
+    .unwrap();
+    [100, 300]
+        .into_iter()
+        .for_each(|to| expected.copy_within(..100, to));
     assert_eq!(rig.to_vec(&pool).unwrap(), expected);
 }
 
 #[test]
 fn block_maps_refuse_what_makes_no_sense() {
-    assert!(matches!(BlockMap::new(8, [(0, 3), (1, 4), (2, 3)]), Err(Error::Overlap { .. })));
-    assert!(matches!(BlockMap::new(0, [(0, 0)]), Err(Error::Invalid { .. })));
-    assert!(matches!(BlockMap::new(2, [(usize::MAX / 2, 0)]), Err(Error::Invalid { .. })));
+    assert!(matches!(
+        BlockMap::new(8, [(0, 3), (1, 4), (2, 3)]),
+        Err(Error::Overlap { .. })
+    ));
+    assert!(matches!(
+        BlockMap::new(0, [(0, 0)]),
+        Err(Error::Invalid { .. })
+    ));
+    assert!(matches!(
+        BlockMap::new(2, [(usize::MAX / 2, 0)]),
+        Err(Error::Invalid { .. })
+    ));
 }
 
 #[test]
@@ -95,12 +165,18 @@ fn running_out_of_memory_is_retryable_and_dropped_buffers_make_room() {
     let rig = Rig::new(NVLINK);
     let large = rig.alloc::<u8>(0, 20 * GIB).unwrap();
     let error = rig.alloc::<u8>(0, 8 * GIB).unwrap_err();
-    assert!(matches!(error, Error::OutOfMemory { gpu: 0, .. }) && error.is_retryable(), "{error}");
+    assert!(
+        matches!(error, Error::OutOfMemory { gpu: 0, .. }) && error.is_retryable(),
+        "{error}"
+    );
     let mut busy = rig.alloc::<u8>(0, 64).unwrap();
     rig.fill(&mut busy, 1).unwrap();
     drop(large);
     assert!(rig.alloc::<u8>(0, 8 * GIB).is_ok());
-    assert!(matches!(rig.alloc::<u64>(0, usize::MAX / 4), Err(Error::Invalid { .. })));
+    assert!(matches!(
+        rig.alloc::<u64>(0, usize::MAX / 4),
+        Err(Error::Invalid { .. })
+    ));
 }
 
 #[test]
@@ -119,14 +195,31 @@ fn a_memory_limit_caps_one_gpu() {
 #[test]
 fn empty_copies_work_and_touch_nothing() {
     let rig = Rig::new(GEFORCE);
-    let receipt =
-        rig.copy(&rig.alloc::<f32>(7, 0).unwrap(), &mut rig.alloc(0, 0).unwrap()).unwrap();
+    let receipt = rig
+        .copy(
+            &rig.alloc::<f32>(7, 0).unwrap(),
+            &mut rig.alloc(0, 0).unwrap(),
+        )
+        .unwrap();
     assert!(receipt.is_done().unwrap() && receipt.route().is_none());
     let mut units = rig.alloc::<()>(0, 5).unwrap();
-    rig.upload(&[(); 5], &mut units).and(rig.fill(&mut units, ())).unwrap();
+    rig.upload(&[(); 5], &mut units)
+        .and(rig.fill(&mut units, ()))
+        .unwrap();
     assert_eq!(rig.to_vec(&units).unwrap().len(), 5);
-    assert!(rig.alloc_pinned::<u64>(0, 0).unwrap().as_slice().unwrap().is_empty());
-    rig.copy_blocks(&units, &mut rig.alloc(7, 1).unwrap(), &BlockMap::new(1, []).unwrap()).unwrap();
+    assert!(
+        rig.alloc_pinned::<u64>(0, 0)
+            .unwrap()
+            .as_slice()
+            .unwrap()
+            .is_empty()
+    );
+    rig.copy_blocks(
+        &units,
+        &mut rig.alloc(7, 1).unwrap(),
+        &BlockMap::new(1, []).unwrap(),
+    )
+    .unwrap();
     assert_eq!(rig.stats().pinned_bytes, 0);
 }
 
@@ -134,29 +227,59 @@ fn empty_copies_work_and_touch_nothing() {
 fn a_forced_route_never_falls_back() {
     let error = checked_copy(&Rig::new(GEFORCE).with_route(Route::Direct), 7, 0, 100).unwrap_err();
     assert!(matches!(error, Error::NoRoute { .. }) && !error.is_retryable());
-    assert!(error.to_string().contains("no peer access from GPU 7 to GPU 0"), "{error}");
+    assert!(
+        error
+            .to_string()
+            .contains("no peer access from GPU 7 to GPU 0"),
+        "{error}"
+    );
 }
 
 #[test]
 fn a_captured_stream_is_refused_before_the_capture_is_disturbed() {
     let rig = Rig::new(NVLINK);
-    let (stream, src, mut dst) =
-        (rig.stream(0).unwrap(), rig.alloc::<u8>(0, 9).unwrap(), rig.alloc(1, 9).unwrap());
+    let (stream, src, mut dst) = (
+        rig.stream(0).unwrap(),
+        rig.alloc::<u8>(0, 9).unwrap(),
+        rig.alloc(1, 9).unwrap(),
+    );
     let ordered = rig.with_stream(&stream).unwrap();
-    rig.sim.driver().set_capturing(stream.as_raw() as u64, true).unwrap();
-    assert!(matches!(ordered.copy(&src, &mut dst), Err(Error::Capturing { gpu: 0, .. })));
-    rig.sim.driver().set_capturing(stream.as_raw() as u64, false).unwrap();
+    rig.sim
+        .driver()
+        .set_capturing(stream.as_raw() as u64, true)
+        .unwrap();
+    assert!(matches!(
+        ordered.copy(&src, &mut dst),
+        Err(Error::Capturing { gpu: 0, .. })
+    ));
+    rig.sim
+        .driver()
+        .set_capturing(stream.as_raw() as u64, false)
+        .unwrap();
     ordered.copy(&src, &mut dst).unwrap();
 }
 
 #[test]
 fn settings_that_make_no_sense_are_refused() {
     let builder = Ferry::builder().simulator(&Simulator::new(&machine(NVLINK)));
-    assert!(matches!(builder.clone().pinned_limit(1000).build(), Err(Error::Invalid { .. })));
-    assert!(matches!(builder.clone().timeout(Duration::ZERO).build(), Err(Error::Invalid { .. })));
-    assert!(matches!(builder.clone().memory_limit(2, 1).build(), Err(Error::UnknownGpu { .. })));
+    assert!(matches!(
+        builder.clone().pinned_limit(1000).build(),
+        Err(Error::Invalid { .. })
+    ));
+    assert!(matches!(
+        builder.clone().timeout(Duration::ZERO).build(),
+        Err(Error::Invalid { .. })
+    ));
+    assert!(matches!(
+        builder.clone().memory_limit(2, 1).build(),
+        Err(Error::UnknownGpu { .. })
+    ));
     checked_copy(
-        &builder.timeout(Duration::MAX).probe_timeout(Duration::MAX).build().unwrap(),
+        &builder
+            .timeout(Duration::MAX)
+            .probe_timeout(Duration::MAX)
+            .build()
+            .unwrap(),
         0,
         1,
         9,

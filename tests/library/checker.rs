@@ -16,10 +16,18 @@ fn hazards_without_wait(
     const LEN: usize = MIB;
     let sim = Simulator::new(&machine(preset));
     let ferry = small().simulator(&sim).build().unwrap();
-    let forced = ferry.with_via(0..ferry.topology().gpus().len()).unwrap().with_route(route);
+    let forced = ferry
+        .with_via(0..ferry.topology().gpus().len())
+        .unwrap()
+        .with_route(route);
     let buffer = |gpu| filled(&ferry, gpu, LEN).0;
-    let (input, mut src, mut dst, mut output, earlier) =
-        (buffer(from), buffer(from), buffer(to), buffer(to), buffer(to));
+    let (input, mut src, mut dst, mut output, earlier) = (
+        buffer(from),
+        buffer(from),
+        buffer(to),
+        buffer(to),
+        buffer(to),
+    );
     let mut program = || {
         let receipts = [
             ferry.copy(&input, &mut src),
@@ -28,7 +36,9 @@ fn hazards_without_wait(
             ferry.copy(&dst, &mut output),
         ];
         // Nothing is waited for again once it is known to be over, so every wait that is left is needed.
-        receipts.into_iter().for_each(|receipt| receipt.unwrap().wait().unwrap());
+        receipts
+            .into_iter()
+            .for_each(|receipt| receipt.unwrap().wait().unwrap());
     };
     program();
     sim.inject(Fault::drop(Call::StreamWaitEvent).after(dropped).times(1));
@@ -43,8 +53,9 @@ fn removing_any_one_needed_wait_is_caught() {
         (GEFORCE, Route::Staged, (7, 0), 27),
         ("dgx1-v100", Route::Relay, (0, 5), 15),
     ] {
-        let found: Vec<usize> =
-            (0..).map_while(|dropped| hazards_without_wait(preset, route, pair, dropped)).collect();
+        let found: Vec<usize> = (0..)
+            .map_while(|dropped| hazards_without_wait(preset, route, pair, dropped))
+            .collect();
         assert!(
             found.len() >= waits && found.iter().all(|&hazards| hazards > 0),
             "{route}: {found:?}"
@@ -66,7 +77,9 @@ fn raw() -> Raw {
     );
     let driver = sim.driver().clone();
     driver.init().unwrap();
-    driver.set_current_context(driver.retain_primary(0).unwrap()).unwrap();
+    driver
+        .set_current_context(driver.retain_primary(0).unwrap())
+        .unwrap();
     Raw {
         streams: [(); 2].map(|()| driver.create_stream(false).unwrap()),
         memory: driver.allocate(1000).unwrap(),
@@ -77,17 +90,27 @@ fn raw() -> Raw {
 
 impl Raw {
     fn found(&self) -> Vec<(HazardKind, std::ops::Range<u64>)> {
-        self.sim.hazards().iter().map(|hazard| (hazard.kind(), hazard.bytes())).collect()
+        self.sim
+            .hazards()
+            .iter()
+            .map(|hazard| (hazard.kind(), hazard.bytes()))
+            .collect()
     }
 }
 
 #[test]
 fn a_race_is_reported_by_byte_range() {
     let raw = raw();
-    raw.driver.fill(raw.memory, 600, [1; 4], raw.streams[0]).unwrap();
-    raw.driver.fill(raw.memory + 600, 400, [2; 4], raw.streams[1]).unwrap();
+    raw.driver
+        .fill(raw.memory, 600, [1; 4], raw.streams[0])
+        .unwrap();
+    raw.driver
+        .fill(raw.memory + 600, 400, [2; 4], raw.streams[1])
+        .unwrap();
     assert_eq!(raw.found(), []);
-    raw.driver.fill(raw.memory + 500, 200, [3; 4], raw.streams[1]).unwrap();
+    raw.driver
+        .fill(raw.memory + 500, 200, [3; 4], raw.streams[1])
+        .unwrap();
     assert_eq!(raw.found(), [(HazardKind::Race, 500..600)]);
 }
 
@@ -96,19 +119,35 @@ fn a_wait_queued_before_its_record_orders_nothing() {
     let raw = raw();
     let event = raw.driver.create_event(false).unwrap();
     raw.driver.stream_wait_event(raw.streams[1], event).unwrap();
-    raw.driver.fill(raw.memory, 8, [1; 4], raw.streams[0]).unwrap();
+    raw.driver
+        .fill(raw.memory, 8, [1; 4], raw.streams[0])
+        .unwrap();
     raw.driver.record_event(event, raw.streams[0]).unwrap();
-    raw.driver.fill(raw.memory, 8, [2; 4], raw.streams[1]).unwrap();
+    raw.driver
+        .fill(raw.memory, 8, [2; 4], raw.streams[1])
+        .unwrap();
     assert_eq!(raw.found(), [(HazardKind::Race, 0..8)]);
 }
 
 #[test]
 fn freeing_in_use_and_using_after_free_are_reported() {
     let raw = raw();
-    raw.driver.fill(raw.memory + 10, 20, [1; 4], raw.streams[0]).unwrap();
+    raw.driver
+        .fill(raw.memory + 10, 20, [1; 4], raw.streams[0])
+        .unwrap();
     raw.driver.free(raw.memory).unwrap();
-    assert!(raw.driver.fill(raw.memory, 4, [1; 4], raw.streams[0]).is_err());
-    assert_eq!(raw.found(), [(HazardKind::UseAfterFree, 10..30), (HazardKind::UseAfterFree, 0..4)]);
+    assert!(
+        raw.driver
+            .fill(raw.memory, 4, [1; 4], raw.streams[0])
+            .is_err()
+    );
+    assert_eq!(
+        raw.found(),
+        [
+            (HazardKind::UseAfterFree, 10..30),
+            (HazardKind::UseAfterFree, 0..4)
+        ]
+    );
 }
 
 #[test]
@@ -116,7 +155,11 @@ fn blocking_on_a_hung_copy_is_a_deadlock() {
     let raw = raw();
     raw.sim.inject(Fault::hang(gpuferry::sim::Target::Local));
     // SAFETY: both ends are device memory.
-    unsafe { raw.driver.copy(raw.memory, raw.memory + 500, 100, raw.streams[0]) }.unwrap();
+    unsafe {
+        raw.driver
+            .copy(raw.memory, raw.memory + 500, 100, raw.streams[0])
+    }
+    .unwrap();
     assert!(raw.driver.synchronize(Some(raw.streams[0])).is_err());
     assert_eq!(raw.found(), [(HazardKind::Deadlock, 0..0)]);
 }
@@ -124,16 +167,31 @@ fn blocking_on_a_hung_copy_is_a_deadlock() {
 #[test]
 fn the_drivers_rules_on_contexts_are_enforced() {
     let raw = raw();
-    raw.driver.set_current_context(raw.driver.retain_primary(1).unwrap()).unwrap();
-    let (foreign_event, own_stream) =
-        (raw.driver.create_event(false).unwrap(), raw.driver.create_stream(false).unwrap());
-    assert_eq!(raw.driver.fill(raw.memory, 4, [1; 4], raw.streams[0]), Err(201));
+    raw.driver
+        .set_current_context(raw.driver.retain_primary(1).unwrap())
+        .unwrap();
+    let (foreign_event, own_stream) = (
+        raw.driver.create_event(false).unwrap(),
+        raw.driver.create_stream(false).unwrap(),
+    );
+    assert_eq!(
+        raw.driver.fill(raw.memory, 4, [1; 4], raw.streams[0]),
+        Err(201)
+    );
     let other = raw.driver.allocate(8).unwrap();
     // SAFETY: both ends are device memory.
     let unmapped = unsafe { raw.driver.copy(other, raw.memory, 8, own_stream) };
     assert_eq!(unmapped, Err(1));
-    raw.driver.set_current_context(raw.driver.retain_primary(0).unwrap()).unwrap();
-    assert_eq!(raw.driver.record_event(foreign_event, raw.streams[0]), Err(400));
-    assert_eq!(raw.driver.stream_wait_event(raw.streams[0], foreign_event), Ok(()));
+    raw.driver
+        .set_current_context(raw.driver.retain_primary(0).unwrap())
+        .unwrap();
+    assert_eq!(
+        raw.driver.record_event(foreign_event, raw.streams[0]),
+        Err(400)
+    );
+    assert_eq!(
+        raw.driver.stream_wait_event(raw.streams[0], foreign_event),
+        Ok(())
+    );
     assert_eq!(raw.found().len(), 3);
 }

@@ -22,11 +22,18 @@ fn passes_everywhere(schedule: Schedule) {
         // The experiments time the driver, which only an eager schedule does justice to.
         let counts =
             |check: &&Check| schedule == Schedule::Timed || !check.name.starts_with("driver rule");
-        let failed: Vec<_> =
-            checks.iter().filter(counts).filter(|check| check.outcome == Outcome::Failed).collect();
+        let failed: Vec<_> = checks
+            .iter()
+            .filter(counts)
+            .filter(|check| check.outcome == Outcome::Failed)
+            .collect();
         assert!(failed.is_empty(), "{preset}: {failed:#?}");
         assert!(
-            checks.iter().filter(|check| check.outcome == Outcome::Passed).count() > 50,
+            checks
+                .iter()
+                .filter(|check| check.outcome == Outcome::Passed)
+                .count()
+                > 50,
             "{preset}"
         );
     }
@@ -57,8 +64,10 @@ fn one_gpu_covers_every_route_and_says_what_it_cannot() {
     let checks = run("1xh100", Schedule::Timed, None);
     for route in Route::ALL {
         assert!(
-            checks.iter().any(|check| check.name == format!("{route} 0->0: sizes")
-                && check.outcome == Outcome::Passed),
+            checks
+                .iter()
+                .any(|check| check.name == format!("{route} 0->0: sizes")
+                    && check.outcome == Outcome::Passed),
             "{route}"
         );
     }
@@ -71,8 +80,18 @@ fn one_gpu_covers_every_route_and_says_what_it_cannot() {
 
 #[test]
 fn the_suite_fails_on_a_link_that_goes_bad_after_its_probe() {
-    let checks = run(NVLINK, Schedule::Timed, Some(Fault::garble(Target::Direct).after(2)));
-    let outcome = |name: &str| checks.iter().find(|check| check.name == name).unwrap().outcome;
+    let checks = run(
+        NVLINK,
+        Schedule::Timed,
+        Some(Fault::garble(Target::Direct).after(2)),
+    );
+    let outcome = |name: &str| {
+        checks
+            .iter()
+            .find(|check| check.name == name)
+            .unwrap()
+            .outcome
+    };
     assert_eq!(outcome("direct 1->0: probe"), Outcome::Passed);
     assert_eq!(outcome("direct 1->0: sizes"), Outcome::Failed);
     assert_eq!(outcome("staged 1->0: sizes"), Outcome::Passed);

@@ -15,15 +15,32 @@ struct Case {
 }
 
 const fn warm(route: Route) -> Case {
-    Case { route, len: 330 * KIB, blocks: false, cold: false }
+    Case {
+        route,
+        len: 330 * KIB,
+        blocks: false,
+        cold: false,
+    }
 }
 
 const fn cold(route: Route) -> Case {
-    Case { len: 9 * KIB, cold: true, ..warm(route) }
+    Case {
+        len: 9 * KIB,
+        cold: true,
+        ..warm(route)
+    }
 }
 
-fn program(ferry: &Ferry, Case { route, len, blocks, .. }: Case) -> gpuferry::Result<()> {
-    let forced = ferry.with_via([2])?.with_route(route).with_stream(&ferry.stream(1)?)?;
+fn program(
+    ferry: &Ferry,
+    Case {
+        route, len, blocks, ..
+    }: Case,
+) -> gpuferry::Result<()> {
+    let forced = ferry
+        .with_via([2])?
+        .with_route(route)
+        .with_stream(&ferry.stream(1)?)?;
     let (mut src, mut dst, mut sent) = (ferry.alloc(0, len)?, ferry.alloc(1, len)?, random(len));
     ferry.upload(&sent, &mut src)?;
     if blocks {
@@ -37,7 +54,10 @@ fn program(ferry: &Ferry, Case { route, len, blocks, .. }: Case) -> gpuferry::Re
         forced.copy(&src, &mut dst)?;
     }
     drop(src);
-    assert!(ferry.to_vec(&dst)? == sent, "{route} succeeded with wrong bytes");
+    assert!(
+        ferry.to_vec(&dst)? == sent,
+        "{route} succeeded with wrong bytes"
+    );
     Ok(())
 }
 
@@ -84,10 +104,23 @@ fn one_call_of_a_first_copy_fails() {
 
 #[test]
 fn one_call_of_a_warm_copy_fails() {
-    [Route::Driver, Route::Direct, Route::Staged, Route::Relay, Route::Multipath]
-        .into_iter()
-        .for_each(|route| fail_each_call(warm(route), once(), true));
-    fail_each_call(Case { blocks: true, ..warm(Route::Staged) }, once(), true);
+    [
+        Route::Driver,
+        Route::Direct,
+        Route::Staged,
+        Route::Relay,
+        Route::Multipath,
+    ]
+    .into_iter()
+    .for_each(|route| fail_each_call(warm(route), once(), true));
+    fail_each_call(
+        Case {
+            blocks: true,
+            ..warm(Route::Staged)
+        },
+        once(),
+        true,
+    );
 }
 
 #[test]

@@ -28,7 +28,8 @@ fn with_ranks(size: usize, timeout: Duration, play: impl Fn(&Rig, Group) + Sync)
                 let rig = Rig::with(NVLINK, Schedule::Late, small().timeout(timeout), []);
                 play(
                     &rig,
-                    rig.join_group(&Ticket::from_bytes(ticket).unwrap(), rank, size, 1).unwrap(),
+                    rig.join_group(&Ticket::from_bytes(ticket).unwrap(), rank, size, 1)
+                        .unwrap(),
                 );
                 rig.assert_nothing_leaks();
             });
@@ -68,18 +69,33 @@ fn rings_of_any_size_exchange() {
 fn ends_that_disagree_both_get_an_error_and_stay_in_step() {
     with_ranks(2, AMPLE, |rig, mut group| {
         let (rank, mut dst) = (group.rank(), rig.alloc::<u8>(1, 100).unwrap());
-        let mismatch =
-            if rank == 0 { group.send(1, &outgoing(rig, 0, 101)) } else { group.recv(0, &mut dst) };
+        let mismatch = if rank == 0 {
+            group.send(1, &outgoing(rig, 0, 101))
+        } else {
+            group.recv(0, &mut dst)
+        };
         assert!(
-            matches!(mismatch, Err(Error::LengthMismatch { src_bytes: 101, dst_bytes: 100, .. })),
+            matches!(
+                mismatch,
+                Err(Error::LengthMismatch {
+                    src_bytes: 101,
+                    dst_bytes: 100,
+                    ..
+                })
+            ),
             "{mismatch:?}"
         );
         assert!(
-            matches!(group.send(1 - rank, &outgoing(rig, rank, 100)), Err(Error::Invalid { .. })),
+            matches!(
+                group.send(1 - rank, &outgoing(rig, rank, 100)),
+                Err(Error::Invalid { .. })
+            ),
             "both are sending"
         );
         assert_eq!(rig.to_vec(&dst).unwrap(), [0; 100]);
-        group.exchange(1 - rank, &outgoing(rig, rank, 100), 1 - rank, &mut dst).unwrap();
+        group
+            .exchange(1 - rank, &outgoing(rig, rank, 100), 1 - rank, &mut dst)
+            .unwrap();
         assert_eq!(rig.to_vec(&dst).unwrap(), message(1 - rank, 100));
     });
 }
@@ -89,14 +105,21 @@ fn a_dropped_receive_still_takes_its_message() {
     with_ranks(2, AMPLE, |rig, mut group| {
         if group.rank() == 0 {
             let sends = [10, 20, 30].map(|len| group.start_send(1, outgoing(rig, 0, len)));
-            return sends.into_iter().for_each(|send| _ = pollster::block_on(send).unwrap());
+            return sends
+                .into_iter()
+                .for_each(|send| _ = pollster::block_on(send).unwrap());
         }
         drop(group.start_recv(0, rig.alloc::<u8>(1, 10).unwrap()));
-        let (second, mut third) =
-            (group.start_recv(0, rig.alloc::<u8>(1, 20).unwrap()), rig.alloc::<u8>(1, 30).unwrap());
+        let (second, mut third) = (
+            group.start_recv(0, rig.alloc::<u8>(1, 20).unwrap()),
+            rig.alloc::<u8>(1, 30).unwrap(),
+        );
         group.recv(0, &mut third).unwrap();
         assert_eq!(
-            (rig.to_vec(&second.join().unwrap()).unwrap(), rig.to_vec(&third).unwrap()),
+            (
+                rig.to_vec(&second.join().unwrap()).unwrap(),
+                rig.to_vec(&third).unwrap()
+            ),
             (message(0, 20), message(0, 30))
         );
     });
@@ -123,10 +146,21 @@ fn a_peer_that_is_silent_or_never_comes_is_a_timeout() {
         let outcome =
             (group.rank() == 1).then(|| group.recv(0, &mut rig.alloc::<u8>(1, 9).unwrap()));
         done.wait();
-        assert!(matches!(outcome.map(cause), None | Some(Error::Timeout { .. })));
+        assert!(matches!(
+            outcome.map(cause),
+            None | Some(Error::Timeout { .. })
+        ));
     });
-    let rig = Rig::with(NVLINK, Schedule::Late, small().timeout(Duration::from_millis(300)), []);
-    assert!(matches!(rig.join_group(&rig.ticket().unwrap(), 0, 2, 0), Err(Error::Timeout { .. })));
+    let rig = Rig::with(
+        NVLINK,
+        Schedule::Late,
+        small().timeout(Duration::from_millis(300)),
+        [],
+    );
+    assert!(matches!(
+        rig.join_group(&rig.ticket().unwrap(), 0, 2, 0),
+        Err(Error::Timeout { .. })
+    ));
     rig.assert_nothing_leaks();
 }
 
@@ -136,9 +170,18 @@ fn a_send_that_is_aborted_does_not_pass_for_a_message() {
         let mut buffer = outgoing(rig, 0, 999);
         rig.sim.inject(Fault::hang(Target::Nccl).sizes(999..=999));
         if group.rank() == 0 {
-            return assert!(matches!(cause(group.send(1, &buffer)), Error::Timeout { .. }));
+            return assert!(matches!(
+                cause(group.send(1, &buffer)),
+                Error::Timeout { .. }
+            ));
         }
-        assert!(group.recv(0, &mut buffer).unwrap().wait_timeout(AMPLE).is_err());
+        assert!(
+            group
+                .recv(0, &mut buffer)
+                .unwrap()
+                .wait_timeout(AMPLE)
+                .is_err()
+        );
         assert!(rig.to_vec(&buffer).is_err());
     });
 }
@@ -164,7 +207,10 @@ fn a_link_that_corrupts_is_found_before_any_payload() {
 
 #[test]
 fn bad_arguments_are_refused() {
-    assert!(matches!(Ticket::from_bytes(&[7; 136]), Err(Error::Invalid { .. })));
+    assert!(matches!(
+        Ticket::from_bytes(&[7; 136]),
+        Err(Error::Invalid { .. })
+    ));
     assert!(matches!(
         Rig::faulty(NVLINK, [Fault::missing(Part::Nccl)]).ticket(),
         Err(Error::Unavailable { .. })

@@ -28,13 +28,17 @@ fn is_not_held_up(work: impl FnOnce() + Send, release: impl FnOnce()) -> bool {
 fn a_pair_whose_setup_hangs_delays_no_other() {
     let rig = Rig::new(NVSWITCH);
     checked_copy(&rig, 6, 7, KIB).unwrap();
-    rig.sim.inject(Fault::hang(Call::CtxEnablePeerAccess).on(0).times(1));
+    rig.sim
+        .inject(Fault::hang(Call::CtxEnablePeerAccess).on(0).times(1));
     std::thread::scope(|scope| {
         scope.spawn(|| checked_copy(&rig, 0, 1, KIB).unwrap());
         assert!(eventually(|| rig.sim.usage().faults_fired == 1));
         let others = || {
             for (from, to) in [(6, 7), (2, 3), (1, 2)] {
-                assert_eq!(checked_copy(&rig, from, to, 2 * MIB).unwrap(), Route::Direct);
+                assert_eq!(
+                    checked_copy(&rig, from, to, 2 * MIB).unwrap(),
+                    Route::Direct
+                );
             }
         };
         assert!(is_not_held_up(others, || rig.sim.repair()));
@@ -43,7 +47,12 @@ fn a_pair_whose_setup_hangs_delays_no_other() {
 
 #[test]
 fn sixteen_threads_go_on_while_another_is_blocked_in_the_driver() {
-    let calls = [Call::Memcpy, Call::EventRecord, Call::EventQuery, Call::MemAlloc];
+    let calls = [
+        Call::Memcpy,
+        Call::EventRecord,
+        Call::EventQuery,
+        Call::MemAlloc,
+    ];
     for call in calls {
         let rig = Rig::new(GEFORCE);
         let staged = rig.with_route(Route::Staged);
@@ -78,7 +87,13 @@ fn a_progress_callback_holds_nothing() {
     });
     std::thread::scope(|scope| {
         // More of them than there are rings.
-        for route in [Route::Driver, Route::Staged, Route::Staged, Route::Staged, Route::Staged] {
+        for route in [
+            Route::Driver,
+            Route::Staged,
+            Route::Staged,
+            Route::Staged,
+            Route::Staged,
+        ] {
             let (src, sent) = filled(&rig, 0, 100 * KIB);
             let (rig, ferry) = (&rig, stalling.with_route(route));
             scope.spawn(move || {
@@ -130,8 +145,11 @@ impl Write for Client<'_> {
 
 #[test]
 fn stalled_readers_and_writers_delay_only_themselves() {
-    let settings =
-        [(Ferry::builder(), 64), (small(), 200 * KIB), (small().pinned_limit(64 * KIB), 64)];
+    let settings = [
+        (Ferry::builder(), 64),
+        (small(), 200 * KIB),
+        (small().pinned_limit(64 * KIB), 64),
+    ];
     for (builder, len) in settings {
         let rig = Rig::with(NVSWITCH, Schedule::Late, builder, []);
         let gate = Mutex::new(());
@@ -140,8 +158,11 @@ fn stalled_readers_and_writers_delay_only_themselves() {
             for index in 0..40 {
                 let (mut buffer, sent) = filled(&rig, 0, len);
                 let (called, is_called) = mpsc::channel();
-                let mut client =
-                    Client { bytes: io::Cursor::new(random(len)), called, gate: &gate };
+                let mut client = Client {
+                    bytes: io::Cursor::new(random(len)),
+                    called,
+                    gate: &gate,
+                };
                 let rig = &rig;
                 scope.spawn(move || {
                     if index % 2 == 0 {
@@ -173,7 +194,8 @@ fn a_copy_does_not_wait_behind_an_unrelated_callers_kernel() {
         let mut other = rig.alloc::<u8>(0, len).unwrap();
         rig.prepare(0, 1, len).and(rig.prepare(0, 0, len)).unwrap();
         // This stands for a kernel that runs for a second.
-        rig.sim.inject(Fault::delay(Target::Local, Duration::from_secs(1)).times(1));
+        rig.sim
+            .inject(Fault::delay(Target::Local, Duration::from_secs(1)).times(1));
         let ordered = rig.with_stream(&stream).unwrap();
         ordered.copy(&src, &mut other).unwrap();
         let late = ordered.copy(&src, &mut dst).unwrap();
@@ -188,7 +210,10 @@ fn polling_does_not_wait_for_an_abort_that_hangs() {
     for awaits in [false, true] {
         let rig = Rig::new(NVLINK);
         let nccl = rig.with_route(Route::Nccl);
-        let (src, mut dst) = (rig.alloc::<u8>(0, MIB).unwrap(), rig.alloc::<u8>(1, MIB).unwrap());
+        let (src, mut dst) = (
+            rig.alloc::<u8>(0, MIB).unwrap(),
+            rig.alloc::<u8>(1, MIB).unwrap(),
+        );
         nccl.prepare(0, 1, MIB).unwrap();
         rig.sim.inject(Fault::fail(Target::Nccl, 6));
         rig.sim.inject(Fault::hang(Call::NcclCommAbort));
@@ -213,23 +238,40 @@ fn a_shortage_is_no_verdict_and_the_route_comes_back_by_itself() {
     rig.synchronize().unwrap();
     // The probe finds no room for its buffer, even after reclaiming.
     rig.sim.inject(Fault::fail(Call::MemAlloc, 2).times(2));
-    assert_eq!(rig.copy(&src, &mut dst).unwrap().route(), Some(Route::Staged));
+    assert_eq!(
+        rig.copy(&src, &mut dst).unwrap().route(),
+        Some(Route::Staged)
+    );
     let plan = rig.plan(0, 1, 2 * MIB).unwrap();
     let reason = why_not(&plan, Route::Direct);
-    assert!(reason.contains("could not be probed yet") && !reason.contains("IOMMU"), "{reason}");
-    assert_eq!(rig.copy(&src, &mut dst).unwrap().route(), Some(Route::Direct));
+    assert!(
+        reason.contains("could not be probed yet") && !reason.contains("IOMMU"),
+        "{reason}"
+    );
+    assert_eq!(
+        rig.copy(&src, &mut dst).unwrap().route(),
+        Some(Route::Direct)
+    );
     assert!(rig.to_vec(&dst).unwrap() == sent);
 }
 
 #[test]
 fn a_route_whose_probe_hung_is_tried_again_once_that_is_over() {
-    let rig = Rig::with(NVLINK, Schedule::Timed, small(), [Fault::hang(Target::Direct)]);
+    let rig = Rig::with(
+        NVLINK,
+        Schedule::Timed,
+        small(),
+        [Fault::hang(Target::Direct)],
+    );
     let pass_time = || rig.let_time_pass(Duration::from_secs(100));
     assert_eq!(checked_copy(&rig, 0, 1, MIB).unwrap(), Route::Staged);
     pass_time();
     let before = rig.sim.now();
     assert_eq!(checked_copy(&rig, 0, 1, MIB).unwrap(), Route::Staged);
-    assert!(rig.sim.now() - before < Duration::from_millis(10), "no probe waits behind the hang");
+    assert!(
+        rig.sim.now() - before < Duration::from_millis(10),
+        "no probe waits behind the hang"
+    );
     rig.sim.repair();
     pass_time();
     assert_eq!(checked_copy(&rig, 0, 1, MIB).unwrap(), Route::Direct);

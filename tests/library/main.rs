@@ -28,7 +28,9 @@ use support::Rig;
 /// Pool memory, as cudarc allocates it, with random bytes. It is never freed.
 fn pooled(rig: &Rig, gpu: usize, len: usize) -> (DeviceBuffer<u8>, Vec<u8>) {
     let driver = rig.sim.driver();
-    driver.set_current_context(driver.retain_primary(gpu).unwrap()).unwrap();
+    driver
+        .set_current_context(driver.retain_primary(gpu).unwrap())
+        .unwrap();
     let address = driver.allocate_async(len as u64, 0).unwrap();
     // SAFETY: the memory is never freed, and is used only through this buffer and the null stream.
     let mut buffer =

@@ -17,7 +17,9 @@ fn with_reports(ferry: &Ferry) -> (Ferry, Arc<Mutex<Vec<u64>>>) {
     let log = reports.clone();
     (
         ferry.with_progress(move |done, total| {
-            log.lock().unwrap().push(if total == LEN as u64 { done } else { 0 })
+            log.lock()
+                .unwrap()
+                .push(if total == LEN as u64 { done } else { 0 })
         }),
         reports,
     )
@@ -40,15 +42,29 @@ fn a_broadcast_reads_its_source_once() {
         .flat_map(|preset| [(preset, false), (preset, true)])
     {
         let rig = Rig::new(preset);
-        let buffer = |gpu| if is_pooled { pooled(&rig, gpu, LEN) } else { filled(&rig, gpu, LEN) };
+        let buffer = |gpu| {
+            if is_pooled {
+                pooled(&rig, gpu, LEN)
+            } else {
+                filled(&rig, gpu, LEN)
+            }
+        };
         let (src, sent) = buffer(0);
-        let mut dsts: Vec<DeviceBuffer<u8>> =
-            (1..rig.topology().gpus().len()).map(|gpu| buffer(gpu).0).collect();
+        let mut dsts: Vec<DeviceBuffer<u8>> = (1..rig.topology().gpus().len())
+            .map(|gpu| buffer(gpu).0)
+            .collect();
         rig.broadcast(&src, &mut dsts).unwrap();
-        assert!(dsts.iter().all(|dst| rig.to_vec(dst).unwrap() == sent), "{preset}");
+        assert!(
+            dsts.iter().all(|dst| rig.to_vec(dst).unwrap() == sent),
+            "{preset}"
+        );
         let before = rig.sim.usage().sent_bytes[0];
         rig.broadcast(&src, &mut dsts).unwrap();
-        assert_eq!(rig.sim.usage().sent_bytes[0] - before, LEN as u64, "{preset}");
+        assert_eq!(
+            rig.sim.usage().sent_bytes[0] - before,
+            LEN as u64,
+            "{preset}"
+        );
     }
 }
 
@@ -80,10 +96,17 @@ fn neighbouring_blocks_merge_into_one_call() {
     let rig = Rig::new(NVLINK);
     let ((src, sent), mut dst) = (filled(&rig, 0, MIB), rig.alloc::<u8>(1, MIB).unwrap());
     let map = BlockMap::new(KIB, (0..1024).rev().map(|block| (block, block))).unwrap();
-    rig.copy_blocks(&src, &mut dst, &map).unwrap().wait().unwrap();
-    rig.sim.inject(Fault::drop(Target::Direct).sizes(..MIB as u64));
-    let (_, dst) =
-        rig.start_blocks(src, rig.alloc::<u8>(1, MIB).unwrap(), &map).unwrap().wait().unwrap();
+    rig.copy_blocks(&src, &mut dst, &map)
+        .unwrap()
+        .wait()
+        .unwrap();
+    rig.sim
+        .inject(Fault::drop(Target::Direct).sizes(..MIB as u64));
+    let (_, dst) = rig
+        .start_blocks(src, rig.alloc::<u8>(1, MIB).unwrap(), &map)
+        .unwrap()
+        .wait()
+        .unwrap();
     assert!(rig.to_vec(&dst).unwrap() == sent);
 }
 
@@ -92,15 +115,24 @@ fn preparing_for_blocks_of_pool_memory_leaves_nothing_to_probe() {
     let rig = Rig::new(NVLINK);
     let ((src, _), (mut dst, _)) = (pooled(&rig, 0, MIB), pooled(&rig, 1, MIB));
     let map = BlockMap::new(KIB, (0..1024).rev().enumerate()).unwrap();
-    let (plan, probed) = (rig.prepare_for(&src, &dst, Some(&map)).unwrap(), rig.stats().probe_time);
-    assert_eq!(rig.copy_blocks(&src, &mut dst, &map).unwrap().route(), Some(plan.route()));
+    let (plan, probed) = (
+        rig.prepare_for(&src, &dst, Some(&map)).unwrap(),
+        rig.stats().probe_time,
+    );
+    assert_eq!(
+        rig.copy_blocks(&src, &mut dst, &map).unwrap().route(),
+        Some(plan.route())
+    );
     assert_eq!(rig.stats().probe_time, probed);
 
     let ((mut first, _), (mut second, _)) = (filled(&rig, 0, MIB), filled(&rig, 1, MIB));
     rig.broadcast(&src, &mut [&mut first, &mut second]).unwrap();
     assert!(rig.to_vec(&second).unwrap() == rig.to_vec(&src).unwrap());
     let (watched, reports) = with_reports(&rig);
-    assert!(!watched.start(first, second).unwrap().is_done().unwrap(), "a transfer never blocks");
+    assert!(
+        !watched.start(first, second).unwrap().is_done().unwrap(),
+        "a transfer never blocks"
+    );
     assert!(reports.lock().unwrap().is_empty());
 }
 
@@ -108,7 +140,10 @@ fn preparing_for_blocks_of_pool_memory_leaves_nothing_to_probe() {
 fn blocks_go_to_and_from_the_host_and_through_relays() {
     let rig = Rig::timed("hgx-8xh100");
     let everywhere = rig.with_via(0..8).unwrap();
-    for (src, dst) in [(Place::Pinned, Place::Gpu(3)), (Place::Gpu(3), Place::Pinned)] {
+    for (src, dst) in [
+        (Place::Pinned, Place::Gpu(3)),
+        (Place::Gpu(3), Place::Pinned),
+    ] {
         for route in [Route::Local, Route::Relay, Route::Multipath] {
             assert!(
                 Trial::new(src, dst, 8 * MIB + 5)
@@ -155,7 +190,17 @@ fn a_reader_is_read_exactly_and_one_that_ends_early_says_how_far_it_got() {
     rig.upload_from(&mut reader, &mut device).unwrap();
     assert!(reader.0.len() == 10 && rig.to_vec(&device).unwrap() == sent[..LEN]);
     let error = rig.upload_from(&sent[..700_001], &mut device).unwrap_err();
-    assert!(matches!(error, Error::Io { done: 700_001, total: LEN, .. }), "{error}");
+    assert!(
+        matches!(
+            error,
+            Error::Io {
+                done: 700_001,
+                total: LEN,
+                ..
+            }
+        ),
+        "{error}"
+    );
     assert!(matches!(
         rig.download_to(&device, &mut [0; 300_000][..]),
         Err(Error::Io { done: 300_000, .. })
@@ -174,8 +219,10 @@ fn uploads_can_run_in_the_callers_own_thread_pool() {
         Ferry::builder().timeout(std::time::Duration::from_secs(10)),
         [Fault::pinned_limit(16 << 20)],
     );
-    let (sent, mut buffers) =
-        (random(4 * MIB), [(); 24].map(|()| rig.alloc::<u8>(0, 4 * MIB).unwrap()));
+    let (sent, mut buffers) = (
+        random(4 * MIB),
+        [(); 24].map(|()| rig.alloc::<u8>(0, 4 * MIB).unwrap()),
+    );
     buffers
         .par_iter_mut()
         .with_max_len(1)
@@ -187,10 +234,20 @@ fn uploads_can_run_in_the_callers_own_thread_pool() {
 #[test]
 fn the_cpus_copy_overlaps_the_dma() {
     let rig = Rig::timed("1xh100");
-    for (src, dst) in [(Place::Pageable, Place::Gpu(0)), (Place::Gpu(0), Place::Pageable)] {
+    for (src, dst) in [
+        (Place::Pageable, Place::Gpu(0)),
+        (Place::Gpu(0), Place::Pageable),
+    ] {
         let spans = Trial::new(src, dst, 32 * MIB).timeline(&rig).unwrap();
         let busy: std::time::Duration = spans.iter().map(|span| span.duration).sum();
-        let whole = spans.iter().map(|span| span.start + span.duration).max().unwrap();
-        assert!(busy.as_secs_f64() > 1.4 * whole.as_secs_f64(), "{busy:?} of work in {whole:?}");
+        let whole = spans
+            .iter()
+            .map(|span| span.start + span.duration)
+            .max()
+            .unwrap();
+        assert!(
+            busy.as_secs_f64() > 1.4 * whole.as_secs_f64(),
+            "{busy:?} of work in {whole:?}"
+        );
     }
 }

@@ -9,26 +9,38 @@ use crate::support::*;
 
 /// Calls `step` while a copy from GPU 0 to GPU 1 is always in flight.
 fn under_load(rig: &Rig, steps: usize, mut step: impl FnMut(usize)) {
-    let (src, mut dst) = (rig.alloc::<u8>(0, MIB).unwrap(), rig.alloc::<u8>(1, MIB).unwrap());
+    let (src, mut dst) = (
+        rig.alloc::<u8>(0, MIB).unwrap(),
+        rig.alloc::<u8>(1, MIB).unwrap(),
+    );
     rig.prepare(0, 1, MIB).unwrap();
     rig.sim.set_moves_bytes(false);
     for target in [Target::Host, Target::Direct] {
-        rig.sim.inject(Fault::delay(target, Duration::from_millis(50)).on(0));
+        rig.sim
+            .inject(Fault::delay(target, Duration::from_millis(50)).on(0));
     }
     let mut last = rig.copy(&src, &mut dst).unwrap();
     for index in 0..steps {
-        std::mem::replace(&mut last, rig.copy(&src, &mut dst).unwrap()).wait().unwrap();
+        std::mem::replace(&mut last, rig.copy(&src, &mut dst).unwrap())
+            .wait()
+            .unwrap();
         step(index);
     }
 }
 
 fn hang_between_0_and_1(rig: &Rig) -> impl Sized + use<> {
-    let (src, mut dst) = (rig.alloc::<u8>(0, KIB).unwrap(), rig.alloc::<u8>(1, KIB).unwrap());
+    let (src, mut dst) = (
+        rig.alloc::<u8>(0, KIB).unwrap(),
+        rig.alloc::<u8>(1, KIB).unwrap(),
+    );
     rig.prepare(0, 1, KIB).unwrap();
     for target in [Target::Host, Target::Direct] {
         rig.sim.inject(Fault::hang(target).on(0));
     }
-    assert!(matches!(rig.copy(&src, &mut dst).unwrap().wait(), Err(Error::Timeout { .. })));
+    assert!(matches!(
+        rig.copy(&src, &mut dst).unwrap().wait(),
+        Err(Error::Timeout { .. })
+    ));
     (src, dst)
 }
 
@@ -54,12 +66,18 @@ fn dropped_pinned_memory_is_reused_zeroed_and_stays_bounded() {
     let rig = Rig::timed(GEFORCE);
     let mut peak = 0;
     under_load(&rig, 60, |step| {
-        drop(rig.alloc_pinned::<u8>(5, MIB * (1 + step * 37 % 120)).unwrap());
+        drop(
+            rig.alloc_pinned::<u8>(5, MIB * (1 + step * 37 % 120))
+                .unwrap(),
+        );
         peak = peak.max(rig.sim.usage().pinned_bytes as usize);
     });
     assert!(peak < 450 * MIB, "{} MiB", peak / MIB);
     rig.synchronize().unwrap();
-    assert_eq!(rig.sim.usage().pinned_bytes as usize, rig.stats().pinned_bytes);
+    assert_eq!(
+        rig.sim.usage().pinned_bytes as usize,
+        rig.stats().pinned_bytes
+    );
 
     let mut first = rig.alloc_pinned::<u8>(5, MIB).unwrap();
     first.as_mut_slice().unwrap().copy_from_slice(&random(MIB));
@@ -91,22 +109,31 @@ fn memory_that_a_peers_hang_keeps_from_being_freed_is_cut_up_and_reused() {
     checked_copy(&rig, 5, 0, KIB).unwrap();
     let _hung = hang_between_0_and_1(&rig);
     drop(rig.alloc::<u8>(5, 70 * GIB).unwrap());
-    let mut parts: Vec<DeviceBuffer<u8>> =
-        (0..3).map(|_| rig.alloc(5, 20 * GIB + 1).unwrap()).collect();
+    let mut parts: Vec<DeviceBuffer<u8>> = (0..3)
+        .map(|_| rig.alloc(5, 20 * GIB + 1).unwrap())
+        .collect();
     let sent = [(); 3].map(|()| random(KIB));
     for (part, sent) in parts.iter_mut().zip(&sent) {
-        rig.upload(sent, &mut part.view_mut(20 * GIB + 1 - KIB..).unwrap()).unwrap();
+        rig.upload(sent, &mut part.view_mut(20 * GIB + 1 - KIB..).unwrap())
+            .unwrap();
     }
     for (part, sent) in parts.iter().zip(&sent) {
         assert_eq!(rig.to_vec(&part.view(..KIB).unwrap()).unwrap(), [0; KIB]);
-        assert_eq!(&rig.to_vec(&part.view(20 * GIB + 1 - KIB..).unwrap()).unwrap(), sent);
+        assert_eq!(
+            &rig.to_vec(&part.view(20 * GIB + 1 - KIB..).unwrap())
+                .unwrap(),
+            sent
+        );
     }
     drop(parts);
     drop(rig.alloc::<u8>(5, 69 * GIB).unwrap());
 
     // No pinned memory can be freed either, so ever larger buffers must not each take more.
     for step in 0..300 {
-        drop(rig.alloc_pinned::<u8>(5, 16 * MIB + step * 16 * KIB).unwrap());
+        drop(
+            rig.alloc_pinned::<u8>(5, 16 * MIB + step * 16 * KIB)
+                .unwrap(),
+        );
     }
     assert!(rig.sim.usage().pinned_bytes < 400 * MIB as u64);
     rig.sim.repair();
@@ -120,7 +147,11 @@ fn no_gpu_gets_more_than_eight_streams() {
         let rig = Rig::new(preset);
         let mut arrivals = Vec::new();
         for (from, to) in (0..64).map(|pair| (pair / 8, pair % 8)) {
-            let ferry = if to == 3 { rig.with_route(Route::Nccl) } else { rig.clone() };
+            let ferry = if to == 3 {
+                rig.with_route(Route::Nccl)
+            } else {
+                rig.clone()
+            };
             for len in [KIB, MIB + KIB] {
                 ferry.prepare(from, to, len).unwrap();
                 arrivals.push((
@@ -153,7 +184,10 @@ fn broadcasts_to_the_same_gpus_in_any_order_share_one_plan() {
         random.shuffle(&mut dsts);
         rig.broadcast(&src, &mut dsts).unwrap().wait().unwrap();
     }
-    assert_eq!((rig.sim.usage().streams, rig.stats().probe_time), (streams, probing));
+    assert_eq!(
+        (rig.sim.usage().streams, rig.stats().probe_time),
+        (streams, probing)
+    );
     assert!(dsts.iter().all(|dst| rig.to_vec(dst).unwrap() == sent));
 }
 
@@ -166,7 +200,10 @@ fn a_callers_stream_is_destroyed_once_it_is_dropped_and_idle() {
     drop(rig.stream(0).unwrap());
     assert_eq!(rig.sim.usage().streams, streams);
     for byte in 0..20 {
-        rig.with_stream(&rig.stream(0).unwrap()).unwrap().fill(&mut buffer, byte).unwrap();
+        rig.with_stream(&rig.stream(0).unwrap())
+            .unwrap()
+            .fill(&mut buffer, byte)
+            .unwrap();
     }
     assert!(rig.sim.usage().streams > 20);
     rig.synchronize().unwrap();

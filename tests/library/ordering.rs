@@ -13,7 +13,10 @@ fn kernel(rig: &Rig, buffer: &mut DeviceBuffer<u8>, stream: &gpuferry::Stream, b
     let len = buffer.len() as u64;
     buffer
         .use_on(stream, |address| {
-            rig.sim.driver().fill(address, len, [byte; 4], stream.as_raw() as u64).unwrap()
+            rig.sim
+                .driver()
+                .fill(address, len, [byte; 4], stream.as_raw() as u64)
+                .unwrap()
         })
         .unwrap();
 }
@@ -22,13 +25,17 @@ fn kernel(rig: &Rig, buffer: &mut DeviceBuffer<u8>, stream: &gpuferry::Stream, b
 fn the_callers_own_kernels_are_ordered_with_copies_on_both_sides() {
     for (seed, route) in (0..).zip([Route::Driver, Route::Staged, Route::Direct, Route::Nccl]) {
         let rig = Rig::with(NVLINK, Schedule::Seeded(seed), small(), []);
-        let (here, there, forced) =
-            (rig.stream(0).unwrap(), rig.stream(1).unwrap(), rig.with_route(route));
+        let (here, there, forced) = (
+            rig.stream(0).unwrap(),
+            rig.stream(1).unwrap(),
+            rig.with_route(route),
+        );
         let ((mut src, _), (mut dst, _)) = (filled(&rig, 0, MIB), filled(&rig, 1, MIB));
         for round in 1..8 {
             let sent = random(MIB / 2);
             kernel(&rig, &mut src, &here, round);
-            rig.upload(&sent, &mut src.view_mut(..MIB / 2).unwrap()).unwrap();
+            rig.upload(&sent, &mut src.view_mut(..MIB / 2).unwrap())
+                .unwrap();
             kernel(&rig, &mut dst, &there, 0xee);
             forced.copy(&src, &mut dst).unwrap();
             kernel(&rig, &mut src, &here, 0xdd);
@@ -43,8 +50,14 @@ fn a_named_stream_waits_for_a_copy_but_for_a_transfer_only_from_its_join() {
     let stream = rig.stream(1).unwrap();
     let ordered = rig.with_stream(&stream).unwrap();
     ordered.prepare(0, 1, MIB).unwrap();
-    rig.sim.inject(Fault::delay(Target::Direct, Duration::from_secs(1)));
-    let is_held = || rig.record(&stream).unwrap().wait_timeout(Duration::from_millis(10)).is_err();
+    rig.sim
+        .inject(Fault::delay(Target::Direct, Duration::from_secs(1)));
+    let is_held = || {
+        rig.record(&stream)
+            .unwrap()
+            .wait_timeout(Duration::from_millis(10))
+            .is_err()
+    };
 
     let (src, mut dst) = (filled(&rig, 0, MIB).0, rig.alloc::<u8>(1, MIB).unwrap());
     let receipt = ordered.copy(&src, &mut dst).unwrap();
@@ -55,7 +68,10 @@ fn a_named_stream_waits_for_a_copy_but_for_a_transfer_only_from_its_join() {
     let (src, mut dst) = transfer.join().unwrap();
     assert!(is_held());
     rig.synchronize().unwrap();
-    rig.copy(&src, &mut dst).unwrap().order_before(&stream).unwrap();
+    rig.copy(&src, &mut dst)
+        .unwrap()
+        .order_before(&stream)
+        .unwrap();
     assert!(is_held());
 }
 
@@ -71,7 +87,8 @@ fn halves_of_a_buffer_and_readers_of_one_source_do_not_wait_for_each_other() {
     [(1, 0), (2, 0), (1, 3)]
         .into_iter()
         .for_each(|(from, to)| _ = rig.prepare(from, to, KIB).unwrap());
-    rig.sim.inject(Fault::delay(Target::Direct, Duration::from_secs(1)).between(1, 0));
+    rig.sim
+        .inject(Fault::delay(Target::Direct, Duration::from_secs(1)).between(1, 0));
     let (mut first, mut second) = dst.split_at_mut(KIB).unwrap();
     let late = rig.copy(&slow, &mut first).unwrap();
     rig.copy(&quick, &mut second).unwrap();
@@ -83,14 +100,19 @@ fn halves_of_a_buffer_and_readers_of_one_source_do_not_wait_for_each_other() {
 #[test]
 fn pinned_memory_is_out_of_reach_until_its_copies_are_over() {
     let rig = Rig::new(NVLINK);
-    let (mut pinned, mut device, sent) =
-        (rig.alloc_pinned::<u8>(0, MIB).unwrap(), rig.alloc::<u8>(1, MIB).unwrap(), random(MIB));
+    let (mut pinned, mut device, sent) = (
+        rig.alloc_pinned::<u8>(0, MIB).unwrap(),
+        rig.alloc::<u8>(1, MIB).unwrap(),
+        random(MIB),
+    );
     pinned.as_mut_slice().unwrap().copy_from_slice(&sent);
     std::mem::forget(rig.copy(&pinned, &mut device).unwrap());
     pinned.as_mut_slice().unwrap().fill(9);
     rig.copy(&device, &mut pinned).unwrap();
     assert!(pinned.as_slice().unwrap() == sent);
-    rig.fill(&mut device, 0).and(rig.copy(&pinned, &mut device)).unwrap();
+    rig.fill(&mut device, 0)
+        .and(rig.copy(&pinned, &mut device))
+        .unwrap();
     drop(pinned);
     assert!(rig.to_vec(&device).unwrap() == sent);
 }
@@ -99,19 +121,31 @@ fn pinned_memory_is_out_of_reach_until_its_copies_are_over() {
 fn dropped_or_forgotten_transfers_keep_their_memory() {
     let rig = Rig::new(GEFORCE);
     let src = Arc::new(filled(&rig, 7, MIB).0);
-    drop(rig.start(src.clone(), rig.alloc::<u8>(0, MIB).unwrap()).unwrap());
+    drop(
+        rig.start(src.clone(), rig.alloc::<u8>(0, MIB).unwrap())
+            .unwrap(),
+    );
     std::mem::forget(rig.start(src, rig.alloc::<u8>(1, MIB).unwrap()).unwrap());
     checked_copy(&rig, 7, 0, MIB).unwrap();
     rig.synchronize().unwrap();
-    assert_eq!(rig.sim.usage().device_bytes, 2 * MIB as u64, "only what was forgotten is left");
+    assert_eq!(
+        rig.sim.usage().device_bytes,
+        2 * MIB as u64,
+        "only what was forgotten is left"
+    );
 }
 
 #[test]
 fn a_keep_alive_outlives_the_copy_and_no_longer() {
     let rig = Rig::new(NVLINK);
-    let ((mut owner, sent), mut dst, lease) =
-        (filled(&rig, 0, KIB), rig.alloc::<u8>(1, KIB).unwrap(), Arc::new(()));
-    let address = owner.use_on(&rig.stream(0).unwrap(), |address| address).unwrap();
+    let ((mut owner, sent), mut dst, lease) = (
+        filled(&rig, 0, KIB),
+        rig.alloc::<u8>(1, KIB).unwrap(),
+        Arc::new(()),
+    );
+    let address = owner
+        .use_on(&rig.stream(0).unwrap(), |address| address)
+        .unwrap();
     rig.synchronize().unwrap();
     // SAFETY: `owner` is neither used nor dropped until the copy is over.
     let adopted = unsafe { rig.adopt::<u8>(0, address, KIB, None, lease.clone()) }.unwrap();
@@ -119,15 +153,20 @@ fn a_keep_alive_outlives_the_copy_and_no_longer() {
     drop(adopted);
     assert_eq!(Arc::strong_count(&lease), 2);
     receipt.wait().unwrap();
-    assert_eq!((Arc::strong_count(&lease), rig.to_vec(&dst).unwrap()), (1, sent));
+    assert_eq!(
+        (Arc::strong_count(&lease), rig.to_vec(&dst).unwrap()),
+        (1, sent)
+    );
 }
 
 #[test]
 fn buffers_and_receipts_outlive_their_ferry() {
     let sim = gpuferry::sim::Simulator::new(&machine(GEFORCE));
     let ferry = small().simulator(&sim).build().unwrap();
-    let ((src, sent), mut pinned) =
-        (filled(&ferry, 7, MIB), ferry.alloc_pinned::<u8>(7, MIB).unwrap());
+    let ((src, sent), mut pinned) = (
+        filled(&ferry, 7, MIB),
+        ferry.alloc_pinned::<u8>(7, MIB).unwrap(),
+    );
     let receipt = ferry.copy(&src, &mut pinned).unwrap();
     drop((ferry, src));
     assert!(pinned.as_slice().unwrap() == sent && receipt.is_done().unwrap());

@@ -10,7 +10,10 @@ use crate::support::*;
 const VERSION_1: &str = include_str!("../fixtures/profile-v1.json");
 
 fn open(text: &str, sim: &Simulator) -> gpuferry::Result<Ferry> {
-    Ferry::builder().simulator(sim).profile(Profile::read(text.as_bytes())?).build()
+    Ferry::builder()
+        .simulator(sim)
+        .profile(Profile::read(text.as_bytes())?)
+        .build()
 }
 
 fn refusal(text: &str, sim: &Simulator) -> String {
@@ -22,9 +25,15 @@ fn refusal(text: &str, sim: &Simulator) -> String {
 
 #[test]
 fn a_version_1_profile_opens_whole_and_is_followed() {
-    assert_eq!(Profile::read(VERSION_1.as_bytes()).unwrap().to_json(), VERSION_1);
-    let ferry =
-        open(&format!("\u{feff}{VERSION_1}\r\n"), &Simulator::new(&machine(NVLINK))).unwrap();
+    assert_eq!(
+        Profile::read(VERSION_1.as_bytes()).unwrap().to_json(),
+        VERSION_1
+    );
+    let ferry = open(
+        &format!("\u{feff}{VERSION_1}\r\n"),
+        &Simulator::new(&machine(NVLINK)),
+    )
+    .unwrap();
     assert_eq!(
         [KIB, GIB].map(|bytes| ferry.plan(0, 1, bytes).unwrap().route()),
         [Route::Direct, Route::Staged]
@@ -36,10 +45,15 @@ fn a_version_1_profile_opens_whole_and_is_followed() {
 fn a_profile_follows_its_gpus_when_they_are_renumbered() {
     let sim = Simulator::new(&machine(PCIE_PEERS));
     sim.inject(Fault::rate(Target::Direct, 5.0).between(1, 2));
-    let text = tune(&Ferry::builder().simulator(&sim), &[1, 2], &[], |_, _| {}).unwrap().to_json();
+    let text = tune(&Ferry::builder().simulator(&sim), &[1, 2], &[], |_, _| {})
+        .unwrap()
+        .to_json();
     let ferry = open(
         &text,
-        &Simulator::with_options(&machine(PCIE_PEERS), &Options::default().visible_devices("2,1")),
+        &Simulator::with_options(
+            &machine(PCIE_PEERS),
+            &Options::default().visible_devices("2,1"),
+        ),
     )
     .unwrap();
     assert_eq!(
@@ -52,7 +66,9 @@ fn a_profile_follows_its_gpus_when_they_are_renumbered() {
 fn a_route_with_wrong_bytes_gets_no_timing() {
     let sim = Simulator::new(&machine(NVLINK));
     sim.inject(Fault::drop(Target::Direct).sizes(8 * MIB as u64..));
-    let text = tune(&Ferry::builder().simulator(&sim), &[0, 1], &[], |_, _| {}).unwrap().to_json();
+    let text = tune(&Ferry::builder().simulator(&sim), &[0, 1], &[], |_, _| {})
+        .unwrap()
+        .to_json();
     assert!(text.contains("\"staged\"") && !text.contains("\"direct\""));
 }
 
@@ -61,15 +77,23 @@ fn a_stale_or_damaged_profile_is_refused_with_the_reason() {
     let sim = Simulator::new(&machine(NVLINK));
     assert!(refusal(VERSION_1, &Simulator::new(&machine(GEFORCE))).contains("other GPUs"));
     assert!(
-        refusal(&VERSION_1.replace("\"format_version\":1", "\"format_version\":3"), &sim)
-            .contains("version 3")
+        refusal(
+            &VERSION_1.replace("\"format_version\":1", "\"format_version\":3"),
+            &sim
+        )
+        .contains("version 3")
     );
     assert!(refusal(&VERSION_1.replace("\"staged\"", "\"stage\""), &sim).contains("damaged"));
     assert!(refusal(&VERSION_1.replace("[65536,", "[1,"), &sim).contains("damaged"));
     (0..VERSION_1.len() - 1)
         .step_by(37)
         .for_each(|cut| assert!(refusal(&VERSION_1[..cut], &sim).contains("damaged")));
-    assert!(Profile::read(std::io::repeat(b' ')).unwrap_err().to_string().contains("64 MiB"));
+    assert!(
+        Profile::read(std::io::repeat(b' '))
+            .unwrap_err()
+            .to_string()
+            .contains("64 MiB")
+    );
     sim.inject(Fault::answer(Call::DriverGetVersion, 13_010));
     assert!(refusal(VERSION_1, &sim).contains("stale"));
 }
@@ -84,9 +108,15 @@ fn a_huge_profile_is_refused_without_echoing_it() {
         VERSION_1.replace("13000", &format!("\"{long}\"")),
     ] {
         let refusal = refusal(&text, &sim);
-        assert!(refusal.contains("damaged") && refusal.len() < 1000, "{}", refusal.len());
+        assert!(
+            refusal.contains("damaged") && refusal.len() < 1000,
+            "{}",
+            refusal.len()
+        );
     }
-    let crowded =
-        VERSION_1.replace("\"gpus\":[", &format!("\"gpus\":[{}", "\"GPU\",".repeat(5000)));
+    let crowded = VERSION_1.replace(
+        "\"gpus\":[",
+        &format!("\"gpus\":[{}", "\"GPU\",".repeat(5000)),
+    );
     assert!(refusal(&crowded, &sim).contains("more than 4096 GPUs"));
 }

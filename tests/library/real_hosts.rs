@@ -42,10 +42,18 @@ fn no_ferry_allocates_or_loads_while_another_has_half_launched_a_group() {
         |ferry| drop(ferry.stream(2).unwrap()),
         |ferry| assert_eq!(checked_copy(ferry, 2, 3, KIB).unwrap(), Route::Direct),
         |ferry| {
-            let (src, mut dst) =
-                (ferry.alloc_pinned::<u8>(2, MIB).unwrap(), ferry.alloc(2, MIB).unwrap());
+            let (src, mut dst) = (
+                ferry.alloc_pinned::<u8>(2, MIB).unwrap(),
+                ferry.alloc(2, MIB).unwrap(),
+            );
             let map = BlockMap::new(256, (0..2000).map(|block| (2 * block, block))).unwrap();
-            assert!(ferry.prepare_for(&src, &dst, Some(&map)).unwrap().reason().contains("kernel"));
+            assert!(
+                ferry
+                    .prepare_for(&src, &dst, Some(&map))
+                    .unwrap()
+                    .reason()
+                    .contains("kernel")
+            );
             ferry.copy_blocks(&src, &mut dst, &map).unwrap();
         },
     ];
@@ -55,7 +63,8 @@ fn no_ferry_allocates_or_loads_while_another_has_half_launched_a_group() {
         let nccl = rig.with_route(Route::Nccl);
         let ((src, sent), mut dst) = (filled(&rig, 0, KIB), rig.alloc(1, KIB).unwrap());
         nccl.prepare(0, 1, KIB).unwrap();
-        rig.sim.inject(Fault::hang(Call::NcclGetAsyncError).times(1));
+        rig.sim
+            .inject(Fault::hang(Call::NcclGetAsyncError).times(1));
         std::thread::scope(|scope| {
             scope.spawn(|| nccl.copy(&src, &mut dst).unwrap());
             assert!(eventually(|| rig.sim.usage().faults_fired == 1));
@@ -75,7 +84,10 @@ fn blocking_launches_rule_out_nccl_between_two_gpus() {
     let ferry = small().simulator(&sim).build().unwrap();
     let nccl = ferry.with_route(Route::Nccl);
     let error = checked_copy(&nccl, 0, 1, KIB).unwrap_err().to_string();
-    assert!(error.contains("CUDA_LAUNCH_BLOCKING") && error.contains("unset it"), "{error}");
+    assert!(
+        error.contains("CUDA_LAUNCH_BLOCKING") && error.contains("unset it"),
+        "{error}"
+    );
     assert_eq!(checked_copy(&nccl, 0, 0, KIB).unwrap(), Route::Nccl);
     assert_eq!(checked_copy(&ferry, 0, 1, KIB).unwrap(), Route::Direct);
     assert_eq!(sim.hazards(), []);
@@ -83,9 +95,27 @@ fn blocking_launches_rule_out_nccl_between_two_gpus() {
 
 #[test]
 fn pinned_memory_keeps_its_node_without_mbind() {
-    let rig = Rig::with(GEFORCE, Schedule::Timed, small(), [Fault::missing(Part::Mbind)]);
+    let rig = Rig::with(
+        GEFORCE,
+        Schedule::Timed,
+        small(),
+        [Fault::missing(Part::Mbind)],
+    );
     let _buffer = rig.alloc_pinned::<u8>(7, 3 * MIB).unwrap();
-    assert_eq!(rig.sim.usage().pinned_bytes_by_node, [(1, 3 * MIB as u64)].into());
-    assert_eq!(checked_copy(&rig.with_route(Route::Staged), 6, 7, MIB).unwrap(), Route::Staged);
-    assert_eq!(rig.sim.usage().pinned_bytes_by_node.into_keys().collect::<Vec<_>>(), [1]);
+    assert_eq!(
+        rig.sim.usage().pinned_bytes_by_node,
+        [(1, 3 * MIB as u64)].into()
+    );
+    assert_eq!(
+        checked_copy(&rig.with_route(Route::Staged), 6, 7, MIB).unwrap(),
+        Route::Staged
+    );
+    assert_eq!(
+        rig.sim
+            .usage()
+            .pinned_bytes_by_node
+            .into_keys()
+            .collect::<Vec<_>>(),
+        [1]
+    );
 }

@@ -13,13 +13,22 @@ const LEN: usize = 8 * MIB;
 fn a_slow_peer_link_gives_way_and_the_caller_is_told() {
     for preset in [PCIE_PEERS, NVLINK] {
         let rig = Rig::timed(preset);
-        rig.sim.inject(Fault::rate(Target::Direct, 0.2).between(0, 1));
+        rig.sim
+            .inject(Fault::rate(Target::Direct, 0.2).between(0, 1));
         assert_eq!(checked_copy(&rig, 0, 1, LEN).unwrap(), Route::Staged);
         let plan = rig.plan(0, 1, LEN).unwrap();
-        let [warning] = plan.warnings() else { panic!("{plan}") };
-        assert!(warning.contains("GPU 0 -> GPU 1") && warning.contains("0.20 GB/s"), "{warning}");
+        let [warning] = plan.warnings() else {
+            panic!("{plan}")
+        };
+        assert!(
+            warning.contains("GPU 0 -> GPU 1") && warning.contains("0.20 GB/s"),
+            "{warning}"
+        );
         assert_eq!(checked_copy(&rig, 1, 0, LEN).unwrap(), Route::Direct);
-        assert_eq!(checked_copy(&rig.with_route(Route::Direct), 0, 1, LEN).unwrap(), Route::Direct);
+        assert_eq!(
+            checked_copy(&rig.with_route(Route::Direct), 0, 1, LEN).unwrap(),
+            Route::Direct
+        );
     }
 }
 
@@ -38,7 +47,10 @@ fn a_narrow_link_is_no_fault() {
     let rig = Rig::timed(&format!("format_version = 1\n{gpu}{gpu}"));
     assert_eq!(checked_copy(&rig, 0, 1, LEN).unwrap(), Route::Direct);
     let plan = rig.plan(0, 1, LEN).unwrap();
-    assert!(plan.predicted_gbs() < 1.0 && plan.warnings().is_empty(), "{plan}");
+    assert!(
+        plan.predicted_gbs() < 1.0 && plan.warnings().is_empty(),
+        "{plan}"
+    );
 }
 
 #[test]

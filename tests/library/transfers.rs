@@ -17,8 +17,15 @@ fn staged() -> Builder {
 }
 
 fn rigs() -> impl Iterator<Item = Rig> {
-    let schedules = [Schedule::Timed, Schedule::Late, Schedule::Seeded(5), Schedule::SingleQueue];
-    schedules.into_iter().map(|schedule| Rig::with(GEFORCE, schedule, staged(), []))
+    let schedules = [
+        Schedule::Timed,
+        Schedule::Late,
+        Schedule::Seeded(5),
+        Schedule::SingleQueue,
+    ];
+    schedules
+        .into_iter()
+        .map(|schedule| Rig::with(GEFORCE, schedule, staged(), []))
 }
 
 #[test]
@@ -28,14 +35,18 @@ fn a_long_transfer_arrives_whole_however_it_is_ended() {
         let src = Arc::new(src);
         let stream = rig.stream(0).unwrap();
         for ending in 0..5 {
-            let mut transfer = rig.start(src.clone(), rig.alloc::<u8>(0, LEN).unwrap()).unwrap();
+            let mut transfer = rig
+                .start(src.clone(), rig.alloc::<u8>(0, LEN).unwrap())
+                .unwrap();
             let (_, dst) = match ending {
                 0 => transfer.wait(),
                 1 => pollster::block_on(transfer),
                 2 => transfer.join(),
                 3 => {
                     while !transfer.is_done().unwrap() {}
-                    transfer.cancel().map(|(buffers, done)| (assert_eq!(done, LEN), buffers).1)
+                    transfer
+                        .cancel()
+                        .map(|(buffers, done)| (assert_eq!(done, LEN), buffers).1)
                 }
                 _ => {
                     transfer.receipt().unwrap().order_before(&stream).unwrap();
@@ -95,14 +106,19 @@ fn a_dropped_transfer_keeps_its_source_from_writers_and_still_arrives() {
         let rig = Rig::with(GEFORCE, Schedule::Late, staged(), []);
         let other = small().simulator(&rig.sim).build().unwrap();
         let mut owner = rig.alloc::<u8>(0, LEN).unwrap();
-        let address = owner.use_on(&rig.stream(0).unwrap(), |address| address).unwrap();
+        let address = owner
+            .use_on(&rig.stream(0).unwrap(), |address| address)
+            .unwrap();
         rig.synchronize().unwrap();
         let (src, sent) = filled(&other, 7, LEN);
         let mut src = Arc::new(src);
         // SAFETY: `owner` is neither used nor dropped until the copy is over.
         let dst = unsafe { other.adopt::<u8>(0, address, LEN, None, ()) }.unwrap();
         drop(other.start(src.clone(), dst).unwrap());
-        assert!(Arc::get_mut(&mut src).is_none(), "part of the copy is still to be queued");
+        assert!(
+            Arc::get_mut(&mut src).is_none(),
+            "part of the copy is still to be queued"
+        );
         if ends_by_dropping_the_ferry {
             drop((src, other));
         } else {
@@ -122,11 +138,22 @@ fn every_window_comes_after_the_callers_kernel() {
         rig.prepare(7, 0, LEN).unwrap();
         // A kernel that gpuferry knows of only through the named stream.
         let driver = rig.sim.driver();
-        driver.set_current_context(driver.retain_primary(7).unwrap()).unwrap();
-        driver.fill(address + 9, LEN as u64 / 2, [0xa7; 4], stream.as_raw() as u64).unwrap();
+        driver
+            .set_current_context(driver.retain_primary(7).unwrap())
+            .unwrap();
+        driver
+            .fill(
+                address + 9,
+                LEN as u64 / 2,
+                [0xa7; 4],
+                stream.as_raw() as u64,
+            )
+            .unwrap();
         sent[9..][..LEN / 2].fill(0xa7);
-        let transfer =
-            rig.with_stream(&stream).unwrap().start(src, rig.alloc::<u8>(0, LEN).unwrap());
+        let transfer = rig
+            .with_stream(&stream)
+            .unwrap()
+            .start(src, rig.alloc::<u8>(0, LEN).unwrap());
         assert!(rig.to_vec(&transfer.unwrap().wait().unwrap().1).unwrap() == sent);
     }
 }
@@ -136,7 +163,8 @@ fn a_failure_in_a_later_window_reaches_the_waiter() {
     let rig = Rig::with(GEFORCE, Schedule::Late, staged(), []);
     rig.prepare(7, 0, LEN).unwrap();
     let buffers = (filled(&rig, 7, LEN).0, rig.alloc::<u8>(0, LEN).unwrap());
-    rig.sim.inject(Fault::fail(Call::Memcpy, 999).after(200).times(1));
+    rig.sim
+        .inject(Fault::fail(Call::Memcpy, 999).after(200).times(1));
     let error = rig.start(buffers.0, buffers.1).unwrap().wait().unwrap_err();
     assert!(
         matches!(error, Error::Cuda { code: 999, .. }) && error.route() == Some(Route::Staged),
@@ -148,10 +176,16 @@ fn a_failure_in_a_later_window_reaches_the_waiter() {
 
 #[test]
 fn a_slow_transfer_is_not_taken_for_hung_but_a_hung_one_is() {
-    let rig = Rig::with(GEFORCE, Schedule::Timed, staged().timeout(Duration::from_secs(1)), []);
+    let rig = Rig::with(
+        GEFORCE,
+        Schedule::Timed,
+        staged().timeout(Duration::from_secs(1)),
+        [],
+    );
     rig.prepare(7, 0, LEN).unwrap();
     let ((src, sent), dst) = (filled(&rig, 7, LEN), rig.alloc::<u8>(0, LEN).unwrap());
-    rig.sim.inject(Fault::delay(Target::Host, Duration::from_millis(2)).on(7));
+    rig.sim
+        .inject(Fault::delay(Target::Host, Duration::from_millis(2)).on(7));
     let started = rig.sim.now();
     let (src, dst) = rig.start(src, dst).unwrap().wait().unwrap();
     assert!(rig.sim.now() - started > Duration::from_secs(1));
@@ -159,7 +193,10 @@ fn a_slow_transfer_is_not_taken_for_hung_but_a_hung_one_is() {
     rig.sim.inject(Fault::hang(Target::Host).on(7).times(1));
     let mut transfer = rig.start(src, dst).unwrap();
     let error = pollster::block_on(transfer.receipt().unwrap()).unwrap_err();
-    assert!(matches!(error, Error::Timeout { gpu: Some(7), .. }), "{error}");
+    assert!(
+        matches!(error, Error::Timeout { gpu: Some(7), .. }),
+        "{error}"
+    );
     assert_eq!(checked_copy(&rig, 7, 0, 2 * MIB).unwrap(), Route::Staged);
     rig.sim.repair();
     assert!(rig.to_vec(&transfer.wait().unwrap().1).unwrap() == sent);

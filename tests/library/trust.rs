@@ -22,11 +22,18 @@ fn every_kind_of_bad_peer_link_is_gone_round() {
         .flat_map(|preset| faults.clone().map(|fault| (preset, fault)))
     {
         let rig = Rig::faulty(preset, [fault]);
-        assert_eq!([1, MIB].map(|len| checked_copy(&rig, 0, 1, len).unwrap()), [Route::Staged; 2]);
+        assert_eq!(
+            [1, MIB].map(|len| checked_copy(&rig, 0, 1, len).unwrap()),
+            [Route::Staged; 2]
+        );
         let plan = rig.plan(0, 1, MIB).unwrap();
         assert!(why_not(&plan, Route::Direct).contains("IOMMU"), "{plan}");
         assert_eq!(why_not(&plan, Route::Nccl), why_not(&plan, Route::Direct));
-        assert_eq!(rig.sim.usage().peers, [], "the access that the probe opened is closed again");
+        assert_eq!(
+            rig.sim.usage().peers,
+            [],
+            "the access that the probe opened is closed again"
+        );
         rig.assert_nothing_leaks();
     }
 }
@@ -35,10 +42,16 @@ fn every_kind_of_bad_peer_link_is_gone_round() {
 fn a_verdict_is_for_one_direction_and_only_pairs_in_use_are_probed() {
     let rig = Rig::faulty(PCIE_PEERS, [Fault::drop(Target::Direct).between(2, 3)]);
     assert_eq!(
-        (checked_copy(&rig, 2, 3, MIB).unwrap(), checked_copy(&rig, 3, 2, MIB).unwrap()),
+        (
+            checked_copy(&rig, 2, 3, MIB).unwrap(),
+            checked_copy(&rig, 3, 2, MIB).unwrap()
+        ),
         (Route::Staged, Route::Direct)
     );
-    assert_eq!((rig.sim.usage().contexts, rig.sim.usage().peers), (vec![2, 3], vec![(3, 2)]));
+    assert_eq!(
+        (rig.sim.usage().contexts, rig.sim.usage().peers),
+        (vec![2, 3], vec![(3, 2)])
+    );
     let probed = rig.stats().probe_time;
     checked_copy(&rig, 3, 2, 777).unwrap();
     assert_eq!(rig.stats().probe_time, probed);
@@ -48,7 +61,10 @@ fn a_verdict_is_for_one_direction_and_only_pairs_in_use_are_probed() {
 fn a_driver_that_offers_peer_access_it_cannot_give_is_not_believed() {
     let rig = Rig::faulty(
         GEFORCE,
-        [Fault::answer(Call::DeviceCanAccessPeer, 1), Fault::drop(Target::Direct)],
+        [
+            Fault::answer(Call::DeviceCanAccessPeer, 1),
+            Fault::drop(Target::Direct),
+        ],
     );
     assert_eq!(rig.plan(7, 0, MIB).unwrap().route(), Route::Direct);
     assert_eq!(checked_copy(&rig, 7, 0, MIB).unwrap(), Route::Staged);
@@ -73,8 +89,12 @@ fn a_pass_for_one_route_says_nothing_of_another() {
 fn a_bad_host_link_leaves_no_route_to_its_gpu() {
     for fault in [Fault::drop, Fault::garble, Fault::truncate] {
         let rig = Rig::faulty(GEFORCE, [fault(Target::Host).on(7)]);
-        let error =
-            rig.copy(&rig.alloc::<u8>(7, 99).unwrap(), &mut rig.alloc(0, 99).unwrap()).unwrap_err();
+        let error = rig
+            .copy(
+                &rig.alloc::<u8>(7, 99).unwrap(),
+                &mut rig.alloc(0, 99).unwrap(),
+            )
+            .unwrap_err();
         assert!(
             matches!(error, Error::NoRoute { .. })
                 && error.to_string().contains("GPU 7 and the host"),
@@ -91,7 +111,10 @@ fn a_lost_download_is_not_mistaken_for_the_pattern_just_uploaded() {
     for spared in [1, 2, 4, 5] {
         let rig = Rig::faulty("1xh100", [Fault::drop(Target::Host).after(spared).times(1)]);
         assert!(
-            matches!(rig.prepare(gpuferry::Place::Pinned, 0, 1), Err(Error::NoRoute { .. })),
+            matches!(
+                rig.prepare(gpuferry::Place::Pinned, 0, 1),
+                Err(Error::NoRoute { .. })
+            ),
             "{spared}"
         );
     }
@@ -111,8 +134,17 @@ fn a_bad_kernel_or_batch_call_gives_way_to_the_next() {
     let cases = [
         (vec![], "kernel"),
         (vec![Fault::garble(Target::Kernel)], "batch"),
-        (vec![Fault::fail(Call::ModuleLoad, 222), Fault::drop(Target::Batch)], "GPU 0;"),
-        (vec![Fault::drop(Target::Kernel), Fault::missing(Part::Batch)], "GPU 0;"),
+        (
+            vec![
+                Fault::fail(Call::ModuleLoad, 222),
+                Fault::drop(Target::Batch),
+            ],
+            "GPU 0;",
+        ),
+        (
+            vec![Fault::drop(Target::Kernel), Fault::missing(Part::Batch)],
+            "GPU 0;",
+        ),
     ];
     for (faults, mover) in cases {
         let rig = Rig::faulty("1xh100", faults);
@@ -153,21 +185,31 @@ fn checking_every_copy_catches_it_at_once() {
     let ((src, sent), mut dst) = (filled(&rig, 1, 4096), rig.alloc::<u8>(0, 4096).unwrap());
     let map = BlockMap::new(2048, [(0, 1), (1, 0)]).unwrap();
     rig.copy_blocks(&src, &mut dst, &map).unwrap();
-    assert_eq!(rig.to_vec(&dst).unwrap(), [&sent[2048..], &sent[..2048]].concat());
+    assert_eq!(
+        rig.to_vec(&dst).unwrap(),
+        [&sent[2048..], &sent[..2048]].concat()
+    );
     rig.sim.inject(Fault::garble(Target::Host).times(1));
     assert!(rig.upload(&sent, &mut dst).is_err());
 }
 
 #[test]
 fn no_single_call_is_given_gigabytes() {
-    let rig = Rig::faulty(NVLINK, [Fault::garble(Target::Direct).sizes((1 << 31) - 1..)]);
+    let rig = Rig::faulty(
+        NVLINK,
+        [Fault::garble(Target::Direct).sizes((1 << 31) - 1..)],
+    );
     for len in [(1 << 31) - 1, 1 << 31, (1 << 32) - 1, (1 << 32) + 1] {
-        let (mut src, mut dst, sent) =
-            (rig.alloc::<u8>(0, len).unwrap(), rig.alloc::<u8>(1, len).unwrap(), random(5000));
+        let (mut src, mut dst, sent) = (
+            rig.alloc::<u8>(0, len).unwrap(),
+            rig.alloc::<u8>(1, len).unwrap(),
+            random(5000),
+        );
         let spots = [0, GIB - 2500, len - 5000];
-        spots
-            .into_iter()
-            .for_each(|at| rig.upload(&sent, &mut src.view_mut(at..at + 5000).unwrap()).unwrap());
+        spots.into_iter().for_each(|at| {
+            rig.upload(&sent, &mut src.view_mut(at..at + 5000).unwrap())
+                .unwrap()
+        });
         rig.copy(&src, &mut dst).unwrap();
         spots.into_iter().for_each(|at| {
             assert_eq!(rig.to_vec(&dst.view(at..at + 5000).unwrap()).unwrap(), sent)
@@ -185,7 +227,10 @@ fn disabling_direct_keeps_every_route_off_the_peer_links() {
         [],
     );
     let everywhere = rig.with_via(0..4).unwrap();
-    assert_eq!(checked_copy(&everywhere, 0, 1, 8 * MIB).unwrap(), Route::Staged);
+    assert_eq!(
+        checked_copy(&everywhere, 0, 1, 8 * MIB).unwrap(),
+        Route::Staged
+    );
     assert!(why_not(&everywhere.plan(0, 1, MIB).unwrap(), Route::Relay).contains("disabled"));
     assert_eq!(rig.sim.usage().nvlink_bytes, 0);
 }
@@ -212,10 +257,18 @@ fn the_log_warns_of_a_bad_link_and_names_the_route_taken() {
         .with_writer(move || writer.clone());
     // For the whole process, since a call site's interest in being logged is cached for all threads.
     subscriber.init();
-    checked_copy(&Rig::faulty("hgx-8xh100", [Fault::drop(Target::Direct)]), 6, 3, MIB).unwrap();
+    checked_copy(
+        &Rig::faulty("hgx-8xh100", [Fault::drop(Target::Direct)]),
+        6,
+        3,
+        MIB,
+    )
+    .unwrap();
     let text = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
-    let says =
-        |words: &[&str]| text.lines().any(|line| words.iter().all(|word| line.contains(word)));
+    let says = |words: &[&str]| {
+        text.lines()
+            .any(|line| words.iter().all(|word| line.contains(word)))
+    };
     assert!(
         says(&["WARN", "GPU 6 -> GPU 3", "wrong bytes"])
             && says(&["src=GPU 6", "route=staged", "why="]),

@@ -18,7 +18,14 @@ fn in_flight(rig: &Rig, fault: Option<Fault>) -> (Receipt, DeviceBuffer<u8>, Vec
 const _: () = {
     const fn shareable<T: Send + Sync + 'static>() {}
     const fn sendable<T: Send + Unpin + 'static>() {}
-    shareable::<(Ferry, Receipt, DeviceBuffer<f32>, PinnedBuffer<u8>, Stream, Error)>();
+    shareable::<(
+        Ferry,
+        Receipt,
+        DeviceBuffer<f32>,
+        PinnedBuffer<u8>,
+        Stream,
+        Error,
+    )>();
     sendable::<(Transfer<(DeviceBuffer<u8>, PinnedBuffer<u8>)>, Group)>();
 };
 
@@ -42,18 +49,32 @@ fn handles_can_be_shared_between_threads() {
 #[test]
 fn polling_comes_to_an_end() {
     let rig = Rig::new(NVLINK);
-    let (receipt, dst, sent) =
-        in_flight(&rig, Some(Fault::delay(Target::Direct, Duration::from_millis(50))));
-    assert!((1..100).contains(&(0..1000).take_while(|_| !receipt.is_done().unwrap()).count()));
+    let (receipt, dst, sent) = in_flight(
+        &rig,
+        Some(Fault::delay(Target::Direct, Duration::from_millis(50))),
+    );
+    assert!(
+        (1..100).contains(
+            &(0..1000)
+                .take_while(|_| !receipt.is_done().unwrap())
+                .count()
+        )
+    );
     assert!(rig.to_vec(&dst).unwrap() == sent);
 }
 
 #[test]
 fn a_deadline_of_the_callers_own_is_kept_and_changes_nothing() {
     let rig = Rig::timed(NVLINK);
-    let (receipt, ..) = in_flight(&rig, Some(Fault::delay(Target::Direct, Duration::from_secs(5))));
+    let (receipt, ..) = in_flight(
+        &rig,
+        Some(Fault::delay(Target::Direct, Duration::from_secs(5))),
+    );
     let started = rig.sim.now();
-    assert!(matches!(receipt.wait_timeout(Duration::from_secs(1)), Err(Error::Timeout { .. })));
+    assert!(matches!(
+        receipt.wait_timeout(Duration::from_secs(1)),
+        Err(Error::Timeout { .. })
+    ));
     assert_eq!((rig.sim.now() - started).as_millis(), 1000);
     receipt.wait_timeout(Duration::MAX).unwrap();
 }
@@ -64,10 +85,16 @@ fn futures_run_on_any_executor() {
     let (receipt, dst, sent) = in_flight(&rig, None);
     pollster::block_on(receipt).unwrap();
     let ferry = rig.clone();
-    let back = tokio::runtime::Runtime::new().unwrap().block_on(async move {
-        let back = ferry.alloc::<u8>(0, MIB).unwrap();
-        tokio::spawn(ferry.start(dst, back).unwrap()).await.unwrap().unwrap().1
-    });
+    let back = tokio::runtime::Runtime::new()
+        .unwrap()
+        .block_on(async move {
+            let back = ferry.alloc::<u8>(0, MIB).unwrap();
+            tokio::spawn(ferry.start(dst, back).unwrap())
+                .await
+                .unwrap()
+                .unwrap()
+                .1
+        });
     assert!(rig.to_vec(&back).unwrap() == sent);
 }
 
@@ -75,7 +102,10 @@ fn futures_run_on_any_executor() {
 fn a_future_of_a_hung_copy_times_out() {
     let rig = Rig::new(NVLINK);
     let (receipt, ..) = in_flight(&rig, Some(Fault::hang(Target::Direct)));
-    assert!(matches!(pollster::block_on(receipt), Err(Error::Timeout { .. })));
+    assert!(matches!(
+        pollster::block_on(receipt),
+        Err(Error::Timeout { .. })
+    ));
 }
 
 #[test]
@@ -85,9 +115,13 @@ fn a_sticky_error_or_a_lost_gpu_fails_every_waiter() {
         let (receipt, mut dst, _) = in_flight(&rig, Some(Fault::poison(Target::Direct, code)));
         let waiters = [true, true, false].map(|awaits| {
             let receipt = receipt.clone();
-            std::thread::spawn(
-                move || if awaits { pollster::block_on(receipt) } else { receipt.wait() },
-            )
+            std::thread::spawn(move || {
+                if awaits {
+                    pollster::block_on(receipt)
+                } else {
+                    receipt.wait()
+                }
+            })
         });
         let later = || rig.fill(&mut dst, 1).map(drop);
         for error in waiters
@@ -96,7 +130,10 @@ fn a_sticky_error_or_a_lost_gpu_fails_every_waiter() {
             .chain(std::iter::once_with(later))
             .map(Result::unwrap_err)
         {
-            assert!(matches!(error, Error::Cuda { code: found, .. } if found == code), "{error}");
+            assert!(
+                matches!(error, Error::Cuda { code: found, .. } if found == code),
+                "{error}"
+            );
             assert_eq!((error.is_fatal(), error.is_retryable()), (is_fatal, false));
         }
     }

@@ -2,7 +2,10 @@
 //! under many orders of their threads. The order in which locks nest is checked apart from this,
 //! by their ranks, in every test of a debug build.
 
-#![allow(dead_code, reason = "the library uses more of these files than the tests do")]
+#![allow(
+    dead_code,
+    reason = "the library uses more of these files than the tests do"
+)]
 
 #[path = "../../src/device/stream_table.rs"]
 mod stream_table;
@@ -56,7 +59,10 @@ fn on_threads<S: Send + Sync + 'static>(shared: &Arc<S>, count: usize, work: fn(
 
 /// Fails if two threads use the same thing at once.
 fn use_alone(is_in_use: &AtomicBool) {
-    assert!(!is_in_use.swap(true, Ordering::SeqCst), "two threads have it");
+    assert!(
+        !is_in_use.swap(true, Ordering::SeqCst),
+        "two threads have it"
+    );
     is_in_use.store(false, Ordering::SeqCst);
 }
 
@@ -135,7 +141,10 @@ fn queue_on_a_stream(table: &Mutex<StreamTable<BusyStream>>, claim: Claim) {
         }
         if table.lock().begin_creating(Some(claim), MOST_STREAMS) {
             let stream = Arc::new(Mutex::new(Rank::Leaf, None));
-            break table.lock().finish_creating(Some(claim), Some(stream)).unwrap();
+            break table
+                .lock()
+                .finish_creating(Some(claim), Some(stream))
+                .unwrap();
         }
         if let Some(lease) = table.lock().lease_shared(claim) {
             break lease;
@@ -155,15 +164,26 @@ fn threads_keep_to_the_limit_on_streams_and_leave_one_for_urgent_copies() {
     let test = || {
         let table = Arc::new(Mutex::new(Rank::Leaf, StreamTable::new()));
         if table.lock().begin_creating(None, 1) {
-            table.lock().finish_creating(None, Some(Arc::new(Mutex::new(Rank::Leaf, None))));
+            table
+                .lock()
+                .finish_creating(None, Some(Arc::new(Mutex::new(Rank::Leaf, None))));
         }
         on_threads(&table, 3, |table, index| {
             for round in 0..4 {
-                let priority = if round == 3 { Priority::Urgent } else { Priority::Bulk };
+                let priority = if round == 3 {
+                    Priority::Urgent
+                } else {
+                    Priority::Bulk
+                };
                 let role = [Role::ToHost, Role::FromHost, Role::ToPeer][index];
                 queue_on_a_stream(
                     table,
-                    Claim { key: (4 * index + round) as u64, priority, role, blockers: 0 },
+                    Claim {
+                        key: (4 * index + round) as u64,
+                        priority,
+                        role,
+                        blockers: 0,
+                    },
                 );
             }
         });

@@ -27,14 +27,23 @@ fn masks_drop_what_the_driver_drops_and_say_why() {
     ];
     for (mask, expected, why) in cases {
         let host = Host::simulated(&simulator(EIGHT, Some(mask))).unwrap();
-        let found: Vec<_> =
-            one_each(&host).iter().map(|it| it.uuid().unwrap().to_string()).collect();
-        assert_eq!(found, expected.iter().map(|&gpu| &*all[gpu]).collect::<Vec<_>>(), "{mask}");
+        let found: Vec<_> = one_each(&host)
+            .iter()
+            .map(|it| it.uuid().unwrap().to_string())
+            .collect();
+        assert_eq!(
+            found,
+            expected.iter().map(|&gpu| &*all[gpu]).collect::<Vec<_>>(),
+            "{mask}"
+        );
         let said = match Placement::new(&host, &Rank::new(0), &Policy::default()) {
             Ok(worker) => worker.notes().concat(),
             Err(error) => error.to_string(),
         };
-        assert!(said.contains(why) && said.is_empty() == why.is_empty(), "{mask}: {said}");
+        assert!(
+            said.contains(why) && said.is_empty() == why.is_empty(),
+            "{mask}: {said}"
+        );
     }
 }
 
@@ -43,19 +52,30 @@ fn any_mask_gives_the_gpus_that_the_driver_shows() {
     let mut words = uuids(EIGHT);
     words.extend(uuids(MIXED));
     words.extend(words.clone().iter().map(|uuid| uuid[..5].to_owned()));
-    let word = prop_oneof![proptest::sample::select(words), "[ -]?[0-9]?x?", "[0-7]", "[01]"];
+    let word = prop_oneof![
+        proptest::sample::select(words),
+        "[ -]?[0-9]?x?",
+        "[0-7]",
+        "[01]"
+    ];
     let name = proptest::sample::select(vec![EIGHT, MIXED]);
-    for_all((name, proptest::collection::vec(word, 0..4)), |(name, entries)| {
-        let (found, shown) = found_and_shown(&simulator(name, Some(&entries.join(","))));
-        assert_eq!(found, shown);
-    });
+    for_all(
+        (name, proptest::collection::vec(word, 0..4)),
+        |(name, entries)| {
+            let (found, shown) = found_and_shown(&simulator(name, Some(&entries.join(","))));
+            assert_eq!(found, shown);
+        },
+    );
 }
 
 #[test]
 fn ordinals_follow_cudas_order_and_not_nvidia_smis() {
     assert_eq!(cores(&one_each(&host(MIXED))), ["4-7", "0-3"]);
     let by_address = Simulator::with_options(&machine(MIXED), &Options::default().pci_bus_order());
-    assert_eq!(cores(&one_each(&Host::simulated(&by_address).unwrap())), ["0-3", "4-7"]);
+    assert_eq!(
+        cores(&one_each(&Host::simulated(&by_address).unwrap())),
+        ["0-3", "4-7"]
+    );
     let (found, shown) = found_and_shown(&simulator(&MIXED.replace("h100", "l4"), Some("1")));
     assert_eq!(found, shown);
 }
@@ -73,7 +93,10 @@ fn a_mig_slice_is_a_gpu_of_its_own() {
 
     // Only the driver can resolve the older form of name, and the simulated one does not.
     let older = plain_worker(SLICES, "CUDA_VISIBLE_DEVICES=MIG-GPU-1234/1/2").unwrap_err();
-    assert!(older.to_string().contains("is not taken by the driver"), "{older}");
+    assert!(
+        older.to_string().contains("is not taken by the driver"),
+        "{older}"
+    );
 }
 
 #[test]
@@ -100,7 +123,10 @@ fn planning_never_initialises_cuda_whatever_is_missing() {
 fn planning_also_works_once_cuda_has_started() {
     let simulator = simulator(EIGHT, Some("6,1"));
     simulator.driver().init().unwrap();
-    assert_eq!(cores(&one_each(&Host::simulated(&simulator).unwrap())), ["32-63", "0-31"]);
+    assert_eq!(
+        cores(&one_each(&Host::simulated(&simulator).unwrap())),
+        ["32-63", "0-31"]
+    );
 }
 
 #[test]
@@ -120,12 +146,21 @@ fn a_child_gets_uuids_from_its_parents_and_the_same_gpu() {
             assert_eq!(vars["CUDA_VISIBLE_DEVICES"], shown.join(","));
             assert_eq!(vars["GPUFERRY_ORDINAL"], ordinal.to_string());
             let child = worker(EIGHT, &vars, &Policy::default()).unwrap();
-            assert_eq!((child.uuid(), child.cuda_ordinal()), (me.uuid(), Some(ordinal)));
-            assert_eq!((child.cores(), child.memory_limit()), (me.cores(), Some(12 << 30)));
+            assert_eq!(
+                (child.uuid(), child.cuda_ordinal()),
+                (me.uuid(), Some(ordinal))
+            );
+            assert_eq!(
+                (child.cores(), child.memory_limit()),
+                (me.cores(), Some(12 << 30))
+            );
             assert_eq!((child.rank().local(), child.rank().global()), (3, Some(11)));
             ancestor = child;
         }
-        assert_eq!(worker(EIGHT, &vars, &sharing("1")).unwrap().memory_limit(), Some(12 << 30));
+        assert_eq!(
+            worker(EIGHT, &vars, &sharing("1")).unwrap().memory_limit(),
+            Some(12 << 30)
+        );
     }
 }
 
@@ -133,14 +168,27 @@ fn a_child_gets_uuids_from_its_parents_and_the_same_gpu() {
 fn a_launcher_under_a_placed_parent_places_afresh_within_what_it_was_given() {
     let all = uuids(EIGHT);
     let mut child = vars("CUDA_VISIBLE_DEVICES=1,0");
-    child
-        .extend(worker(EIGHT, &child, &Policy::default()).unwrap().child_env(Visibility::OwnFirst));
+    child.extend(
+        worker(EIGHT, &child, &Policy::default())
+            .unwrap()
+            .child_env(Visibility::OwnFirst),
+    );
     let place = |more: &str| {
-        worker(EIGHT, &child.clone().into_iter().chain(vars(more)).collect(), &Policy::default())
+        worker(
+            EIGHT,
+            &child.clone().into_iter().chain(vars(more)).collect(),
+            &Policy::default(),
+        )
     };
-    assert_eq!(place("LOCAL_RANK=1").unwrap().uuid().unwrap().to_string(), all[0]);
+    assert_eq!(
+        place("LOCAL_RANK=1").unwrap().uuid().unwrap().to_string(),
+        all[0]
+    );
     assert_refused(place("LOCAL_RANK=2"), "2 visible GPUs");
-    assert!(matches!(place("CUDA_VISIBLE_DEVICES=7"), Err(PlacementError::NoGpu { .. })));
+    assert!(matches!(
+        place("CUDA_VISIBLE_DEVICES=7"),
+        Err(PlacementError::NoGpu { .. })
+    ));
     assert_invalid(place("GPUFERRY_CPUS=many"), "GPUFERRY_CPUS");
 }
 

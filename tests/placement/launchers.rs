@@ -13,17 +13,39 @@ fn each_launcher_gives_the_rank_and_the_innermost_wins() {
     let outermost_first = [
         ("", (0, Some(1), Some(0))),
         ("SLURM_LOCALID=2 SLURM_PROCID=10", (2, None, Some(10))),
-        ("SLURM_STEP_TASKS_PER_NODE=4(x2),3 SLURM_NODEID=1", (2, Some(4), Some(10))),
+        (
+            "SLURM_STEP_TASKS_PER_NODE=4(x2),3 SLURM_NODEID=1",
+            (2, Some(4), Some(10)),
+        ),
         ("SLURM_NODEID=2", (2, Some(3), Some(10))),
-        ("MV2_COMM_WORLD_LOCAL_RANK=4 MV2_COMM_WORLD_LOCAL_SIZE=5", (4, Some(5), None)),
-        ("MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 PMI_RANK=7", (1, Some(2), Some(7))),
-        ("OMPI_COMM_WORLD_LOCAL_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=6", (5, Some(6), None)),
-        ("OMPI_COMM_WORLD_RANK=17 LOCAL_RANK=", (5, Some(6), Some(17))),
-        ("LOCAL_RANK=3 LOCAL_WORLD_SIZE=8 RANK=19", (3, Some(8), Some(19))),
+        (
+            "MV2_COMM_WORLD_LOCAL_RANK=4 MV2_COMM_WORLD_LOCAL_SIZE=5",
+            (4, Some(5), None),
+        ),
+        (
+            "MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 PMI_RANK=7",
+            (1, Some(2), Some(7)),
+        ),
+        (
+            "OMPI_COMM_WORLD_LOCAL_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=6",
+            (5, Some(6), None),
+        ),
+        (
+            "OMPI_COMM_WORLD_RANK=17 LOCAL_RANK=",
+            (5, Some(6), Some(17)),
+        ),
+        (
+            "LOCAL_RANK=3 LOCAL_WORLD_SIZE=8 RANK=19",
+            (3, Some(8), Some(19)),
+        ),
     ];
     for (more, expected) in outermost_first {
         environment.extend(vars(more));
-        assert_eq!(numbers(Rank::from_vars(environment.clone())), expected, "{more}");
+        assert_eq!(
+            numbers(Rank::from_vars(environment.clone())),
+            expected,
+            "{more}"
+        );
     }
 }
 
@@ -33,10 +55,19 @@ fn junk_in_a_launchers_variables_is_named() {
         ("LOCAL_RANK=-1", "LOCAL_RANK=\"-1\""),
         ("LOCAL_RANK=99999999999999999999999", "LOCAL_RANK"),
         ("LOCAL_RANK=18446744073709551615", "LOCAL_RANK"),
-        ("LOCAL_RANK=4 LOCAL_WORLD_SIZE=4", "no rank 4 among 4 workers"),
+        (
+            "LOCAL_RANK=4 LOCAL_WORLD_SIZE=4",
+            "no rank 4 among 4 workers",
+        ),
         ("MPI_LOCALRANKID=0 MPI_LOCALNRANKS=0", "MPI_LOCALNRANKS"),
-        ("SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=4(x", "SLURM_STEP_TASKS_PER_NODE"),
-        ("SLURM_LOCALID=0 SLURM_TASKS_PER_NODE=4 SLURM_NODEID=1", "SLURM_TASKS_PER_NODE"),
+        (
+            "SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=4(x",
+            "SLURM_STEP_TASKS_PER_NODE",
+        ),
+        (
+            "SLURM_LOCALID=0 SLURM_TASKS_PER_NODE=4 SLURM_NODEID=1",
+            "SLURM_TASKS_PER_NODE",
+        ),
         ("RANK=3", "nothing gives the rank within this host"),
     ] {
         assert_invalid(Rank::from_vars(vars(environment)), words);
@@ -46,8 +77,9 @@ fn junk_in_a_launchers_variables_is_named() {
 #[test]
 fn host_names_give_the_rank_in_any_order() {
     let hosts = ["b", "a", "b", "c", "a", "b"];
-    for (global, (local, workers)) in
-        [(0, 3), (0, 2), (1, 3), (0, 1), (1, 2), (2, 3)].into_iter().enumerate()
+    for (global, (local, workers)) in [(0, 3), (0, 2), (1, 3), (0, 1), (1, 2), (2, 3)]
+        .into_iter()
+        .enumerate()
     {
         let rank = Rank::from_host_names(global, &hosts);
         assert_eq!(numbers(rank), (local, Some(workers), Some(global)));
@@ -63,8 +95,14 @@ fn a_worker_gets_the_same_whether_it_sees_one_gpu_or_all() {
         let of_all = plain_worker(EIGHT, &launcher).unwrap();
         let of_one =
             plain_worker(EIGHT, &format!("{launcher} CUDA_VISIBLE_DEVICES={rank}")).unwrap();
-        assert_eq!((of_all.cuda_ordinal(), of_one.cuda_ordinal()), (Some(rank), Some(0)));
-        assert_eq!((of_all.uuid(), of_all.cores()), (of_one.uuid(), of_one.cores()));
+        assert_eq!(
+            (of_all.cuda_ordinal(), of_one.cuda_ordinal()),
+            (Some(rank), Some(0))
+        );
+        assert_eq!(
+            (of_all.uuid(), of_all.cores()),
+            (of_one.uuid(), of_one.cores())
+        );
     }
 }
 
@@ -82,14 +120,20 @@ fn one_visible_gpu_is_a_workers_own_only_if_the_host_may_have_enough() {
     let slurm = "SLURM_LOCALID=3 SLURM_STEP_TASKS_PER_NODE=4 CUDA_VISIBLE_DEVICES=0";
     assert!(fits("1xh100", slurm));
     assert!(!fits("1xh100", &format!("{slurm} SLURM_GPUS_ON_NODE=1")));
-    assert!(fits("1xh100", &format!("{slurm} SLURM_GPUS_ON_NODE=1 SLURM_GPUS_PER_TASK=1")));
+    assert!(fits(
+        "1xh100",
+        &format!("{slurm} SLURM_GPUS_ON_NODE=1 SLURM_GPUS_PER_TASK=1")
+    ));
 }
 
 #[test]
 fn workers_that_do_not_know_their_number_do_not_overlap() {
     let host = host("4xa100-mesh");
     let place = |local| Placement::new(&host, &Rank::new(local), &Policy::default());
-    assert_eq!(cores(&[0, 1, 2, 3].map(|local| place(local).unwrap())), cores(&one_each(&host)));
+    assert_eq!(
+        cores(&[0, 1, 2, 3].map(|local| place(local).unwrap())),
+        cores(&one_each(&host))
+    );
     assert_refused(place(4), "5 workers");
 }
 
@@ -97,22 +141,51 @@ fn workers_that_do_not_know_their_number_do_not_overlap() {
 fn every_launchers_worker_takes_its_own_gpu_and_passes_it_on() {
     for (environment, workers) in [
         ("LOCAL_RANK=3 LOCAL_SIZE=4 RANK=7", Some(4)),
-        ("HOROVOD_LOCAL_RANK=3 HOROVOD_LOCAL_SIZE=4 HOROVOD_RANK=7", Some(4)),
-        ("PADDLE_LOCAL_RANK=3 PADDLE_LOCAL_SIZE=4 PADDLE_GLOBAL_RANK=7", Some(4)),
-        ("JSM_NAMESPACE_LOCAL_RANK=3 JSM_NAMESPACE_LOCAL_SIZE=4 JSM_NAMESPACE_RANK=7", Some(4)),
-        ("PALS_LOCAL_RANKID=3 PALS_LOCAL_SIZE=4 PALS_RANKID=7", Some(4)),
+        (
+            "HOROVOD_LOCAL_RANK=3 HOROVOD_LOCAL_SIZE=4 HOROVOD_RANK=7",
+            Some(4),
+        ),
+        (
+            "PADDLE_LOCAL_RANK=3 PADDLE_LOCAL_SIZE=4 PADDLE_GLOBAL_RANK=7",
+            Some(4),
+        ),
+        (
+            "JSM_NAMESPACE_LOCAL_RANK=3 JSM_NAMESPACE_LOCAL_SIZE=4 JSM_NAMESPACE_RANK=7",
+            Some(4),
+        ),
+        (
+            "PALS_LOCAL_RANKID=3 PALS_LOCAL_SIZE=4 PALS_RANKID=7",
+            Some(4),
+        ),
         ("PMI_LOCAL_RANK=3 PMI_LOCAL_SIZE=4 PMI_RANK=7", Some(4)),
         ("PMIX_LOCAL_RANK=3 PMIX_RANK=7", None),
-        ("FLUX_TASK_LOCAL_ID=3 FLUX_TASK_RANK=7 FLUX_JOB_SIZE=9 FLUX_JOB_NNODES=2", None),
-        ("FLUX_TASK_LOCAL_ID=3 FLUX_TASK_RANK=7 FLUX_JOB_SIZE=8 FLUX_JOB_NNODES=1", Some(8)),
+        (
+            "FLUX_TASK_LOCAL_ID=3 FLUX_TASK_RANK=7 FLUX_JOB_SIZE=9 FLUX_JOB_NNODES=2",
+            None,
+        ),
+        (
+            "FLUX_TASK_LOCAL_ID=3 FLUX_TASK_RANK=7 FLUX_JOB_SIZE=8 FLUX_JOB_NNODES=1",
+            Some(8),
+        ),
     ] {
         // Each runs inside an allocation, whose variables it inherits.
         let mut vars = vars(&format!("SLURM_LOCALID=0 SLURM_PROCID=0 {environment}"));
-        assert_eq!(numbers(Rank::from_vars(vars.clone())), (3, workers, Some(7)), "{environment}");
+        assert_eq!(
+            numbers(Rank::from_vars(vars.clone())),
+            (3, workers, Some(7)),
+            "{environment}"
+        );
         let me = worker(EIGHT, &vars, &Policy::default()).unwrap();
-        assert_eq!((me.cuda_ordinal(), me.notes()), (Some(3), &[][..]), "{environment}");
+        assert_eq!(
+            (me.cuda_ordinal(), me.notes()),
+            (Some(3), &[][..]),
+            "{environment}"
+        );
         vars.extend(me.child_env(Visibility::OwnFirst));
-        assert_eq!(worker(EIGHT, &vars, &Policy::default()).unwrap().uuid(), me.uuid());
+        assert_eq!(
+            worker(EIGHT, &vars, &Policy::default()).unwrap().uuid(),
+            me.uuid()
+        );
     }
 }
 
@@ -125,7 +198,11 @@ fn a_launcher_that_calls_every_worker_0_yields_to_one_that_tells_them_apart() {
     ] {
         let me = plain_worker(EIGHT, environment).unwrap();
         assert_eq!(me.cuda_ordinal(), Some(2), "{environment}");
-        assert!(me.notes()[0].contains("the second is taken"), "{:?}", me.notes());
+        assert!(
+            me.notes()[0].contains("the second is taken"),
+            "{:?}",
+            me.notes()
+        );
     }
     let first_of_two = plain_worker(EIGHT, "LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 SLURM_LOCALID=2");
     assert_eq!(first_of_two.unwrap().cuda_ordinal(), Some(0));
@@ -135,7 +212,10 @@ fn a_launcher_that_calls_every_worker_0_yields_to_one_that_tells_them_apart() {
     let parent = worker(EIGHT, &child, &Policy::default()).unwrap();
     child.extend(parent.child_env(Visibility::OwnFirst));
     child.extend(vars("LOCAL_RANK=0 LOCAL_WORLD_SIZE=1"));
-    assert_eq!(worker(EIGHT, &child, &Policy::default()).unwrap().uuid(), parent.uuid());
+    assert_eq!(
+        worker(EIGHT, &child, &Policy::default()).unwrap().uuid(),
+        parent.uuid()
+    );
 }
 
 #[test]
@@ -152,17 +232,31 @@ fn signs_of_a_launcher_with_no_local_rank_are_refused_or_said() {
     }
     for environment in ["PMIX_RANK=0", "RANK=0 WORLD_SIZE=4", "FLUX_JOB_ID=f2"] {
         let me = plain_worker(EIGHT, environment).unwrap();
-        assert!(me.notes()[0].contains("nothing gives the rank"), "{environment}");
+        assert!(
+            me.notes()[0].contains("nothing gives the rank"),
+            "{environment}"
+        );
     }
-    for environment in ["", "RANK=0 WORLD_SIZE=1", "SLURM_LOCALID=0 SLURM_PROCID=3 PMIX_RANK=3"] {
-        assert_eq!(plain_worker(EIGHT, environment).unwrap().notes(), [""; 0], "{environment}");
+    for environment in [
+        "",
+        "RANK=0 WORLD_SIZE=1",
+        "SLURM_LOCALID=0 SLURM_PROCID=3 PMIX_RANK=3",
+    ] {
+        assert_eq!(
+            plain_worker(EIGHT, environment).unwrap().notes(),
+            [""; 0],
+            "{environment}"
+        );
     }
 }
 
 #[test]
 fn a_jsrun_task_takes_the_one_gpu_of_its_resource_set() {
     let task = "JSM_NAMESPACE_LOCAL_RANK=4 OMPI_COMM_WORLD_LOCAL_RANK=4 CUDA_VISIBLE_DEVICES=0";
-    assert_eq!(plain_worker("1xh100", task).unwrap().cuda_ordinal(), Some(0));
+    assert_eq!(
+        plain_worker("1xh100", task).unwrap().cuda_ordinal(),
+        Some(0)
+    );
 }
 
 #[test]
@@ -176,8 +270,15 @@ fn a_child_that_links_release_0_1_recognises_its_placement() {
 fn a_long_value_gets_a_short_message() {
     let long = "7x".repeat(1 << 19);
     let mut messages = vec![long.parse::<Share>().unwrap_err().to_string()];
-    for name in ["FLUX_TASK_LOCAL_ID=", "SLURM_LOCALID=0 SLURM_TASKS_PER_NODE="] {
-        messages.push(Rank::from_vars(vars(&format!("{name}{long}"))).unwrap_err().to_string());
+    for name in [
+        "FLUX_TASK_LOCAL_ID=",
+        "SLURM_LOCALID=0 SLURM_TASKS_PER_NODE=",
+    ] {
+        messages.push(
+            Rank::from_vars(vars(&format!("{name}{long}")))
+                .unwrap_err()
+                .to_string(),
+        );
     }
     for mask in [format!("0,x{long}"), format!("0,x,{long}")] {
         let me = plain_worker(EIGHT, &format!("CUDA_VISIBLE_DEVICES={mask}")).unwrap();
@@ -187,6 +288,10 @@ fn a_long_value_gets_a_short_message() {
     child.insert("GPUFERRY_CPUS".into(), "0-65535,".repeat(100_000));
     messages.push(Rank::from_vars(child).unwrap_err().to_string());
     for message in messages {
-        assert!(message.contains("...") && message.len() < 400, "{}", message.len());
+        assert!(
+            message.contains("...") && message.len() < 400,
+            "{}",
+            message.len()
+        );
     }
 }

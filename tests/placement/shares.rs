@@ -6,7 +6,11 @@ use super::*;
 fn forty_fortieths_fill_one_gpu_and_one_more_does_not_fit() {
     let (host, policy) = (host("1xh100"), sharing("0.025"));
     let workers = Placement::all(&host, 40, &policy).unwrap();
-    assert!(workers.iter().all(|worker| worker.cuda_ordinal() == Some(0)));
+    assert!(
+        workers
+            .iter()
+            .all(|worker| worker.cuda_ordinal() == Some(0))
+    );
     assert_eq!(workers[39].memory_limit(), Some(2 << 30));
     assert_refused(Placement::all(&host, 41, &policy), "41 x 0.025 = 1.025");
 }
@@ -14,10 +18,17 @@ fn forty_fortieths_fill_one_gpu_and_one_more_does_not_fit() {
 #[test]
 fn a_share_never_spans_two_gpus() {
     let (host, policy) = (host(EIGHT), sharing("0.18"));
-    for (rank, worker) in Placement::all(&host, 40, &policy).unwrap().iter().enumerate() {
+    for (rank, worker) in Placement::all(&host, 40, &policy)
+        .unwrap()
+        .iter()
+        .enumerate()
+    {
         assert_eq!(worker.cuda_ordinal(), Some(rank / 5));
     }
-    assert_refused(Placement::all(&host, 41, &policy), "6 x 0.18 = 1.08 is over 1, and 8 x 5 = 40");
+    assert_refused(
+        Placement::all(&host, 41, &policy),
+        "6 x 0.18 = 1.08 is over 1, and 8 x 5 = 40",
+    );
 }
 
 #[test]
@@ -34,8 +45,14 @@ fn n_nths_fit_and_no_more() {
 fn sharing_a_gpu_must_be_asked_for() {
     let host = host("4xa100-mesh");
     let refused = Placement::all(&host, 8, &Policy::default());
-    assert_refused(refused, "8 workers with a GPU each do not fit on 4 visible GPUs");
-    assert_eq!(Placement::all(&host, 8, &sharing("0.5")).unwrap()[7].cuda_ordinal(), Some(3));
+    assert_refused(
+        refused,
+        "8 workers with a GPU each do not fit on 4 visible GPUs",
+    );
+    assert_eq!(
+        Placement::all(&host, 8, &sharing("0.5")).unwrap()[7].cuda_ordinal(),
+        Some(3)
+    );
     assert_eq!(one_each(&host)[0].memory_limit(), None);
 }
 
@@ -48,7 +65,10 @@ fn cores_come_from_the_gpus_node_and_cpu_only_workers_get_the_rest() {
     let gpus: Vec<_> = workers.iter().map(Placement::cuda_ordinal).collect();
     assert_eq!(gpus, [Some(0), Some(1), None, None]);
     let halves = Policy::default().cpu_share(share("0.5"));
-    assert_eq!(cores(&Placement::all(&host, 4, &halves).unwrap()), ["0", "0", "32", "32"]);
+    assert_eq!(
+        cores(&Placement::all(&host, 4, &halves).unwrap()),
+        ["0", "0", "32", "32"]
+    );
 }
 
 #[test]
@@ -86,7 +106,10 @@ fn a_budget_takes_mixed_requests_in_any_order() {
         for cpu_share in requests {
             assert_eq!(budget.take(None, cpu_share).unwrap().cores().len(), 1);
         }
-        assert_refused(budget.take(None, share("2")), "38.025 + 2 = 40.025, with 40 cores");
+        assert_refused(
+            budget.take(None, share("2")),
+            "38.025 + 2 = 40.025, with 40 cores",
+        );
     }
 }
 
@@ -96,25 +119,49 @@ fn a_refusal_takes_nothing_and_a_grant_goes_back_only_to_its_budget() {
     let mut budget = Budget::new(&host);
     assert_refused(budget.take(Some(Share::ONE), share("17")), "CPU share");
     let most = budget.take(Some(share("0.75")), Share::ONE).unwrap();
-    assert_eq!((most.cuda_ordinal(), most.memory_limit()), (Some(0), Some(60 << 30)));
-    assert_refused(budget.take(Some(share("0.5")), share("15")), "0.75 + 0.5 = 1.25");
+    assert_eq!(
+        (most.cuda_ordinal(), most.memory_limit()),
+        (Some(0), Some(60 << 30))
+    );
+    assert_refused(
+        budget.take(Some(share("0.5")), share("15")),
+        "0.75 + 0.5 = 1.25",
+    );
     let rest = budget.take(Some(share("0.25")), share("15")).unwrap();
     assert_invalid(Budget::new(&host).give_back(rest), "another budget");
 }
 
 #[test]
 fn nonsense_is_an_error() {
-    for text in ["", "0", "-0.5", "NaN", "inf", "1e30", "1e-30", "1/0", "0/0", "-1/-2", "half"] {
+    for text in [
+        "", "0", "-0.5", "NaN", "inf", "1e30", "1e-30", "1/0", "0/0", "-1/-2", "half",
+    ] {
         assert_invalid(text.parse::<Share>(), "is not a share");
     }
-    for amount in [0.0, -1.0, f64::NAN, f64::INFINITY, f64::MAX, f64::MIN_POSITIVE] {
+    for amount in [
+        0.0,
+        -1.0,
+        f64::NAN,
+        f64::INFINITY,
+        f64::MAX,
+        f64::MIN_POSITIVE,
+    ] {
         assert_invalid(Share::new(amount), "is not a share");
     }
     let (host, plain) = (host(EIGHT), Policy::default());
     assert_invalid(Placement::all(&host, 1, &sharing("1.5")), "at most 1");
-    assert_invalid(Budget::new(&host).take(Some(share("2")), Share::ONE), "at most 1");
-    assert_invalid(Placement::all(&host, 2, &plain.clone().cpu_workers(3)), "CPU-only");
-    assert_invalid(Placement::new(&host, &Rank::new(usize::MAX), &plain), "from 1 to 65536");
+    assert_invalid(
+        Budget::new(&host).take(Some(share("2")), Share::ONE),
+        "at most 1",
+    );
+    assert_invalid(
+        Placement::all(&host, 2, &plain.clone().cpu_workers(3)),
+        "CPU-only",
+    );
+    assert_invalid(
+        Placement::new(&host, &Rank::new(usize::MAX), &plain),
+        "from 1 to 65536",
+    );
     for count in [0, usize::MAX] {
         assert_invalid(Placement::all(&host, count, &plain), "from 1 to 65536");
         assert_invalid(host.clone().with_core_count(count), "from 1 to 8192");
@@ -134,7 +181,8 @@ fn whatever_is_taken_and_given_back_the_whole_returns_exactly() {
                 budget.give_back(held.swap_remove(index)).unwrap();
             }
         }
-        held.into_iter().for_each(|grant| budget.give_back(grant).unwrap());
+        held.into_iter()
+            .for_each(|grant| budget.give_back(grant).unwrap());
         assert!((0..2).all(|_| budget.take(Some(Share::ONE), Share::ONE).is_ok()));
         let least = share("0.000001");
         assert_refused(budget.take(Some(least), least), "GPU share");
@@ -147,20 +195,38 @@ fn whatever_is_taken_and_given_back_the_whole_returns_exactly() {
 fn workers_that_plan_apart_agree_and_do_not_overlap() {
     let host = host(EIGHT);
     let cpu_share = proptest::option::of(1..=2u8);
-    for_all((1..=3usize, 1..=8usize, 0..5usize, cpu_share), |(per_gpu, gpus, cpu_only, each)| {
-        let count = per_gpu * gpus + cpu_only;
-        let policy = sharing(&format!("1/{per_gpu}")).cpu_workers(cpu_only);
-        let policy = each.into_iter().fold(policy, |it, n| it.cpu_share(share(&n.to_string())));
-        let mut used = BTreeSet::new();
-        for planned in Placement::all(&host, count, &policy).unwrap() {
-            let alone = Placement::new(&host, planned.rank(), &policy).unwrap();
-            assert_eq!((alone.uuid(), alone.cores()), (planned.uuid(), planned.cores()));
-            assert!(alone.cores().as_slice().iter().all(|&core| core < 64 && used.insert(core)));
-            assert!(alone.numa_node().is_none_or(|node| {
-                alone.cores().as_slice().iter().all(|core| core / 32 == node)
-            }));
-        }
-    });
+    for_all(
+        (1..=3usize, 1..=8usize, 0..5usize, cpu_share),
+        |(per_gpu, gpus, cpu_only, each)| {
+            let count = per_gpu * gpus + cpu_only;
+            let policy = sharing(&format!("1/{per_gpu}")).cpu_workers(cpu_only);
+            let policy = each
+                .into_iter()
+                .fold(policy, |it, n| it.cpu_share(share(&n.to_string())));
+            let mut used = BTreeSet::new();
+            for planned in Placement::all(&host, count, &policy).unwrap() {
+                let alone = Placement::new(&host, planned.rank(), &policy).unwrap();
+                assert_eq!(
+                    (alone.uuid(), alone.cores()),
+                    (planned.uuid(), planned.cores())
+                );
+                assert!(
+                    alone
+                        .cores()
+                        .as_slice()
+                        .iter()
+                        .all(|&core| core < 64 && used.insert(core))
+                );
+                assert!(alone.numa_node().is_none_or(|node| {
+                    alone
+                        .cores()
+                        .as_slice()
+                        .iter()
+                        .all(|core| core / 32 == node)
+                }));
+            }
+        },
+    );
 }
 
 #[test]
@@ -179,7 +245,12 @@ fn real_cores_bind_and_simulated_ones_do_not() {
     let one = real.with_core_count(1).unwrap().cores();
     let bind = move || {
         let before = allowed();
-        host(EIGHT).with_core_count(1).unwrap().cores().bind_this_thread().unwrap();
+        host(EIGHT)
+            .with_core_count(1)
+            .unwrap()
+            .cores()
+            .bind_this_thread()
+            .unwrap();
         assert_eq!(allowed(), before);
         one.bind_this_thread().unwrap();
         assert_eq!(allowed(), one.to_string());

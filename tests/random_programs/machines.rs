@@ -10,13 +10,21 @@ pub fn random_machine(random: &mut Rng) -> Machine {
     let model = random.choice(Model::all()).unwrap();
     let (count, switches, has_nvswitch) =
         (random.usize(1..=5), random.usize(..3), random.u8(..6) == 0);
-    let mut wiring = Wiring { name: "random".into(), cpu_count: 2, ..Wiring::default() };
+    let mut wiring = Wiring {
+        name: "random".into(),
+        cpu_count: 2,
+        ..Wiring::default()
+    };
     for index in 0..count {
         let group = random.usize(..3);
-        let (numa_node, domain) =
-            ((random.u8(..5) > 0).then_some(group as u32 / 2), group as u32 / 2);
-        let (switch, nvswitch_links) =
-            ((group < switches).then_some(group), if has_nvswitch { 6 } else { 0 });
+        let (numa_node, domain) = (
+            (random.u8(..5) > 0).then_some(group as u32 / 2),
+            group as u32 / 2,
+        );
+        let (switch, nvswitch_links) = (
+            (group < switches).then_some(group),
+            if has_nvswitch { 6 } else { 0 },
+        );
         wiring.gpus.push(Gpu {
             numa_node,
             domain,
@@ -31,7 +39,13 @@ pub fn random_machine(random: &mut Rng) -> Machine {
                 .map(|other| ((other, index), 1 + other as u32 % 2)),
         );
     }
-    wiring.switches = vec![Switch { parent: None, uplink: wiring.gpus[0].pcie }; switches];
+    wiring.switches = vec![
+        Switch {
+            parent: None,
+            uplink: wiring.gpus[0].pcie
+        };
+        switches
+    ];
     let over_pcie = random.bool();
     wiring.set_peer_access(|wiring, from, to| over_pcie || wiring.nvlinks_between(from, to) > 0);
     wiring.peer_access.retain(|_| random.u8(..12) > 0);
@@ -57,9 +71,21 @@ pub fn random_fault(random: &mut Rng, gpus: usize, verifies: bool) -> (Fault, bo
         // Corruption that begins after a probe is covered only when every copy is checked.
         kind @ 0..3 => {
             let fault = [Fault::drop, Fault::garble, Fault::truncate][usize::from(kind)](target);
-            (if verifies && random.bool() { fault.after(late).times(times) } else { fault }, false)
+            (
+                if verifies && random.bool() {
+                    fault.after(late).times(times)
+                } else {
+                    fault
+                },
+                false,
+            )
         }
-        3 => (Fault::hang(target).after(late * random.u64(..2)).times(times), true),
+        3 => (
+            Fault::hang(target)
+                .after(late * random.u64(..2))
+                .times(times),
+            true,
+        ),
         4 => (Fault::stall(target).after(late), true),
         5 => (
             Fault::delay(
@@ -103,7 +129,9 @@ pub fn random_fault(random: &mut Rng, gpus: usize, verifies: bool) -> (Fault, bo
         10 => {
             return (
                 Fault::missing(
-                    random.choice([Part::Nccl, Part::Nvml, Part::Sysfs, Part::Batch]).unwrap(),
+                    random
+                        .choice([Part::Nccl, Part::Nvml, Part::Sysfs, Part::Batch])
+                        .unwrap(),
                 ),
                 false,
             );
@@ -122,5 +150,10 @@ pub fn random_fault(random: &mut Rng, gpus: usize, verifies: bool) -> (Fault, bo
         }
     };
     let (a, b) = (random.usize(..gpus), random.usize(..gpus));
-    (random.choice([fault.clone(), fault.clone().on(a), fault.between(a, b)]).unwrap(), quarantines)
+    (
+        random
+            .choice([fault.clone(), fault.clone().on(a), fault.between(a, b)])
+            .unwrap(),
+        quarantines,
+    )
 }

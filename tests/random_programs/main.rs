@@ -24,8 +24,10 @@ fn play_together(ferry: &Ferry, threads: usize, random: &mut Rng, story: &str) -
     let seeds: Vec<u64> = (0..threads).map(|_| random.u64(..)).collect();
     let mut total = Record::default();
     std::thread::scope(|scope| {
-        let threads: Vec<_> =
-            seeds.iter().map(|&seed| scope.spawn(move || play(ferry, seed))).collect();
+        let threads: Vec<_> = seeds
+            .iter()
+            .map(|&seed| scope.spawn(move || play(ferry, seed)))
+            .collect();
         for thread in threads {
             let record = thread.join().expect(story);
             total.bytes_compared += record.bytes_compared;
@@ -58,8 +60,11 @@ fn simulate(seed: u64) -> Record {
     }
     let story = format!("seed {seed}, {schedule:?}, verifying: {verifies}, {faults:?}");
 
-    let Ok(ferry) =
-        Ferry::builder().pinned_limit(64 * KIB).verify(verifies).simulator(&sim).build()
+    let Ok(ferry) = Ferry::builder()
+        .pinned_limit(64 * KIB)
+        .verify(verifies)
+        .simulator(&sim)
+        .build()
     else {
         assert!(sim.usage().faults_fired > 0, "{story}");
         return Record::default();
@@ -68,7 +73,11 @@ fn simulate(seed: u64) -> Record {
     let record = play_together(&ferry, threads, &mut random, &story);
     drop(ferry);
 
-    assert!(!faults.is_empty() || record.errors.is_empty(), "{story}: {:?}", record.errors);
+    assert!(
+        !faults.is_empty() || record.errors.is_empty(),
+        "{story}: {:?}",
+        record.errors
+    );
     let may_quarantine =
         faults.iter().any(|(_, quarantines)| *quarantines) && sim.usage().faults_fired > 0;
     if !record.forgot_something && !may_quarantine {
@@ -80,7 +89,10 @@ fn simulate(seed: u64) -> Record {
 
 #[test]
 fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
-    let (first, count) = (setting("GPUFERRY_FIRST_SEED", 0), setting("GPUFERRY_PROGRAMS", 1500));
+    let (first, count) = (
+        setting("GPUFERRY_FIRST_SEED", 0),
+        setting("GPUFERRY_PROGRAMS", 1500),
+    );
     let (mut bytes, mut with_errors, mut cut_short) = (0, 0, 0);
     let mut failed = Vec::new();
     for seed in first..first + count {
@@ -118,8 +130,10 @@ fn several_threads_give_the_right_bytes_on_the_stand_in() {
         }
         return;
     }
-    let (first, count) =
-        (setting("GPUFERRY_FIRST_SEED", 0), setting("GPUFERRY_PROGRAMS", 1500) / 60);
+    let (first, count) = (
+        setting("GPUFERRY_FIRST_SEED", 0),
+        setting("GPUFERRY_PROGRAMS", 1500) / 60,
+    );
     let mut bytes = 0;
     for seed in first..first + count {
         let (mut random, story) = (Rng::with_seed(seed), format!("seed {seed}"));

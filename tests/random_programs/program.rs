@@ -28,7 +28,11 @@ struct Modelled {
 }
 
 fn expect(dst: &mut [Option<u8>], src: &[Option<u8>], succeeded: bool) {
-    if succeeded { dst.copy_from_slice(src) } else { dst.fill(None) }
+    if succeeded {
+        dst.copy_from_slice(src)
+    } else {
+        dst.fill(None)
+    }
 }
 
 struct Program {
@@ -68,9 +72,14 @@ impl Program {
 
     fn take(&mut self) -> Result<Modelled> {
         if self.random.usize(..4) < self.buffers.len() {
-            return Ok(self.buffers.swap_remove(self.random.usize(..self.buffers.len())));
+            return Ok(self
+                .buffers
+                .swap_remove(self.random.usize(..self.buffers.len())));
         }
-        let (gpu, longest) = (self.gpu(), self.random.choice([9, 5000, LONGEST, LONGEST]).unwrap());
+        let (gpu, longest) = (
+            self.gpu(),
+            self.random.choice([9, 5000, LONGEST, LONGEST]).unwrap(),
+        );
         let len = self.random.usize(..longest);
         self.filled(gpu, len)
     }
@@ -80,7 +89,10 @@ impl Program {
         self.random.fill(&mut bytes);
         let mut buffer = self.ferry.alloc(gpu, bytes.len())?;
         self.ferry.upload(&bytes, &mut buffer)?;
-        Ok(Modelled { buffer, bytes: bytes.into_iter().map(Some).collect() })
+        Ok(Modelled {
+            buffer,
+            bytes: bytes.into_iter().map(Some).collect(),
+        })
     }
 
     /// A handle with random settings. Half are forced onto one of `routes`, which gets the GPUs
@@ -93,7 +105,9 @@ impl Program {
         }
         if self.random.bool() {
             ferry = ferry.with_priority(
-                self.random.choice([Priority::Urgent, Priority::Bulk, Priority::Bulk]).unwrap(),
+                self.random
+                    .choice([Priority::Urgent, Priority::Bulk, Priority::Bulk])
+                    .unwrap(),
             );
         }
         if self.random.u8(..12) == 0 {
@@ -137,7 +151,9 @@ impl Program {
             6..14 => receipt.wait(),
             _ => Ok(()),
         });
-        outcome.map_err(|error| self.record.errors.push(error)).is_ok()
+        outcome
+            .map_err(|error| self.record.errors.push(error))
+            .is_ok()
     }
 
     fn check(&mut self, modelled: &Modelled) {
@@ -156,8 +172,15 @@ impl Program {
     fn step(&mut self) -> Result<()> {
         let (mut src, mut dst) = (self.take()?, self.take()?);
         let most = src.bytes.len().min(dst.bytes.len());
-        let len = if self.random.bool() { most } else { self.random.usize(..=most) };
-        let (read, write) = (self.range(src.bytes.len(), len), self.range(dst.bytes.len(), len));
+        let len = if self.random.bool() {
+            most
+        } else {
+            self.random.usize(..=most)
+        };
+        let (read, write) = (
+            self.range(src.bytes.len(), len),
+            self.range(dst.bytes.len(), len),
+        );
         match self.random.u8(..14) {
             0 => self.copy_blocks(&src, &mut dst)?,
             1 => self.broadcast(&src, read, &mut dst, write)?,
@@ -193,7 +216,8 @@ impl Program {
             }
         }
         // Some are dropped with their work still in flight.
-        self.buffers.extend([src, dst].into_iter().filter(|_| self.random.u8(..6) > 0));
+        self.buffers
+            .extend([src, dst].into_iter().filter(|_| self.random.u8(..6) > 0));
         Ok(())
     }
 
@@ -201,8 +225,9 @@ impl Program {
         let ferry = self.handle_between(src.buffer.gpu(), dst.buffer.gpu())?;
         let most = src.bytes.len().min(dst.bytes.len());
         let block = self.random.usize(1..=most.clamp(1, 600));
-        let mut moves: Vec<_> =
-            (0..most / block).map(|to| (self.random.usize(..most / block), to)).collect();
+        let mut moves: Vec<_> = (0..most / block)
+            .map(|to| (self.random.usize(..most / block), to))
+            .collect();
         moves.retain(|_| self.random.bool());
         let map = BlockMap::new(block, moves.clone())?;
         let succeeded = self.settle(ferry.copy_blocks(&src.buffer, &mut dst.buffer, &map));
@@ -223,10 +248,18 @@ impl Program {
         dst: &mut Modelled,
         write: Range<usize>,
     ) -> Result<()> {
-        let (ferry, gpu) = (self.handle(|_, _| vec![Route::Staged, Route::Relay])?, self.gpu());
-        let mut third =
-            Modelled { buffer: ferry.alloc(gpu, read.len())?, bytes: vec![None; read.len()] };
-        let mut dsts = [dst.buffer.view_mut(write.clone())?, third.buffer.view_mut(..)?];
+        let (ferry, gpu) = (
+            self.handle(|_, _| vec![Route::Staged, Route::Relay])?,
+            self.gpu(),
+        );
+        let mut third = Modelled {
+            buffer: ferry.alloc(gpu, read.len())?,
+            bytes: vec![None; read.len()],
+        };
+        let mut dsts = [
+            dst.buffer.view_mut(write.clone())?,
+            third.buffer.view_mut(..)?,
+        ];
         let succeeded = self.settle(ferry.broadcast(&src.buffer.view(read.clone())?, &mut dsts));
         expect(&mut dst.bytes[write], &src.bytes[read.clone()], succeeded);
         expect(&mut third.bytes, &src.bytes[read], succeeded);
@@ -240,11 +273,17 @@ impl Program {
         let len = self.random.usize(LONGEST..5 * LONGEST);
         let src = self.filled(from, len)?;
         let mut dst = self.filled(to, len)?;
-        let mut transfer = self.handle_between(from, to)?.start(src.buffer, dst.buffer)?;
+        let mut transfer = self
+            .handle_between(from, to)?
+            .start(src.buffer, dst.buffer)?;
         if self.random.bool() {
             let small = self.filled(from, 99)?;
-            let mut copy = Modelled { buffer: self.ferry.alloc(to, 99)?, bytes: small.bytes };
-            self.handle_between(from, to)?.copy(&small.buffer, &mut copy.buffer)?;
+            let mut copy = Modelled {
+                buffer: self.ferry.alloc(to, 99)?,
+                bytes: small.bytes,
+            };
+            self.handle_between(from, to)?
+                .copy(&small.buffer, &mut copy.buffer)?;
             self.check(&copy);
         }
         let done;
@@ -280,7 +319,13 @@ impl Program {
             4..8 => transfer.wait()?,
             _ => transfer.join()?,
         };
-        self.buffers.push(Modelled { buffer: copy, bytes: expected });
-        Ok(Some(Modelled { buffer, bytes: src.bytes }))
+        self.buffers.push(Modelled {
+            buffer: copy,
+            bytes: expected,
+        });
+        Ok(Some(Modelled {
+            buffer,
+            bytes: src.bytes,
+        }))
     }
 }

@@ -51,7 +51,11 @@ pub fn checked_copy(ferry: &Ferry, from: usize, to: usize, len: usize) -> gpufer
 }
 
 pub fn why_not(plan: &Plan, route: Route) -> &str {
-    plan.rejected().iter().find(|rejection| rejection.route() == route).unwrap().reason()
+    plan.rejected()
+        .iter()
+        .find(|rejection| rejection.route() == route)
+        .unwrap()
+        .reason()
 }
 
 /// Rings with 64 KiB slots, so that a few hundred KiB wrap them.
@@ -86,10 +90,15 @@ impl Rig {
         builder: Builder,
         faults: impl IntoIterator<Item = Fault>,
     ) -> Self {
-        let sim =
-            Simulator::with_options(&machine(description), &Options::default().schedule(schedule));
+        let sim = Simulator::with_options(
+            &machine(description),
+            &Options::default().schedule(schedule),
+        );
         faults.into_iter().for_each(|fault| sim.inject(fault));
-        Self { ferry: Some(builder.simulator(&sim).build().unwrap()), sim }
+        Self {
+            ferry: Some(builder.simulator(&sim).build().unwrap()),
+            sim,
+        }
     }
 
     /// Makes every copy go through the handle that `choose` gives.

@@ -19,17 +19,34 @@ struct Setting {
 
 impl Setting {
     fn new(description: &str, options: &Options, pair: (usize, usize)) -> Self {
-        Self { sim: Simulator::with_options(&machine(description), options), pair, via: Vec::new() }
+        Self {
+            sim: Simulator::with_options(&machine(description), options),
+            pair,
+            via: Vec::new(),
+        }
     }
 
     fn tune(&self) -> Profile {
         let gpus = [self.pair.0, self.pair.1];
-        tune(&Ferry::builder().simulator(&self.sim), &gpus, &self.via, |_, _| {}).unwrap()
+        tune(
+            &Ferry::builder().simulator(&self.sim),
+            &gpus,
+            &self.via,
+            |_, _| {},
+        )
+        .unwrap()
     }
 
     fn open(&self, profile: Option<Profile>) -> Ferry {
-        let builder = profile.into_iter().fold(Ferry::builder(), gpuferry::Builder::profile);
-        builder.simulator(&self.sim).build().unwrap().with_via(self.via.clone()).unwrap()
+        let builder = profile
+            .into_iter()
+            .fold(Ferry::builder(), gpuferry::Builder::profile);
+        builder
+            .simulator(&self.sim)
+            .build()
+            .unwrap()
+            .with_via(self.via.clone())
+            .unwrap()
     }
 
     fn rate(&self, ferry: &Ferry, bytes: usize) -> f64 {
@@ -93,7 +110,11 @@ fn a_profile_finds_the_best_route_on_machines_with_random_speeds() {
             cells.iter().copied().fold(1.0, f64::min),
         );
     }
-    at_least("the share of cells within 5%, with a profile", share_within_5_percent(&tuned), 0.95);
+    at_least(
+        "the share of cells within 5%, with a profile",
+        share_within_5_percent(&tuned),
+        0.95,
+    );
 }
 
 #[test]
@@ -102,15 +123,26 @@ fn a_profile_steers_auto_off_a_slow_link() {
     for (name, gbs) in [(PCIE_PEERS, 9.9), (NVLINK, 5.0), ("cloud-4xl4", 15.0)] {
         let setting = Setting::new(name, &Options::default(), (1, 0));
         setting.sim.inject(Fault::rate(Target::Direct, gbs));
-        assert_eq!(setting.open(None).plan(1, 0, GIB).unwrap().route(), Route::Direct);
+        assert_eq!(
+            setting.open(None).plan(1, 0, GIB).unwrap().route(),
+            Route::Direct
+        );
         let profile = setting.tune();
         assert_eq!(
-            setting.open(Some(profile.clone())).plan(1, 0, GIB).unwrap().route(),
+            setting
+                .open(Some(profile.clone()))
+                .plan(1, 0, GIB)
+                .unwrap()
+                .route(),
             Route::Staged
         );
         cells.extend(setting.cells(Some(profile)));
     }
-    at_least("slow peer links, the share of cells within 5%", share_within_5_percent(&cells), 0.95);
+    at_least(
+        "slow peer links, the share of cells within 5%",
+        share_within_5_percent(&cells),
+        0.95,
+    );
 }
 
 #[test]
@@ -120,7 +152,10 @@ fn tune_finds_the_small_ring_that_a_host_wants() {
     let [usual, driver] = [Route::Staged, Route::Driver]
         .map(|route| setting.rate(&untuned.with_route(route), 256 * MIB));
     assert!(usual < driver, "{usual} {driver}");
-    let tuned = setting.rate(&setting.open(Some(profile)).with_route(Route::Staged), 256 * MIB);
+    let tuned = setting.rate(
+        &setting.open(Some(profile)).with_route(Route::Staged),
+        256 * MIB,
+    );
     at_least(
         &format!(
             "a host with a write cache: staged {usual:.1} GB/s, tuned {tuned:.1}, against the driver's {driver:.1}"
@@ -149,9 +184,14 @@ fn two_sockets(peer_access: bool, host: &str) -> Setting {
 
 #[test]
 fn tune_picks_the_drivers_copy_where_it_beats_the_pipeline() {
-    let setting =
-        two_sockets(false, "cross_socket_host_gbs = 12.0\ncross_socket_driver_gbs = 22.0");
-    assert_eq!(setting.open(None).plan(0, 1, GIB).unwrap().route(), Route::Staged);
+    let setting = two_sockets(
+        false,
+        "cross_socket_host_gbs = 12.0\ncross_socket_driver_gbs = 22.0",
+    );
+    assert_eq!(
+        setting.open(None).plan(0, 1, GIB).unwrap().route(),
+        Route::Staged
+    );
     let tuned = setting.open(Some(setting.tune()));
     assert_eq!(tuned.plan(0, 1, GIB).unwrap().route(), Route::Driver);
     let [auto, staged] =
@@ -170,8 +210,13 @@ fn tune_says_why_the_drivers_copy_is_not_chosen_over_a_slow_peer_link() {
     let setting = two_sockets(true, host);
     let plan = setting.open(Some(setting.tune())).plan(0, 1, GIB).unwrap();
     assert_eq!(plan.route(), Route::Staged);
-    let [warning] = plan.warnings() else { panic!("{plan}") };
-    assert!(warning.contains("`driver` at 2") && warning.contains("force it"), "{warning}");
+    let [warning] = plan.warnings() else {
+        panic!("{plan}")
+    };
+    assert!(
+        warning.contains("`driver` at 2") && warning.contains("force it"),
+        "{warning}"
+    );
 
     let sound = two_sockets(true, "");
     let plan = sound.open(Some(sound.tune())).plan(0, 1, GIB).unwrap();

@@ -44,7 +44,9 @@ fn overtake<S, D>(
     let mut behind = |receipt: gpuferry::Receipt, moments: u32| {
         for moment in 1..=moments {
             assert!(
-                receipt.wait_timeout(Duration::from_micros(37) * moment).is_err(),
+                receipt
+                    .wait_timeout(Duration::from_micros(37) * moment)
+                    .is_err(),
                 "{what} is over"
             );
             slowest = slowest.max(timed(rig, &mut small).0);
@@ -57,9 +59,17 @@ fn overtake<S, D>(
         behind(transfer.receipt().unwrap(), 8);
     });
     rig.sim.set_moves_bytes(true);
-    at_most(&format!("{what}: a small copy behind it"), slowest, MILLISECOND);
+    at_most(
+        &format!("{what}: a small copy behind it"),
+        slowest,
+        MILLISECOND,
+    );
     let speed = alone.as_secs_f64() / copied.max(started).as_secs_f64();
-    at_least(&format!("{what}: its speed against one that never yields"), speed, 0.97);
+    at_least(
+        &format!("{what}: its speed against one that never yields"),
+        speed,
+        0.97,
+    );
 }
 
 #[test]
@@ -75,32 +85,62 @@ fn a_small_copy_overtakes_a_bulk_one_on_every_route_but_nccl() {
         ("4xa100-mesh", Route::Multipath, 0, 1),
     ] {
         let rig = Rig::timed(preset);
-        let ferry = rig.with_via(0..rig.topology().gpus().len()).unwrap().with_route(route);
-        let pair = |len| (rig.alloc::<u8>(from, len).unwrap(), rig.alloc::<u8>(to, len).unwrap());
+        let ferry = rig
+            .with_via(0..rig.topology().gpus().len())
+            .unwrap()
+            .with_route(route);
+        let pair = |len| {
+            (
+                rig.alloc::<u8>(from, len).unwrap(),
+                rig.alloc::<u8>(to, len).unwrap(),
+            )
+        };
         let (src, mut dst) = pair(64 * KIB);
         let small = || ferry.copy(&src, &mut dst).unwrap().wait().unwrap();
-        overtake(&rig, &ferry, &format!("4 GiB by {route} on {preset}"), pair(4 * GIB), small);
+        overtake(
+            &rig,
+            &ferry,
+            &format!("4 GiB by {route} on {preset}"),
+            pair(4 * GIB),
+            small,
+        );
     }
 }
 
 #[test]
 fn a_small_copy_overtakes_a_bulk_one_on_another_route() {
     let rig = Rig::timed(GEFORCE);
-    let pair = |len| (rig.alloc::<u8>(7, len).unwrap(), rig.alloc::<u8>(0, len).unwrap());
+    let pair = |len| {
+        (
+            rig.alloc::<u8>(7, len).unwrap(),
+            rig.alloc::<u8>(0, len).unwrap(),
+        )
+    };
     let (src, mut dst) = pair(4 * KIB);
     let small = || {
         let receipt = rig.copy(&src, &mut dst).unwrap();
         assert_eq!(receipt.route(), Some(Route::Driver));
         receipt.wait().unwrap();
     };
-    overtake(&rig, &rig, "4 GiB staged, and 4 KiB by the driver", pair(4 * GIB), small);
+    overtake(
+        &rig,
+        &rig,
+        "4 GiB staged, and 4 KiB by the driver",
+        pair(4 * GIB),
+        small,
+    );
 }
 
 #[test]
 fn a_small_upload_or_download_overtakes_a_large_one() {
     let rig = Rig::timed(GEFORCE);
     let (mut on_gpu, mut on_host) = filled(&rig, 7, 16 * KIB);
-    let buffers = || (rig.alloc_pinned::<u8>(7, GIB).unwrap(), rig.alloc::<u8>(7, GIB).unwrap());
+    let buffers = || {
+        (
+            rig.alloc_pinned::<u8>(7, GIB).unwrap(),
+            rig.alloc::<u8>(7, GIB).unwrap(),
+        )
+    };
     overtake(&rig, &rig, "a 1 GiB upload", buffers(), || {
         rig.upload(&on_host, &mut on_gpu).unwrap()
     });
@@ -113,7 +153,12 @@ fn a_small_upload_or_download_overtakes_a_large_one() {
 #[test]
 fn a_handle_chooses_the_priority() {
     let rig = Rig::timed(GEFORCE);
-    let pair = |len| (rig.alloc::<u8>(7, len).unwrap(), rig.alloc::<u8>(0, len).unwrap());
+    let pair = |len| {
+        (
+            rig.alloc::<u8>(7, len).unwrap(),
+            rig.alloc::<u8>(0, len).unwrap(),
+        )
+    };
     let ((src, mut dst), (bulk_src, mut bulk_dst)) = (pair(4 * MIB), pair(256 * MIB));
     let urgent = rig.with_priority(Priority::Urgent);
     for ferry in [&*rig, &urgent] {
@@ -131,7 +176,13 @@ fn a_handle_chooses_the_priority() {
         "{by_default:?} {if_urgent:?}"
     );
     assert_eq!(rig.plan(7, 0, MIB).unwrap().priority(), Priority::Urgent);
-    assert_eq!(rig.with_priority(Priority::Bulk).plan(7, 0, 1).unwrap().priority(), Priority::Bulk);
+    assert_eq!(
+        rig.with_priority(Priority::Bulk)
+            .plan(7, 0, 1)
+            .unwrap()
+            .priority(),
+        Priority::Bulk
+    );
 }
 
 #[test]
@@ -147,18 +198,26 @@ fn start_returns_at_once_and_cancel_soon_after() {
         ("dgx1-v100", Route::Multipath, 0, 5),
     ] {
         let rig = Rig::timed(preset);
-        let ferry = rig.with_via(0..rig.topology().gpus().len()).unwrap().with_route(route);
+        let ferry = rig
+            .with_via(0..rig.topology().gpus().len())
+            .unwrap()
+            .with_route(route);
         for bytes in [MIB, 20 * MIB, 300 * MIB, 8 * GIB] {
             rig.sim.set_moves_bytes(true);
             ferry.prepare(from, to, bytes).unwrap();
             rig.sim.set_moves_bytes(false);
-            let mut buffers =
-                (rig.alloc::<u8>(from, bytes).unwrap(), rig.alloc::<u8>(to, bytes).unwrap());
+            let mut buffers = (
+                rig.alloc::<u8>(from, bytes).unwrap(),
+                rig.alloc::<u8>(to, bytes).unwrap(),
+            );
             rig.synchronize().unwrap();
             for delay in [0, 900, 5100, 9700] {
                 let (start, transfer) = timed(&rig, || ferry.start(buffers.0, buffers.1).unwrap());
                 let mut transfer = transfer;
-                _ = transfer.receipt().unwrap().wait_timeout(Duration::from_micros(delay));
+                _ = transfer
+                    .receipt()
+                    .unwrap()
+                    .wait_timeout(Duration::from_micros(delay));
                 let (cancel, (returned, done)) = timed(&rig, || transfer.cancel().unwrap());
                 assert!(done <= bytes && (done < bytes || bytes < GIB));
                 buffers = returned;
@@ -167,7 +226,11 @@ fn start_returns_at_once_and_cancel_soon_after() {
             }
         }
     }
-    at_most("start, at up to 8 GiB", slowest_start, Duration::from_micros(200));
+    at_most(
+        "start, at up to 8 GiB",
+        slowest_start,
+        Duration::from_micros(200),
+    );
     at_most("cancel", slowest_cancel, 5 * MILLISECOND);
 }
 
@@ -181,10 +244,19 @@ fn a_transfer_among_many_is_cancelled_as_soon() {
     }
     rig.sim.set_moves_bytes(false);
     let buffers = pairs.map(|(from, to)| {
-        (rig.alloc::<u8>(from, 2 * GIB).unwrap(), rig.alloc::<u8>(to, 2 * GIB).unwrap())
+        (
+            rig.alloc::<u8>(from, 2 * GIB).unwrap(),
+            rig.alloc::<u8>(to, 2 * GIB).unwrap(),
+        )
     });
     let mut transfers = Vec::from(buffers.map(|(src, dst)| rig.start(src, dst).unwrap()));
-    assert!(transfers[0].receipt().unwrap().wait_timeout(60 * MILLISECOND).is_err());
+    assert!(
+        transfers[0]
+            .receipt()
+            .unwrap()
+            .wait_timeout(60 * MILLISECOND)
+            .is_err()
+    );
     let mut slowest = Duration::ZERO;
     let mut done = Vec::new();
     while let Some(transfer) = transfers.pop() {
@@ -192,8 +264,15 @@ fn a_transfer_among_many_is_cancelled_as_soon() {
         slowest = slowest.max(time);
         done.push(bytes);
     }
-    assert!(done[..2] == [0, 0] && done[2..].iter().all(|&bytes| bytes > 300 * MIB), "{done:?}");
-    at_most("cancel, with four transfers on one uplink", slowest, 5 * MILLISECOND);
+    assert!(
+        done[..2] == [0, 0] && done[2..].iter().all(|&bytes| bytes > 300 * MIB),
+        "{done:?}"
+    );
+    at_most(
+        "cancel, with four transfers on one uplink",
+        slowest,
+        5 * MILLISECOND,
+    );
 }
 
 #[test]
@@ -206,20 +285,43 @@ fn copies_to_disjoint_blocks_of_one_pool_overlap() {
     let even = BlockMap::new(BLOCK, (0..BLOCKS).step_by(2).map(|block| (block, block))).unwrap();
     let [odd, also_even] = [4097, 4098].map(|to| BlockMap::new(BLOCK, [(1, to)]).unwrap());
     for map in [&even, &odd] {
-        rig.copy_blocks(&src, &mut dst, map).unwrap().wait().unwrap();
+        rig.copy_blocks(&src, &mut dst, map)
+            .unwrap()
+            .wait()
+            .unwrap();
     }
     let bulk = rig.copy_blocks(&src, &mut dst, &even).unwrap();
     let conflicting = rig.copy_blocks(&src, &mut dst, &also_even).unwrap();
-    let (time, ()) = timed(&rig, || rig.copy_blocks(&src, &mut dst, &odd).unwrap().wait().unwrap());
-    at_most("one block, beside 4,096 others of the same pool", time, MILLISECOND);
+    let (time, ()) = timed(&rig, || {
+        rig.copy_blocks(&src, &mut dst, &odd)
+            .unwrap()
+            .wait()
+            .unwrap()
+    });
+    at_most(
+        "one block, beside 4,096 others of the same pool",
+        time,
+        MILLISECOND,
+    );
     assert!(!bulk.is_done().unwrap() && !conflicting.is_done().unwrap());
-    let found = rig.to_vec(&dst.view(4096 * BLOCK..4099 * BLOCK).unwrap()).unwrap();
-    assert!(found == [4096, 1, 1].map(|block| &sent[block * BLOCK..][..BLOCK]).concat());
+    let found = rig
+        .to_vec(&dst.view(4096 * BLOCK..4099 * BLOCK).unwrap())
+        .unwrap();
+    assert!(
+        found
+            == [4096, 1, 1]
+                .map(|block| &sent[block * BLOCK..][..BLOCK])
+                .concat()
+    );
 }
 
 #[test]
 fn a_prepared_burst_pins_and_creates_nothing() {
-    for (preset, bytes) in [(GEFORCE, 12 * MIB), (GEFORCE, 256 * KIB), ("dgx1-v100", 64 * MIB)] {
+    for (preset, bytes) in [
+        (GEFORCE, 12 * MIB),
+        (GEFORCE, 256 * KIB),
+        ("dgx1-v100", 64 * MIB),
+    ] {
         let rig = Rig::timed(preset);
         let pairs = [(4, 1), (5, 0), (6, 3), (7, 2), (7, 1)];
         let ferry = rig.with_via(0..8).unwrap().with_concurrency(pairs.len());
@@ -227,8 +329,10 @@ fn a_prepared_burst_pins_and_creates_nothing() {
         for (from, to) in pairs {
             ferry.prepare(from, to, bytes).unwrap();
             ferry.prepare(Place::Pageable, from, KIB).unwrap();
-            buffers
-                .push((rig.alloc::<u8>(from, bytes).unwrap(), rig.alloc::<u8>(to, bytes).unwrap()));
+            buffers.push((
+                rig.alloc::<u8>(from, bytes).unwrap(),
+                rig.alloc::<u8>(to, bytes).unwrap(),
+            ));
         }
         rig.synchronize().unwrap();
         rig.sim.set_moves_bytes(false);
@@ -245,9 +349,14 @@ fn a_prepared_burst_pins_and_creates_nothing() {
         let before = held();
         let [first, second] = [(); 2].map(|()| {
             let burst = || {
-                let receipts: Vec<_> =
-                    buffers.iter_mut().map(|(src, dst)| ferry.copy(src, dst).unwrap()).collect();
-                receipts.iter().try_for_each(|receipt| receipt.wait()).unwrap();
+                let receipts: Vec<_> = buffers
+                    .iter_mut()
+                    .map(|(src, dst)| ferry.copy(src, dst).unwrap())
+                    .collect();
+                receipts
+                    .iter()
+                    .try_for_each(|receipt| receipt.wait())
+                    .unwrap();
             };
             timed(&rig, burst).0
         });

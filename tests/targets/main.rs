@@ -33,11 +33,20 @@ fn seconds(sim: &Simulator, mut queue: impl FnMut() -> Vec<Receipt>) -> f64 {
 
 /// GB/s of these copies all at once, or `None` if the route cannot make them.
 fn rate(sim: &Simulator, ferry: &Ferry, pairs: &[(usize, usize)], bytes: usize) -> Option<f64> {
-    pairs.iter().try_for_each(|&(from, to)| ferry.prepare(from, to, bytes).map(drop)).ok()?;
+    pairs
+        .iter()
+        .try_for_each(|&(from, to)| ferry.prepare(from, to, bytes).map(drop))
+        .ok()?;
     let buffer = |gpu| ferry.alloc::<u8>(gpu, bytes).unwrap();
-    let mut buffers: Vec<_> = pairs.iter().map(|&(from, to)| (buffer(from), buffer(to))).collect();
+    let mut buffers: Vec<_> = pairs
+        .iter()
+        .map(|&(from, to)| (buffer(from), buffer(to)))
+        .collect();
     let time = seconds(sim, || {
-        buffers.iter_mut().map(|(src, dst)| ferry.copy(src, dst).unwrap()).collect()
+        buffers
+            .iter_mut()
+            .map(|(src, dst)| ferry.copy(src, dst).unwrap())
+            .collect()
     });
     Some((pairs.len() * bytes) as f64 / time / 1e9)
 }
@@ -49,20 +58,31 @@ fn by(rig: &Rig, route: Route, pairs: &[(usize, usize)], bytes: usize) -> f64 {
 
 /// One call of the driver's for each copy. An urgent copy is not cut up in order to yield.
 fn by_the_driver(rig: &Rig, pairs: &[(usize, usize)], bytes: usize) -> f64 {
-    let whole = rig.with_route(Route::Driver).with_priority(Priority::Urgent);
+    let whole = rig
+        .with_route(Route::Driver)
+        .with_priority(Priority::Urgent);
     rate(&rig.sim, &whole, pairs, bytes).unwrap()
 }
 
 fn host_rate(sim: &Simulator, ferry: &Ferry, gpu: usize, uploads: bool, bytes: usize) -> f64 {
-    let (src, dst) =
-        if uploads { (Place::Pinned, Place::Gpu(gpu)) } else { (Place::Gpu(gpu), Place::Pinned) };
+    let (src, dst) = if uploads {
+        (Place::Pinned, Place::Gpu(gpu))
+    } else {
+        (Place::Gpu(gpu), Place::Pinned)
+    };
     ferry.prepare(src, dst, bytes).unwrap();
-    let (mut host, mut device) =
-        (ferry.alloc_pinned::<u8>(gpu, bytes).unwrap(), ferry.alloc(gpu, bytes).unwrap());
+    let (mut host, mut device) = (
+        ferry.alloc_pinned::<u8>(gpu, bytes).unwrap(),
+        ferry.alloc(gpu, bytes).unwrap(),
+    );
     let time = seconds(sim, || {
         vec![
-            if uploads { ferry.copy(&host, &mut device) } else { ferry.copy(&device, &mut host) }
-                .unwrap(),
+            if uploads {
+                ferry.copy(&host, &mut device)
+            } else {
+                ferry.copy(&device, &mut host)
+            }
+            .unwrap(),
         ]
     });
     bytes as f64 / time / 1e9

@@ -19,9 +19,12 @@ fn pair_of(model: &str, generation: u32, link: &str, peers: bool) -> String {
         .gpu(model)
         .pcie(generation)
         .peer_access(if peers { "all" } else { "none" }.parse().unwrap());
-    Machine::parse(&format!("\tGPU0\tGPU1\nGPU0\tX\t{link}\nGPU1\t{link}\tX\n"), &hints)
-        .unwrap()
-        .to_toml()
+    Machine::parse(
+        &format!("\tGPU0\tGPU1\nGPU0\tX\t{link}\nGPU1\t{link}\tX\n"),
+        &hints,
+    )
+    .unwrap()
+    .to_toml()
 }
 
 /// The published figures are p2pBandwidthLatencyTest's; `docs/simulator.md` lists their sources.
@@ -72,23 +75,36 @@ fn the_simulator_is_within_15_percent_of_published_machines() {
 /// The GB/s of an upload and of a download on GPU 0, each while the other direction stays busy.
 fn duplex_rates(rig: &Rig) -> (f64, f64) {
     const BYTES: usize = 64 * MIB;
-    for (src, dst) in [(Place::Pinned, Place::Gpu(0)), (Place::Gpu(0), Place::Pinned)] {
+    for (src, dst) in [
+        (Place::Pinned, Place::Gpu(0)),
+        (Place::Gpu(0), Place::Pinned),
+    ] {
         for bytes in [BYTES, 4 * BYTES] {
             rig.prepare(src, dst, bytes).unwrap();
         }
     }
     rig.sim.set_moves_bytes(false);
     let timed = |times_the_upload: bool| {
-        let (up, down) = if times_the_upload { (BYTES, 4 * BYTES) } else { (4 * BYTES, BYTES) };
-        let (from_host, mut to_host) =
-            (rig.alloc_pinned::<u8>(0, up).unwrap(), rig.alloc_pinned::<u8>(0, down).unwrap());
-        let (mut to_gpu, from_gpu) =
-            (rig.alloc::<u8>(0, up).unwrap(), rig.alloc::<u8>(0, down).unwrap());
+        let (up, down) = if times_the_upload {
+            (BYTES, 4 * BYTES)
+        } else {
+            (4 * BYTES, BYTES)
+        };
+        let (from_host, mut to_host) = (
+            rig.alloc_pinned::<u8>(0, up).unwrap(),
+            rig.alloc_pinned::<u8>(0, down).unwrap(),
+        );
+        let (mut to_gpu, from_gpu) = (
+            rig.alloc::<u8>(0, up).unwrap(),
+            rig.alloc::<u8>(0, down).unwrap(),
+        );
         rig.synchronize().unwrap();
         let started = rig.sim.now();
         let upload = rig.copy(&from_host, &mut to_gpu).unwrap();
         let download = rig.copy(&from_gpu, &mut to_host).unwrap();
-        (if times_the_upload { upload } else { download }).wait().unwrap();
+        (if times_the_upload { upload } else { download })
+            .wait()
+            .unwrap();
         BYTES as f64 / (rig.sim.now() - started).as_secs_f64() / 1e9
     };
     (timed(true), timed(false))
@@ -104,9 +120,17 @@ fn a_host_link_loses_what_published_ones_do_when_both_directions_are_busy() {
         ("v100", 3, 11.5, Some(11.33)),
     ] {
         let simulated = duplex_rates(&unyielding(&pair_of(model, generation, "PHB", false)));
-        assert_close(&format!("{model}, upload beside a download"), simulated.0, upload);
+        assert_close(
+            &format!("{model}, upload beside a download"),
+            simulated.0,
+            upload,
+        );
         if let Some(download) = download {
-            assert_close(&format!("{model}, download beside an upload"), simulated.1, download);
+            assert_close(
+                &format!("{model}, download beside an upload"),
+                simulated.1,
+                download,
+            );
         }
     }
 }
@@ -124,7 +148,10 @@ fn a_fault_or_a_machine_file_sets_the_duplex_rates() {
 
     let described = "format_version = 2\n[host]\nduplex_upload = 0.5\nduplex_download = 1.0\n[[gpu]]\nmodel = \"h100\"";
     let (upload, download) = duplex_rates(&unyielding(described));
-    assert!((27.0..28.5).contains(&upload) && download > 54.0, "{upload} {download}");
+    assert!(
+        (27.0..28.5).contains(&upload) && download > 54.0,
+        "{upload} {download}"
+    );
 }
 
 /// Two RTX 5090s on one NUMA node, without peer access.
@@ -161,13 +188,49 @@ fn two_rtx_5090s_match_their_published_table() {
     let (a, b) = (unyielding(HOST_A), unyielding(HOST_B));
     // The published pipeline has 4 MB pieces, as ours has at these sizes. Each row is for 64 and 256 MiB.
     for (what, rig, route, pairs, published) in [
-        ("host A, the driver's copy", &a, Route::Driver, ONE_WAY, [44.6, 45.8]),
-        ("host B, the driver's copy", &b, Route::Driver, ONE_WAY, [44.8, 44.4]),
-        ("host A, the driver's copy both ways", &a, Route::Driver, BOTH_WAYS, [65.4, 65.9]),
-        ("host A, a pipeline", &a, Route::Staged, ONE_WAY, [55.5, 55.2]),
-        ("host B, a pipeline", &b, Route::Staged, ONE_WAY, [39.7, 37.5]),
+        (
+            "host A, the driver's copy",
+            &a,
+            Route::Driver,
+            ONE_WAY,
+            [44.6, 45.8],
+        ),
+        (
+            "host B, the driver's copy",
+            &b,
+            Route::Driver,
+            ONE_WAY,
+            [44.8, 44.4],
+        ),
+        (
+            "host A, the driver's copy both ways",
+            &a,
+            Route::Driver,
+            BOTH_WAYS,
+            [65.4, 65.9],
+        ),
+        (
+            "host A, a pipeline",
+            &a,
+            Route::Staged,
+            ONE_WAY,
+            [55.5, 55.2],
+        ),
+        (
+            "host B, a pipeline",
+            &b,
+            Route::Staged,
+            ONE_WAY,
+            [39.7, 37.5],
+        ),
         ("host A, NCCL", &a, Route::Nccl, ONE_WAY, [51.4, 52.1]),
-        ("host A, NCCL both ways", &a, Route::Nccl, BOTH_WAYS, [52.6, 52.6]),
+        (
+            "host A, NCCL both ways",
+            &a,
+            Route::Nccl,
+            BOTH_WAYS,
+            [52.6, 52.6],
+        ),
     ] {
         for (mib, published) in [64, 256].into_iter().zip(published) {
             assert_close(
@@ -188,7 +251,11 @@ fn two_rtx_5090s_match_their_published_table() {
     }
     for (what, rig, published) in [("host A", &a, 101.5), ("host B", &b, 71.1)] {
         let (upload, download) = duplex_rates(rig);
-        assert_close(&format!("{what}, one link both ways"), upload + download, published);
+        assert_close(
+            &format!("{what}, one link both ways"),
+            upload + download,
+            published,
+        );
     }
 }
 
@@ -203,7 +270,9 @@ impl Bare {
         let sim = Simulator::with_options(&machine(NVLINK), options);
         let driver = sim.driver().clone();
         driver.init().unwrap();
-        driver.set_current_context(driver.retain_primary(0).unwrap()).unwrap();
+        driver
+            .set_current_context(driver.retain_primary(0).unwrap())
+            .unwrap();
         sim.set_moves_bytes(false);
         Self { sim, driver }
     }
@@ -248,7 +317,11 @@ fn streams_beyond_the_hardware_queues_take_turns() {
         bare.copy(long, 4 * MIB, busy);
         // The other direction, so that it needs another engine.
         bare.copy((short.1, short.0), 64, other);
-        assert_eq!(bare.microseconds_until_idle(other) > 100, is_held_up, "{queues} queues");
+        assert_eq!(
+            bare.microseconds_until_idle(other) > 100,
+            is_held_up,
+            "{queues} queues"
+        );
     }
 }
 
@@ -266,11 +339,20 @@ fn a_copy_engine_stays_with_a_stream_until_a_kernel_comes_between_its_copies() {
         bare.copy(short, 64, other);
         for _ in 0..9 {
             if has_kernels {
-                bare.driver.launch_block_copy(kernel, 0, 0, 0, &[[0, 0]], busy).unwrap();
+                bare.driver
+                    .launch_block_copy(kernel, 0, 0, 0, &[[0, 0]], busy)
+                    .unwrap();
             }
             bare.copy(long, 4 * MIB, busy);
         }
         let waited = bare.microseconds_until_idle(other);
-        assert!(if has_kernels { waited < 200 } else { waited > 1400 }, "{waited} µs");
+        assert!(
+            if has_kernels {
+                waited < 200
+            } else {
+                waited > 1400
+            },
+            "{waited} µs"
+        );
     }
 }

@@ -11,11 +11,19 @@ use crate::{at_least, by, by_the_driver, host_rate, rate, seconds};
 fn staged_copies_across_sockets_run_near_the_host_link() {
     let rig = Rig::timed(GEFORCE);
     let leg = host_rate(&rig.sim, &rig, 7, false, GIB).min(host_rate(&rig.sim, &rig, 0, true, GIB));
-    for (bytes, target) in [(16 * MIB, 0.80), (64 * MIB, 0.80), (256 * MIB, 0.95), (GIB, 0.95)] {
+    for (bytes, target) in [
+        (16 * MIB, 0.80),
+        (64 * MIB, 0.80),
+        (256 * MIB, 0.95),
+        (GIB, 0.95),
+    ] {
         assert_eq!(rig.plan(7, 0, bytes).unwrap().route(), Route::Staged);
         let staged = rate(&rig.sim, &rig, &[(7, 0)], bytes).unwrap();
         at_least(
-            &format!("staged, {} MiB, {staged:.1} GB/s of the slower leg's {leg:.1}", bytes / MIB),
+            &format!(
+                "staged, {} MiB, {staged:.1} GB/s of the slower leg's {leg:.1}",
+                bytes / MIB
+            ),
             staged / leg,
             target,
         );
@@ -34,7 +42,11 @@ fn staged_copies_across_sockets_run_near_the_host_link() {
 fn relays_beat_the_driver_and_nccl_on_a_cube_mesh() {
     let rig = Rig::timed("dgx1-v100");
     let driver = by_the_driver(&rig, &[(0, 5)], GIB);
-    rig.with_via(0..8).unwrap().with_route(Route::Nccl).prepare(0, 5, GIB).unwrap();
+    rig.with_via(0..8)
+        .unwrap()
+        .with_route(Route::Nccl)
+        .prepare(0, 5, GIB)
+        .unwrap();
     let before = rig.sim.usage().nvlink_bytes;
     let nccl = by(&rig, Route::Nccl, &[(0, 5)], GIB);
     assert_eq!(
@@ -82,8 +94,14 @@ fn a_broadcast_fills_the_busiest_link() {
     let allowed = host_rate(&rig.sim, &rig, 7, true, GIB) * 7.0 / 4.0;
     let src = rig.alloc::<u8>(0, GIB).unwrap();
     let mut dsts: Vec<DeviceBuffer<u8>> = (1..8).map(|gpu| rig.alloc(gpu, GIB).unwrap()).collect();
-    let mut heads: Vec<_> = dsts.iter_mut().map(|dst| dst.view_mut(..64 * MIB).unwrap()).collect();
-    rig.broadcast(&src.view(..64 * MIB).unwrap(), &mut heads).unwrap().wait().unwrap();
+    let mut heads: Vec<_> = dsts
+        .iter_mut()
+        .map(|dst| dst.view_mut(..64 * MIB).unwrap())
+        .collect();
+    rig.broadcast(&src.view(..64 * MIB).unwrap(), &mut heads)
+        .unwrap()
+        .wait()
+        .unwrap();
     let rate = 7.0 * GIB as f64
         / seconds(&rig.sim, || vec![rig.broadcast(&src, &mut dsts).unwrap()])
         / 1e9;
@@ -113,8 +131,16 @@ fn scattered_blocks_beat_the_batch_call_and_a_loop() {
         ours / batch,
         1.8,
     );
-    at_least(&format!("and against a loop's {looped:.1}"), ours / looped, 5.0);
-    at_least(&format!("and against one contiguous copy's {contiguous:.1}"), ours / contiguous, 0.5);
+    at_least(
+        &format!("and against a loop's {looped:.1}"),
+        ours / looped,
+        5.0,
+    );
+    at_least(
+        &format!("and against one contiguous copy's {contiguous:.1}"),
+        ours / contiguous,
+        0.5,
+    );
 }
 
 #[test]
@@ -122,7 +148,8 @@ fn probes_take_under_10_ms_a_pair() {
     let mut slowest = 0f64;
     for name in Machine::presets() {
         let rig = Rig::timed(name);
-        rig.prepare(rig.topology().gpus().len() - 1, 0, 256 * MIB).unwrap();
+        rig.prepare(rig.topology().gpus().len() - 1, 0, 256 * MIB)
+            .unwrap();
         println!(
             "simulated: {name}: probes {:.1?}, set-up {:.1?}",
             rig.stats().probe_time,

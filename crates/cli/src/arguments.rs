@@ -14,8 +14,10 @@ pub const HELP: &str = "A GPU is a CUDA ordinal, a UUID or its unique prefix, a 
 4xa100-mesh, hgx-8xh100, cloud-4xl4, 1xh100.";
 
 pub fn size(text: &str) -> Result<usize, String> {
-    let bytes =
-        text.parse::<ByteSize>().map_err(|_| "write a size like 4096, 64KiB or 1.5GB")?.as_u64();
+    let bytes = text
+        .parse::<ByteSize>()
+        .map_err(|_| "write a size like 4096, 64KiB or 1.5GB")?
+        .as_u64();
     usize::try_from(bytes)
         .ok()
         .filter(|&bytes| bytes < 1 << 50)
@@ -39,7 +41,9 @@ pub fn place(topology: &Topology, name: &str) -> Result<Place, Failure> {
 pub fn ends(topology: &Topology, src: &str, dst: &str) -> Result<(Place, Place), Failure> {
     match (place(topology, src)?, place(topology, dst)?) {
         ends @ ((Place::Gpu(_), _) | (_, Place::Gpu(_))) => Ok(ends),
-        _ => Err(Failure::usage("both ends are in host memory; make one of them a GPU")),
+        _ => Err(Failure::usage(
+            "both ends are in host memory; make one of them a GPU",
+        )),
     }
 }
 
@@ -59,7 +63,9 @@ pub fn gpus(topology: &Topology, list: &str) -> Result<Vec<usize>, Failure> {
         _ => list.split(',').try_fold(Vec::new(), |mut gpus, name| {
             let gpu = topology.find(name)?.ordinal();
             if gpus.contains(&gpu) {
-                return Err(Failure::usage(format!("{list} names GPU {gpu} twice; name it once")));
+                return Err(Failure::usage(format!(
+                    "{list} names GPU {gpu} twice; name it once"
+                )));
             }
             gpus.push(gpu);
             Ok(gpus)
@@ -74,7 +80,9 @@ fn choice(name: &str) -> Result<Choice, String> {
     if name == "auto" {
         Ok(Choice(None))
     } else {
-        name.parse().map(|route| Choice(Some(route))).map_err(|error| format!("{error}, or auto"))
+        name.parse()
+            .map(|route| Choice(Some(route)))
+            .map_err(|error| format!("{error}, or auto"))
     }
 }
 
@@ -129,7 +137,10 @@ impl Trip {
 
     pub fn open(&self, builder: Builder) -> Result<Ferry, Failure> {
         let ferry = self.reach.open(builder)?;
-        Ok(self.route.0.map_or_else(|| ferry.clone(), |route| ferry.with_route(route)))
+        Ok(self
+            .route
+            .0
+            .map_or_else(|| ferry.clone(), |route| ferry.with_route(route)))
     }
 }
 

@@ -16,17 +16,32 @@ pub struct Failure {
 impl Failure {
     /// The job failed, or does not fit.
     pub fn job(message: impl Display) -> Self {
-        Self { status: 1, message: message.to_string(), is_reported: false, has_no_gpu: false }
+        Self {
+            status: 1,
+            message: message.to_string(),
+            is_reported: false,
+            has_no_gpu: false,
+        }
     }
 
     /// Bad arguments, or a bad file.
     pub fn usage(message: impl Display) -> Self {
-        Self { status: 2, ..Self::job(message) }
+        Self {
+            status: 2,
+            ..Self::job(message)
+        }
     }
 
     /// For the end of a command that has printed its report.
     pub fn unless(is_well: bool, message: impl Display) -> Result<(), Self> {
-        if is_well { Ok(()) } else { Err(Self { is_reported: true, ..Self::job(message) }) }
+        if is_well {
+            Ok(())
+        } else {
+            Err(Self {
+                is_reported: true,
+                ..Self::job(message)
+            })
+        }
     }
 }
 
@@ -36,7 +51,10 @@ impl From<Error> for Failure {
             Error::UnknownGpu { .. } | Error::Invalid { .. } | Error::BadProfile { .. } => {
                 Self::usage(error)
             }
-            Error::NoDriver { .. } => Self { has_no_gpu: true, ..Self::job(error) },
+            Error::NoDriver { .. } => Self {
+                has_no_gpu: true,
+                ..Self::job(error)
+            },
             _ => Self::job(error),
         }
     }

@@ -19,7 +19,9 @@ pub fn check_writable(path: &Path) -> Result<(), Failure> {
     if is_stream(path) {
         return Ok(());
     }
-    replacement_for(path).map(drop).map_err(|error| cannot_write(path, &error))
+    replacement_for(path)
+        .map(drop)
+        .map_err(|error| cannot_write(path, &error))
 }
 
 fn cannot_write(path: &Path, error: &io::Error) -> Failure {
@@ -31,7 +33,8 @@ fn cannot_write(path: &Path, error: &io::Error) -> Failure {
 
 /// A pipe or a device, such as `/dev/stdout`, has no old contents and must not be replaced.
 fn is_stream(path: &Path) -> bool {
-    path.metadata().is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir())
+    path.metadata()
+        .is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir())
 }
 
 fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {

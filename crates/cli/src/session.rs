@@ -93,7 +93,11 @@ pub fn refuse(refusal: &clap::Error) -> ! {
 }
 
 fn source(is_simulated: bool) -> &'static str {
-    if is_simulated { "simulated" } else { "hardware" }
+    if is_simulated {
+        "simulated"
+    } else {
+        "hardware"
+    }
 }
 
 /// Whether what looks like NVIDIA's driver is the stand-in.
@@ -150,11 +154,14 @@ impl Options {
                 Ok(None)
             };
         };
-        let hints = self.gpu.iter().fold(Hints::default(), |hints, model| hints.gpu(model));
         let hints = self
-            .p2p
-            .into_iter()
-            .fold(self.pcie.into_iter().fold(hints, Hints::pcie), Hints::peer_access);
+            .gpu
+            .iter()
+            .fold(Hints::default(), |hints, model| hints.gpu(model));
+        let hints = self.p2p.into_iter().fold(
+            self.pcie.into_iter().fold(hints, Hints::pcie),
+            Hints::peer_access,
+        );
         let machine = match Machine::preset(&path.to_string_lossy()) {
             Ok(preset) => preset.with_hints(&hints),
             Err(_) if path.as_os_str() == "-" => Machine::read(io::stdin().lock(), &hints),
@@ -168,8 +175,14 @@ impl Options {
                 &hints,
             ),
         };
-        let name = if path.as_os_str() == "-" { Path::new("standard input") } else { path };
-        machine.map(Some).map_err(|error| Failure::usage(format!("{}: {error}", name.display())))
+        let name = if path.as_os_str() == "-" {
+            Path::new("standard input")
+        } else {
+            path
+        };
+        machine
+            .map(Some)
+            .map_err(|error| Failure::usage(format!("{}: {error}", name.display())))
     }
 }
 
@@ -220,7 +233,8 @@ impl<'a> Session<'a> {
 
     /// Whether a fault has taken this part out of the simulated machine.
     pub fn is_missing(&self, part: sim::Part) -> bool {
-        self.simulator().is_some_and(|simulator| simulator.driver().is_missing(part))
+        self.simulator()
+            .is_some_and(|simulator| simulator.driver().is_missing(part))
     }
 
     /// Each fault, as `--fault` spelled it.
@@ -230,21 +244,34 @@ impl<'a> Session<'a> {
 
     /// The flags, other than `--machine`, with which a child runs on the same machine.
     pub fn flags_for_a_child(&self) -> impl Iterator<Item = String> {
-        let timeout =
-            self.options.timeout.map(|timeout| format!("--timeout={}", timeout.as_secs_f64()));
-        self.fault_texts().map(|text| format!("--fault={text}")).chain(timeout)
+        let timeout = self
+            .options
+            .timeout
+            .map(|timeout| format!("--timeout={}", timeout.as_secs_f64()));
+        self.fault_texts()
+            .map(|text| format!("--fault={text}"))
+            .chain(timeout)
     }
 
     pub fn builder(&self) -> Builder {
-        let builder = self.options.timeout.into_iter().fold(Ferry::builder(), Builder::timeout);
-        self.simulator().into_iter().fold(builder, Builder::simulator)
+        let builder = self
+            .options
+            .timeout
+            .into_iter()
+            .fold(Ferry::builder(), Builder::timeout);
+        self.simulator()
+            .into_iter()
+            .fold(builder, Builder::simulator)
     }
 
     /// Hides the library's warnings, for a command whose own report says the same.
     pub fn quietly<T>(&self, work: impl FnOnce() -> T) -> T {
         use tracing_subscriber::util::SubscriberInitExt;
-        let _quiet = (self.options.verbose == 0)
-            .then(|| tracing_subscriber::fmt().with_max_level(LevelFilter::OFF).set_default());
+        let _quiet = (self.options.verbose == 0).then(|| {
+            tracing_subscriber::fmt()
+                .with_max_level(LevelFilter::OFF)
+                .set_default()
+        });
         work()
     }
 
@@ -252,7 +279,10 @@ impl<'a> Session<'a> {
     pub fn provenance(&self) -> String {
         match self.machine() {
             Some(machine) => {
-                format!("Simulated: {}. Speeds are a model's, not measurements.", machine.name())
+                format!(
+                    "Simulated: {}. Speeds are a model's, not measurements.",
+                    machine.name()
+                )
             }
             None if is_on_the_standin() => {
                 "Stand-in: simulated GPUs behind the real back end. Speeds are not measurements."
@@ -273,8 +303,12 @@ impl<'a> Session<'a> {
             json["assumptions"] = assumptions.into();
             return print(json);
         }
-        let assumed: String =
-            assumptions.iter().map(|assumption| format!("\nAssumed: {assumption}")).collect();
-        print(printable(format!("{}{assumed}\n\n{text}", self.provenance()).trim_end()))
+        let assumed: String = assumptions
+            .iter()
+            .map(|assumption| format!("\nAssumed: {assumption}"))
+            .collect();
+        print(printable(
+            format!("{}{assumed}\n\n{text}", self.provenance()).trim_end(),
+        ))
     }
 }

@@ -13,13 +13,17 @@ pub fn pcie(link: &PcieLink) -> String {
 /// A GPU's name without the brand.
 pub fn model(gpu: &Gpu) -> &str {
     let brands = ["NVIDIA ", "GeForce ", "Tesla "];
-    brands.iter().fold(gpu.name(), |name, brand| name.strip_prefix(brand).unwrap_or(name))
+    brands.iter().fold(gpu.name(), |name, brand| {
+        name.strip_prefix(brand).unwrap_or(name)
+    })
 }
 
 /// Each model once, with its count: `2 x RTX 3090, 1 x L4`.
 pub fn models(topology: &Topology) -> String {
     let mut names: Vec<&str> = topology.gpus().iter().map(model).collect();
     names.sort_unstable();
-    let counted = names.chunk_by(|a, b| a == b).map(|same| format!("{} x {}", same.len(), same[0]));
+    let counted = names
+        .chunk_by(|a, b| a == b)
+        .map(|same| format!("{} x {}", same.len(), same[0]));
     counted.collect::<Vec<_>>().join(", ")
 }

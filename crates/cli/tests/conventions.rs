@@ -17,7 +17,10 @@ fn every_command_says_that_it_is_simulated() {
         "bench --sizes 4KiB --only latency",
         "place --workers 2",
     ] {
-        assert_eq!(folder.report(&format!("{line} {PAIR}"))["source"], "simulated");
+        assert_eq!(
+            folder.report(&format!("{line} {PAIR}"))["source"],
+            "simulated"
+        );
         let (out, _) = folder.outputs(&format!("{PAIR} {line}"), 0);
         assert!(out.starts_with("Simulated: 2x3090-nvlink"), "{out}");
     }
@@ -25,13 +28,18 @@ fn every_command_says_that_it_is_simulated() {
 
 #[test]
 fn only_a_command_without_a_machine_is_told_to_give_one() {
-    for line in ["topo", "plan 0 1", "copy 0 1", "doctor", "bench", "selftest"] {
+    for line in [
+        "topo", "plan 0 1", "copy 0 1", "doctor", "bench", "selftest",
+    ] {
         let refusal = finish_with_json(&mut command(&format!("CUDA_VISIBLE_DEVICES= {line}")), 1);
         assert_eq!(refusal["source"], "hardware");
         assert!(text(&refusal["error"]).contains("--machine"), "{refusal}");
     }
     let (_, errors) = outputs(&format!("CUDA_VISIBLE_DEVICES= topo {PAIR}"), 1);
-    assert!(errors.contains("CUDA_VISIBLE_DEVICES") && !errors.contains("--machine"), "{errors}");
+    assert!(
+        errors.contains("CUDA_VISIBLE_DEVICES") && !errors.contains("--machine"),
+        "{errors}"
+    );
 }
 
 #[test]
@@ -68,8 +76,10 @@ fn bad_arguments_exit_2_with_the_cause() {
         assert_eq!(refusal["source"], "simulated");
         assert!(text(&refusal["error"]).contains(cause), "{line}: {refusal}");
     }
-    for (line, cause) in [("topo --fault drop:direct", "--machine"), ("topo --machine x", "1xh100")]
-    {
+    for (line, cause) in [
+        ("topo --fault drop:direct", "--machine"),
+        ("topo --machine x", "1xh100"),
+    ] {
         let (out, errors) = folder.outputs(line, 2);
         assert!(out.is_empty() && errors.contains(cause), "{line}: {errors}");
     }
@@ -80,9 +90,18 @@ fn a_job_that_cannot_be_done_exits_1() {
     for (line, cause) in [
         ("copy 0 1 --size 1TB", "no room"),
         ("plan 0 1 --route direct --p2p none", "no peer access"),
-        ("copy 0 1 --size 64KiB --route direct --fault drop:direct", "wrong bytes"),
-        ("copy 0 1 --size 64KiB --route nccl --fault missing:nccl", "NCCL"),
-        ("copy host 0 --size 64KiB --fault garble:host:0", "wrong bytes"),
+        (
+            "copy 0 1 --size 64KiB --route direct --fault drop:direct",
+            "wrong bytes",
+        ),
+        (
+            "copy 0 1 --size 64KiB --route nccl --fault missing:nccl",
+            "NCCL",
+        ),
+        (
+            "copy host 0 --size 64KiB --fault garble:host:0",
+            "wrong bytes",
+        ),
     ] {
         let (out, errors) = outputs(&format!("{line} {PAIR}"), 1);
         assert!(out.is_empty() && errors.contains(cause), "{line}: {errors}");
@@ -94,7 +113,10 @@ fn a_gpu_goes_by_any_of_its_names_under_a_mask() {
     let masked = "CUDA_VISIBLE_DEVICES=6,2 --machine dual-socket-8x3090";
     let shown = report(&format!("{masked} topo"));
     let gpu = &shown["gpus"][1];
-    assert_eq!((items(&shown["gpus"]).len(), &gpu["smi_index"]), (2, &2.into()));
+    assert_eq!(
+        (items(&shown["gpus"]).len(), &gpu["smi_index"]),
+        (2, &2.into())
+    );
     let uuid = text(&gpu["uuid"]);
     for name in ["1", "smi:2", uuid, &uuid[..12], text(&gpu["pci"])] {
         let copied = report(&format!("{masked} copy host {name} --size 4096"));
@@ -119,7 +141,10 @@ fn control_characters_never_reach_the_terminal() {
         ("topo --machine m.toml", 2),
         ("topo --machine \u{1b}[2J", 2),
         ("topo --machine 1xh100 --svg \u{1b}[2J/x", 2),
-        ("CUDA_VISIBLE_DEVICES=1,\u{1b}[2J doctor --machine 2x3090-nvlink", 0),
+        (
+            "CUDA_VISIBLE_DEVICES=1,\u{1b}[2J doctor --machine 2x3090-nvlink",
+            0,
+        ),
     ] {
         let (out, errors) = folder.outputs(line, status);
         assert!(!(out + &errors).contains('\u{1b}'), "{line:?}");
@@ -137,7 +162,9 @@ fn a_save_that_fails_or_is_killed_leaves_the_old_file() {
             let script =
                 format!("{trap} ulimit -f 1; exec \"$0\" topo --machine dgx1-v100 {flag} {name}");
             let mut shell = std::process::Command::new("sh");
-            shell.current_dir(folder.path()).args(["-c", &script, support::GPUFERRY]);
+            shell
+                .current_dir(folder.path())
+                .args(["-c", &script, support::GPUFERRY]);
             assert_eq!(shell.output().unwrap().status.code(), status, "{script}");
             assert_eq!(folder.read(name), old, "{script}");
         }
@@ -149,7 +176,10 @@ fn a_save_keeps_links_and_permissions_and_can_go_to_a_pipe() {
     use std::os::unix::fs::{PermissionsExt, symlink};
 
     let folder = Folder::default();
-    let (real, link) = (folder.path().join("real.toml"), folder.path().join("link.toml"));
+    let (real, link) = (
+        folder.path().join("real.toml"),
+        folder.path().join("link.toml"),
+    );
     folder.write("real.toml", "old");
     std::fs::set_permissions(&real, PermissionsExt::from_mode(0o640)).unwrap();
     symlink(&real, &link).unwrap();

@@ -10,18 +10,30 @@ const EIGHT: &str = "--machine dual-socket-8x3090";
 #[track_caller]
 fn sound_copy(arguments: &str) -> Value {
     let copied = report(&format!("copy {arguments}"));
-    assert_eq!(json!([copied["verified"], copied["hazards"]]), json!([true, 0]), "{arguments}");
+    assert_eq!(
+        json!([copied["verified"], copied["hazards"]]),
+        json!([true, 0]),
+        "{arguments}"
+    );
     copied
 }
 
 fn why_not<'a>(plan: &'a Value, route: &str) -> &'a str {
-    text(&items(&plan["rejected"]).iter().find(|other| other["route"] == route).unwrap()["reason"])
+    text(
+        &items(&plan["rejected"])
+            .iter()
+            .find(|other| other["route"] == route)
+            .unwrap()["reason"],
+    )
 }
 
 #[test]
 fn plan_explains_its_choice() {
     let plan = report(&format!("plan 7 0 --size 1.5GB {EIGHT}"));
-    assert_eq!(json!([plan["route"], plan["bytes"]]), json!(["staged", 1_500_000_000]));
+    assert_eq!(
+        json!([plan["route"], plan["bytes"]]),
+        json!(["staged", 1_500_000_000])
+    );
     assert!(number(&plan["predicted_gbs"]) > 0.0);
     assert!(why_not(&plan, "direct").contains("peer access"));
 }
@@ -30,7 +42,14 @@ fn plan_explains_its_choice() {
 fn other_gpus_carry_traffic_only_when_allowed() {
     let speeds = ["", "--via 2", "--via all"].map(|via| {
         let plan = report(&format!("plan 0 1 --size 1GiB --machine 4xa100-mesh {via}"));
-        assert_eq!(plan["route"], if via.is_empty() { "direct" } else { "multipath" });
+        assert_eq!(
+            plan["route"],
+            if via.is_empty() {
+                "direct"
+            } else {
+                "multipath"
+            }
+        );
         number(&plan["predicted_gbs"])
     });
     assert!(speeds.is_sorted_by(|a, b| a < b), "{speeds:?}");
@@ -86,13 +105,18 @@ fn the_speed_counts_every_direction_and_destination() {
 #[test]
 fn a_broken_peer_link_is_gone_round_in_its_own_direction() {
     let line = "0 1 --size 1MiB --machine 2x3090-nvlink --fault";
-    for (action, symptom) in
-        [("drop", "wrong bytes"), ("garble", "wrong bytes"), ("hang", "timed out")]
-    {
+    for (action, symptom) in [
+        ("drop", "wrong bytes"),
+        ("garble", "wrong bytes"),
+        ("hang", "timed out"),
+    ] {
         let copied = sound_copy(&format!("{line} {action}:direct:0-1"));
         assert_eq!(copied["route"], "staged");
         assert!(why_not(&copied, "direct").contains(symptom), "{copied}");
-        assert_eq!(sound_copy(&format!("{line} {action}:direct:1-0"))["route"], "direct");
+        assert_eq!(
+            sound_copy(&format!("{line} {action}:direct:1-0"))["route"],
+            "direct"
+        );
     }
 }
 
@@ -100,16 +124,28 @@ fn a_broken_peer_link_is_gone_round_in_its_own_direction() {
 fn a_copy_makes_do_with_little() {
     let faults = "--fault limit:pinned=4MiB --fault missing:nccl --fault missing:nvml";
     let copied = sound_copy(&format!("7 0 --size 16MiB {EIGHT} {faults}"));
-    assert!(number(&copied["pinned_bytes"]) <= f64::from(4 << 20), "{copied}");
+    assert!(
+        number(&copied["pinned_bytes"]) <= f64::from(4 << 20),
+        "{copied}"
+    );
 }
 
 #[test]
 fn plan_prints_its_program() {
     let plan = report(&format!("plan 7 0 --size 8MiB --steps {EIGHT}"));
-    let steps: Vec<&str> = items(&plan["steps"]).iter().map(text).map(str::trim).collect();
+    let steps: Vec<&str> = items(&plan["steps"])
+        .iter()
+        .map(text)
+        .map(str::trim)
+        .collect();
     let count = |start: &str| steps.iter().filter(|step| step.starts_with(start)).count();
     assert_eq!(
-        [count("stream"), count("move"), count("record"), count("yield")],
+        [
+            count("stream"),
+            count("move"),
+            count("record"),
+            count("yield")
+        ],
         [2, 2, 2, 2],
         "{steps:?}"
     );
@@ -123,7 +159,10 @@ fn a_copy_behind_a_transfer_takes_under_a_millisecond() {
         let alone = sound_copy(&format!("{ends} --size 64KiB {EIGHT}"));
         let behind = sound_copy(&format!("{ends} --size 64KiB --behind 256MiB {EIGHT}"));
         let seconds = number(&behind["seconds"]);
-        assert!(number(&alone["seconds"]) < seconds && seconds < 1e-3, "{ends}: {seconds}");
+        assert!(
+            number(&alone["seconds"]) < seconds && seconds < 1e-3,
+            "{ends}: {seconds}"
+        );
         assert!(number(&behind["behind_gbs"]) > 24.0 && alone["behind_gbs"].is_null());
         assert!((2.0..=8.0).contains(&number(&behind["streams"])));
         assert!(number(&alone["driver_calls"]) > 0.0);

@@ -14,7 +14,9 @@ fn finds(folder: &Folder, line: &str, severity: &str, words: &[&str]) {
     let report = finish_with_json(&mut doctor, i32::from(severity == "error"));
     let found = items(&report["findings"]).iter().any(|finding| {
         finding["severity"] == severity
-            && words.iter().all(|word| text(&finding["message"]).contains(word))
+            && words
+                .iter()
+                .all(|word| text(&finding["message"]).contains(word))
     });
     assert!(found, "{report:#}");
 }
@@ -22,8 +24,10 @@ fn finds(folder: &Folder, line: &str, severity: &str, words: &[&str]) {
 #[test]
 fn a_sound_machine_has_nothing_to_mend() {
     let report = support::report(&format!("doctor {PAIR}"));
-    let severities: Vec<&str> =
-        items(&report["findings"]).iter().map(|finding| text(&finding["severity"])).collect();
+    let severities: Vec<&str> = items(&report["findings"])
+        .iter()
+        .map(|finding| text(&finding["severity"]))
+        .collect();
     assert_eq!(severities, ["info"]);
 }
 
@@ -34,20 +38,35 @@ fn a_broken_link_is_an_error() {
         ("hang:direct:1-0", ["hangs", "1->0", "ACS"]),
         ("drop:host:1", ["wrong bytes", "GPUs 1", "Reseat"]),
     ] {
-        finds(&Folder::default(), &format!("{PAIR} --fault {fault}"), "error", &words);
+        finds(
+            &Folder::default(),
+            &format!("{PAIR} --fault {fault}"),
+            "error",
+            &words,
+        );
     }
 }
 
 #[test]
 fn it_warns_of_the_iommu() {
     let folder = Folder::with_machine(&format!("iommu = true\n{TWO_L40S}"));
-    finds(&folder, "--machine m.toml", "warning", &["IOMMU", "iommu=pt"]);
+    finds(
+        &folder,
+        "--machine m.toml",
+        "warning",
+        &["IOMMU", "iommu=pt"],
+    );
 }
 
 #[test]
 fn it_warns_of_a_narrow_slot() {
     let folder = Folder::with_machine("[[gpu]]\nmodel = \"rtx3090\"\nwidth = 4");
-    finds(&folder, "--machine m.toml", "warning", &["narrow slot", "x4"]);
+    finds(
+        &folder,
+        "--machine m.toml",
+        "warning",
+        &["narrow slot", "x4"],
+    );
 }
 
 #[test]
@@ -64,25 +83,42 @@ fn it_warns_of_a_slow_host_link() {
 
 #[test]
 fn it_warns_of_missing_nccl() {
-    finds(&Folder::default(), &format!("{PAIR} --fault missing:nccl"), "warning", &["NCCL"]);
+    finds(
+        &Folder::default(),
+        &format!("{PAIR} --fault missing:nccl"),
+        "warning",
+        &["NCCL"],
+    );
 }
 
 #[test]
 fn it_warns_of_a_mask_that_hides_gpus() {
     let line = format!("CUDA_VISIBLE_DEVICES=0 {PAIR}");
-    finds(&Folder::default(), &line, "warning", &["GPUs 1", "hidden by CUDA_VISIBLE_DEVICES=0"]);
+    finds(
+        &Folder::default(),
+        &line,
+        "warning",
+        &["GPUs 1", "hidden by CUDA_VISIBLE_DEVICES=0"],
+    );
 }
 
 #[test]
 fn it_warns_of_numberings_that_disagree() {
     let gpu = |index| format!("[[gpu]]\nmodel = \"l4\"\nsmi_index = {index}\n");
     let folder = Folder::with_machine(&(gpu(1) + &gpu(0)));
-    finds(&folder, "--machine m.toml", "warning", &["CUDA's 0 is nvidia-smi's 1", "UUID"]);
+    finds(
+        &folder,
+        "--machine m.toml",
+        "warning",
+        &["CUDA's 0 is nvidia-smi's 1", "UUID"],
+    );
 }
 
 /// A bug report of `count` GPUs called `name`, with `links(a, b)` NVLinks between two, `a` the lower.
 fn paste(name: &str, count: usize, links: impl Fn(usize, usize) -> u32) -> Folder {
-    let mut text: String = (0..count).map(|gpu| format!("GPU {gpu}: {name}\n")).collect();
+    let mut text: String = (0..count)
+        .map(|gpu| format!("GPU {gpu}: {name}\n"))
+        .collect();
     text.extend((0..count).map(|gpu| format!("\tGPU{gpu}")));
     text += "\tCPU Affinity\tNUMA Affinity";
     for a in 0..count {
@@ -107,17 +143,43 @@ fn bridged(links: u32) -> impl Fn(usize, usize) -> u32 {
 
 #[test]
 fn it_warns_of_a_gpu_with_fewer_nvlinks_than_its_peers() {
-    let (h100, a100, v100) =
-        ("NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "Tesla V100-SXM2-16GB");
+    let (h100, a100, v100) = (
+        "NVIDIA H100 80GB HBM3",
+        "NVIDIA A100-SXM4-40GB",
+        "Tesla V100-SXM2-16GB",
+    );
     for (folder, words) in [
-        (paste(h100, 4, |_, b| if b == 3 { 0 } else { 18 }), "GPUs 3 have no NVLink"),
-        (paste(h100, 3, |a, _| if a == 0 { 16 } else { 18 }), "GPUs 0 have 16 NVLinks"),
-        (paste(a100, 4, |a, _| if a == 0 { 0 } else { 4 }), "GPUs 0 have no NVLink"),
-        (paste(a100, 3, |a, _| if a == 1 { 3 } else { 4 }), "GPUs 1, 2 have 7 NVLinks"),
-        (paste(v100, 4, |a, _| if a == 2 { 1 } else { 2 }), "GPUs 2, 3 have 5 NVLinks"),
-        (paste("NVIDIA A40", 4, |_, b| if b == 1 { 4 } else { 0 }), "GPUs 2, 3 have no NVLink"),
+        (
+            paste(h100, 4, |_, b| if b == 3 { 0 } else { 18 }),
+            "GPUs 3 have no NVLink",
+        ),
+        (
+            paste(h100, 3, |a, _| if a == 0 { 16 } else { 18 }),
+            "GPUs 0 have 16 NVLinks",
+        ),
+        (
+            paste(a100, 4, |a, _| if a == 0 { 0 } else { 4 }),
+            "GPUs 0 have no NVLink",
+        ),
+        (
+            paste(a100, 3, |a, _| if a == 1 { 3 } else { 4 }),
+            "GPUs 1, 2 have 7 NVLinks",
+        ),
+        (
+            paste(v100, 4, |a, _| if a == 2 { 1 } else { 2 }),
+            "GPUs 2, 3 have 5 NVLinks",
+        ),
+        (
+            paste("NVIDIA A40", 4, |_, b| if b == 1 { 4 } else { 0 }),
+            "GPUs 2, 3 have no NVLink",
+        ),
     ] {
-        finds(&folder, "--machine paste", "warning", &[words, "others of the same model"]);
+        finds(
+            &folder,
+            "--machine paste",
+            "warning",
+            &[words, "others of the same model"],
+        );
     }
 }
 
@@ -125,19 +187,55 @@ fn it_warns_of_a_gpu_with_fewer_nvlinks_than_its_peers() {
 fn it_warns_of_fewer_nvlinks_than_the_model_has() {
     for (name, count, links, words) in [
         ("NVIDIA RTX A6000", 2, 2, ["2 of their model's 4", "bridge"]),
-        ("NVIDIA GeForce RTX 2080 Ti", 2, 1, ["1 of their model's 2", "bridge"]),
-        ("NVIDIA A100 80GB PCIe", 2, 8, ["8 of their model's 12", "bridge"]),
-        ("NVIDIA B200", 3, 17, ["17 of their model's 18", "fabricmanager"]),
+        (
+            "NVIDIA GeForce RTX 2080 Ti",
+            2,
+            1,
+            ["1 of their model's 2", "bridge"],
+        ),
+        (
+            "NVIDIA A100 80GB PCIe",
+            2,
+            8,
+            ["8 of their model's 12", "bridge"],
+        ),
+        (
+            "NVIDIA B200",
+            3,
+            17,
+            ["17 of their model's 18", "fabricmanager"],
+        ),
     ] {
-        finds(&paste(name, count, |_, _| links), "--machine paste", "warning", &words);
+        finds(
+            &paste(name, count, |_, _| links),
+            "--machine paste",
+            "warning",
+            &words,
+        );
     }
-    finds(&paste("NVIDIA B200", 2, |_, _| 0), "--machine paste", "info", &["show none"]);
-    finds(&paste("NVIDIA B200", 3, bridged(18)), "--machine paste", "info", &["GPUs 2 have no"]);
+    finds(
+        &paste("NVIDIA B200", 2, |_, _| 0),
+        "--machine paste",
+        "info",
+        &["show none"],
+    );
+    finds(
+        &paste("NVIDIA B200", 3, bridged(18)),
+        "--machine paste",
+        "info",
+        &["GPUs 2 have no"],
+    );
 }
 
 #[test]
 fn sound_meshes_and_pairs_and_their_parts_get_no_finding() {
-    let half_of_a_cube = |a, b| if matches!((a, b), (0, 3) | (1, 2) | (2, 3)) { 2 } else { 1 };
+    let half_of_a_cube = |a, b| {
+        if matches!((a, b), (0, 3) | (1, 2) | (2, 3)) {
+            2
+        } else {
+            1
+        }
+    };
     for folder in [
         paste("Tesla V100-SXM2-16GB", 4, half_of_a_cube),
         paste("NVIDIA A100-SXM4-80GB", 2, |_, _| 4),
@@ -152,38 +250,61 @@ fn sound_meshes_and_pairs_and_their_parts_get_no_finding() {
         assert_eq!(items(&report["findings"]).len(), 1, "{report:#}");
     }
     let masked = support::report("CUDA_VISIBLE_DEVICES=0,3 --machine dgx1-v100 doctor");
-    assert!(!masked["findings"].to_string().contains("NVLink"), "{masked:#}");
+    assert!(
+        !masked["findings"].to_string().contains("NVLink"),
+        "{masked:#}"
+    );
 }
 
 #[test]
 fn it_reports_a_pcie_generation_below_its_peers_or_its_own() {
     let gpu = |generation| format!("[[gpu]]\nmodel = \"l40s\"\npcie = {generation}\n");
     for (machine, severity, words) in [
-        (gpu(4) + &gpu(3), "warning", "GPUs 1 reach the host at PCIe Gen3, while others"),
+        (
+            gpu(4) + &gpu(3),
+            "warning",
+            "GPUs 1 reach the host at PCIe Gen3, while others",
+        ),
         (gpu(2), "warning", "Gen4 cards, and reach the host at Gen2"),
         (gpu(3), "info", "Gen4 cards, and reach the host at Gen3"),
     ] {
-        finds(&Folder::with_machine(&machine), "--machine m.toml", severity, &[words]);
+        finds(
+            &Folder::with_machine(&machine),
+            "--machine m.toml",
+            severity,
+            &[words],
+        );
     }
 }
 
 #[test]
 fn a_slot_narrower_than_its_peers_is_found_without_sysfs() {
     let folder = Folder::with_machine(&format!("{TWO_L40S}\n[[gpu]]\nmodel = \"l40s\"\nwidth = 8"));
-    finds(&folder, "--machine m.toml --fault missing:sysfs", "warning", &["GPUs 2 ", "x8"]);
+    finds(
+        &folder,
+        "--machine m.toml --fault missing:sysfs",
+        "warning",
+        &["GPUs 2 ", "x8"],
+    );
 }
 
 #[test]
 fn neither_an_emulated_bridge_nor_a_superchips_x1_link_is_a_narrow_slot() {
     for (body, count) in [
-        ("[host]\nemulated_bridges = true\n[[gpu]]\nmodel = \"l4\"", 2),
+        (
+            "[host]\nemulated_bridges = true\n[[gpu]]\nmodel = \"l4\"",
+            2,
+        ),
         ("[[gpu]]\nmodel = \"gh200\"\npcie = 4\nwidth = 1", 1),
     ] {
         let folder = Folder::default();
         folder.write("m.toml", &format!("format_version = 2\n{body}"));
         let report = folder.report("--machine m.toml doctor");
         let findings = items(&report["findings"]);
-        assert!(findings.iter().all(|finding| finding["severity"] == "info"), "{report:#}");
+        assert!(
+            findings.iter().all(|finding| finding["severity"] == "info"),
+            "{report:#}"
+        );
         assert_eq!(findings.len(), count, "{report:#}");
     }
 }

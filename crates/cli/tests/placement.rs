@@ -15,7 +15,9 @@ const FOUR: &str = "--machine 4xa100-mesh";
 fn child_env(line: &str) -> HashMap<String, String> {
     let (out, _) = outputs(&format!("{line} -- env"), 0);
     let pairs = out.lines().map(|line| line.split_once('=').unwrap());
-    pairs.map(|(name, value)| (name.into(), value.into())).collect()
+    pairs
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
 }
 
 /// The mask that shows these of the four GPUs.
@@ -27,15 +29,28 @@ fn mask(gpus: &[usize]) -> String {
 
 #[test]
 fn place_lists_every_worker() {
-    let placed = report(&format!("place {FOUR} --workers 5 --cpu-workers 1 --cpu-share 2"));
+    let placed = report(&format!(
+        "place {FOUR} --workers 5 --cpu-workers 1 --cpu-share 2"
+    ));
     let (third, last) = (&placed["workers"][2], &placed["workers"][4]);
     assert_eq!(placed["source"], "simulated");
-    assert_eq!(json!([third["rank"], third["gpu"], third["cpus"]]), json!([2, 2, [32, 33]]));
-    assert_eq!(json!([last["gpu"], last["uuid"], last["cpus"]]), json!([null, null, [4, 5]]));
+    assert_eq!(
+        json!([third["rank"], third["gpu"], third["cpus"]]),
+        json!([2, 2, [32, 33]])
+    );
+    assert_eq!(
+        json!([last["gpu"], last["uuid"], last["cpus"]]),
+        json!([null, null, [4, 5]])
+    );
 
-    let (text, errors) =
-        outputs(&format!("CUDA_VISIBLE_DEVICES=3,9,1 place {FOUR} --workers 1"), 0);
-    assert!(text.contains(&mask(&[3])) && text.contains("\"9\" is out of range"), "{text}");
+    let (text, errors) = outputs(
+        &format!("CUDA_VISIBLE_DEVICES=3,9,1 place {FOUR} --workers 1"),
+        0,
+    );
+    assert!(
+        text.contains(&mask(&[3])) && text.contains("\"9\" is out of range"),
+        "{text}"
+    );
     assert!(errors.contains("nothing is bound"), "{errors}");
 }
 
@@ -44,9 +59,15 @@ fn what_does_not_fit_exits_1_with_the_sum() {
     for (shares, sum) in [
         ("--machine 1xh100 --gpu-share 0.025", "1.025"),
         ("--machine hgx-8xh100 --gpu-share 0.18", "8 x 5 = 40"),
-        ("--machine 1xh100 --gpu-share 0.01 --cpus 38 --cpu-share 0.95", "38.95"),
+        (
+            "--machine 1xh100 --gpu-share 0.01 --cpus 38 --cpu-share 0.95",
+            "38.95",
+        ),
     ] {
-        assert_eq!(report(&format!("place {shares} --workers 40"))["workers"][39]["rank"], 39);
+        assert_eq!(
+            report(&format!("place {shares} --workers 40"))["workers"][39]["rank"],
+            39
+        );
         let (_, errors) = outputs(&format!("place {shares} --workers 41"), 1);
         assert!(errors.contains(sum), "{errors}");
     }
@@ -66,9 +87,16 @@ fn nonsense_exits_2_and_runs_nothing() {
         ("run --own-only --keep-order", "--keep-order"),
         ("SLURM_LOCALID=x run", "SLURM_LOCALID"),
     ] {
-        let tail = if line.contains("run") { "-- echo ran" } else { "" };
+        let tail = if line.contains("run") {
+            "-- echo ran"
+        } else {
+            ""
+        };
         let (out, errors) = outputs(&format!("{line} {FOUR} {tail}"), 2);
-        assert!(errors.contains(words) && !out.contains("ran\n"), "{line}: {errors}");
+        assert!(
+            errors.contains(words) && !out.contains("ran\n"),
+            "{line}: {errors}"
+        );
     }
 }
 
@@ -88,15 +116,25 @@ fn run_puts_its_own_gpu_first_unless_asked_otherwise() {
         let line = format!("LOCAL_RANK=2 LOCAL_WORLD_SIZE=4 run {FOUR} {flag}");
         let child = child_env(&line);
         assert_eq!(child["CUDA_VISIBLE_DEVICES"], mask(shown));
-        assert_eq!([&child["GPUFERRY_ORDINAL"], &child["LOCAL_RANK"]], [ordinal, "2"]);
+        assert_eq!(
+            [&child["GPUFERRY_ORDINAL"], &child["LOCAL_RANK"]],
+            [ordinal, "2"]
+        );
         let (_, errors) = outputs(&format!("{line} -- true"), 0);
-        assert_eq!(errors.contains("LOCAL_RANK is 2"), ordinal != "2", "{errors}");
+        assert_eq!(
+            errors.contains("LOCAL_RANK is 2"),
+            ordinal != "2",
+            "{errors}"
+        );
     }
 }
 
 #[test]
 fn a_nested_run_keeps_the_gpu_unless_it_is_given_a_rank() {
-    for outer in ["SLURM_LOCALID=1 run", "SLURM_LOCALID=junk run --rank 2 --hosts a,b,a"] {
+    for outer in [
+        "SLURM_LOCALID=1 run",
+        "SLURM_LOCALID=junk run --rank 2 --hosts a,b,a",
+    ] {
         let nested = format!("CUDA_VISIBLE_DEVICES=1,2,3 {outer} {FOUR} -- gpuferry run {FOUR}");
         let same = child_env(&nested);
         assert_eq!(
@@ -121,13 +159,32 @@ fn a_cpu_only_worker_sees_no_gpu_and_is_bound_to_real_cores() {
 #[test]
 fn run_becomes_the_command_with_its_arguments_untouched() {
     let mut run = command(&format!("run {FOUR} -- sh -c"));
-    run.args([r#"printf '%s|' $$ "$@"; exit 7"#, "sh", "a b", "$HOME", "", "--json", "--"]);
+    run.args([
+        r#"printf '%s|' $$ "$@"; exit 7"#,
+        "sh",
+        "a b",
+        "$HOME",
+        "",
+        "--json",
+        "--",
+    ]);
     run.arg(OsStr::from_bytes(b"\xff"));
-    let child = run.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    let expected = [format!("{}|a b|$HOME||--json|--|", child.id()).as_bytes(), b"\xff|"].concat();
+    let child = run
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    let expected = [
+        format!("{}|a b|$HOME||--json|--|", child.id()).as_bytes(),
+        b"\xff|",
+    ]
+    .concat();
     let output = child.wait_with_output().unwrap();
     assert_eq!((output.status.code(), output.stdout), (Some(7), expected));
 
     let (_, errors) = outputs(&format!("run {FOUR} -- no-such-program"), 1);
-    assert!(errors.contains("cannot run \"no-such-program\""), "{errors}");
+    assert!(
+        errors.contains("cannot run \"no-such-program\""),
+        "{errors}"
+    );
 }

@@ -52,7 +52,10 @@ impl Options {
     /// ```
     #[must_use]
     pub fn visible_devices(self, mask: &str) -> Self {
-        Self { visible_devices: Some(mask.into()), ..self }
+        Self {
+            visible_devices: Some(mask.into()),
+            ..self
+        }
     }
 
     /// Numbers GPUs as `CUDA_DEVICE_ORDER=PCI_BUS_ID` would.
@@ -65,7 +68,10 @@ impl Options {
     /// ```
     #[must_use]
     pub fn pci_bus_order(self) -> Self {
-        Self { pci_bus_order: true, ..self }
+        Self {
+            pci_bus_order: true,
+            ..self
+        }
     }
 
     /// Gives each GPU this many hardware queues, from 1 to 32, as `CUDA_DEVICE_MAX_CONNECTIONS`
@@ -79,7 +85,10 @@ impl Options {
     /// ```
     #[must_use]
     pub fn hardware_queues(self, count: usize) -> Self {
-        Self { hardware_queues: Some(count.clamp(1, 32)), ..self }
+        Self {
+            hardware_queues: Some(count.clamp(1, 32)),
+            ..self
+        }
     }
 
     /// Runs as under `CUDA_LAUNCH_BLOCKING=1`, where NCCL's kernels on two GPUs deadlock if one
@@ -93,7 +102,10 @@ impl Options {
     /// ```
     #[must_use]
     pub fn launch_blocking(self) -> Self {
-        Self { launch_blocking: true, ..self }
+        Self {
+            launch_blocking: true,
+            ..self
+        }
     }
 
     /// Scales each of the model's rates and latencies by a factor of its own, from 0.5 to 2, which
@@ -108,7 +120,10 @@ impl Options {
     /// ```
     #[must_use]
     pub fn random_costs(self, seed: u64) -> Self {
-        Self { scales: Scales::random(seed), ..self }
+        Self {
+            scales: Scales::random(seed),
+            ..self
+        }
     }
 
     /// Moves the clock with real time, so that polling does not hurry work along. For measuring
@@ -116,21 +131,31 @@ impl Options {
     #[doc(hidden)]
     #[must_use]
     pub fn real_clock(self) -> Self {
-        Self { real_clock: true, schedule: Schedule::Timed, ..self }
+        Self {
+            real_clock: true,
+            schedule: Schedule::Timed,
+            ..self
+        }
     }
 
     /// Allows what CUDA allows, where the model is otherwise stricter on purpose.
     #[doc(hidden)]
     #[must_use]
     pub fn lenient(self) -> Self {
-        Self { lenient: true, ..self }
+        Self {
+            lenient: true,
+            ..self
+        }
     }
 
     /// Calls `report` as each hazard is found. The simulator is locked during the call.
     #[doc(hidden)]
     #[must_use]
     pub fn on_hazard(self, report: fn(&Hazard)) -> Self {
-        Self { on_hazard: Some(report), ..self }
+        Self {
+            on_hazard: Some(report),
+            ..self
+        }
     }
 
     /// Obeys this process's `CUDA_VISIBLE_DEVICES`, `CUDA_DEVICE_ORDER`,
@@ -212,7 +237,9 @@ impl Simulator {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn with_options(machine: &Machine, options: &Options) -> Self {
-        Self { driver: Driver::new(machine.wiring(), options) }
+        Self {
+            driver: Driver::new(machine.wiring(), options),
+        }
     }
 
     /// Adds a fault. It strikes calls made, and work queued, from now on.

@@ -13,9 +13,12 @@ pub(crate) fn ordinals(wiring: &Wiring, mask: Option<&str>, by_pci_address: bool
     let by_uuid = mask.trim_start().starts_with(['G', 'M']);
     let find = |entry: &str| {
         if by_uuid {
-            let prefix = entry.strip_prefix("GPU-").or_else(|| entry.strip_prefix("MIG-"))?;
-            let mut hits =
-                all.iter().filter(|&&gpu| wiring.gpus[gpu].uuid.to_string().starts_with(prefix));
+            let prefix = entry
+                .strip_prefix("GPU-")
+                .or_else(|| entry.strip_prefix("MIG-"))?;
+            let mut hits = all
+                .iter()
+                .filter(|&&gpu| wiring.gpus[gpu].uuid.to_string().starts_with(prefix));
             hits.next().filter(|_| hits.next().is_none()).copied()
         } else {
             let digits = entry.split(|c: char| !c.is_ascii_digit()).next()?;
@@ -43,7 +46,10 @@ mod tests {
         assert_eq!(shown("3, 1x"), [3, 1]);
         assert_eq!(shown("0,1,8,2"), [0, 1]);
         assert_eq!(shown("0,2,-1,1"), [0, 2]);
-        assert_eq!(shown(&format!("GPU-{},2", &wiring.gpus[5].uuid.to_string()[..8])), [5]);
+        assert_eq!(
+            shown(&format!("GPU-{},2", &wiring.gpus[5].uuid.to_string()[..8])),
+            [5]
+        );
         for hides_all in ["", "8", "0,1,0", "GPU-"] {
             assert_eq!(shown(hides_all), [0; 0], "{hides_all:?}");
         }

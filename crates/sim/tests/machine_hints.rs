@@ -9,13 +9,22 @@ fn preset_with(name: &str, hints: Hints) -> Machine {
 }
 
 fn assumes(machine: &Machine, words: &str) -> bool {
-    machine.assumptions().iter().any(|sentence| sentence.contains(words))
+    machine
+        .assumptions()
+        .iter()
+        .any(|sentence| sentence.contains(words))
 }
 
 #[test]
 fn hints_that_change_nothing_leave_a_preset_alone() {
-    let hints = Hints::default().gpu("H100").pcie(5).peer_access(PeerAccess::NvLink);
-    assert_eq!(preset_with("hgx-8xh100", hints), Machine::preset("hgx-8xh100").unwrap());
+    let hints = Hints::default()
+        .gpu("H100")
+        .pcie(5)
+        .peer_access(PeerAccess::NvLink);
+    assert_eq!(
+        preset_with("hgx-8xh100", hints),
+        Machine::preset("hgx-8xh100").unwrap()
+    );
 }
 
 #[test]
@@ -47,19 +56,31 @@ fn a_generation_sets_every_link_up_to_the_cards_own() {
 
 #[test]
 fn peer_access_can_be_forced_on() {
-    let machine =
-        preset_with("dual-socket-8x3090", Hints::default().peer_access("all".parse().unwrap()));
+    let machine = preset_with(
+        "dual-socket-8x3090",
+        Hints::default().peer_access("all".parse().unwrap()),
+    );
     assert_eq!(machine.wiring().peer_access.len(), 56);
     assert!(assumes(&machine, "stock driver denies"));
 }
 
 #[test]
 fn what_a_hint_settles_is_no_longer_assumed() {
-    let hints = Hints::default().gpu("rtx3090").pcie(3).peer_access(PeerAccess::None);
+    let hints = Hints::default()
+        .gpu("rtx3090")
+        .pcie(3)
+        .peer_access(PeerAccess::None);
     let machine = Machine::parse(PASTE, &hints).unwrap();
     assert!(machine.wiring().peer_access.is_empty());
-    assert!(!assumes(&machine, "set it with"), "{:?}", machine.assumptions());
-    let later = Machine::parse(PASTE, &Hints::default()).unwrap().with_hints(&hints).unwrap();
+    assert!(
+        !assumes(&machine, "set it with"),
+        "{:?}",
+        machine.assumptions()
+    );
+    let later = Machine::parse(PASTE, &Hints::default())
+        .unwrap()
+        .with_hints(&hints)
+        .unwrap();
     assert_eq!(later, machine);
 }
 
@@ -69,5 +90,11 @@ fn a_wrong_hint_is_refused_with_the_choices() {
     assert!(refusal(Hints::default().gpu("rtx9")).contains("rtx3090, a6000"));
     assert!(refusal(Hints::default().pcie(7)).contains("1 to 6"));
     assert!(refusal(Hints::default().gpu("l4")).contains("shows NV4, but the l4 has 0"));
-    assert!("some".parse::<PeerAccess>().unwrap_err().to_string().contains("all, nvlink or none"));
+    assert!(
+        "some"
+            .parse::<PeerAccess>()
+            .unwrap_err()
+            .to_string()
+            .contains("all, nvlink or none")
+    );
 }

@@ -42,13 +42,24 @@ fn no_word_or_value_is_repeated_at_length() {
 /// Each would take hours if the time grew with the square of the text.
 #[test]
 fn text_that_repeats_itself_is_read_in_linear_time() {
-    for piece in
-        ["NVIDIA ", "GPU 0: NVIDIA Z1\n", "GPU 0: x\n", "SYS", "NV1", "0,", "N/A", "RTX 9 "]
-    {
+    for piece in [
+        "NVIDIA ",
+        "GPU 0: NVIDIA Z1\n",
+        "GPU 0: x\n",
+        "SYS",
+        "NV1",
+        "0,",
+        "N/A",
+        "RTX 9 ",
+    ] {
         let text = format!("{}\n{}", piece.repeat((1 << 20) / piece.len()), SAMPLES[0]);
         assert_short(Machine::parse(&text, &Hints::default()));
     }
-    for element in [r#"<pci busid="0:1:0.0"/>"#, r#"<cpu host_hash="1"/>"#, "<!-- -->"] {
+    for element in [
+        r#"<pci busid="0:1:0.0"/>"#,
+        r#"<cpu host_hash="1"/>"#,
+        "<!-- -->",
+    ] {
         let many = element.repeat((1 << 20) / element.len());
         let text = SAMPLES[1].replace("</system>", &format!("{many}</system>"));
         assert_short(Machine::parse(&text, &Hints::default()));
@@ -59,6 +70,8 @@ fn text_that_repeats_itself_is_read_in_linear_time() {
 fn a_value_that_would_be_read_for_each_of_many_gpus_is_bounded() {
     let padding = " ".repeat(1 << 20);
     let text = format!("format_version = 1\n[[gpu]]\nmodel = 'l4{padding}'\ncount = 256");
-    let message = Machine::parse(&text, &Hints::default()).unwrap_err().to_string();
+    let message = Machine::parse(&text, &Hints::default())
+        .unwrap_err()
+        .to_string();
     assert!(message.contains("over the limit of 64 KiB"), "{message}");
 }

@@ -12,12 +12,19 @@ fn read(around: &str) -> Machine {
 }
 
 fn report(first: &str, second: &str) -> Machine {
-    read(&format!("GPU models and configuration:\nGPU 0: {first}\nGPU 1: {second}\n"))
+    read(&format!(
+        "GPU models and configuration:\nGPU 0: {first}\nGPU 1: {second}\n"
+    ))
 }
 
 /// Each GPU's model and GiB.
 fn cards(machine: &Machine) -> Vec<(&str, u64)> {
-    machine.wiring().gpus.iter().map(|gpu| (gpu.model.key, gpu.memory_bytes >> 30)).collect()
+    machine
+        .wiring()
+        .gpus
+        .iter()
+        .map(|gpu| (gpu.model.key, gpu.memory_bytes >> 30))
+        .collect()
 }
 
 #[test]
@@ -30,7 +37,10 @@ fn every_model_is_found_by_its_key_and_by_its_name() {
             let machine = Machine::parse(&file, &Hints::default()).unwrap();
             assert_eq!(cards(&machine), [(model.key, model.memory_gib)], "{name}");
         }
-        assert_eq!(cards(&report("Tesla T4", model.name))[1], (model.key, model.memory_gib));
+        assert_eq!(
+            cards(&report("Tesla T4", model.name))[1],
+            (model.key, model.memory_gib)
+        );
     }
 }
 
@@ -57,12 +67,22 @@ fn each_gpu_keeps_its_own_model_name_and_memory() {
 
 #[test]
 fn an_unknown_model_is_named_beside_its_stand_in() {
-    for name in ["NVIDIA Z900", "Tesla K40m", "AMD Instinct MI250X", "Acme Tensor 7"] {
+    for name in [
+        "NVIDIA Z900",
+        "Tesla K40m",
+        "AMD Instinct MI250X",
+        "Acme Tensor 7",
+    ] {
         let said = report("NVIDIA L4", name).assumptions().join(" ");
-        assert!(said.contains(&format!("in place of the unknown {name:?}")), "{said}");
+        assert!(
+            said.contains(&format!("in place of the unknown {name:?}")),
+            "{said}"
+        );
     }
     assert_eq!(cards(&report("NVIDIA L4", "NVIDIA Z900 72GB"))[1].1, 72);
-    let in_prose = read("It fails on my NVIDIA Z900, too.").assumptions().join(" ");
+    let in_prose = read("It fails on my NVIDIA Z900, too.")
+        .assumptions()
+        .join(" ");
     assert!(in_prose.contains("NVIDIA Z900"), "{in_prose}");
 }
 
@@ -75,10 +95,17 @@ fn each_kind_of_listing_is_read() {
         "Device 0: \"NVIDIA A30\"\nDevice 1: \"Tesla T4\"",
         "|   0  NVIDIA A30      On  | 00000000:17:00.0 Off |\n|   1  Tesla T4        Off | 00000000:65:00.0 Off |",
     ] {
-        assert_eq!(cards(&read(listing)), [("a30", 24), ("t4", 16)], "{listing}");
+        assert_eq!(
+            cards(&read(listing)),
+            [("a30", 24), ("t4", 16)],
+            "{listing}"
+        );
     }
     assert_eq!(cards(&read("GPU 0,1: NVIDIA A10")), [("a10g", 24); 2]);
-    assert_eq!(cards(&read("0, NVIDIA GeForce RTX 4090, 49152 MiB"))[0], ("rtx4090", 48));
+    assert_eq!(
+        cards(&read("0, NVIDIA GeForce RTX 4090, 49152 MiB"))[0],
+        ("rtx4090", 48)
+    );
 }
 
 #[test]
@@ -89,7 +116,14 @@ fn the_table_of_nvidia_smi_gives_the_memory_and_may_cut_the_names() {
 |   1  NVIDIA GeForce ...  Off  | 00000000:0F:00.0 Off |                  N/A |
 | 27%   31C    P8    19W / 250W |      4MiB / 22528MiB |      0%      Default |";
     assert_eq!(cards(&read(table))[0], ("a100", 40));
-    assert!(read(table).assumptions().join(" ").contains("unknown \"NVIDIA GeForce ...\""));
-    let with_names = read(&format!("{table}\nGPU 1: NVIDIA GeForce RTX 2080 Ti (UUID: GPU-02)"));
+    assert!(
+        read(table)
+            .assumptions()
+            .join(" ")
+            .contains("unknown \"NVIDIA GeForce ...\"")
+    );
+    let with_names = read(&format!(
+        "{table}\nGPU 1: NVIDIA GeForce RTX 2080 Ti (UUID: GPU-02)"
+    ));
     assert_eq!(cards(&with_names), [("a100", 40), ("rtx2080ti", 22)]);
 }

@@ -11,22 +11,37 @@ fn pairs(wiring: &Wiring) -> impl Iterator<Item = (usize, usize)> + use<> {
 }
 
 fn random_link(rng: &mut Rng) -> Pcie {
-    Pcie { generation: rng.u32(1..=6), width: 1 << rng.u32(0..5) }
+    Pcie {
+        generation: rng.u32(1..=6),
+        width: 1 << rng.u32(0..5),
+    }
 }
 
 /// A tree of switches and GPUs, with direct NVLinks, an NVSwitch or neither.
 fn random_wiring(rng: &mut Rng) -> Wiring {
-    let mut wiring =
-        Wiring { name: "a \"b\" <c> \\ é".into(), cpu_count: 64, ..Wiring::default() };
+    let mut wiring = Wiring {
+        name: "a \"b\" <c> \\ é".into(),
+        cpu_count: 64,
+        ..Wiring::default()
+    };
     let mut bridge_of_switch: Vec<u32> = Vec::new();
     for index in 0..rng.usize(0..7) {
         let parent = (index > 0 && rng.bool()).then(|| rng.usize(..index));
         bridge_of_switch.push(parent.map_or(rng.u32(..6), |parent| bridge_of_switch[parent]));
-        wiring.switches.push(Switch { parent, uplink: random_link(rng) });
+        wiring.switches.push(Switch {
+            parent,
+            uplink: random_link(rng),
+        });
     }
-    let nvswitch_links = if rng.u32(..4) == 0 { rng.u32(1..=18) } else { 0 };
+    let nvswitch_links = if rng.u32(..4) == 0 {
+        rng.u32(1..=18)
+    } else {
+        0
+    };
     for index in 0..rng.usize(1..=12) {
-        let switch = rng.choice(0..wiring.switches.len()).filter(|_| rng.u32(..4) > 0);
+        let switch = rng
+            .choice(0..wiring.switches.len())
+            .filter(|_| rng.u32(..4) > 0);
         let host_bridge = switch.map_or(rng.u32(..6), |switch| bridge_of_switch[switch]);
         let domain = host_bridge / 2;
         wiring.gpus.push(Gpu {
@@ -41,7 +56,9 @@ fn random_wiring(rng: &mut Rng) -> Wiring {
     }
     if nvswitch_links == 0 && rng.bool() {
         for pair in pairs(&wiring) {
-            wiring.nvlinks.extend((rng.u32(..4) == 0).then(|| (pair, rng.u32(1..=4))));
+            wiring
+                .nvlinks
+                .extend((rng.u32(..4) == 0).then(|| (pair, rng.u32(1..=4))));
         }
     }
     wiring
@@ -49,7 +66,9 @@ fn random_wiring(rng: &mut Rng) -> Wiring {
 
 fn report_odd_levels(wiring: &mut Wiring, rng: &mut Rng) {
     for pair in pairs(wiring) {
-        wiring.reported_levels.extend((rng.u32(..4) == 0).then(|| (pair, LEVELS[rng.usize(..5)])));
+        wiring
+            .reported_levels
+            .extend((rng.u32(..4) == 0).then(|| (pair, LEVELS[rng.usize(..5)])));
     }
 }
 
@@ -64,7 +83,12 @@ fn printed(wiring: &Wiring) -> String {
             links => format!("NV{links}"),
         });
         let cells = cells.collect::<Vec<_>>().join("\t");
-        let cpus = gpu.cpus.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        let cpus = gpu
+            .cpus
+            .iter()
+            .map(u32::to_string)
+            .collect::<Vec<_>>()
+            .join(",");
         let node = gpu.numa_node.map_or("N/A".into(), |node| node.to_string());
         text += &format!("GPU{a}\t{cells}\t{cpus}\t{node}\n");
     }
@@ -87,9 +111,16 @@ fn a_printed_matrix_reads_back_the_same() {
         let text = printed(&wiring);
         let machine = read(&text);
         assert_eq!(printed(machine.wiring()), text, "seed {seed}");
-        assert!(!is_tree || machine.wiring().reported_levels.is_empty(), "seed {seed}\n{text}");
+        assert!(
+            !is_tree || machine.wiring().reported_levels.is_empty(),
+            "seed {seed}\n{text}"
+        );
         // The machine file's reader checks every invariant of a wiring.
-        assert_eq!(read(&machine.to_toml()).wiring(), machine.wiring(), "seed {seed}");
+        assert_eq!(
+            read(&machine.to_toml()).wiring(),
+            machine.wiring(),
+            "seed {seed}"
+        );
     }
 }
 
@@ -102,22 +133,31 @@ fn a_machine_file_reads_back_the_same() {
         wiring.iommu = rng.bool();
         let density = rng.f32() * 2.0 - 0.5;
         for (a, b) in pairs(&wiring) {
-            wiring.peer_access.extend([(a, b), (b, a)].into_iter().filter(|_| rng.f32() < density));
+            wiring
+                .peer_access
+                .extend([(a, b), (b, a)].into_iter().filter(|_| rng.f32() < density));
         }
         for (index, gpu) in (0..).zip(&mut wiring.gpus).filter(|_| seed % 3 > 0) {
             gpu.name = format!("Card '{}'", rng.alphanumeric());
             gpu.compute_capability = (rng.u32(3..14), rng.u32(..10));
             gpu.memory_bytes = rng.u64(1 << 20..1 << 40);
             gpu.uuid = uuid::Uuid::from_u128(rng.u128(..));
-            gpu.pci =
-                PciAddress { domain: rng.u32(..), bus: index, device: rng.u8(..32), function: 1 };
+            gpu.pci = PciAddress {
+                domain: rng.u32(..),
+                bus: index,
+                device: rng.u8(..32),
+                function: 1,
+            };
             gpu.smi_index = 60 - 3 * u32::from(index);
             gpu.mig = rng.bool();
             gpu.pcie = random_link(&mut rng);
             rng.shuffle(&mut gpu.cpus);
         }
         if let Some(slice) = wiring.gpus.iter().find(|gpu| gpu.mig).cloned() {
-            wiring.gpus.push(Gpu { uuid: uuid::Uuid::from_u128(rng.u128(..)), ..slice });
+            wiring.gpus.push(Gpu {
+                uuid: uuid::Uuid::from_u128(rng.u128(..)),
+                ..slice
+            });
         }
         let text = Machine::from_wiring(wiring.clone()).to_toml();
         assert_eq!(read(&text).wiring(), &wiring, "seed {seed}");
@@ -164,19 +204,32 @@ fn mangled_input_is_refused_or_gives_a_sound_machine() {
             let end = bytes.len().min(start + rng.usize(..longest));
             let repeated = bytes[start..end].repeat(2);
             let splice = rng.choice(splices).unwrap().as_bytes().to_vec();
-            bytes.splice(start..end, if rng.u32(..5) == 0 { repeated } else { splice });
+            bytes.splice(
+                start..end,
+                if rng.u32(..5) == 0 { repeated } else { splice },
+            );
         }
         match Machine::read(&bytes[..], &Hints::default()) {
             Ok(machine) => {
-                assert_eq!(read(&machine.to_toml()).wiring(), machine.wiring(), "seed {seed}");
+                assert_eq!(
+                    read(&machine.to_toml()).wiring(),
+                    machine.wiring(),
+                    "seed {seed}"
+                );
                 accepted += 1;
             }
             Err(error) => {
                 let message = error.to_string();
-                assert!(message.contains("; ") && !message.contains(char::is_control), "{message}");
+                assert!(
+                    message.contains("; ") && !message.contains(char::is_control),
+                    "{message}"
+                );
                 refused += 1;
             }
         }
     }
-    assert!(accepted > 500 && refused > 500, "{accepted} accepted, {refused} refused");
+    assert!(
+        accepted > 500 && refused > 500,
+        "{accepted} accepted, {refused} refused"
+    );
 }

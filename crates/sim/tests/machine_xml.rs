@@ -10,12 +10,18 @@ fn read(text: &str) -> Machine {
 }
 
 fn assumes(machine: &Machine, words: &str) -> bool {
-    machine.assumptions().iter().any(|sentence| sentence.contains(words))
+    machine
+        .assumptions()
+        .iter()
+        .any(|sentence| sentence.contains(words))
 }
 
 /// A GPU below switches, with its `<pci>` element at this depth.
 fn nested(depth: usize) -> String {
-    let (open, close) = ("<pci a=\"/>\">".repeat(depth - 3), "</pci>".repeat(depth - 3));
+    let (open, close) = (
+        "<pci a=\"/>\">".repeat(depth - 3),
+        "</pci>".repeat(depth - 3),
+    );
     format!("<system><cpu>{open}<pci busid=\"0:1:0.0\" class=\"0x030200\"/>{close}</cpu></system>")
 }
 
@@ -23,14 +29,36 @@ fn nested(depth: usize) -> String {
 fn a_dump_gives_its_tree_in_the_order_of_its_devices() {
     let machine = read(DUMP);
     let wiring = machine.wiring();
-    assert_eq!(wiring.gpus.iter().map(|gpu| gpu.smi_index).collect::<Vec<_>>(), [0, 1, 2, 5]);
-    assert_eq!([1, 2, 3].map(|b| wiring.level(0, b)), [Level::Pix, Level::Pxb, Level::Sys]);
+    assert_eq!(
+        wiring
+            .gpus
+            .iter()
+            .map(|gpu| gpu.smi_index)
+            .collect::<Vec<_>>(),
+        [0, 1, 2, 5]
+    );
+    assert_eq!(
+        [1, 2, 3].map(|b| wiring.level(0, b)),
+        [Level::Pix, Level::Pxb, Level::Sys]
+    );
     assert_eq!(wiring.nvlinks, [((0, 1), 4)].into());
-    assert_eq!(wiring.switches[1].uplink, Pcie { generation: 4, width: 8 });
+    assert_eq!(
+        wiring.switches[1].uplink,
+        Pcie {
+            generation: 4,
+            width: 8
+        }
+    );
     assert_eq!(wiring.gpus[0].cpus, [0, 1, 2, 3, 12, 13, 14, 15]);
     let last = &wiring.gpus[3];
     assert_eq!((last.model.key, last.numa_node), ("a6000", Some(1)));
-    assert_eq!(last.pcie, Pcie { generation: 3, width: 8 });
+    assert_eq!(
+        last.pcie,
+        Pcie {
+            generation: 3,
+            width: 8
+        }
+    );
     assert_eq!(last.pci.to_string(), "0000:c1:00.0");
     assert_eq!(wiring.cpu_count, 40);
     assert!(!assumes(&machine, "--gpu") && !assumes(&machine, "--pcie"));
@@ -54,7 +82,11 @@ fn what_surrounds_the_xml_does_not_matter() {
 fn links_to_nvswitches_add_up() {
     let to_switches = r#"<nvlink target="0000:07:00.0" count="1" tclass="0x068000"/>
         <nvlink target="0000:08:00.0" count="2" tclass="0x068000"/></gpu>"#;
-    let machine = read(&DUMP.replace("count=\"4\"", "count=\"0\"").replace("</gpu>", to_switches));
+    let machine = read(
+        &DUMP
+            .replace("count=\"4\"", "count=\"0\"")
+            .replace("</gpu>", to_switches),
+    );
     assert!(machine.wiring().nvlinks.is_empty());
     assert_eq!(machine.wiring().nvlinks_between(0, 1), 3);
 }
@@ -66,12 +98,21 @@ fn what_the_file_leaves_open_is_guessed_and_said() {
     assert!(assumes(&unknown_id, "--gpu"));
 
     let hint_file = read(&nested(4));
-    assert_eq!((hint_file.wiring().gpus.len(), hint_file.wiring().switches.len()), (1, 1));
+    assert_eq!(
+        (
+            hint_file.wiring().gpus.len(),
+            hint_file.wiring().switches.len()
+        ),
+        (1, 1)
+    );
     for words in ["no <gpu>", "--gpu", "--pcie", "16 lanes"] {
         assert!(assumes(&hint_file, words), "{words}");
     }
 
-    let with_matrix = read(&format!("{}{DUMP}", include_str!("fixtures/bridged-pair.txt")));
+    let with_matrix = read(&format!(
+        "{}{DUMP}",
+        include_str!("fixtures/bridged-pair.txt")
+    ));
     assert_eq!(with_matrix.wiring(), read(DUMP).wiring());
     assert!(assumes(&with_matrix, "the matrix beside it"));
 
@@ -87,22 +128,57 @@ fn the_deepest_file_is_read() {
 #[test]
 fn a_damaged_file_is_refused_with_its_line_and_cause() {
     let cases = [
-        (DUMP.replace("</system>", ""), "line 28: the XML is cut short"),
-        (DUMP.replacen("</gpu>", "", 1), "line 14: the XML is malformed"),
-        (DUMP.replacen("count=\"4\"", "count=\"2\"", 1), "line 16: the XML contradicts itself"),
-        (DUMP.replace("dev=\"2\"", "dev=\"1\""), "line 22: this GPU has the busid or dev"),
-        (DUMP.replace("8.0 GT/s", "9.0 GT/s"), "line 3: link_speed is \"9.0 GT/s PCIe\""),
-        (DUMP.replacen("width=\"8\"", "width=\"7\"", 1), "line 3: link_width is 7"),
-        (DUMP.replace("numaid=\"1\"", "numaid=\"99999\""), "line 2: numaid is \"99999\""),
+        (
+            DUMP.replace("</system>", ""),
+            "line 28: the XML is cut short",
+        ),
+        (
+            DUMP.replacen("</gpu>", "", 1),
+            "line 14: the XML is malformed",
+        ),
+        (
+            DUMP.replacen("count=\"4\"", "count=\"2\"", 1),
+            "line 16: the XML contradicts itself",
+        ),
+        (
+            DUMP.replace("dev=\"2\"", "dev=\"1\""),
+            "line 22: this GPU has the busid or dev",
+        ),
+        (
+            DUMP.replace("8.0 GT/s", "9.0 GT/s"),
+            "line 3: link_speed is \"9.0 GT/s PCIe\"",
+        ),
+        (
+            DUMP.replacen("width=\"8\"", "width=\"7\"", 1),
+            "line 3: link_width is 7",
+        ),
+        (
+            DUMP.replace("numaid=\"1\"", "numaid=\"99999\""),
+            "line 2: numaid is \"99999\"",
+        ),
         (DUMP.replace("0000f00f", "0-15"), "line 7: affinity is"),
-        (format!("<!DOCTYPE a [<!ENTITY b \"&b;&b;\">]>{DUMP}"), "line 1: XML entities"),
-        (nested(65), "line 1: the XML is nested deeper than the limit of 64"),
-        (nested(200_000), "line 1: the XML is nested deeper than the limit of 64"),
-        ("<system version=\"1\"><cpu/></system>".into(), "line 1: the XML has no <gpu>"),
+        (
+            format!("<!DOCTYPE a [<!ENTITY b \"&b;&b;\">]>{DUMP}"),
+            "line 1: XML entities",
+        ),
+        (
+            nested(65),
+            "line 1: the XML is nested deeper than the limit of 64",
+        ),
+        (
+            nested(200_000),
+            "line 1: the XML is nested deeper than the limit of 64",
+        ),
+        (
+            "<system version=\"1\"><cpu/></system>".into(),
+            "line 1: the XML has no <gpu>",
+        ),
         ("<graphs version=\"1\"/>".into(), "this XML has no <system>"),
     ];
     for (text, start) in cases {
-        let message = Machine::parse(&text, &Hints::default()).expect_err(start).to_string();
+        let message = Machine::parse(&text, &Hints::default())
+            .expect_err(start)
+            .to_string();
         assert!(message.starts_with(start), "{message}");
     }
 }
@@ -131,8 +207,20 @@ fn only_a_real_bridge_limits_the_gpu_below_it() {
         let bridge = format!(r#"{ids} link_speed="{speed:.1} GT/s PCIe" link_width="{width}""#);
         let machine = read(&one_gpu(&bridge, gpu, ""));
         let uplink = machine.wiring().switches[0].uplink;
-        assert_eq!(uplink == Pcie { generation: 4, width: 16 }, !is_real, "{bridge}");
-        assert_eq!(assumes(&machine, "taken to be emulated"), !is_real, "{bridge}");
+        assert_eq!(
+            uplink
+                == Pcie {
+                    generation: 4,
+                    width: 16
+                },
+            !is_real,
+            "{bridge}"
+        );
+        assert_eq!(
+            assumes(&machine, "taken to be emulated"),
+            !is_real,
+            "{bridge}"
+        );
     }
 }
 
@@ -141,7 +229,13 @@ fn a_gpus_own_link_is_not_gen1() {
     for (stated_width, width, words) in [(8, 8, "idle"), (1, 16, "virtual machine")] {
         let gpu = format!(r#"device="0x2684" link_speed="2.5 GT/s" link_width="{stated_width}""#);
         let machine = read(&one_gpu("", &gpu, ""));
-        assert_eq!(machine.wiring().gpus[0].pcie, Pcie { generation: 4, width });
+        assert_eq!(
+            machine.wiring().gpus[0].pcie,
+            Pcie {
+                generation: 4,
+                width
+            }
+        );
         assert!(assumes(&machine, words));
     }
 }
@@ -163,15 +257,27 @@ fn a_c2c_link_is_kept_or_said_to_be_left_out() {
 #[test]
 fn the_device_id_gives_each_gpus_model_and_memory() {
     let machine = read(&DUMP.replacen("0x2230", "0x20b0", 1));
-    let cards = machine.wiring().gpus.iter().map(|gpu| (gpu.model.key, gpu.memory_bytes >> 30));
-    assert_eq!(cards.skip(2).collect::<Vec<_>>(), [("a6000", 48), ("a100", 40)]);
+    let cards = machine
+        .wiring()
+        .gpus
+        .iter()
+        .map(|gpu| (gpu.model.key, gpu.memory_bytes >> 30));
+    assert_eq!(
+        cards.skip(2).collect::<Vec<_>>(),
+        [("a6000", 48), ("a100", 40)]
+    );
 }
 
 #[test]
 fn another_makers_gpu_is_refused_unless_one_is_given_in_its_place() {
     let text = one_gpu("", r#"vendor="0x1002" device="0x74a1""#, "");
-    let message = Machine::parse(&text, &Hints::default()).unwrap_err().to_string();
-    assert!(message.contains("not NVIDIA's (its vendor is 0x1002)"), "{message}");
+    let message = Machine::parse(&text, &Hints::default())
+        .unwrap_err()
+        .to_string();
+    assert!(
+        message.contains("not NVIDIA's (its vendor is 0x1002)"),
+        "{message}"
+    );
     let replaced = Machine::parse(&text, &Hints::default().gpu("h200")).unwrap();
     assert!(assumes(&replaced, "is replaced by the h200"));
 }
@@ -185,8 +291,15 @@ fn a_hint_file_may_leave_out_every_attribute_but_the_address() {
         <pci busid="0000:00:06.0"/> <!-- NIC 1 --></cpu>
         </system>"#,
     );
-    let found = machine.wiring().gpus.iter().map(|gpu| (gpu.numa_node, gpu.switch));
-    assert_eq!(found.collect::<Vec<_>>(), [(Some(0), Some(0)), (Some(1), None)]);
+    let found = machine
+        .wiring()
+        .gpus
+        .iter()
+        .map(|gpu| (gpu.numa_node, gpu.switch));
+    assert_eq!(
+        found.collect::<Vec<_>>(),
+        [(Some(0), Some(0)), (Some(1), None)]
+    );
     assert!(assumes(&machine, "No element is marked as a GPU"));
 }
 
@@ -194,7 +307,12 @@ fn a_hint_file_may_leave_out_every_attribute_but_the_address() {
 fn of_several_hosts_the_first_is_read_and_that_is_said() {
     let cpus = &DUMP[DUMP.find("<cpu").unwrap()..DUMP.find("</system>").unwrap()];
     let host = |hash: &str| cpus.replace("<cpu ", &format!("<cpu host_hash=\"{hash}\" "));
-    let machine = read(&format!("<system>{}{}{}</system>", host("0xa"), host("0xb"), host("0xc")));
+    let machine = read(&format!(
+        "<system>{}{}{}</system>",
+        host("0xa"),
+        host("0xb"),
+        host("0xc")
+    ));
     assert_eq!(machine.wiring(), read(DUMP).wiring());
     assert!(assumes(&machine, "holds 3 hosts"));
     let unmarked = Machine::parse(&format!("<system>{cpus}{cpus}</system>"), &Hints::default());

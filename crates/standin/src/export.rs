@@ -49,7 +49,8 @@ pub(crate) unsafe fn write_text(text: &str, out: *mut c_char, len: usize) -> Sta
     let kept = text.len().min(len.checked_sub(1).ok_or(1)?);
     // SAFETY: `kept` and the terminator fit.
     unsafe {
-        out.cast::<u8>().copy_from_nonoverlapping(text.as_ptr(), kept);
+        out.cast::<u8>()
+            .copy_from_nonoverlapping(text.as_ptr(), kept);
         out.add(kept).write(0);
     }
     Ok(())

@@ -8,8 +8,10 @@ use gpuferry_sim::raw::{STANDIN_FILE, STANDIN_NAMES, Variable};
 use tempfile::TempDir;
 
 /// Each with the CUDA release that added it.
-const BATCH_CALLS: [(&str, u32); 2] =
-    [("cuMemcpyBatchAsync", 12_080), ("cuMemcpyBatchAsync_v2", 13_000)];
+const BATCH_CALLS: [(&str, u32); 2] = [
+    ("cuMemcpyBatchAsync", 12_080),
+    ("cuMemcpyBatchAsync_v2", 13_000),
+];
 
 /// A folder in which the stand-in goes by NVIDIA's names, and the machine that it is to be.
 pub struct StandIn {
@@ -80,13 +82,19 @@ impl StandIn {
     /// Makes work take as long in real time as the model says, however often it is polled.
     #[must_use]
     pub fn real_clock(self) -> Self {
-        Self { real_clock: true, ..self }
+        Self {
+            real_clock: true,
+            ..self
+        }
     }
 
     /// Allows all that CUDA allows, as `gpuferry standin` does.
     #[must_use]
     pub fn lenient(self) -> Self {
-        Self { lenient: true, ..self }
+        Self {
+            lenient: true,
+            ..self
+        }
     }
 
     /// Makes one of the libraries unloadable, and hides any real one behind it.
@@ -102,8 +110,10 @@ impl StandIn {
     /// Takes a function out, by misspelling it in a copy's table of symbols.
     #[must_use]
     pub fn without_symbol(self, symbol: &str) -> Self {
-        let (mut image, entry) =
-            (std::fs::read(self.target()).expect("the built stand-in"), format!("\0{symbol}\0"));
+        let (mut image, entry) = (
+            std::fs::read(self.target()).expect("the built stand-in"),
+            format!("\0{symbol}\0"),
+        );
         let at = image
             .windows(entry.len())
             .position(|bytes| bytes == entry.as_bytes())
@@ -176,7 +186,10 @@ impl StandIn {
             .expect("the test starts");
         let said =
             String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.success() && said.contains("1 passed"), "{said}");
+        assert!(
+            output.status.success() && said.contains("1 passed"),
+            "{said}"
+        );
     }
 
     /// [`StandIn::test`] for the calling test, whose thread bears its name.
@@ -185,6 +198,10 @@ impl StandIn {
     /// If `body` does.
     pub fn run_test(self, body: impl FnOnce()) {
         let thread = std::thread::current();
-        Self::test(thread.name().expect("a test's thread has a name"), || self, body);
+        Self::test(
+            thread.name().expect("a test's thread has a name"),
+            || self,
+            body,
+        );
     }
 }

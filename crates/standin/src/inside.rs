@@ -42,7 +42,10 @@ pub fn hazards() -> String {
             text.len(),
         )
     };
-    CStr::from_bytes_until_nul(&text).expect("it is terminated").to_string_lossy().into_owned()
+    CStr::from_bytes_until_nul(&text)
+        .expect("it is terminated")
+        .to_string_lossy()
+        .into_owned()
 }
 
 /// Adds a fault, as `--fault` spells it.
@@ -78,7 +81,12 @@ pub fn since_last_finish() -> Duration {
 
 /// The counts so far.
 pub fn counts() -> Counts {
-    let mut counts = Counts { calls: 0, events_created: 0, nvlink_bytes: 0, device_bytes: 0 };
+    let mut counts = Counts {
+        calls: 0,
+        events_created: 0,
+        nvlink_bytes: 0,
+        device_bytes: 0,
+    };
     // SAFETY: that is its type, with the four numbers named.
     unsafe {
         loaded::<unsafe extern "C" fn(*mut Counts) -> c_int>("gpuferry_standin_counts")(&mut counts)

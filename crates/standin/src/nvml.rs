@@ -28,7 +28,14 @@ fn far_end(handle: u64, link: c_uint) -> Status<NvLinkEnd> {
     ask(handle, |gpu| gpu.nvlinks.get(link as usize).copied())?.ok_or(INVALID_ARGUMENT)
 }
 
-fn pci_info(PciAddress { domain, bus, device, function }: PciAddress) -> PciInfo {
+fn pci_info(
+    PciAddress {
+        domain,
+        bus,
+        device,
+        function,
+    }: PciAddress,
+) -> PciInfo {
     let mut info = PciInfo {
         legacy_bus_id: [0; 16],
         numbers: [domain, bus.into(), device.into(), 0, 0],

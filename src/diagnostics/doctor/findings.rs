@@ -39,11 +39,16 @@ pub(super) struct Findings(BTreeMap<(Reverse<Severity>, String), Vec<String>>);
 impl Findings {
     /// The first `{}` in `text` becomes the list of subjects.
     pub fn add(&mut self, severity: Severity, subject: impl ToString, text: impl Into<String>) {
-        self.0.entry((Reverse(severity), text.into())).or_default().push(subject.to_string());
+        self.0
+            .entry((Reverse(severity), text.into()))
+            .or_default()
+            .push(subject.to_string());
     }
 
     pub fn has_error(&self) -> bool {
-        self.0.keys().any(|(Reverse(severity), _)| *severity == Severity::Error)
+        self.0
+            .keys()
+            .any(|(Reverse(severity), _)| *severity == Severity::Error)
     }
 
     /// The worst first.

@@ -53,10 +53,14 @@ pub fn doctor(settings: &Builder, mut progress: impl FnMut(usize, usize)) -> Res
         host_rates.push(examine_host_link(&ferry, gpu, &mut findings));
     }
     let count = host_rates.len();
-    let pairs: Vec<(usize, usize)> = (0..count).flat_map(|b| (0..b).map(move |a| (a, b))).collect();
+    let pairs: Vec<(usize, usize)> = (0..count)
+        .flat_map(|b| (0..b).map(move |a| (a, b)))
+        .collect();
     for (done, &(a, b)) in pairs.iter().enumerate() {
         progress(done, pairs.len());
-        let (Some(first), Some(second)) = (host_rates[a], host_rates[b]) else { continue };
+        let (Some(first), Some(second)) = (host_rates[a], host_rates[b]) else {
+            continue;
+        };
         for route in [Route::Direct, Route::Driver, Route::Staged, Route::Nccl] {
             for pair in [(a, b), (b, a)] {
                 examine_route(&ferry, route, pair, first.min(second), &mut findings);
@@ -76,8 +80,13 @@ pub fn doctor(settings: &Builder, mut progress: impl FnMut(usize, usize)) -> Res
 /// Probes a route. `Ok(false)` if it is impossible or already ruled out. Unlike [`Ferry::prepare`],
 /// it fails with the probe's own error, which tells wrong bytes from a hang.
 fn probe(ferry: &Ferry, src: Place, dst: Place) -> Result<bool> {
-    let Ok(plan) = ferry.plan(src, dst, TIMED_BYTES) else { return Ok(false) };
-    ferry.engine.routes.require_sound(plan.shares.iter().map(|share| &share.path))?;
+    let Ok(plan) = ferry.plan(src, dst, TIMED_BYTES) else {
+        return Ok(false);
+    };
+    ferry
+        .engine
+        .routes
+        .require_sound(plan.shares.iter().map(|share| &share.path))?;
     Ok(true)
 }
 
@@ -104,7 +113,10 @@ fn host_rate(ferry: &Ferry, gpu: Place) -> Result<f64> {
 /// NVML's figure, which means something only under load, because an idle link can drop lanes.
 fn current_width(ferry: &Ferry, gpu: &Gpu) -> Option<u32> {
     let nvml = ferry.engine.runtime().driver.system().nvml().ok()?;
-    nvml.gpus.iter().find(|facts| Some(facts.index) == gpu.smi_index())?.current_pcie_width
+    nvml.gpus
+        .iter()
+        .find(|facts| Some(facts.index) == gpu.smi_index())?
+        .current_pcie_width
 }
 
 /// The link's rate, unless it is broken.
@@ -118,13 +130,20 @@ fn examine_host_link(ferry: &Ferry, gpu: &Gpu, findings: &mut Findings) -> Optio
             return Some(0.0);
         }
         Err(error @ (Error::Corrupted { .. } | Error::Timeout { .. })) => {
-            let symptom =
-                if matches!(error, Error::Timeout { .. }) { "hang" } else { "deliver wrong bytes" };
+            let symptom = if matches!(error, Error::Timeout { .. }) {
+                "hang"
+            } else {
+                "deliver wrong bytes"
+            };
             findings.add(Severity::Error, ordinal, format!("Copies between the host and GPUs {{}} {symptom}, so nothing can use them. Reseat the cards and risers, try a lower PCIe generation in the firmware, and look for Xid lines in `dmesg`."));
             return None;
         }
         Err(error) => {
-            findings.add(Severity::Error, ordinal, format!("GPUs {{}} cannot be used: {error}."));
+            findings.add(
+                Severity::Error,
+                ordinal,
+                format!("GPUs {{}} cannot be used: {error}."),
+            );
             return None;
         }
     };

@@ -21,7 +21,11 @@ struct Model {
 /// The first row that fits counts.
 const MODELS: &[Model] = {
     const fn model(words: &'static [&str], links: u32, pair_in_mesh: &'static [u32]) -> Model {
-        Model { words, links, pair_in_mesh }
+        Model {
+            words,
+            links,
+            pair_in_mesh,
+        }
     }
     &[
         model(&["P100"], 4, &[1, 2]),
@@ -63,12 +67,16 @@ fn name_has(gpu: &Gpu, word: &str) -> bool {
 }
 
 fn model_of(gpu: &Gpu) -> Option<&'static Model> {
-    MODELS.iter().find(|model| model.words.iter().all(|word| name_has(gpu, word)))
+    MODELS
+        .iter()
+        .find(|model| model.words.iter().all(|word| name_has(gpu, word)))
 }
 
 /// Whether it is a module on a board that always has NVLinks, and not a card.
 fn is_module(gpu: &Gpu) -> bool {
-    let marks = ["SXM2", "SXM3", "SXM4", "SXM5", "HBM3", "B200", "B300", "GB200", "GB300"];
+    let marks = [
+        "SXM2", "SXM3", "SXM4", "SXM5", "HBM3", "B200", "B300", "GB200", "GB300",
+    ];
     marks.iter().any(|word| name_has(gpu, word)) || gpu.name().ends_with(" H200")
 }
 
@@ -84,8 +92,11 @@ pub(super) fn review(topology: &Topology, findings: &mut Findings) {
     let is_known = |gpu: &&Gpu| gpu.smi_index().is_some() && !gpu.uuid().is_mig();
     let gpus: Vec<&Gpu> = topology.gpus().iter().filter(is_known).collect();
     for gpu in &gpus {
-        let same_model: Vec<&Gpu> =
-            gpus.iter().copied().filter(|other| other.name() == gpu.name()).collect();
+        let same_model: Vec<&Gpu> = gpus
+            .iter()
+            .copied()
+            .filter(|other| other.name() == gpu.name())
+            .collect();
         if gpu.nvlink_count == 0 {
             review_unlinked(topology, gpu, &same_model, findings);
         } else {
@@ -126,7 +137,11 @@ fn review_unlinked(topology: &Topology, gpu: &Gpu, same_model: &[&Gpu], findings
 
 fn review_linked(topology: &Topology, gpu: &Gpu, same_model: &[&Gpu], findings: &mut Findings) {
     let own = gpu.nvlink_count;
-    let most = same_model.iter().map(|other| other.nvlink_count).max().unwrap_or(own);
+    let most = same_model
+        .iter()
+        .map(|other| other.nvlink_count)
+        .max()
+        .unwrap_or(own);
     let model = model_of(gpu);
     let in_pair = is_in_pair(topology, gpu);
     let remedy = if in_pair { CHECK_BRIDGES } else { CHECK_LINKS };
@@ -146,7 +161,9 @@ fn review_linked(topology: &Topology, gpu: &Gpu, same_model: &[&Gpu], findings: 
         return;
     }
 
-    let Some(model) = model.filter(|model| own < model.links) else { return };
+    let Some(model) = model.filter(|model| own < model.links) else {
+        return;
+    };
     let should_have_all = if in_pair {
         !model.pair_in_mesh.contains(&own)
     } else {

@@ -19,7 +19,12 @@ const GRACE: Duration = Duration::from_secs(2);
 pub(in crate::driver) fn devices_if_started() -> Option<Vec<DeviceFacts>> {
     // SAFETY: with `RTLD_NOLOAD` no code runs, as the library is only found if already loaded.
     unsafe { Library::open(Some("libcuda.so.1"), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()?;
-    Cuda { api: open::load().ok()?, opened: Instant::now() }.devices().ok()
+    Cuda {
+        api: open::load().ok()?,
+        opened: Instant::now(),
+    }
+    .devices()
+    .ok()
 }
 
 pub(in crate::driver) fn devices() -> Result<Vec<DeviceFacts>, String> {
@@ -29,7 +34,11 @@ pub(in crate::driver) fn devices() -> Result<Vec<DeviceFacts>, String> {
     let list = || {
         let devices = Cuda::open().map_err(cannot_use)?.devices();
         devices.map_err(|code| {
-            format!("listing the GPUs failed with CUDA error {}: {}", code.0, code.explanation())
+            format!(
+                "listing the GPUs failed with CUDA error {}: {}",
+                code.0,
+                code.explanation()
+            )
         })
     };
     let ask = || serde_json::to_string(&list());
@@ -58,7 +67,9 @@ fn in_a_child(deadline: Duration, work: impl FnOnce() -> String) -> io::Result<S
             libc::signal(libc::SIGALRM, libc::SIG_DFL);
             libc::alarm((deadline + GRACE).as_secs() as u32);
         }
-        _ = catch_unwind(AssertUnwindSafe(|| theirs.write_all((work() + "\n").as_bytes())));
+        _ = catch_unwind(AssertUnwindSafe(|| {
+            theirs.write_all((work() + "\n").as_bytes())
+        }));
         // SAFETY: it ends the process at once, without running the parent's exit handlers.
         unsafe { libc::_exit(0) }
     }
@@ -70,9 +81,9 @@ fn in_a_child(deadline: Duration, work: impl FnOnce() -> String) -> io::Result<S
     match read {
         Ok(_) if line.ends_with('\n') => Ok(line),
         Ok(_) => Err(io::Error::other("it died before answering")),
-        Err(error) if error.kind() == ErrorKind::WouldBlock => {
-            Err(io::Error::other(format!("it did not answer within {deadline:?}")))
-        }
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Err(io::Error::other(format!(
+            "it did not answer within {deadline:?}"
+        ))),
         Err(error) => Err(error),
     }
 }
@@ -113,7 +124,10 @@ mod tests {
             std::thread::sleep(DEADLINE);
         };
         let error = in_a_child(Duration::from_millis(50), hang).unwrap_err();
-        assert!(error.to_string().contains("did not answer within 50ms"), "{error}");
+        assert!(
+            error.to_string().contains("did not answer within 50ms"),
+            "{error}"
+        );
         assert!(started.elapsed() < GRACE, "it was not killed");
     }
 

@@ -56,7 +56,10 @@ fn poll(wait: Wait, query: impl Fn() -> Status) -> Status<bool> {
 fn text(fill: impl FnOnce(*mut c_char, c_int) -> Status) -> Status<String> {
     let mut bytes = [0u8; 256];
     fill(bytes.as_mut_ptr().cast(), bytes.len() as c_int - 1)?;
-    Ok(CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned())
+    Ok(CStr::from_bytes_until_nul(&bytes)
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned())
 }
 
 impl Cuda {
@@ -64,7 +67,10 @@ impl Cuda {
     pub fn open() -> Result<Self, String> {
         let api = open::load()?;
         open::initialize(api)?;
-        Ok(Self { api, opened: Instant::now() })
+        Ok(Self {
+            api,
+            opened: Instant::now(),
+        })
     }
 
     fn device(&self, ordinal: usize) -> Status<c_int> {
@@ -153,7 +159,10 @@ impl Driver for Cuda {
     }
 
     fn ignore_captures_on_this_thread(&self) {
-        _ = ask!(api::CAPTURE_MODE_RELAXED, self.cuThreadExchangeStreamCaptureMode());
+        _ = ask!(
+            api::CAPTURE_MODE_RELAXED,
+            self.cuThreadExchangeStreamCaptureMode()
+        );
     }
 
     fn enable_peer_access(&self, peer: ContextHandle) -> Status {
@@ -167,7 +176,10 @@ impl Driver for Cuda {
     fn create_stream(&self, has_priority: bool) -> Status<StreamHandle> {
         // Lower is more urgent, and the driver clamps it to the GPU's range.
         let priority = if has_priority { -1000 } else { 0 };
-        ask!(StreamHandle(0), self.cuStreamCreateWithPriority(api::STREAM_NON_BLOCKING, priority))
+        ask!(
+            StreamHandle(0),
+            self.cuStreamCreateWithPriority(api::STREAM_NON_BLOCKING, priority)
+        )
     }
 
     fn destroy_stream(&self, stream: StreamHandle) -> Status {
@@ -189,7 +201,11 @@ impl Driver for Cuda {
     }
 
     fn create_event(&self, timing: bool) -> Status<EventHandle> {
-        let flags = if timing { api::EVENT_DEFAULT } else { api::EVENT_DISABLE_TIMING };
+        let flags = if timing {
+            api::EVENT_DEFAULT
+        } else {
+            api::EVENT_DISABLE_TIMING
+        };
         ask!(EventHandle(0), self.cuEventCreate(flags))
     }
 
@@ -233,13 +249,23 @@ impl Driver for Cuda {
     }
 
     fn has_pool_access(&self, pool: PoolHandle, ordinal: usize) -> Status<bool> {
-        let mut location = Location { kind: api::LOCATION_DEVICE, id: ordinal as c_int };
+        let mut location = Location {
+            kind: api::LOCATION_DEVICE,
+            id: ordinal as c_int,
+        };
         Ok(ask!(0, self.cuMemPoolGetAccess(pool, &mut location))? == api::ACCESS_READ_WRITE)
     }
 
     fn set_pool_access(&self, pool: PoolHandle, ordinal: usize, granted: bool) -> Status {
-        let location = Location { kind: api::LOCATION_DEVICE, id: ordinal as c_int };
-        let flags = if granted { api::ACCESS_READ_WRITE } else { api::ACCESS_NONE };
+        let location = Location {
+            kind: api::LOCATION_DEVICE,
+            id: ordinal as c_int,
+        };
+        let flags = if granted {
+            api::ACCESS_READ_WRITE
+        } else {
+            api::ACCESS_NONE
+        };
         call!(self.cuMemPoolSetAccess(pool, &Access { location, flags }, 1))
     }
 
@@ -252,7 +278,10 @@ impl Driver for Cuda {
     }
 
     fn kernels_can_address(&self, memory: u64) -> bool {
-        ask!(0, self.cuMemHostGetDevicePointer_v2(memory as *mut c_void, 0)) == Ok(memory)
+        ask!(
+            0,
+            self.cuMemHostGetDevicePointer_v2(memory as *mut c_void, 0)
+        ) == Ok(memory)
     }
 
     fn pointer_facts(&self, address: u64) -> Status<Option<PointerFacts>> {
@@ -266,7 +295,9 @@ impl Driver for Cuda {
         ];
         // No answer is wider than these zeroed slots, and every platform of CUDA's is little-endian.
         let mut values = [0u64; 6];
-        let mut slots = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
+        let mut slots = values
+            .each_mut()
+            .map(|value| std::ptr::from_mut(value).cast::<c_void>());
         call!(self.cuPointerGetAttributes(
             6,
             attributes.as_mut_ptr(),
@@ -275,12 +306,14 @@ impl Driver for Cuda {
         ))?;
         let [memory_type, ordinal, plain, pool, start, size] = values;
         // Pinned memory has a GPU's ordinal too, so only the type tells it from device memory.
-        Ok((memory_type == api::MEMORY_TYPE_DEVICE).then(|| PointerFacts {
-            ordinal: ordinal as usize,
-            plain: plain != 0 && pool == 0,
-            pool: (pool != 0).then_some(PoolHandle(pool)),
-            end: (size != 0).then(|| start.saturating_add(size)),
-        }))
+        Ok(
+            (memory_type == api::MEMORY_TYPE_DEVICE).then(|| PointerFacts {
+                ordinal: ordinal as usize,
+                plain: plain != 0 && pool == 0,
+                pool: (pool != 0).then_some(PoolHandle(pool)),
+                end: (size != 0).then(|| start.saturating_add(size)),
+            }),
+        )
     }
 
     fn copy(&self, piece: Piece, stream: StreamHandle) -> Status {
@@ -302,10 +335,16 @@ impl Driver for Cuda {
     }
 
     fn copy_batch(&self, pieces: &[Piece], stream: StreamHandle) -> Status {
-        let (mut dsts, (mut srcs, mut sizes)): (Vec<_>, (Vec<_>, Vec<_>)) =
-            pieces.iter().map(|piece| (piece.dst, (piece.src, piece.bytes))).unzip();
-        let (dsts, srcs, sizes, count) =
-            (dsts.as_mut_ptr(), srcs.as_mut_ptr(), sizes.as_mut_ptr(), pieces.len());
+        let (mut dsts, (mut srcs, mut sizes)): (Vec<_>, (Vec<_>, Vec<_>)) = pieces
+            .iter()
+            .map(|piece| (piece.dst, (piece.src, piece.bytes)))
+            .unzip();
+        let (dsts, srcs, sizes, count) = (
+            dsts.as_mut_ptr(),
+            srcs.as_mut_ptr(),
+            sizes.as_mut_ptr(),
+            pieces.len(),
+        );
         let mut attributes = CopyAttributes {
             source_access_order: api::SOURCE_ACCESS_IN_STREAM_ORDER,
             ..CopyAttributes::default()
@@ -314,9 +353,16 @@ impl Driver for Cuda {
         // SAFETY: the three lists have `count` entries, and one attribute applies to them all.
         check(unsafe {
             match (self.api.cuMemcpyBatchAsync_v2, self.api.cuMemcpyBatchAsync) {
-                (Some(copy), _) => {
-                    copy(dsts, srcs, sizes, count, &mut attributes, &mut applies_from, 1, stream)
-                }
+                (Some(copy), _) => copy(
+                    dsts,
+                    srcs,
+                    sizes,
+                    count,
+                    &mut attributes,
+                    &mut applies_from,
+                    1,
+                    stream,
+                ),
                 (_, Some(copy)) => copy(
                     dsts,
                     srcs,
@@ -334,8 +380,14 @@ impl Driver for Cuda {
     }
 
     fn load_kernel(&self) -> Status<KernelHandle> {
-        let module = ask!(null_mut(), self.cuModuleLoadData(kernel::PTX.as_ptr().cast()))?;
-        ask!(KernelHandle(0), self.cuModuleGetFunction(module, kernel::NAME.as_ptr()))
+        let module = ask!(
+            null_mut(),
+            self.cuModuleLoadData(kernel::PTX.as_ptr().cast())
+        )?;
+        ask!(
+            KernelHandle(0),
+            self.cuModuleGetFunction(module, kernel::NAME.as_ptr())
+        )
     }
 
     fn launch_kernel(

@@ -23,7 +23,10 @@ pub(super) fn load() -> Result<&'static Api, String> {
     let library = open("libcuda.so.1")
         .or_else(|error| open("libcuda.so").map_err(|_| error))
         .map_err(|error| {
-            format!("{}; install the NVIDIA driver, or give the container a GPU", describe(&error))
+            format!(
+                "{}; install the NVIDIA driver, or give the container a GPU",
+                describe(&error)
+            )
         })?;
     // SAFETY: the signatures are those of cuda.h, and a symbol's signature never changes.
     let api = unsafe { Api::resolve(library) }.map_err(|name| {
@@ -59,7 +62,9 @@ fn path_of(api: &Api) -> String {
         let mut info: libc::Dl_info = std::mem::zeroed();
         match libc::dladdr(api.cuInit as *const _, &mut info) {
             0 => "libcuda".into(),
-            _ => CStr::from_ptr(info.dli_fname).to_string_lossy().into_owned(),
+            _ => CStr::from_ptr(info.dli_fname)
+                .to_string_lossy()
+                .into_owned(),
         }
     }
 }

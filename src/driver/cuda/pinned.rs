@@ -21,7 +21,11 @@ pub(super) fn allocate(api: &Api, bytes: usize, node: Option<u32>) -> Status<Pin
         check((api.cuMemHostAlloc)(&mut pointer, bytes, ALLOC_FLAGS))?;
         pointer.cast::<u8>().write_bytes(0, bytes);
     }
-    Ok(Pinned { address: pointer as u64, bytes, registered: false })
+    Ok(Pinned {
+        address: pointer as u64,
+        bytes,
+        registered: false,
+    })
 }
 
 fn register_on(api: &Api, bytes: usize, node: u32) -> Status<Pinned> {
@@ -64,7 +68,11 @@ fn register_on(api: &Api, bytes: usize, node: u32) -> Status<Pinned> {
         }
         check((api.cuMemHostRegister_v2)(pointer, bytes, REGISTER_FLAGS))
             .inspect_err(|_| _ = libc::munmap(pointer, bytes))?;
-        Ok(Pinned { address: pointer as u64, bytes, registered: true })
+        Ok(Pinned {
+            address: pointer as u64,
+            bytes,
+            registered: true,
+        })
     }
 }
 

@@ -28,7 +28,10 @@ impl Sim {
 
     /// The error says why CUDA cannot be used.
     pub fn open(simulator: &Simulator) -> Result<Self, String> {
-        simulator.driver().init().map_err(|code| Code(code).at_start())?;
+        simulator
+            .driver()
+            .init()
+            .map_err(|code| Code(code).at_start())?;
         Ok(Self::new(simulator))
     }
 
@@ -57,13 +60,19 @@ impl Sim {
     fn nvml_gpu(&self, index: u32) -> NvmlGpu {
         let nvml = &self.0;
         let far_end = |end: &NvLinkEnd| {
-            if let NvLinkEnd::Gpu(pci) = end { Some(pci.to_string()) } else { None }
+            if let NvLinkEnd::Gpu(pci) = end {
+                Some(pci.to_string())
+            } else {
+                None
+            }
         };
         let others = (0..nvml.nvml_count()).filter(|&other| other != index);
         NvmlGpu {
             index,
             name: nvml.nvml_query(index, |gpu| gpu.name).ok(),
-            uuid: nvml.nvml_query(index, |gpu| format!("GPU-{}", gpu.uuid)).ok(),
+            uuid: nvml
+                .nvml_query(index, |gpu| format!("GPU-{}", gpu.uuid))
+                .ok(),
             pci: nvml.nvml_query(index, |gpu| gpu.pci.to_string()).ok(),
             memory_bytes: nvml.nvml_query(index, |gpu| gpu.memory_bytes).ok(),
             mig: nvml.nvml_query(index, |gpu| gpu.mig).unwrap_or(false),
@@ -92,7 +101,14 @@ impl Sim {
 }
 
 fn device_facts(gpu: raw::Gpu) -> DeviceFacts {
-    let raw::Gpu { name, uuid, pci, memory_bytes, compute_capability, .. } = gpu;
+    let raw::Gpu {
+        name,
+        uuid,
+        pci,
+        memory_bytes,
+        compute_capability,
+        ..
+    } = gpu;
     DeviceFacts {
         name,
         uuid: uuid.into_bytes(),
@@ -111,7 +127,9 @@ impl System for Sim {
         if self.0.is_missing(Part::Nvml) {
             return Err("libnvidia-ml.so.1 is not installed".into());
         }
-        self.0.nvml_init().map_err(|code| format!("nvmlInit gave {code}"))?;
+        self.0
+            .nvml_init()
+            .map_err(|code| format!("nvmlInit gave {code}"))?;
         let mut facts = NvmlFacts::default();
         for index in 0..self.0.nvml_count() {
             match self.0.nvml_device(index) {
@@ -159,7 +177,12 @@ impl System for Sim {
     }
 
     fn cuda_devices_of_a_child(&self) -> Result<Vec<DeviceFacts>, String> {
-        Ok(self.0.devices_of_a_child().into_iter().map(device_facts).collect())
+        Ok(self
+            .0
+            .devices_of_a_child()
+            .into_iter()
+            .map(device_facts)
+            .collect())
     }
 }
 
@@ -244,7 +267,10 @@ impl Driver for Sim {
     }
 
     fn retain_primary(&self, ordinal: usize) -> Status<ContextHandle> {
-        self.0.retain_primary(ordinal).map(ContextHandle).map_err(Code)
+        self.0
+            .retain_primary(ordinal)
+            .map(ContextHandle)
+            .map_err(Code)
     }
 
     fn release_primary(&self, ordinal: usize) -> Status {
@@ -347,12 +373,21 @@ impl Driver for Sim {
     }
 
     fn set_pool_access(&self, pool: PoolHandle, ordinal: usize, granted: bool) -> Status {
-        self.0.set_pool_access(pool.0, ordinal, granted).map_err(Code)
+        self.0
+            .set_pool_access(pool.0, ordinal, granted)
+            .map_err(Code)
     }
 
     fn allocate_pinned(&self, bytes: usize, node: Option<u32>) -> Status<Pinned> {
-        let address = self.0.allocate_pinned(bytes as u64, node, true).map_err(Code)?;
-        Ok(Pinned { address, bytes, registered: false })
+        let address = self
+            .0
+            .allocate_pinned(bytes as u64, node, true)
+            .map_err(Code)?;
+        Ok(Pinned {
+            address,
+            bytes,
+            registered: false,
+        })
     }
 
     fn free_pinned(&self, memory: Pinned) -> Status {
@@ -364,17 +399,25 @@ impl Driver for Sim {
     }
 
     fn pointer_facts(&self, address: u64) -> Status<Option<PointerFacts>> {
-        Ok(self.0.pointer_facts(address).map_err(Code)?.map(|facts| PointerFacts {
-            ordinal: facts.ordinal,
-            plain: facts.pool.is_none(),
-            pool: facts.pool.map(PoolHandle),
-            end: Some(facts.base + facts.len),
-        }))
+        Ok(self
+            .0
+            .pointer_facts(address)
+            .map_err(Code)?
+            .map(|facts| PointerFacts {
+                ordinal: facts.ordinal,
+                plain: facts.pool.is_none(),
+                pool: facts.pool.map(PoolHandle),
+                end: Some(facts.base + facts.len),
+            }))
     }
 
     fn copy(&self, piece: Piece, stream: StreamHandle) -> Status {
         // SAFETY: the layers above the seam keep both ends alive, as they must for a real GPU.
-        unsafe { self.0.copy(piece.dst, piece.src, piece.bytes as u64, stream.0) }.map_err(Code)
+        unsafe {
+            self.0
+                .copy(piece.dst, piece.src, piece.bytes as u64, stream.0)
+        }
+        .map_err(Code)
     }
 
     fn copy_peer(
@@ -385,7 +428,12 @@ impl Driver for Sim {
         stream: StreamHandle,
     ) -> Status {
         self.0
-            .copy_peer((piece.dst, dst.0), (piece.src, src.0), piece.bytes as u64, stream.0)
+            .copy_peer(
+                (piece.dst, dst.0),
+                (piece.src, src.0),
+                piece.bytes as u64,
+                stream.0,
+            )
             .map_err(Code)
     }
 
@@ -396,7 +444,9 @@ impl Driver for Sim {
     fn copy_batch(&self, pieces: &[Piece], stream: StreamHandle) -> Status {
         self.0
             .copy_batch(
-                pieces.iter().map(|piece| (piece.dst, piece.src, piece.bytes as u64)),
+                pieces
+                    .iter()
+                    .map(|piece| (piece.dst, piece.src, piece.bytes as u64)),
                 stream.0,
             )
             .map_err(Code)
@@ -415,19 +465,37 @@ impl Driver for Sim {
         arguments: &KernelArguments,
         stream: StreamHandle,
     ) -> Status {
-        let KernelArguments { dst, src, block_bytes, count, ref moves } = *arguments;
+        let KernelArguments {
+            dst,
+            src,
+            block_bytes,
+            count,
+            ref moves,
+        } = *arguments;
         self.0
-            .launch_block_copy(kernel.0, dst, src, block_bytes, &moves[..count as usize], stream.0)
+            .launch_block_copy(
+                kernel.0,
+                dst,
+                src,
+                block_bytes,
+                &moves[..count as usize],
+                stream.0,
+            )
             .map_err(Code)
     }
 
     fn fill(&self, address: u64, bytes: usize, word: [u8; 4], stream: StreamHandle) -> Status {
-        self.0.fill(address, bytes as u64, word, stream.0).map_err(Code)
+        self.0
+            .fill(address, bytes as u64, word, stream.0)
+            .map_err(Code)
     }
 }
 
 fn failure(code: i32) -> NcclFailure {
-    NcclFailure { code, detail: String::new() }
+    NcclFailure {
+        code,
+        detail: String::new(),
+    }
 }
 
 impl Nccl for Sim {
@@ -449,11 +517,26 @@ impl Nccl for Sim {
     }
 
     fn init_rank(&self, id: &UniqueId, size: usize, rank: usize) -> NcclStatus<RankHandle> {
-        self.0.nccl_init_rank(id, size, rank).map(RankHandle).map_err(failure)
+        self.0
+            .nccl_init_rank(id, size, rank)
+            .map(RankHandle)
+            .map_err(failure)
     }
 
-    fn post(&self, Message { sends, address, bytes, peer, rank, stream }: Message) -> NcclStatus {
-        self.0.nccl_message(sends, address, bytes as u64, peer, rank.0, stream.0).map_err(failure)
+    fn post(
+        &self,
+        Message {
+            sends,
+            address,
+            bytes,
+            peer,
+            rank,
+            stream,
+        }: Message,
+    ) -> NcclStatus {
+        self.0
+            .nccl_message(sends, address, bytes as u64, peer, rank.0, stream.0)
+            .map_err(failure)
     }
 
     fn is_ready(&self, rank: RankHandle) -> NcclStatus<bool> {

@@ -53,14 +53,21 @@ enum Phase {
 
 impl Timers {
     fn next_due(&self) -> Option<Duration> {
-        let asleep = self.by_id.values().filter(|entry| entry.phase == Phase::Asleep);
+        let asleep = self
+            .by_id
+            .values()
+            .filter(|entry| entry.phase == Phase::Asleep);
         asleep.filter_map(|entry| entry.due).min()
     }
 }
 
 /// When the first sleeping thread is due.
 pub(super) fn next_due(machine: &raw::Driver) -> Option<Duration> {
-    machine.client_state::<PerMachine>().timers.lock().next_due()
+    machine
+        .client_state::<PerMachine>()
+        .timers
+        .lock()
+        .next_due()
 }
 
 /// Runs the threads that are due by `time`, one after another.
@@ -82,7 +89,10 @@ pub(super) fn run_due(machine: &raw::Driver, time: Duration) {
             let entry = timers.by_id.get(&id);
             entry.is_some_and(|entry| entry.phase != Phase::Asleep && !entry.is_blocked)
         };
-        if shared.changed.wait_while_for(&mut timers, is_running, LONGEST_RUN).timed_out()
+        if shared
+            .changed
+            .wait_while_for(&mut timers, is_running, LONGEST_RUN)
+            .timed_out()
             && let Some(entry) = timers.by_id.get_mut(&id)
         {
             entry.is_blocked = true;
@@ -100,8 +110,18 @@ impl VirtualTimer {
         let mut timers = machine.client_state::<PerMachine>().timers.lock();
         let id = timers.next_id;
         timers.next_id += 1;
-        timers.by_id.insert(id, Entry { due: None, phase: Phase::Asleep, is_blocked: false });
-        Self { machine: machine.clone(), id }
+        timers.by_id.insert(
+            id,
+            Entry {
+                due: None,
+                phase: Phase::Asleep,
+                is_blocked: false,
+            },
+        );
+        Self {
+            machine: machine.clone(),
+            id,
+        }
     }
 
     fn shared(&self) -> &PerMachine {
@@ -134,7 +154,12 @@ impl Timer for VirtualTimer {
         let now = self.machine.now();
         let mut timers = self.shared().timers.lock();
         if let Some(entry) = timers.by_id.get_mut(&self.id) {
-            entry.due = Some(entry.due.unwrap_or(Duration::MAX).min(now.saturating_add(delay)));
+            entry.due = Some(
+                entry
+                    .due
+                    .unwrap_or(Duration::MAX)
+                    .min(now.saturating_add(delay)),
+            );
         }
         self.machine.set_alarm(timers.next_due());
         drop(timers);

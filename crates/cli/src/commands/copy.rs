@@ -37,7 +37,9 @@ fn trial(args: &Args, topology: &Topology) -> Result<(Trial, String), Failure> {
     }
     let (src, dst) = arguments::ends(topology, &args.trip.src, &args.trip.dst)?;
     if args.blocks.is_some() && [src, dst].contains(&Place::Pageable) {
-        return Err(Failure::usage("--blocks needs pinned memory; give host in place of pageable"));
+        return Err(Failure::usage(
+            "--blocks needs pinned memory; give host in place of pageable",
+        ));
     }
     let mut trial = Trial::new(src, dst, args.trip.size);
     let mut journey = format!("from {src} to {dst}");
@@ -62,14 +64,20 @@ fn broadcast(args: &Args, topology: &Topology) -> Result<(Trial, String), Failur
             "--both-ways, --blocks and --behind are for one destination, not a list",
         ));
     }
-    let (src, mut gpus) = (arguments::place(topology, src)?, arguments::gpus(topology, dst)?);
+    let (src, mut gpus) = (
+        arguments::place(topology, src)?,
+        arguments::gpus(topology, dst)?,
+    );
     gpus.retain(|&gpu| dst != "all" || Place::Gpu(gpu) != src);
     if gpus.is_empty() {
         return Err(Failure::usage(
             "there is no other GPU to broadcast to; copy from host instead",
         ));
     }
-    Ok((Trial::broadcast(src, &gpus, *size), format!("from {src} to GPUs {gpus:?}")))
+    Ok((
+        Trial::broadcast(src, &gpus, *size),
+        format!("from {src} to GPUs {gpus:?}"),
+    ))
 }
 
 pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
@@ -115,7 +123,11 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         show_size(measured.bytes),
         measured.gbs(),
         measured.time,
-        if measured.verified { "every byte verified" } else { "WRONG BYTES" },
+        if measured.verified {
+            "every byte verified"
+        } else {
+            "WRONG BYTES"
+        },
         stats.contexts,
         show_size(stats.pinned_bytes),
         stats.setup_time,
@@ -125,7 +137,10 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         let gbs = bytes as f64 / time.as_nanos().max(1) as f64;
         json["behind_seconds"] = time.as_secs_f64().into();
         json["behind_gbs"] = gbs.into();
-        _ = write!(text, "\nThe transfer that it ran behind reached {gbs:.2} GB/s ({time:.1?}).");
+        _ = write!(
+            text,
+            "\nThe transfer that it ran behind reached {gbs:.2} GB/s ({time:.1?})."
+        );
     }
     if let Some(hazards) = &hazards {
         json["hazards"] = hazards.len().into();

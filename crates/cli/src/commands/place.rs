@@ -33,7 +33,12 @@ pub struct Sharing {
     cpu_share: Option<Share>,
 
     /// Give no GPU to the last N workers
-    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 0,
+        allow_negative_numbers = true
+    )]
     cpu_workers: usize,
 
     /// Plan with only the first N cores
@@ -76,23 +81,31 @@ pub fn note(text: impl Display) {
 pub fn failure(error: PlacementError, session: &Session) -> Failure {
     match error {
         PlacementError::Invalid { .. } => Failure::usage(error),
-        PlacementError::NoGpu { .. } if session.simulator().is_none() => {
-            Failure::job(format_args!("{error}. To plan for a simulated machine, give --machine"))
-        }
+        PlacementError::NoGpu { .. } if session.simulator().is_none() => Failure::job(
+            format_args!("{error}. To plan for a simulated machine, give --machine"),
+        ),
         _ => Failure::job(error),
     }
 }
 
 pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
-    let host = args.sharing.host(session).map_err(|error| failure(error, session))?;
+    let host = args
+        .sharing
+        .host(session)
+        .map_err(|error| failure(error, session))?;
     let workers = Placement::all(&host, args.workers, &args.sharing.policy())
         .map_err(|error| failure(error, session))?;
 
     let mut seen = BTreeSet::new();
-    let notes: Vec<&String> =
-        workers.iter().flat_map(Placement::notes).filter(|&note| seen.insert(note)).collect();
+    let notes: Vec<&String> = workers
+        .iter()
+        .flat_map(Placement::notes)
+        .filter(|&note| seen.insert(note))
+        .collect();
     let header = ["rank", "GPU", "UUID", "NUMA node", "memory limit", "cores"];
-    let mut text = table(&header, workers.iter().map(row)).trim_end().to_owned();
+    let mut text = table(&header, workers.iter().map(row))
+        .trim_end()
+        .to_owned();
     text.extend(notes.iter().map(|note| format!("\nNote: {note}.")));
     let workers: Vec<_> = workers.iter().map(object).collect();
     session.report(json!({ "workers": workers, "notes": notes }), text)
@@ -107,7 +120,11 @@ fn row(worker: &Placement) -> Vec<String> {
         cell(worker.cuda_ordinal()),
         cell(worker.uuid()),
         cell(worker.numa_node()),
-        cell(worker.memory_limit().map(|bytes| format!("{} MiB", bytes >> 20))),
+        cell(
+            worker
+                .memory_limit()
+                .map(|bytes| format!("{} MiB", bytes >> 20)),
+        ),
         worker.cores().to_string(),
     ]
 }

@@ -18,12 +18,17 @@ pub struct Args {
 
 pub fn run(Args { trip, probe, steps }: &Args, session: &Session) -> Result<(), Failure> {
     if trip.is_broadcast() {
-        return Err(Failure::usage("plan takes one destination; `copy` explains a broadcast"));
+        return Err(Failure::usage(
+            "plan takes one destination; `copy` explains a broadcast",
+        ));
     }
     let ferry = trip.open(session.builder())?;
     let (src, dst) = arguments::ends(ferry.topology(), &trip.src, &trip.dst)?;
-    let plan =
-        if *probe { ferry.prepare(src, dst, trip.size) } else { ferry.plan(src, dst, trip.size) }?;
+    let plan = if *probe {
+        ferry.prepare(src, dst, trip.size)
+    } else {
+        ferry.plan(src, dst, trip.size)
+    }?;
     let caveat = if *probe {
         ""
     } else {
@@ -31,8 +36,10 @@ pub fn run(Args { trip, probe, steps }: &Args, session: &Session) -> Result<(), 
     };
     let mut json = arguments::plan_json(&plan);
     json["bytes"] = trip.size.into();
-    let mut text =
-        format!("{} from {src} to {dst}\n{plan}{caveat}", arguments::show_size(trip.size));
+    let mut text = format!(
+        "{} from {src} to {dst}\n{plan}{caveat}",
+        arguments::show_size(trip.size)
+    );
     if *steps {
         json["steps"] = plan.steps().lines().collect();
         text = format!("{text}\n\n{}", plan.steps());

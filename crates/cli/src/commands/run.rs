@@ -72,15 +72,22 @@ impl Args {
 
 /// Returns only if it fails.
 pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
-    let (program, arguments) =
-        args.command.split_first().ok_or_else(|| Failure::usage("give a command after --"))?;
-    let me = args.place_and_bind(session).map_err(|error| failure(error, session))?;
+    let (program, arguments) = args
+        .command
+        .split_first()
+        .ok_or_else(|| Failure::usage("give a command after --"))?;
+    let me = args
+        .place_and_bind(session)
+        .map_err(|error| failure(error, session))?;
     for text in me.notes() {
         note(text);
     }
     warn_of_local_rank(&me, args.keep_order);
 
-    let error = Command::new(program).args(arguments).envs(me.child_env(args.visibility())).exec();
+    let error = Command::new(program)
+        .args(arguments)
+        .envs(me.child_env(args.visibility()))
+        .exec();
     Err(Failure::job(format_args!(
         "cannot run {program:?}: {error}; check its name, its permissions and PATH"
     )))
@@ -88,11 +95,19 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
 
 /// Scripts written for torchrun nearly all call `set_device(LOCAL_RANK)`.
 fn warn_of_local_rank(me: &Placement, keep_order: bool) {
-    let local_rank = std::env::var("LOCAL_RANK").ok().and_then(|rank| rank.parse::<usize>().ok());
-    let (Some(rank), Some(own)) = (local_rank, me.cuda_ordinal()) else { return };
+    let local_rank = std::env::var("LOCAL_RANK")
+        .ok()
+        .and_then(|rank| rank.parse::<usize>().ok());
+    let (Some(rank), Some(own)) = (local_rank, me.cuda_ordinal()) else {
+        return;
+    };
     let ordinal = if keep_order { own } else { 0 };
     if rank != ordinal {
-        let or_else = if own == rank { ", or give --keep-order" } else { "" };
+        let or_else = if own == rank {
+            ", or give --keep-order"
+        } else {
+            ""
+        };
         note(format_args!(
             "LOCAL_RANK is {rank}, but this worker's GPU is device {ordinal}; if the script picks its GPU by LOCAL_RANK, use GPUFERRY_ORDINAL instead{or_else}"
         ));

@@ -82,12 +82,19 @@ fn gpu_row(gpu: &Gpu) -> Vec<String> {
 /// A square table with a row and a column for each GPU.
 fn matrix(count: usize, mut cell: impl FnMut(usize, usize) -> String) -> String {
     let names: Vec<String> = (0..count).map(|gpu| format!("GPU{gpu}")).collect();
-    let header: Vec<&str> = [""].into_iter().chain(names.iter().map(String::as_str)).collect();
+    let header: Vec<&str> = [""]
+        .into_iter()
+        .chain(names.iter().map(String::as_str))
+        .collect();
     let mut rows = Vec::new();
     for (from, name) in names.iter().enumerate() {
         let mut row = vec![name.clone()];
         for to in 0..count {
-            row.push(if from == to { "X".into() } else { cell(from, to) });
+            row.push(if from == to {
+                "X".into()
+            } else {
+                cell(from, to)
+            });
         }
         rows.push(row);
     }
@@ -99,7 +106,9 @@ fn routes(plans: &[Vec<Option<Plan>>]) -> String {
     let is_crowded = plans.len() > 8;
     let mut legend = BTreeSet::new();
     let routes = matrix(plans.len(), |from, to| {
-        let Some(plan) = &plans[from][to] else { return "none".into() };
+        let Some(plan) = &plans[from][to] else {
+            return "none".into();
+        };
         let mut name = plan.route().name();
         let gbs = plan.predicted_gbs();
         if is_crowded {
@@ -112,13 +121,20 @@ fn routes(plans: &[Vec<Option<Plan>>]) -> String {
 }
 
 fn link_name(topology: &Topology, from: usize, to: usize) -> String {
-    topology.link(from, to).map(|link| link.to_string()).unwrap_or_default()
+    topology
+        .link(from, to)
+        .map(|link| link.to_string())
+        .unwrap_or_default()
 }
 
 /// A plan from each GPU to each, where there is a route.
 fn plans(ferry: &Ferry, bytes: usize) -> Vec<Vec<Option<Plan>>> {
     let count = ferry.topology().gpus().len();
-    let row = |from| (0..count).map(|to| ferry.plan(from, to, bytes).ok()).collect();
+    let row = |from| {
+        (0..count)
+            .map(|to| ferry.plan(from, to, bytes).ok())
+            .collect()
+    };
     (0..count).map(row).collect()
 }
 
@@ -142,14 +158,27 @@ fn as_json(topology: &Topology, plans: &[Vec<Option<Plan>>]) -> Value {
 
 fn as_text(topology: &Topology, plans: &[Vec<Option<Plan>>], bytes: usize) -> String {
     let gpus = table(
-        &["GPU", "smi", "Name", "PCI", "NUMA", "PCIe, up to the host", "UUID"],
+        &[
+            "GPU",
+            "smi",
+            "Name",
+            "PCI",
+            "NUMA",
+            "PCIe, up to the host",
+            "UUID",
+        ],
         topology.gpus().iter().map(gpu_row),
     );
     if plans.len() < 2 {
         return gpus;
     }
     let links = matrix(plans.len(), |from, to| {
-        link_name(topology, from, to) + if topology.peer_access(from, to) { "*" } else { "" }
+        link_name(topology, from, to)
+            + if topology.peer_access(from, to) {
+                "*"
+            } else {
+                ""
+            }
     });
     format!(
         "{gpus}\n\nLinks (* the driver offers peer access)\n{links}\n\nRoute and predicted GB/s for {}, from row to column, before any probe\n{}",
@@ -162,16 +191,24 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let ferry = args.reach.open(session.builder())?;
     let topology = ferry.topology();
     if let Some(path) = &args.save {
-        let name = session.machine().map_or("saved from hardware", |machine| machine.name());
+        let name = session
+            .machine()
+            .map_or("saved from hardware", |machine| machine.name());
         write_file(path, topology.to_machine(name).to_toml())?;
     }
     if let Some(path) = &args.svg {
         let mut provenance = session.provenance();
-        if session.machine().is_some_and(|machine| !machine.assumptions().is_empty()) {
+        if session
+            .machine()
+            .is_some_and(|machine| !machine.assumptions().is_empty())
+        {
             provenance += " Partly assumed, as `gpuferry topo` lists.";
         }
         write_file(path, pictures::topology(topology, &provenance))?;
     }
     let plans = plans(&ferry, args.size);
-    session.report(as_json(topology, &plans), as_text(topology, &plans, args.size))
+    session.report(
+        as_json(topology, &plans),
+        as_text(topology, &plans, args.size),
+    )
 }

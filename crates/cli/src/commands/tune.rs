@@ -28,10 +28,14 @@ pub struct Args {
 pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     check_writable(&args.save)?;
     let topology = session.builder().build()?.topology().clone();
-    let (gpus, via) =
-        (arguments::gpus(&topology, &args.gpus)?, arguments::gpus(&topology, &args.via)?);
+    let (gpus, via) = (
+        arguments::gpus(&topology, &args.gpus)?,
+        arguments::gpus(&topology, &args.via)?,
+    );
     if gpus.is_empty() {
-        return Err(Failure::usage("there is nothing to measure; give --gpus at least one GPU"));
+        return Err(Failure::usage(
+            "there is nothing to measure; give --gpus at least one GPU",
+        ));
     }
     let profile = diagnostics::tune(&session.builder(), &gpus, &via, show_progress())?;
     write_file(&args.save, profile.to_json())?;
@@ -44,12 +48,17 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let mut pairs = Vec::new();
     for &src in &gpus {
         for &dst in gpus.iter().filter(|&&dst| dst != src) {
-            let Ok(plan) = tuned.plan(src, dst, LONG_COPY) else { continue };
+            let Ok(plan) = tuned.plan(src, dst, LONG_COPY) else {
+                continue;
+            };
             for warning in plan.warnings() {
                 text += &format!("\nFrom GPU {src} to GPU {dst}, {warning}.");
             }
             pairs.push(json!({ "src": src, "dst": dst, "route": plan.route().name(), "warnings": plan.warnings() }));
         }
     }
-    session.report(json!({ "saved": saved.to_string(), "gpus": gpus, "pairs": pairs }), text)
+    session.report(
+        json!({ "saved": saved.to_string(), "gpus": gpus, "pairs": pairs }),
+        text,
+    )
 }

@@ -36,8 +36,13 @@ pub struct Line {
 
 pub fn plot(title: &str, provenance: &str, lines: &[Line]) -> Result<String, Failure> {
     let mut text = String::new();
-    draw(SVGBackend::with_string(&mut text, SIZE), title, provenance, lines)
-        .map_err(|error| Failure::job(format!("cannot draw the plot: {error}")))?;
+    draw(
+        SVGBackend::with_string(&mut text, SIZE),
+        title,
+        provenance,
+        lines,
+    )
+    .map_err(|error| Failure::job(format!("cannot draw the plot: {error}")))?;
     Ok(text)
 }
 
@@ -61,9 +66,15 @@ fn draw(
     let page = backend.into_drawing_area();
     page.fill(&WHITE)?;
     let provenance = label::shorten(provenance, 13, SIZE.0 as i32 - 28);
-    page.draw(&Text::new(title, (14, 14), (FONT, 22, FontStyle::Bold).into_font()))?;
+    page.draw(&Text::new(
+        title,
+        (14, 14),
+        (FONT, 22, FontStyle::Bold).into_font(),
+    ))?;
     page.draw(&Text::new(provenance, (14, 39), (FONT, 16)))?;
-    let (graph, legend) = page.margin(66, 8, 8, 0).split_horizontally(SIZE.0 - LEGEND_WIDTH);
+    let (graph, legend) = page
+        .margin(66, 8, 8, 0)
+        .split_horizontally(SIZE.0 - LEGEND_WIDTH);
 
     let points = || lines.iter().flat_map(|line| &line.points);
     let sizes = || points().map(|point| point.0);
@@ -88,7 +99,11 @@ fn draw(
 
     let (bands, others): (Vec<&Line>, Vec<&Line>) = lines.iter().partition(|line| line.stands_out);
     for (row, line) in bands.iter().chain(&others).enumerate() {
-        let points = || line.points.iter().map(|&(size, gbs)| ((size as f64).log2(), gbs));
+        let points = || {
+            line.points
+                .iter()
+                .map(|&(size, gbs)| ((size as f64).log2(), gbs))
+        };
         let (x, y) = (34, 16 + 28 * row as i32);
         let sample = [(x - 18, y), (x + 18, y)];
         legend.draw(&Text::new(&*line.name, (x + 26, y - 6), (FONT, 16)))?;

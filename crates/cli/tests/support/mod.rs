@@ -12,7 +12,9 @@ pub const GPUFERRY: &str = env!("CARGO_BIN_EXE_gpuferry");
 pub fn command(line: &str) -> Command {
     let mut words = line.split(' ').filter(|word| !word.is_empty()).peekable();
     let mut command = Command::new(GPUFERRY);
-    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command
+        .env_clear()
+        .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     while let Some((name, value)) = words.peek().and_then(|word| word.split_once('=')) {
         command.env(name, value);
         words.next();
@@ -27,7 +29,11 @@ pub fn finish(command: &mut Command, status: i32) -> (String, String) {
     let output = command.output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     let (out, errors) = (text(output.stdout), text(output.stderr));
-    assert_eq!(output.status.code(), Some(status), "{command:?}: {errors}{out}");
+    assert_eq!(
+        output.status.code(),
+        Some(status),
+        "{command:?}: {errors}{out}"
+    );
     (out, errors)
 }
 
@@ -101,7 +107,9 @@ impl Folder {
 
     /// [`command`], here. A last `< FILE` is its standard input.
     pub fn command(&self, line: &str) -> Command {
-        let (line, input) = line.split_once(" < ").map_or((line, None), |(a, b)| (a, Some(b)));
+        let (line, input) = line
+            .split_once(" < ")
+            .map_or((line, None), |(a, b)| (a, Some(b)));
         let mut command = command(line);
         command.current_dir(&self.0);
         if let Some(name) = input {

@@ -47,11 +47,19 @@ impl Driver {
     /// The GPUs that `cuInit` would show a fresh process, without initialising this one.
     pub fn devices_of_a_child(&self) -> Vec<Gpu> {
         let state = self.lock();
-        state.visible.iter().map(|&index| state.wiring.gpus[index].clone()).collect()
+        state
+            .visible
+            .iter()
+            .map(|&index| state.wiring.gpus[index].clone())
+            .collect()
     }
 
     pub fn can_access_peer(&self, from: usize, to: usize) -> Status<bool> {
-        let operation = Operation { from: Some(from), to: Some(to), ..Operation::default() };
+        let operation = Operation {
+            from: Some(from),
+            to: Some(to),
+            ..Operation::default()
+        };
         let mut state = self.cuda_for(Call::DeviceCanAccessPeer, costs::LIGHT_CALL, operation)?;
         state.gpu(from).and(state.gpu(to))?;
         // A scripted answer changes the wiring, so that later calls agree with it.
@@ -68,7 +76,10 @@ impl Driver {
     }
 
     pub fn retain_primary(&self, ordinal: usize) -> Status<u64> {
-        let operation = Operation { from: Some(ordinal), ..Operation::default() };
+        let operation = Operation {
+            from: Some(ordinal),
+            ..Operation::default()
+        };
         let mut state = self.cuda_for(Call::PrimaryCtxRetain, costs::LIGHT_CALL, operation)?;
         state.gpu(ordinal)?;
         if state.retains[ordinal] == 0 {
@@ -89,8 +100,14 @@ impl Driver {
         }
         state.retains[ordinal] -= 1;
         if state.retains[ordinal] == 0 {
-            block_on_work(&mut state, |gpu| gpu == ordinal, "the last release of a context")?;
-            state.peers.retain(|&(from, to)| from != ordinal && to != ordinal);
+            block_on_work(
+                &mut state,
+                |gpu| gpu == ordinal,
+                "the last release of a context",
+            )?;
+            state
+                .peers
+                .retain(|&(from, to)| from != ordinal && to != ordinal);
         }
         Ok(())
     }
@@ -140,7 +157,11 @@ impl Driver {
     /// The ordinal of a context's GPU. Zero stands for the current context.
     pub fn context_gpu(&self, context: u64) -> Status<usize> {
         let state = self.bookkeeping()?;
-        if context == 0 { state.current_gpu() } else { state.context(context) }
+        if context == 0 {
+            state.current_gpu()
+        } else {
+            state.context(context)
+        }
     }
 
     pub fn is_primary_active(&self, ordinal: usize) -> Status<bool> {
@@ -150,7 +171,10 @@ impl Driver {
     }
 
     pub fn enable_peer_access(&self, peer: u64) -> Status {
-        let operation = Operation { to: Kind::Context.index(peer), ..Operation::default() };
+        let operation = Operation {
+            to: Kind::Context.index(peer),
+            ..Operation::default()
+        };
         let mut state = self.cuda_for(Call::CtxEnablePeerAccess, costs::ALLOCATION, operation)?;
         let (from, to) = (state.current_gpu()?, state.context(peer)?);
         if from == to {
@@ -163,9 +187,14 @@ impl Driver {
         let is_full = |gpu: usize| {
             let usual = (state.wiring.gpus[state.visible[gpu]].nvswitch_links == 0)
                 .then_some(PEERS_WITHOUT_NVSWITCH);
-            let connected =
-                (0..state.visible.len()).filter(|&other| state.are_connected(gpu, other)).count();
-            state.faults.peer_limit().or(usual).is_some_and(|limit| connected >= limit)
+            let connected = (0..state.visible.len())
+                .filter(|&other| state.are_connected(gpu, other))
+                .count();
+            state
+                .faults
+                .peer_limit()
+                .or(usual)
+                .is_some_and(|limit| connected >= limit)
         };
         if !state.are_connected(from, to) && (is_full(from) || is_full(to)) {
             return Err(TOO_MANY_PEERS);
@@ -177,7 +206,11 @@ impl Driver {
     pub fn disable_peer_access(&self, peer: u64) -> Status {
         let mut state = self.cuda(Call::CtxDisablePeerAccess, costs::ALLOCATION)?;
         let pair = (state.current_gpu()?, state.context(peer)?);
-        if state.peers.remove(&pair) { Ok(()) } else { Err(PEER_ACCESS_NOT_ENABLED) }
+        if state.peers.remove(&pair) {
+            Ok(())
+        } else {
+            Err(PEER_ACCESS_NOT_ENABLED)
+        }
     }
 }
 
@@ -195,16 +228,25 @@ impl State {
             .index(handle)
             .filter(|&gpu| gpu < self.visible.len())
             .ok_or(INVALID_CONTEXT)?;
-        if self.retains[gpu] == 0 { Err(CONTEXT_IS_DESTROYED) } else { Ok(gpu) }
+        if self.retains[gpu] == 0 {
+            Err(CONTEXT_IS_DESTROYED)
+        } else {
+            Ok(gpu)
+        }
     }
 
     pub(super) fn current_gpu(&self) -> Status<usize> {
-        let gpu = self.current.get(&std::thread::current().id()).ok_or(INVALID_CONTEXT)?;
+        let gpu = self
+            .current
+            .get(&std::thread::current().id())
+            .ok_or(INVALID_CONTEXT)?;
         self.context(Kind::Context.handle(*gpu))
     }
 
     pub(super) fn could_reach(&self, from: usize, to: usize) -> bool {
-        self.wiring.peer_access.contains(&(self.visible[from], self.visible[to]))
+        self.wiring
+            .peer_access
+            .contains(&(self.visible[from], self.visible[to]))
     }
 
     pub(super) fn are_connected(&self, a: usize, b: usize) -> bool {

@@ -16,8 +16,10 @@ use crate::model::scheduler::{Scheduler, Stuck, Transit, Work};
 /// One copy. Pageable ends count as pinned while it runs, which makes the call block.
 fn copy_anywhere(state: &mut MutexGuard<State>, stream: usize, segment: Segment) -> Status {
     let Segment { dst, src, len } = segment;
-    let pageable: Vec<u64> =
-        [dst, src].into_iter().filter(|&end| len > 0 && state.is_pageable(end)).collect();
+    let pageable: Vec<u64> = [dst, src]
+        .into_iter()
+        .filter(|&end| len > 0 && state.is_pageable(end))
+        .collect();
     if pageable.is_empty() {
         return state.transfer(stream, vec![segment], Method::Copy, f64::INFINITY);
     }
@@ -55,7 +57,10 @@ impl Driver {
         let mut state = self.cuda_for(
             Call::Memcpy,
             costs::COPY_CALL,
-            Operation { bytes: len, ..Operation::default() },
+            Operation {
+                bytes: len,
+                ..Operation::default()
+            },
         )?;
         let stream = state.stream_for_work(stream)?;
         copy_anywhere(&mut state, stream, Segment { dst, src, len })
@@ -83,7 +88,11 @@ impl Driver {
         }
         state.transfer(
             stream,
-            vec![Segment { dst: dst.0, src: src.0, len }],
+            vec![Segment {
+                dst: dst.0,
+                src: src.0,
+                len,
+            }],
             Method::PeerCopy,
             f64::INFINITY,
         )
@@ -101,11 +110,15 @@ impl Driver {
             costs::COPY_CALL + copies.len() as f64 * costs::BATCH_CALL_EACH,
         )?;
         if stream < 2 || copies.len() == 0 {
-            return state
-                .misuse(INVALID_VALUE, "a batch was empty, or was queued on the legacy stream");
+            return state.misuse(
+                INVALID_VALUE,
+                "a batch was empty, or was queued on the legacy stream",
+            );
         }
         let stream = state.stream_for_work(stream)?;
-        let segments: Vec<_> = copies.map(|(dst, src, len)| Segment { dst, src, len }).collect();
+        let segments: Vec<_> = copies
+            .map(|(dst, src, len)| Segment { dst, src, len })
+            .collect();
         if state.lenient && !state.is_between_two_places(&segments) {
             for segment in segments {
                 copy_anywhere(&mut state, stream, segment)?;
@@ -141,7 +154,12 @@ impl Driver {
             src: src + u64::from(from) * len,
             len,
         };
-        state.transfer(stream, moves.iter().map(segment).collect(), Method::Kernel, f64::INFINITY)
+        state.transfer(
+            stream,
+            moves.iter().map(segment).collect(),
+            Method::Kernel,
+            f64::INFINITY,
+        )
     }
 
     /// Repeats `word`. The range is aligned to the shortest pattern that makes it up.
@@ -149,7 +167,9 @@ impl Driver {
         let mut state = self.cuda(Call::Memset, costs::COPY_CALL)?;
         let stream = state.stream_for_work(stream)?;
         let gpu = state.streams[stream].gpu;
-        let period = [1, 2].into_iter().find(|&period| word[period..] == word[..4 - period]);
+        let period = [1, 2]
+            .into_iter()
+            .find(|&period| word[period..] == word[..4 - period]);
         if len == 0 {
             return Ok(());
         } else if !(address | len).is_multiple_of(period.unwrap_or(4) as u64) {
@@ -158,16 +178,21 @@ impl Driver {
         let home = state.home_of(address, len)?;
         let is_local = matches!(home, Home::Device { gpu: owner, .. } if owner == gpu);
         if !is_local && !state.lenient {
-            return state
-                .misuse(INVALID_VALUE, "a fill was queued on another GPU than its memory's");
+            return state.misuse(
+                INVALID_VALUE,
+                "a fill was queued on another GPU than its memory's",
+            );
         } else if !state.maps(gpu, home) {
             return state.unmapped(Method::Copy);
         }
         state.make_room(stream)?;
         let access = state.next_access(stream, "a fill");
         state.touch(address, len, true, Some(access));
-        let effect =
-            if state.moves_bytes { Effect::Fill { address, len, word } } else { Effect::Nothing };
+        let effect = if state.moves_bytes {
+            Effect::Fill { address, len, word }
+        } else {
+            Effect::Nothing
+        };
         // A fill only writes, so it is half of a copy's traffic.
         let (path, bytes) = (state.fabric.within(state.visible[gpu]), len as f64 / 2.0);
         let startup = costs::COPY_STARTUP * state.scales.copy_startup;
@@ -224,16 +249,23 @@ impl State {
 
     fn is_between_two_places(&mut self, segments: &[Segment]) -> bool {
         let mut place = |address| Some(self.hardware.memory.find(address)?.0.home);
-        let places: Vec<_> =
-            segments.iter().map(|segment| [place(segment.src), place(segment.dst)]).collect();
-        places.iter().all(|pair| *pair == places[0] && !pair.contains(&None))
+        let places: Vec<_> = segments
+            .iter()
+            .map(|segment| [place(segment.src), place(segment.dst)])
+            .collect();
+        places
+            .iter()
+            .all(|pair| *pair == places[0] && !pair.contains(&None))
     }
 
     fn unmapped(&mut self, method: Method) -> Status {
         if method == Method::Kernel {
             self.hardware.poison = Some(ILLEGAL_ADDRESS);
         }
-        self.misuse(INVALID_VALUE, "a GPU was asked to copy memory of which it has no mapping")
+        self.misuse(
+            INVALID_VALUE,
+            "a GPU was asked to copy memory of which it has no mapping",
+        )
     }
 
     fn transfer(
@@ -250,11 +282,15 @@ impl State {
             if dst.abs_diff(src) < len {
                 return self.misuse(INVALID_VALUE, "a copy's source and destination overlap");
             } else if *homes.get_or_insert(these) != these {
-                return self
-                    .misuse(INVALID_VALUE, "the simulator takes a batch between two places only");
+                return self.misuse(
+                    INVALID_VALUE,
+                    "the simulator takes a batch between two places only",
+                );
             }
         }
-        let Some((src, dst)) = homes else { return Ok(()) };
+        let Some((src, dst)) = homes else {
+            return Ok(());
+        };
         self.make_room(stream)?;
         let bytes = segments.iter().map(|segment| segment.len).sum();
         let by = self.copier(self.streams[stream].gpu, [src, dst], method);
@@ -270,8 +306,14 @@ impl State {
             route.startup += segments.len() as f64 * costs::BATCH_STARTUP_EACH;
         }
         // A batch's copies run in any order, which the checker sees as one not following another.
-        let access =
-            self.next_access(stream, if method == Method::Kernel { "a kernel" } else { "a copy" });
+        let access = self.next_access(
+            stream,
+            if method == Method::Kernel {
+                "a kernel"
+            } else {
+                "a copy"
+            },
+        );
         for segment in &segments {
             self.touch(segment.src, segment.len, false, Some(access));
             self.touch(segment.dst, segment.len, true, Some(access));
@@ -292,7 +334,12 @@ impl State {
         mut segments: Vec<Segment>,
         ranks: Vec<usize>,
     ) {
-        let CopyRoute { mut path, engines, startup, injected } = route;
+        let CopyRoute {
+            mut path,
+            engines,
+            startup,
+            injected,
+        } = route;
         let (mut stuck, mut delay) = (None, 0.0);
         for action in &injected {
             match *action {
@@ -320,7 +367,21 @@ impl State {
             };
             self.push(stream, Work::Transit(pause));
         }
-        let effect = Effect::Copy { segments, injected, ranks };
-        self.push(stream, Work::Transit(Transit { path, bytes, startup, engines, stuck, effect }));
+        let effect = Effect::Copy {
+            segments,
+            injected,
+            ranks,
+        };
+        self.push(
+            stream,
+            Work::Transit(Transit {
+                path,
+                bytes,
+                startup,
+                engines,
+                stuck,
+                effect,
+            }),
+        );
     }
 }

@@ -62,7 +62,11 @@ impl Hardware {
             return;
         }
         let total: u64 = segments.iter().map(|segment| segment.len).sum();
-        let mut left = if injected.contains(&Action::Truncate) { total / 2 } else { total };
+        let mut left = if injected.contains(&Action::Truncate) {
+            total / 2
+        } else {
+            total
+        };
         for segment in segments {
             let len = segment.len.min(left);
             self.memory.copy(Segment { len, ..*segment });
@@ -82,7 +86,10 @@ impl Hardware {
         }
         let tile = word.repeat(len.min(64 << 10).div_ceil(4) as usize);
         for offset in (0..len).step_by(tile.len()) {
-            self.memory.write(address + offset, &tile[..tile.len().min((len - offset) as usize)]);
+            self.memory.write(
+                address + offset,
+                &tile[..tile.len().min((len - offset) as usize)],
+            );
         }
     }
 }
@@ -91,7 +98,11 @@ impl World<Effect> for Hardware {
     fn attempt(&mut self, effect: &mut Effect) -> bool {
         match effect {
             Effect::Nothing => {}
-            Effect::Copy { segments, injected, ranks } => {
+            Effect::Copy {
+                segments,
+                injected,
+                ranks,
+            } => {
                 for action in &*injected {
                     match *action {
                         Action::Fail(code) if !ranks.is_empty() => {

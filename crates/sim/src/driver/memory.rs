@@ -20,7 +20,10 @@ const HOST_PAGE: usize = 4096;
 pub(super) struct HostBlock(#[expect(dead_code, reason = "held to be dropped")] Vec<u8>);
 
 pub(super) fn sized(bytes: u64) -> Operation<'static> {
-    Operation { bytes, ..Operation::default() }
+    Operation {
+        bytes,
+        ..Operation::default()
+    }
 }
 
 /// Waits as a free does, and reports any use of the range that the program has not ordered first.
@@ -81,7 +84,13 @@ impl Driver {
         state.begin_work(stream);
         let access = state.next_access(stream, "a free");
         state.touch(address, len, true, Some(access));
-        state.hardware.memory.find(address).ok_or(INVALID_VALUE)?.0.free_is_queued = true;
+        state
+            .hardware
+            .memory
+            .find(address)
+            .ok_or(INVALID_VALUE)?
+            .0
+            .free_is_queued = true;
         state.push(stream, Work::Attempt(Effect::Free(address)));
         Ok(())
     }
@@ -90,7 +99,13 @@ impl Driver {
     pub fn bind_this_thread(&self, cpus: &[u32]) {
         let mut state = self.lock();
         let is_near = |gpu: &&crate::raw::Gpu| cpus.iter().all(|cpu| gpu.cpus.contains(cpu));
-        if let Some(node) = state.wiring.gpus.iter().find(is_near).and_then(|gpu| gpu.numa_node) {
+        if let Some(node) = state
+            .wiring
+            .gpus
+            .iter()
+            .find(is_near)
+            .and_then(|gpu| gpu.numa_node)
+        {
             state.thread_nodes.insert(std::thread::current().id(), node);
         }
     }
@@ -120,7 +135,10 @@ impl Driver {
 
     fn pinning(&self, bytes: u64) -> Status<MutexGuard<'_, State>> {
         let mut state = self.cuda_for(Call::MemHostAlloc, costs::ALLOCATION, sized(bytes))?;
-        let pinned = state.hardware.memory.bytes_where(|home| matches!(home, Home::Pinned { .. }));
+        let pinned = state
+            .hardware
+            .memory
+            .bytes_where(|home| matches!(home, Home::Pinned { .. }));
         if bytes == 0 {
             return Err(INVALID_VALUE);
         } else if state
@@ -138,12 +156,19 @@ impl Driver {
     pub fn unpin(&self, address: u64) -> Status {
         let mut state = self.cuda(Call::MemFree, costs::ALLOCATION)?;
         state.current_gpu()?;
-        let (Home::Pinned { .. }, len) =
-            state.whole_allocation(address).map_err(|_| NOT_REGISTERED)?
+        let (Home::Pinned { .. }, len) = state
+            .whole_allocation(address)
+            .map_err(|_| NOT_REGISTERED)?
         else {
             return state.misuse(INVALID_VALUE, "device memory was freed as host memory");
         };
-        block_then_check(&mut state, address, len, |_| true, "a free of pinned memory")?;
+        block_then_check(
+            &mut state,
+            address,
+            len,
+            |_| true,
+            "a free of pinned memory",
+        )?;
         state.hardware.memory.remove(address);
         state.host_blocks.remove(&address);
         Ok(())
@@ -184,7 +209,10 @@ impl State {
         } else if bytes > self.free_bytes(gpu)? {
             Err(OUT_OF_MEMORY)
         } else {
-            self.hardware.memory.allocate(gpu, allocator, bytes).ok_or(OUT_OF_MEMORY)
+            self.hardware
+                .memory
+                .allocate(gpu, allocator, bytes)
+                .ok_or(OUT_OF_MEMORY)
         }
     }
 
@@ -207,12 +235,17 @@ impl State {
             .unwrap_or_else(|| self.fabric.node(0));
         // Under unified addressing CUDA lets every context use pinned memory, portable or not.
         let only_for = (!portable && !self.lenient).then_some(gpu);
-        self.hardware.memory.insert(address, bytes, Home::Pinned { node, only_for }, gpu);
+        self.hardware
+            .memory
+            .insert(address, bytes, Home::Pinned { node, only_for }, gpu);
     }
 
     fn whole_allocation(&mut self, address: u64) -> Status<(Home, u64)> {
         if self.hardware.memory.mapping(address).is_some() {
-            return self.misuse(INVALID_VALUE, "mapped memory was freed; it must be unmapped");
+            return self.misuse(
+                INVALID_VALUE,
+                "mapped memory was freed; it must be unmapped",
+            );
         }
         match self.hardware.memory.find(address) {
             Some((allocation, 0)) if !allocation.free_is_queued => {
@@ -230,9 +263,13 @@ impl State {
     }
 
     pub(super) fn check_unused(&mut self, address: u64, len: u64) {
-        let Some((allocation, _)) = self.hardware.memory.find(address) else { return };
+        let Some((allocation, _)) = self.hardware.memory.find(address) else {
+            return;
+        };
         if let Some((earlier, bytes)) =
-            allocation.shadow.touch(0..len, true, None, &self.seen, &self.seen)
+            allocation
+                .shadow
+                .touch(0..len, true, None, &self.seen, &self.seen)
         {
             let message = format!(
                 "bytes {bytes:?} at {address:#x} were freed while {} may still use them",
@@ -274,8 +311,15 @@ impl State {
 
     pub(super) fn memory_kind(&self, home: Home) -> Option<MemoryKind> {
         match home {
-            Home::Pinned { .. } | Home::Device { allocator: Allocator::Virtual { .. }, .. } => None,
-            Home::Device { allocator: Allocator::Plain, .. } => Some(MemoryKind::Plain),
+            Home::Pinned { .. }
+            | Home::Device {
+                allocator: Allocator::Virtual { .. },
+                ..
+            } => None,
+            Home::Device {
+                allocator: Allocator::Plain,
+                ..
+            } => Some(MemoryKind::Plain),
             Home::Device { gpu, .. } if self.pool_grants.iter().any(|&(owner, _)| owner == gpu) => {
                 Some(MemoryKind::GrantedPool)
             }
@@ -303,10 +347,14 @@ impl State {
     }
 
     fn touch_allocation(&mut self, address: u64, len: u64, write: bool, access: Option<Access>) {
-        let Some((allocation, offset)) = self.hardware.memory.find(address) else { return };
+        let Some((allocation, offset)) = self.hardware.memory.find(address) else {
+            return;
+        };
         let clock = access.map_or(&self.seen, |access| &self.streams[access.stream].clock);
         if let Some((earlier, bytes)) =
-            allocation.shadow.touch(offset..offset + len, write, access, clock, &self.seen)
+            allocation
+                .shadow
+                .touch(offset..offset + len, write, access, clock, &self.seen)
         {
             let message = format!(
                 "race on bytes {bytes:?} of the allocation at {:#x}: {} is not ordered after {}",
@@ -321,7 +369,10 @@ impl State {
     fn describe(&self, access: Option<Access>) -> String {
         match access {
             Some(Access { stream, what, .. }) => {
-                format!("{what} on stream {stream} of GPU {}", self.streams[stream].gpu)
+                format!(
+                    "{what} on stream {stream} of GPU {}",
+                    self.streams[stream].gpu
+                )
             }
             None => "the CPU's access".into(),
         }

@@ -159,8 +159,11 @@ pub(crate) struct State {
 impl Driver {
     pub(crate) fn new(wiring: &Wiring, options: &Options) -> Self {
         let wiring = Arc::new(wiring.clone());
-        let visible =
-            visible::ordinals(&wiring, options.visible_devices.as_deref(), options.pci_bus_order);
+        let visible = visible::ordinals(
+            &wiring,
+            options.visible_devices.as_deref(),
+            options.pci_bus_order,
+        );
         let state = State {
             mask: options.visible_devices.clone(),
             pci_bus_order: options.pci_bus_order,
@@ -200,7 +203,10 @@ impl Driver {
             events: Vec::new(),
             host_blocks: BTreeMap::new(),
             nccl: nccl::Calls::default(),
-            totals: Usage { sent_bytes: vec![0; visible.len()], ..Usage::default() },
+            totals: Usage {
+                sent_bytes: vec![0; visible.len()],
+                ..Usage::default()
+            },
             wiring,
             visible,
         };
@@ -225,7 +231,9 @@ impl Driver {
     /// itself. Every caller must ask for the same type.
     pub fn client_state<T: Any + Send + Sync + Default>(&self) -> &T {
         let state = self.0.client_state.get_or_init(|| Box::new(T::default()));
-        state.downcast_ref().expect("a machine has one kind of client")
+        state
+            .downcast_ref()
+            .expect("a machine has one kind of client")
     }
 
     /// How long ago queued work last finished.
@@ -267,7 +275,8 @@ impl Driver {
     /// Whether its description lists GPUs of the same name by address, as a real driver does.
     pub fn has_equal_gpus_in_pci_order(&self) -> bool {
         let gpus = &self.lock().wiring.gpus;
-        gpus.windows(2).all(|pair| pair[0].name != pair[1].name || pair[0].pci <= pair[1].pci)
+        gpus.windows(2)
+            .all(|pair| pair[0].name != pair[1].name || pair[0].pci <= pair[1].pci)
     }
 
     pub fn cpu_count(&self) -> u32 {
@@ -302,7 +311,9 @@ impl Driver {
                 Action::Delay(delay) => state.now += delay.as_secs_f64(),
                 Action::Hang if call != Call::NcclCommInit => {
                     let repairs = state.repairs;
-                    self.0.repaired.wait_while(&mut state, |state| state.repairs == repairs);
+                    self.0
+                        .repaired
+                        .wait_while(&mut state, |state| state.repairs == repairs);
                 }
                 _ => {}
             }
@@ -354,7 +365,11 @@ impl State {
 
     /// A child that was forked after `cuInit` counts as not initialised, for good.
     fn check_initialized(&self) -> Status {
-        if self.initialized_by == Some(std::process::id()) { Ok(()) } else { Err(NOT_INITIALIZED) }
+        if self.initialized_by == Some(std::process::id()) {
+            Ok(())
+        } else {
+            Err(NOT_INITIALIZED)
+        }
     }
 
     fn check_healthy(&self) -> Status {
@@ -366,13 +381,20 @@ impl State {
     }
 
     fn gpu(&self, ordinal: usize) -> Status<&Gpu> {
-        self.visible.get(ordinal).map(|&index| &self.wiring.gpus[index]).ok_or(INVALID_DEVICE)
+        self.visible
+            .get(ordinal)
+            .map(|&index| &self.wiring.gpus[index])
+            .ok_or(INVALID_DEVICE)
     }
 
     fn answer(&self) -> Option<u64> {
-        self.injected
-            .iter()
-            .find_map(|action| if let Action::Answer(value) = action { Some(*value) } else { None })
+        self.injected.iter().find_map(|action| {
+            if let Action::Answer(value) = action {
+                Some(*value)
+            } else {
+                None
+            }
+        })
     }
 
     fn report(&mut self, kind: HazardKind, bytes: Range<u64>, message: String) {
@@ -394,11 +416,17 @@ impl State {
     pub fn usage(&self) -> Usage {
         let memory = &self.hardware.memory;
         let mut streams_by_gpu = vec![0; self.visible.len()];
-        for stream in self.streams.iter().filter(|stream| stream.is_created_and_alive()) {
+        for stream in self
+            .streams
+            .iter()
+            .filter(|stream| stream.is_created_and_alive())
+        {
             streams_by_gpu[stream.gpu] += 1;
         }
         Usage {
-            contexts: (0..self.visible.len()).filter(|&gpu| self.retains[gpu] > 0).collect(),
+            contexts: (0..self.visible.len())
+                .filter(|&gpu| self.retains[gpu] > 0)
+                .collect(),
             peers: self.peers.iter().copied().collect(),
             device_bytes: memory.bytes_where(|home| matches!(home, Home::Device { .. })),
             pinned_bytes: memory.bytes_where(|home| matches!(home, Home::Pinned { .. })),
@@ -406,7 +434,12 @@ impl State {
             streams: streams_by_gpu.iter().sum(),
             streams_by_gpu,
             events: self.events.iter().flatten().count(),
-            communicators: self.hardware.communicators.iter().filter(|rank| !rank.ended).count(),
+            communicators: self
+                .hardware
+                .communicators
+                .iter()
+                .filter(|rank| !rank.ended)
+                .count(),
             faults_fired: self.faults.fired,
             ..self.totals.clone()
         }

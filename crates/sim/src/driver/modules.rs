@@ -18,7 +18,12 @@ pub(super) struct Module {
 
 fn entries(ptx: &str) -> Vec<String> {
     let is_in_name = |letter: char| letter.is_ascii_alphanumeric() || "_$%".contains(letter);
-    let name = |rest: &str| rest.trim_start().chars().take_while(|&c| is_in_name(c)).collect();
+    let name = |rest: &str| {
+        rest.trim_start()
+            .chars()
+            .take_while(|&c| is_in_name(c))
+            .collect()
+    };
     ptx.split(".entry").skip(1).map(name).collect()
 }
 
@@ -32,20 +37,30 @@ impl Driver {
 
     /// Loads a module that every context shares.
     pub fn load_library(&self, ptx: Option<&str>) -> Status<u64> {
-        self.cuda(Call::ModuleLoad, costs::ALLOCATION)?.add_module(None, ptx)
+        self.cuda(Call::ModuleLoad, costs::ALLOCATION)?
+            .add_module(None, ptx)
     }
 
     pub fn unload_module(&self, module: u64) -> Status {
         let mut state = self.bookkeeping()?;
         let index = Kind::Module.index(module).ok_or(INVALID_HANDLE)?;
-        state.modules.get_mut(index).and_then(Option::take).map(drop).ok_or(INVALID_HANDLE)
+        state
+            .modules
+            .get_mut(index)
+            .and_then(Option::take)
+            .map(drop)
+            .ok_or(INVALID_HANDLE)
     }
 
     pub fn find_kernel(&self, module: u64, name: &str) -> Status<u64> {
         let state = self.bookkeeping()?;
         let index = Kind::Module.index(module).ok_or(INVALID_HANDLE)?;
         let module = state.module(index).ok_or(INVALID_HANDLE)?;
-        if module.entries.as_ref().is_some_and(|names| !names.iter().any(|known| known == name)) {
+        if module
+            .entries
+            .as_ref()
+            .is_some_and(|names| !names.iter().any(|known| known == name))
+        {
             return Err(NOT_FOUND);
         }
         Ok(match module.gpu {
@@ -68,7 +83,9 @@ impl Driver {
     pub fn launch_empty(&self, kernel: u64, stream: u64) -> Status {
         let mut state = self.cuda(Call::LaunchKernel, costs::COPY_CALL * costs::LAUNCH_FACTOR)?;
         let stream = state.stream_for_work(stream)?;
-        let module = Kind::EmptyKernel.index(kernel).and_then(|index| state.module(index));
+        let module = Kind::EmptyKernel
+            .index(kernel)
+            .and_then(|index| state.module(index));
         let Some(&Module { gpu, .. }) = module else {
             return state.misuse(
                 INVALID_HANDLE,
@@ -90,7 +107,10 @@ impl State {
         if ptx.is_some_and(|ptx| !ptx.contains(".version") && !ptx.contains(".entry")) {
             return Err(INVALID_PTX);
         }
-        self.modules.push(Some(Module { gpu, entries: ptx.map(entries) }));
+        self.modules.push(Some(Module {
+            gpu,
+            entries: ptx.map(entries),
+        }));
         Ok(Kind::Module.handle(self.modules.len() - 1))
     }
 

@@ -31,7 +31,10 @@ struct Group {
 
 impl Group {
     fn ranks(&self) -> impl Iterator<Item = usize> {
-        self.new_ranks.iter().copied().chain(self.messages.iter().map(|message| message.rank))
+        self.new_ranks
+            .iter()
+            .copied()
+            .chain(self.messages.iter().map(|message| message.rank))
     }
 }
 
@@ -52,7 +55,9 @@ fn await_connection(state: &mut MutexGuard<State>, ranks: &[usize]) -> Status {
         if let Some(code) = state.hardware.communicators[index].failure() {
             return Err(code);
         } else if !is_connected {
-            return state.give_up("making a communicator").map_err(|_| INVALID_USAGE);
+            return state
+                .give_up("making a communicator")
+                .map_err(|_| INVALID_USAGE);
         }
     }
     Ok(())
@@ -60,8 +65,10 @@ fn await_connection(state: &mut MutexGuard<State>, ranks: &[usize]) -> Status {
 
 impl Driver {
     pub fn nccl_version(&self) -> Status<u32> {
-        Ok(self.enter(Call::NcclGetVersion, 0.0, Operation::default())?.answer().unwrap_or(VERSION)
-            as u32)
+        Ok(self
+            .enter(Call::NcclGetVersion, 0.0, Operation::default())?
+            .answer()
+            .unwrap_or(VERSION) as u32)
     }
 
     pub fn nccl_unique_id(&self) -> [u8; 128] {
@@ -84,7 +91,10 @@ impl Driver {
     pub fn nccl_group_end_code(&self) -> Status<i32> {
         let mut state = self.lock();
         let Some(depth) = state.group().depth.checked_sub(1) else {
-            return state.misuse(INVALID_USAGE, "an NCCL group was ended that was never started");
+            return state.misuse(
+                INVALID_USAGE,
+                "an NCCL group was ended that was never started",
+            );
         };
         state.group().depth = depth;
         if depth > 0 {
@@ -94,11 +104,15 @@ impl Driver {
         if let Some(code) = group.error {
             return Err(code);
         }
-        let blocking =
-            group.ranks().filter(|&rank| state.hardware.communicators[rank].blocking).count();
+        let blocking = group
+            .ranks()
+            .filter(|&rank| state.hardware.communicators[rank].blocking)
+            .count();
         if blocking > 0 && blocking < group.ranks().count() {
-            return state
-                .misuse(INVALID_USAGE, "an NCCL group mixed blocking and non-blocking ranks");
+            return state.misuse(
+                INVALID_USAGE,
+                "an NCCL group mixed blocking and non-blocking ranks",
+            );
         }
         state.now += costs::COPY_CALL * costs::LAUNCH_FACTOR * state.scales.call_time;
         for &rank in &group.new_ranks {
@@ -173,8 +187,11 @@ impl Driver {
         gpu: Option<usize>,
         blocking: bool,
     ) -> Status<u64> {
-        let mut state =
-            self.enter(Call::NcclCommInit, costs::COMMUNICATOR_CREATION, Operation::default())?;
+        let mut state = self.enter(
+            Call::NcclCommInit,
+            costs::COMMUNICATOR_CREATION,
+            Operation::default(),
+        )?;
         let gpu = gpu
             .or_else(|| state.current_gpu().ok())
             .filter(|_| state.hardware.poison.is_none())
@@ -183,7 +200,11 @@ impl Driver {
             return Err(INVALID_ARGUMENT);
         }
         let id = u128::from_le_bytes(std::array::from_fn(|byte| id[byte]));
-        let busy_polls = if state.injected.contains(&Action::Hang) { u32::MAX } else { 0 };
+        let busy_polls = if state.injected.contains(&Action::Hang) {
+            u32::MAX
+        } else {
+            0
+        };
         state.hardware.communicators.push(Rank {
             id,
             rank,
@@ -206,7 +227,9 @@ impl Driver {
     pub fn nccl_position(&self, communicator: u64) -> Status<(usize, usize, usize)> {
         let mut state = self.lock();
         let index = state.rank(communicator)?;
-        let Rank { rank, size, gpu, .. } = state.hardware.communicators[index];
+        let Rank {
+            rank, size, gpu, ..
+        } = state.hardware.communicators[index];
         Ok((rank, size, gpu))
     }
 
@@ -221,7 +244,9 @@ impl Driver {
         }
         let streams = rank.streams.clone();
         if !drain(&mut state, &streams) {
-            state.give_up("ending a communicator").map_err(|_| UNHANDLED_CUDA_ERROR)?;
+            state
+                .give_up("ending a communicator")
+                .map_err(|_| UNHANDLED_CUDA_ERROR)?;
         }
         Ok(0)
     }
@@ -248,8 +273,15 @@ impl Driver {
         communicator: u64,
         stream: u64,
     ) -> Status {
-        let call = if sends { Call::NcclSend } else { Call::NcclRecv };
-        let operation = Operation { bytes: len, ..Operation::default() };
+        let call = if sends {
+            Call::NcclSend
+        } else {
+            Call::NcclRecv
+        };
+        let operation = Operation {
+            bytes: len,
+            ..Operation::default()
+        };
         self.grouped(|| {
             let mut state = self.enter(call, costs::EVENT_CALL, operation)?;
             if state.hardware.poison.is_some() {
@@ -261,14 +293,24 @@ impl Driver {
                 return Err(code);
             }
             let stream = state.stream_of(gpu, stream).map_err(|_| INVALID_ARGUMENT)?;
-            state.add_message(Message { rank, peer, sends, address, len, stream })
+            state.add_message(Message {
+                rank,
+                peer,
+                sends,
+                address,
+                len,
+                stream,
+            })
         })
     }
 
     /// The code that `ncclCommGetAsyncError` gives.
     pub fn nccl_state(&self, communicator: u64) -> Status<i32> {
-        let mut state =
-            self.enter(Call::NcclGetAsyncError, costs::LIGHT_CALL, Operation::default())?;
+        let mut state = self.enter(
+            Call::NcclGetAsyncError,
+            costs::LIGHT_CALL,
+            Operation::default(),
+        )?;
         let index = state.rank(communicator)?;
         state.catch_up();
         let rank = &mut state.hardware.communicators[index];
@@ -297,7 +339,10 @@ impl Driver {
         state.catch_up();
         let rank = &mut state.hardware.communicators[index];
         (rank.ended, rank.wire) = (true, None);
-        state.nccl.unlaunched.retain(|group| group.iter().all(|message| message.rank != index));
+        state
+            .nccl
+            .unlaunched
+            .retain(|group| group.iter().all(|message| message.rank != index));
         state.scheduler.unstick(|effect| {
             let is_aborted = effect.belongs_to(index);
             if is_aborted {
@@ -312,17 +357,27 @@ impl Driver {
 impl State {
     fn spans_gpus(&self, messages: &[Message]) -> bool {
         let gpu = |message: &Message| self.hardware.communicators[message.rank].gpu;
-        messages.windows(2).any(|pair| gpu(&pair[0]) != gpu(&pair[1]))
+        messages
+            .windows(2)
+            .any(|pair| gpu(&pair[0]) != gpu(&pair[1]))
     }
 
     /// Whether a kernel of NCCL's may be spinning on one GPU for a partner not yet launched on another.
     pub(super) fn has_half_launched_group(&self) -> bool {
-        self.nccl.unlaunched.iter().any(|group| self.spans_gpus(group))
+        self.nccl
+            .unlaunched
+            .iter()
+            .any(|group| self.spans_gpus(group))
     }
 
     /// Checks a message, and adds it to the calling thread's group.
     fn add_message(&mut self, message: Message) -> Status {
-        let Rank { gpu, size, busy_polls, .. } = self.hardware.communicators[message.rank];
+        let Rank {
+            gpu,
+            size,
+            busy_polls,
+            ..
+        } = self.hardware.communicators[message.rank];
         let is_here = |home| matches!(home, Home::Device { gpu: owner, .. } if owner == gpu);
         let mistake = if busy_polls > 0 {
             "a communicator that is still in progress"
@@ -330,7 +385,10 @@ impl State {
             "a peer that is out of range"
         } else if self.streams[message.stream].gpu != gpu {
             "another GPU's stream"
-        } else if message.len > 0 && !self.home_of(message.address, message.len).is_ok_and(is_here)
+        } else if message.len > 0
+            && !self
+                .home_of(message.address, message.len)
+                .is_ok_and(is_here)
         {
             "memory that is not on its GPU"
         } else {
@@ -345,14 +403,19 @@ impl State {
     }
 
     fn group(&mut self) -> &mut Group {
-        self.nccl.groups.entry(std::thread::current().id()).or_default()
+        self.nccl
+            .groups
+            .entry(std::thread::current().id())
+            .or_default()
     }
 
     fn rank(&mut self, handle: u64) -> Status<usize> {
-        match Kind::Communicator
-            .index(handle)
-            .filter(|&index| self.hardware.communicators.get(index).is_some_and(|rank| !rank.ended))
-        {
+        match Kind::Communicator.index(handle).filter(|&index| {
+            self.hardware
+                .communicators
+                .get(index)
+                .is_some_and(|rank| !rank.ended)
+        }) {
             Some(index) => Ok(index),
             None => self.misuse(
                 INVALID_ARGUMENT,
@@ -370,7 +433,10 @@ impl State {
             .map(|&other| &ranks[other])
             .filter(|other| other.id == this.id)
             .collect();
-        if clique.iter().any(|other| other.rank != this.rank && address(other) == address(this)) {
+        if clique
+            .iter()
+            .any(|other| other.rank != this.rank && address(other) == address(this))
+        {
             self.hardware.communicators[index].error = Some(INVALID_USAGE);
         } else if clique.len() < this.size {
             self.hardware.communicators[index].wire =

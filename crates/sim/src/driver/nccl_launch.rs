@@ -28,7 +28,10 @@ impl State {
                     && this.id == that.id
                     && (first.peer, other.peer) == (that.rank, this.rank)
             };
-            let Some(answer) = local.iter().position(answers).map(|index| local.remove(index))
+            let Some(answer) = local
+                .iter()
+                .position(answers)
+                .map(|index| local.remove(index))
             else {
                 self.report(
                     HazardKind::Deadlock,
@@ -39,10 +42,18 @@ impl State {
             };
             local.remove(0);
             if first.len != answer.len {
-                return self.misuse(INVALID_USAGE, "an NCCL send and its receive differ in length");
+                return self.misuse(
+                    INVALID_USAGE,
+                    "an NCCL send and its receive differ in length",
+                );
             }
-            let (send, receive) = if first.sends { (first, answer) } else { (answer, first) };
-            self.launch_pair(send, receive).map_err(|_| UNHANDLED_CUDA_ERROR)?;
+            let (send, receive) = if first.sends {
+                (first, answer)
+            } else {
+                (answer, first)
+            };
+            self.launch_pair(send, receive)
+                .map_err(|_| UNHANDLED_CUDA_ERROR)?;
         }
         let mut by_rank: BTreeMap<usize, Vec<Message>> = BTreeMap::new();
         for message in remote {
@@ -76,7 +87,10 @@ impl State {
             }
             parts.push((message, injected));
         }
-        self.push(stream, Work::Attempt(Effect::Remote(Exchange::new(rank, parts))));
+        self.push(
+            stream,
+            Work::Attempt(Effect::Remote(Exchange::new(rank, parts))),
+        );
     }
 
     /// Nothing is buffered: each end's stream is held until both have come, and the bytes have crossed.
@@ -84,8 +98,10 @@ impl State {
         if send.len == 0 {
             return Ok(());
         }
-        let (src, dst) =
-            (self.home_of(send.address, send.len)?, self.home_of(receive.address, receive.len)?);
+        let (src, dst) = (
+            self.home_of(send.address, send.len)?,
+            self.home_of(receive.address, receive.len)?,
+        );
         let route = self.nccl_route(send, receive, src, dst);
         self.make_room(send.stream)?;
         let arrived = self.mark(send.stream);
@@ -94,8 +110,17 @@ impl State {
         let access = self.next_access(receive.stream, "an NCCL message");
         self.touch(send.address, send.len, false, Some(access));
         self.touch(receive.address, receive.len, true, Some(access));
-        let segment = Segment { dst: receive.address, src: send.address, len: send.len };
-        self.send(receive.stream, route, vec![segment], vec![send.rank, receive.rank]);
+        let segment = Segment {
+            dst: receive.address,
+            src: send.address,
+            len: send.len,
+        };
+        self.send(
+            receive.stream,
+            route,
+            vec![segment],
+            vec![send.rank, receive.rank],
+        );
         let landed = self.mark(receive.stream);
         self.follow_after(0.0, send.stream, &landed);
         Ok(())
@@ -109,8 +134,10 @@ impl State {
         let wired = |gpu: usize| self.visible[gpu];
         let peers = |a, b| self.could_reach(a, b) && self.could_reach(b, a);
         let linked = |a, b| peers(a, b) && self.wiring.nvlinks_between(wired(a), wired(b)) > 0;
-        let mut others =
-            ranks.iter().filter(|rank| rank.id == ranks[send.rank].id).map(|rank| rank.gpu);
+        let mut others = ranks
+            .iter()
+            .filter(|rank| rank.id == ranks[send.rank].id)
+            .map(|rank| rank.gpu);
         let legs = match others
             .find(|&bridge| !linked(from, to) && linked(from, bridge) && linked(bridge, to))
         {
@@ -123,10 +150,14 @@ impl State {
             .map(|&(a, b)| self.fabric.peer(wired(a), wired(b)))
             .reduce(|first, second| first.then(second));
         let (path, targets) = match over_peers {
-            Some(path) => (path.at(costs::NCCL_PEER * self.scales.nccl_rate), vec![Target::Nccl]),
-            None if from == to => {
-                (self.fabric.within(wired(from)).at(costs::NCCL_PEER), vec![Target::Nccl])
-            }
+            Some(path) => (
+                path.at(costs::NCCL_PEER * self.scales.nccl_rate),
+                vec![Target::Nccl],
+            ),
+            None if from == to => (
+                self.fabric.within(wired(from)).at(costs::NCCL_PEER),
+                vec![Target::Nccl],
+            ),
             None => (
                 self.fabric.nccl_through_host(wired(from), wired(to)),
                 vec![Target::Nccl, Target::Host],
@@ -157,12 +188,23 @@ impl State {
         // Within a process NCCL may write straight into the receiver's buffer.
         if !legs.is_empty()
             && !self.lenient
-            && !matches!(dst, Home::Device { allocator: Allocator::Plain, .. })
+            && !matches!(
+                dst,
+                Home::Device {
+                    allocator: Allocator::Plain,
+                    ..
+                }
+            )
             && !self.maps(from, dst)
         {
             injected.push(Action::Poison(ILLEGAL_ADDRESS));
         }
         let startup = costs::NCCL_STARTUP * self.scales.nccl_startup;
-        CopyRoute { path, engines: Vec::new(), startup, injected }
+        CopyRoute {
+            path,
+            engines: Vec::new(),
+            startup,
+            injected,
+        }
     }
 }

@@ -35,11 +35,18 @@ pub struct NvmlDevice {
 
 impl Driver {
     pub fn nvml_init(&self) -> Status {
-        self.enter(Call::NvmlInit, 0.0, Operation::default()).map(drop)
+        self.enter(Call::NvmlInit, 0.0, Operation::default())
+            .map(drop)
     }
 
     pub fn nvml_count(&self) -> u32 {
-        self.lock().wiring.gpus.iter().map(|gpu| gpu.smi_index + 1).max().unwrap_or(0)
+        self.lock()
+            .wiring
+            .gpus
+            .iter()
+            .map(|gpu| gpu.smi_index + 1)
+            .max()
+            .unwrap_or(0)
     }
 
     /// Looks a GPU up as `nvmlDeviceGetHandleByIndex` does. Faults name it by this index.
@@ -49,7 +56,9 @@ impl Driver {
 
     /// Asks one thing of a GPU that has been looked up.
     pub fn nvml_query<T>(&self, index: u32, field: impl FnOnce(NvmlDevice) -> T) -> Status<T> {
-        self.nvml(Call::NvmlQuery, index)?.nvml_device(index).map(field)
+        self.nvml(Call::NvmlQuery, index)?
+            .nvml_device(index)
+            .map(field)
     }
 
     pub fn nvml_current_width(&self, index: u32) -> Status<u32> {
@@ -64,13 +73,24 @@ impl Driver {
     }
 
     fn nvml(&self, call: Call, index: u32) -> Status<parking_lot::MutexGuard<'_, State>> {
-        self.enter(call, 0.0, Operation { from: Some(index as usize), ..Operation::default() })
+        self.enter(
+            call,
+            0.0,
+            Operation {
+                from: Some(index as usize),
+                ..Operation::default()
+            },
+        )
     }
 }
 
 impl State {
     fn place_of(&self, index: u32) -> Status<usize> {
-        self.wiring.gpus.iter().position(|gpu| gpu.smi_index == index).ok_or(NO_PERMISSION)
+        self.wiring
+            .gpus
+            .iter()
+            .position(|gpu| gpu.smi_index == index)
+            .ok_or(NO_PERMISSION)
     }
 
     fn nvml_device(&self, index: u32) -> Status<NvmlDevice> {
@@ -85,14 +105,21 @@ impl State {
         let pcie = if self.wiring.host.emulated_bridges {
             Pcie::PLACEHOLDER
         } else if self.wiring.host.idle_links {
-            Pcie { generation: 1, ..gpu.pcie }
+            Pcie {
+                generation: 1,
+                ..gpu.pcie
+            }
         } else {
             gpu.pcie
         };
         Ok(NvmlDevice {
             name: gpu.name.clone(),
             // NVML lists a MIG slice's parent, whose UUID CUDA never shows.
-            uuid: if gpu.mig { Uuid::from_u128(!gpu.uuid.as_u128()) } else { gpu.uuid },
+            uuid: if gpu.mig {
+                Uuid::from_u128(!gpu.uuid.as_u128())
+            } else {
+                gpu.uuid
+            },
             pci: gpu.pci,
             memory_bytes: gpu.memory_bytes,
             mig: gpu.mig,

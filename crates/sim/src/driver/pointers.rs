@@ -29,7 +29,9 @@ pub struct PointerFacts {
 impl Driver {
     /// `None` for what is not device memory.
     pub fn pointer_facts(&self, address: u64) -> Status<Option<PointerFacts>> {
-        Ok(self.describe_pointer(address)?.filter(|facts| facts.kind != PointerKind::Pinned))
+        Ok(self
+            .describe_pointer(address)?
+            .filter(|facts| facts.kind != PointerKind::Pinned))
     }
 
     /// `None` for what is neither device memory nor pinned.
@@ -40,9 +42,18 @@ impl Driver {
             return Ok(None);
         };
         let kind = match allocation.home {
-            Home::Device { allocator: Allocator::Plain, .. } => PointerKind::Plain,
-            Home::Device { allocator: Allocator::Pool, .. } => PointerKind::Pool,
-            Home::Device { allocator: Allocator::Virtual { .. }, .. } => PointerKind::Virtual,
+            Home::Device {
+                allocator: Allocator::Plain,
+                ..
+            } => PointerKind::Plain,
+            Home::Device {
+                allocator: Allocator::Pool,
+                ..
+            } => PointerKind::Pool,
+            Home::Device {
+                allocator: Allocator::Virtual { .. },
+                ..
+            } => PointerKind::Virtual,
             Home::Pinned { .. } => PointerKind::Pinned,
         };
         let has_context = matches!(kind, PointerKind::Plain | PointerKind::Pinned);

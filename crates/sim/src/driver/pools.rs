@@ -27,7 +27,9 @@ pub(super) struct Pool {
 
 impl Driver {
     pub fn default_pool(&self, ordinal: usize) -> Status<u64> {
-        self.bookkeeping()?.gpu(ordinal).map(|_| Kind::Pool.handle(ordinal))
+        self.bookkeeping()?
+            .gpu(ordinal)
+            .map(|_| Kind::Pool.handle(ordinal))
     }
 
     /// From the pool of the stream's GPU.
@@ -116,11 +118,17 @@ impl Driver {
 
 impl State {
     fn pool_owner(&self, pool: u64) -> Status<usize> {
-        Kind::Pool.index(pool).filter(|&gpu| gpu < self.visible.len()).ok_or(INVALID_VALUE)
+        Kind::Pool
+            .index(pool)
+            .filter(|&gpu| gpu < self.visible.len())
+            .ok_or(INVALID_VALUE)
     }
 
     fn pool_bytes(&self, gpu: usize) -> u64 {
-        let pooled = Home::Device { gpu, allocator: Allocator::Pool };
+        let pooled = Home::Device {
+            gpu,
+            allocator: Allocator::Pool,
+        };
         self.hardware.memory.bytes_where(|home| home == pooled)
     }
 }

@@ -17,7 +17,11 @@ impl Exchange {
     pub fn new(rank: usize, mut parts: Vec<(Message, Vec<Action>)>) -> Self {
         let open = parts.iter().map(|(message, _)| *message).collect();
         parts.retain(|(message, faults)| message.sends && !faults.contains(&Action::Hang));
-        Self { rank, unsent: parts, open }
+        Self {
+            rank,
+            unsent: parts,
+            open,
+        }
     }
 
     /// Says whether it is over: every message is taken, or its rank has been aborted.
@@ -69,8 +73,13 @@ fn try_finish(message: Message, wire: &Wire, memory: &mut Memory) -> bool {
     if message.sends {
         return wire.take_acknowledgement(message.peer);
     }
-    let Some(bytes) = wire.receive(message.peer) else { return false };
+    let Some(bytes) = wire.receive(message.peer) else {
+        return false;
+    };
     // A length that differs is silently wrong, as it is in NCCL.
-    memory.write(message.address, &bytes[..bytes.len().min(message.len as usize)]);
+    memory.write(
+        message.address,
+        &bytes[..bytes.len().min(message.len as usize)],
+    );
     true
 }

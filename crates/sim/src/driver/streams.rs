@@ -43,7 +43,10 @@ impl Stream {
 
     fn synchronises_with(&self, other: &Stream) -> bool {
         let blocking = |stream: &Stream| {
-            matches!(stream.role, Role::PerThread | Role::Created { blocking: true })
+            matches!(
+                stream.role,
+                Role::PerThread | Role::Created { blocking: true }
+            )
         };
         self.gpu == other.gpu
             && ((self.role == Role::Legacy && blocking(other))
@@ -87,7 +90,12 @@ impl Driver {
     pub fn stream_facts(&self, handle: u64) -> Status<StreamFacts> {
         let mut state = self.bookkeeping()?;
         let index = state.stream(handle)?;
-        let Stream { gpu, role, priority, .. } = state.streams[index];
+        let Stream {
+            gpu,
+            role,
+            priority,
+            ..
+        } = state.streams[index];
         Ok(StreamFacts {
             ordinal: gpu,
             context: Kind::Context.handle(gpu),
@@ -123,16 +131,27 @@ impl Driver {
         let mut state = self.cuda(Call::StreamIsCapturing, costs::LIGHT_CALL)?;
         let index = state.stream(handle)?;
         let stream = &state.streams[index];
-        if state.streams.iter().any(|other| other.capturing && stream.synchronises_with(other)) {
+        if state
+            .streams
+            .iter()
+            .any(|other| other.capturing && stream.synchronises_with(other))
+        {
             return Err(CAPTURE_IMPLICIT);
         }
-        Ok(state.answer().map_or(stream.capturing, |answer| answer != 0))
+        Ok(state
+            .answer()
+            .map_or(stream.capturing, |answer| answer != 0))
     }
 
     pub fn create_event(&self, timing: bool) -> Status<u64> {
         let mut state = self.cuda(Call::EventCreate, costs::OBJECT_CREATION)?;
         let gpu = state.current_gpu()?;
-        state.events.push(Some(Event { gpu, timing, mark: None, polls: 0 }));
+        state.events.push(Some(Event {
+            gpu,
+            timing,
+            mark: None,
+            polls: 0,
+        }));
         Ok(Kind::Event.handle(state.events.len() - 1))
     }
 
@@ -147,8 +166,10 @@ impl Driver {
         let mut state = self.cuda(Call::EventRecord, costs::EVENT_CALL)?;
         let stream = state.stream_for_work(stream)?;
         if state.event(event)?.gpu != state.streams[stream].gpu {
-            return state
-                .misuse(INVALID_HANDLE, "an event was recorded on a stream of another context");
+            return state.misuse(
+                INVALID_HANDLE,
+                "an event was recorded on a stream of another context",
+            );
         }
         state.make_room(stream)?;
         let mark = state.mark(stream);
@@ -162,8 +183,11 @@ impl Driver {
     pub fn stream_wait_event(&self, stream: u64, event: u64) -> Status {
         let mut state = self.cuda(Call::StreamWaitEvent, costs::EVENT_CALL)?;
         let stream = state.stream_for_work(stream)?;
-        if let Some(mark) =
-            state.event(event)?.mark.clone().filter(|_| !state.injected.contains(&Action::Drop))
+        if let Some(mark) = state
+            .event(event)?
+            .mark
+            .clone()
+            .filter(|_| !state.injected.contains(&Action::Drop))
         {
             state.make_room(stream)?;
             state.follow(stream, &mark);
@@ -209,10 +233,11 @@ impl State {
     /// The handles 0, 1 and 2 mean a default stream of whichever context is current.
     pub(super) fn stream(&mut self, handle: u64) -> Status<usize> {
         if handle > PER_THREAD {
-            return match Kind::Stream
-                .index(handle)
-                .filter(|&index| self.streams.get(index).is_some_and(Stream::is_created_and_alive))
-            {
+            return match Kind::Stream.index(handle).filter(|&index| {
+                self.streams
+                    .get(index)
+                    .is_some_and(Stream::is_created_and_alive)
+            }) {
                 Some(index) => Ok(index),
                 None => self.misuse(
                     INVALID_HANDLE,
@@ -229,12 +254,21 @@ impl State {
         if handle > PER_THREAD {
             return self.stream(handle);
         }
-        let key = (gpu, (handle == PER_THREAD).then(|| std::thread::current().id()));
+        let key = (
+            gpu,
+            (handle == PER_THREAD).then(|| std::thread::current().id()),
+        );
         if let Some(&index) = self.default_streams.get(&key) {
             return Ok(index);
         }
-        let index =
-            self.add_stream(key.0, if key.1.is_some() { Role::PerThread } else { Role::Legacy });
+        let index = self.add_stream(
+            key.0,
+            if key.1.is_some() {
+                Role::PerThread
+            } else {
+                Role::Legacy
+            },
+        );
         self.default_streams.insert(key, index);
         Ok(index)
     }
@@ -256,8 +290,10 @@ impl State {
     pub(super) fn uncaptured_stream(&mut self, handle: u64) -> Status<usize> {
         let stream = self.stream(handle)?;
         if self.streams[stream].capturing {
-            return self
-                .misuse(CAPTURE_UNSUPPORTED, "work was queued on a stream that is being captured");
+            return self.misuse(
+                CAPTURE_UNSUPPORTED,
+                "work was queued on a stream that is being captured",
+            );
         }
         Ok(stream)
     }
@@ -268,9 +304,10 @@ impl State {
             .filter(|&index| self.events.get(index).is_some_and(Option::is_some))
         {
             Some(index) => self.events[index].as_mut().ok_or(INVALID_HANDLE),
-            None => {
-                self.misuse(INVALID_HANDLE, "an event was used that is destroyed, or never existed")
-            }
+            None => self.misuse(
+                INVALID_HANDLE,
+                "an event was used that is destroyed, or never existed",
+            ),
         }
     }
 
@@ -298,13 +335,21 @@ impl State {
 
     /// The operation that will be pushed next.
     pub(super) fn next_access(&self, stream: usize, what: &'static str) -> Access {
-        Access { stream, count: self.streams[stream].clock.get(stream) + 1, what }
+        Access {
+            stream,
+            count: self.streams[stream].clock.get(stream) + 1,
+            what,
+        }
     }
 
     pub(super) fn mark(&mut self, stream: usize) -> Mark {
         let reached = Arc::default();
         self.push(stream, Work::Reach(Arc::clone(&reached)));
-        Mark { gpu: self.streams[stream].gpu, clock: self.streams[stream].clock.clone(), reached }
+        Mark {
+            gpu: self.streams[stream].gpu,
+            clock: self.streams[stream].clock.clone(),
+            reached,
+        }
     }
 
     pub(super) fn follow(&mut self, stream: usize, mark: &Mark) {

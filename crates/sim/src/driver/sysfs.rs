@@ -15,11 +15,19 @@ const PORT_ABOVE_SWITCH: u32 = 0xfff2_0000;
 const SWITCH: u32 = 0xfff3_0000;
 
 fn bridge(kind: u32, index: usize) -> PciAddress {
-    PciAddress { domain: kind + index as u32, bus: 0, device: 0, function: 0 }
+    PciAddress {
+        domain: kind + index as u32,
+        bus: 0,
+        device: 0,
+        function: 0,
+    }
 }
 
 fn find_gpu(wiring: &Wiring, address: &str) -> Option<usize> {
-    wiring.gpus.iter().position(|gpu| gpu.pci.to_string() == address)
+    wiring
+        .gpus
+        .iter()
+        .position(|gpu| gpu.pci.to_string() == address)
 }
 
 fn link_attribute(link: Pcie, name: &str) -> Option<String> {
@@ -38,7 +46,13 @@ fn gpu_attribute(wiring: &Wiring, gpu: &Gpu, name: &str) -> Option<String> {
     match name {
         "vendor" => Some("0x10de".into()),
         "numa_node" => Some(gpu.numa_node.map_or(-1, i64::from).to_string()),
-        "local_cpulist" => Some(gpu.cpus.iter().map(u32::to_string).collect::<Vec<_>>().join(",")),
+        "local_cpulist" => Some(
+            gpu.cpus
+                .iter()
+                .map(u32::to_string)
+                .collect::<Vec<_>>()
+                .join(","),
+        ),
         "iommu_group/type" => wiring.iommu.then(|| "DMA-FQ".into()),
         _ => {
             // A card reports what it could do in any slot. Its port reports the slot's limit.
@@ -74,10 +88,19 @@ fn bridge_attribute(wiring: &Wiring, address: &str, name: &str) -> Option<String
 
 /// The nodes are those that have a GPU. Nodes of one domain are nearer each other than the rest.
 fn node_attribute(wiring: &Wiring, path: &str) -> Option<String> {
-    let domains: BTreeMap<u32, u32> =
-        wiring.gpus.iter().filter_map(|gpu| Some((gpu.numa_node?, gpu.domain))).collect();
+    let domains: BTreeMap<u32, u32> = wiring
+        .gpus
+        .iter()
+        .filter_map(|gpu| Some((gpu.numa_node?, gpu.domain)))
+        .collect();
     let list = |numbers: Vec<u32>, separator| {
-        Some(numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(separator))
+        Some(
+            numbers
+                .iter()
+                .map(u32::to_string)
+                .collect::<Vec<_>>()
+                .join(separator),
+        )
     };
     if path == "online" {
         return list(domains.into_keys().collect(), ",");
@@ -133,8 +156,11 @@ impl Driver {
         let gpu = &state.wiring.gpus[index];
         let mut below = format!("{}/{}", bridge(PORT_ABOVE_GPU, index), gpu.pci);
         for switch in state.wiring.switches_above(index) {
-            below =
-                format!("{}/{}/{below}", bridge(PORT_ABOVE_SWITCH, switch), bridge(SWITCH, switch));
+            below = format!(
+                "{}/{}/{below}",
+                bridge(PORT_ABOVE_SWITCH, switch),
+                bridge(SWITCH, switch)
+            );
         }
         Some(format!(
             "/sys/devices/pci{:04x}:{:02x}/{below}",

@@ -84,16 +84,21 @@ impl State {
     pub(super) fn maps(&self, gpu: usize, home: Home) -> bool {
         match home {
             Home::Pinned { only_for, .. } => only_for.is_none_or(|owner| owner == gpu),
-            Home::Device { allocator: Allocator::Virtual { granted }, .. } => {
-                granted.checked_shr(gpu as u32).is_some_and(|bits| bits & 1 == 1)
-            }
+            Home::Device {
+                allocator: Allocator::Virtual { granted },
+                ..
+            } => granted
+                .checked_shr(gpu as u32)
+                .is_some_and(|bits| bits & 1 == 1),
             Home::Device { gpu: owner, .. } if owner == gpu => true,
-            Home::Device { gpu: owner, allocator: Allocator::Pool } => {
-                self.pool_grants.contains(&(owner, gpu))
-            }
-            Home::Device { gpu: owner, allocator: Allocator::Plain } => {
-                self.peers.contains(&(gpu, owner))
-            }
+            Home::Device {
+                gpu: owner,
+                allocator: Allocator::Pool,
+            } => self.pool_grants.contains(&(owner, gpu)),
+            Home::Device {
+                gpu: owner,
+                allocator: Allocator::Plain,
+            } => self.peers.contains(&(gpu, owner)),
         }
     }
 
@@ -117,7 +122,15 @@ impl State {
     /// virtual memory, so the model takes the worse case: it must be granted to the other end.
     fn uses_peer_link(&self, from: usize, src: Home, to: usize, dst: Home) -> bool {
         let (pushes, pulls) = (self.maps(from, dst), self.maps(to, src));
-        let is_plain = |home| matches!(home, Home::Device { allocator: Allocator::Plain, .. });
+        let is_plain = |home| {
+            matches!(
+                home,
+                Home::Device {
+                    allocator: Allocator::Plain,
+                    ..
+                }
+            )
+        };
         let is_out_of_reach = (!is_plain(dst) && !pushes) || (!is_plain(src) && !pulls);
         (pushes || pulls) && !is_out_of_reach
     }
@@ -174,24 +187,28 @@ impl State {
         let wired = |gpu: usize| self.visible[gpu];
         match traffic {
             Traffic::Local => (self.fabric.within(wired(by)), vec![(by, Engine::Local)]),
-            Traffic::Upload { node } => {
-                (self.fabric.upload(node, wired(by)), vec![(by, Engine::PcieIn)])
-            }
-            Traffic::Download { node } => {
-                (self.fabric.download(wired(by), node), vec![(by, Engine::PcieOut)])
-            }
+            Traffic::Upload { node } => (
+                self.fabric.upload(node, wired(by)),
+                vec![(by, Engine::PcieIn)],
+            ),
+            Traffic::Download { node } => (
+                self.fabric.download(wired(by), node),
+                vec![(by, Engine::PcieOut)],
+            ),
             Traffic::ThroughHost { from, to } => (
                 self.fabric.driver_copy(wired(from), wired(to)),
                 vec![(from, Engine::PcieOut), (to, Engine::PcieIn)],
             ),
             Traffic::Peer { from, to } => {
-                let engine =
-                    match (self.wiring.nvlinks_between(wired(from), wired(to)) > 0, by == from) {
-                        (true, true) => Engine::NvLinkTo(to),
-                        (true, false) => Engine::NvLinkFrom(from),
-                        (false, true) => Engine::PcieOut,
-                        (false, false) => Engine::PcieIn,
-                    };
+                let engine = match (
+                    self.wiring.nvlinks_between(wired(from), wired(to)) > 0,
+                    by == from,
+                ) {
+                    (true, true) => Engine::NvLinkTo(to),
+                    (true, false) => Engine::NvLinkFrom(from),
+                    (false, true) => Engine::PcieOut,
+                    (false, false) => Engine::PcieIn,
+                };
                 (self.fabric.peer(wired(from), wired(to)), vec![(by, engine)])
             }
         }
@@ -208,7 +225,10 @@ impl State {
     ) -> CopyRoute {
         let (mut path, mut engines) = self.resources(by, traffic);
         let (from, to) = traffic.ends(by);
-        if matches!(engines[..], [(_, Engine::NvLinkTo(_) | Engine::NvLinkFrom(_))]) {
+        if matches!(
+            engines[..],
+            [(_, Engine::NvLinkTo(_) | Engine::NvLinkFrom(_))]
+        ) {
             self.totals.nvlink_bytes += bytes;
         }
         if let Some(from) = from.filter(|_| from != to) {
@@ -230,19 +250,35 @@ impl State {
             Method::Copy | Method::PeerCopy => {}
         }
         let memory = homes.map(|home| self.memory_kind(home));
-        let injected =
-            self.faults.actions_for(&Operation { targets: &targets, from, to, bytes, memory });
-        CopyRoute { path, engines, startup, injected }
+        let injected = self.faults.actions_for(&Operation {
+            targets: &targets,
+            from,
+            to,
+            bytes,
+            memory,
+        });
+        CopyRoute {
+            path,
+            engines,
+            startup,
+            injected,
+        }
     }
 
     /// The most that a download to these segments can do, on a host with a write cache.
     pub(super) fn download_limit(&mut self, node: u32, segments: &[Segment]) -> f64 {
-        let Some(described) = self.wiring.host.write_cache else { return f64::INFINITY };
+        let Some(described) = self.wiring.host.write_cache else {
+            return f64::INFINITY;
+        };
         let cache = self.write_caches.entry(node).or_default();
         let mut all_hit = true;
         for segment in segments {
             all_hit &= cache.write(segment.dst..segment.dst + segment.len, described.bytes);
         }
-        if all_hit { f64::INFINITY } else { described.uncached_gbs * GB }
+        if all_hit {
+            f64::INFINITY
+        } else {
+            described.uncached_gbs * GB
+        }
     }
 }

@@ -34,7 +34,11 @@ impl Driver {
             return Err(INVALID_VALUE);
         }
         let alignment = alignment.max(Self::GRANULARITY);
-        let address = state.hardware.memory.reserve(len, alignment).ok_or(OUT_OF_MEMORY)?;
+        let address = state
+            .hardware
+            .memory
+            .reserve(len, alignment)
+            .ok_or(OUT_OF_MEMORY)?;
         state.virtual_memory.reservations.insert(address, len);
         Ok(address)
     }
@@ -42,8 +46,10 @@ impl Driver {
     pub fn free_addresses(&self, address: u64, len: u64) -> Status {
         let mut state = self.bookkeeping()?;
         if state.virtual_memory.reservations.get(&address) != Some(&len) {
-            return state
-                .misuse(INVALID_VALUE, "addresses were freed that are not one reservation");
+            return state.misuse(
+                INVALID_VALUE,
+                "addresses were freed that are not one reservation",
+            );
         } else if state.has_mappings_in(address, len) {
             return state.misuse(INVALID_VALUE, "addresses were freed that are still mapped");
         }
@@ -74,17 +80,37 @@ impl Driver {
     pub fn map(&self, address: u64, len: u64, offset: u64, handle: u64) -> Status {
         let mut state = self.bookkeeping()?;
         let (_, physical) = state.physical(handle)?;
-        let available = state.hardware.memory.find(physical).map_or(0, |(memory, _)| memory.len);
-        let reservation = state.virtual_memory.reservations.range(..=address).next_back();
+        let available = state
+            .hardware
+            .memory
+            .find(physical)
+            .map_or(0, |(memory, _)| memory.len);
+        let reservation = state
+            .virtual_memory
+            .reservations
+            .range(..=address)
+            .next_back();
         let is_reserved =
             reservation.is_some_and(|(base, size)| address.saturating_add(len) <= base + size);
         if offset != 0 || !(1..=available).contains(&len) || !is_granular(address | len) {
-            return state.misuse(INVALID_VALUE, "a mapping has a bad size, alignment or offset");
+            return state.misuse(
+                INVALID_VALUE,
+                "a mapping has a bad size, alignment or offset",
+            );
         } else if !is_reserved || state.has_mappings_in(address, len) {
-            return state
-                .misuse(INVALID_VALUE, "addresses were mapped that are in use, or not reserved");
+            return state.misuse(
+                INVALID_VALUE,
+                "addresses were mapped that are in use, or not reserved",
+            );
         }
-        state.hardware.memory.mappings.insert(address, Mapping { len, physical, granted: 0 });
+        state.hardware.memory.mappings.insert(
+            address,
+            Mapping {
+                len,
+                physical,
+                granted: 0,
+            },
+        );
         Ok(())
     }
 
@@ -124,7 +150,11 @@ impl Driver {
     pub fn has_access(&self, address: u64, ordinal: usize) -> Status<bool> {
         let state = self.bookkeeping()?;
         state.gpu(ordinal)?;
-        let (mapping, _) = state.hardware.memory.mapping(address).ok_or(INVALID_VALUE)?;
+        let (mapping, _) = state
+            .hardware
+            .memory
+            .mapping(address)
+            .ok_or(INVALID_VALUE)?;
         Ok(mapping.granted & bit(ordinal)? != 0)
     }
 }
@@ -142,11 +172,20 @@ impl State {
             granted &= mapping.granted;
             next += mapping.len - offset;
         }
-        Ok(Home::Device { gpu: self.owner_of(address)?, allocator: Allocator::Virtual { granted } })
+        Ok(Home::Device {
+            gpu: self.owner_of(address)?,
+            allocator: Allocator::Virtual { granted },
+        })
     }
 
     fn owner_of(&mut self, address: u64) -> Status<usize> {
-        Ok(self.hardware.memory.find(address).ok_or(INVALID_VALUE)?.0.gpu)
+        Ok(self
+            .hardware
+            .memory
+            .find(address)
+            .ok_or(INVALID_VALUE)?
+            .0
+            .gpu)
     }
 
     /// A handle's index, and the address of its memory.
@@ -156,11 +195,19 @@ impl State {
         {
             return Ok((index, physical));
         }
-        self.misuse(INVALID_VALUE, "physical memory was used that is released, or never existed")
+        self.misuse(
+            INVALID_VALUE,
+            "physical memory was used that is released, or never existed",
+        )
     }
 
     fn has_mappings_in(&self, address: u64, len: u64) -> bool {
-        let last = self.hardware.memory.mappings.range(..address + len).next_back();
+        let last = self
+            .hardware
+            .memory
+            .mappings
+            .range(..address + len)
+            .next_back();
         last.is_some_and(|(base, mapping)| base + mapping.len > address)
     }
 
@@ -183,7 +230,10 @@ impl State {
 
     fn free_if_unreferenced(&mut self, physical: u64) {
         let memory = &mut self.hardware.memory;
-        let is_mapped = memory.mappings.values().any(|mapping| mapping.physical == physical);
+        let is_mapped = memory
+            .mappings
+            .values()
+            .any(|mapping| mapping.physical == physical);
         if !is_mapped && !self.virtual_memory.handles.contains(&Some(physical)) {
             memory.remove(physical);
         }

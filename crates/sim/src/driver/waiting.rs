@@ -51,7 +51,9 @@ impl Driver {
     /// and fails.
     pub fn synchronize_event(&self, event: u64) -> Status {
         let mut state = self.cuda(Call::EventQuery, costs::EVENT_CALL)?;
-        let Some(mark) = state.event(event)?.mark.clone() else { return Ok(()) };
+        let Some(mark) = state.event(event)?.mark.clone() else {
+            return Ok(());
+        };
         state.scheduler.need(&mark.clock);
         let passed = with_peers(&mut state, |state| {
             state.block_until(&[], |_| mark.reached.get().is_some())
@@ -70,9 +72,13 @@ impl Driver {
     ) -> Status<bool> {
         let mut state = self.cuda(Call::EventQuery, costs::EVENT_CALL)?;
         let event = state.event(event)?;
-        let Some(mark) = event.mark.clone() else { return Ok(true) };
+        let Some(mark) = event.mark.clone() else {
+            return Ok(true);
+        };
         let allowed = allowed(&mut event.polls);
-        wait(&mut state, &mark.clock, allowed, |_| mark.reached.get().is_some())
+        wait(&mut state, &mark.clock, allowed, |_| {
+            mark.reached.get().is_some()
+        })
     }
 
     pub fn peek_stream(&self, stream: u64) -> Status<bool> {
@@ -100,7 +106,9 @@ impl Driver {
         let stream = state.stream(stream)?;
         let clock = state.streams[stream].clock.clone();
         let allowed = allowed(&mut state.streams[stream].polls);
-        wait(&mut state, &clock, allowed, |scheduler| scheduler.is_idle(stream))
+        wait(&mut state, &clock, allowed, |scheduler| {
+            scheduler.is_idle(stream)
+        })
     }
 
     /// `cuStreamSynchronize`, or `cuCtxSynchronize` without a stream. Where the real call would
@@ -137,7 +145,9 @@ impl Driver {
 
     /// Says that nothing waits for the calling thread, so a free that blocks it is no deadlock.
     pub fn set_background_thread(&self) {
-        self.lock().background_threads.insert(std::thread::current().id());
+        self.lock()
+            .background_threads
+            .insert(std::thread::current().id());
     }
 
     /// Lets time pass on the host.
@@ -199,7 +209,9 @@ pub(super) fn with_peers(
     let deadline = Duration::from_secs(if state.lenient { 600 } else { 20 });
     let started = Instant::now();
     while !attempt(state) {
-        let is_background = state.background_threads.contains(&std::thread::current().id());
+        let is_background = state
+            .background_threads
+            .contains(&std::thread::current().id());
         if is_background || !state.hardware.awaits_a_peer() || started.elapsed() > deadline {
             return false;
         }
@@ -227,7 +239,9 @@ pub(super) fn finish(state: &mut MutexGuard<State>, streams: &[usize], call: &st
         marks.push(mark);
     }
     let passed = with_peers(state, |state| {
-        state.block_until(&[], |_| marks.iter().all(|mark| mark.reached.get().is_some()))
+        state.block_until(&[], |_| {
+            marks.iter().all(|mark| mark.reached.get().is_some())
+        })
     });
     if !passed {
         return state.give_up(call);
@@ -257,7 +271,10 @@ pub(super) fn block_on_work(
         return Ok(());
     } else if state.hardware.poison.is_some() {
         return Ok(());
-    } else if state.background_threads.contains(&std::thread::current().id()) {
+    } else if state
+        .background_threads
+        .contains(&std::thread::current().id())
+    {
         return Err(UNKNOWN);
     }
     let message = format!("{call} would block for ever, behind work that cannot finish");
@@ -292,7 +309,9 @@ impl State {
     }
 
     pub(super) fn streams_of(&self, chosen: impl Fn(usize) -> bool) -> Vec<usize> {
-        (0..self.streams.len()).filter(|&stream| chosen(self.streams[stream].gpu)).collect()
+        (0..self.streams.len())
+            .filter(|&stream| chosen(self.streams[stream].gpu))
+            .collect()
     }
 
     /// Ends a call that would block for ever.

@@ -84,7 +84,13 @@ impl Wire {
     }
 
     pub fn is_connected(&self) -> bool {
-        self.0.lock().peers.iter().filter(|peer| peer.socket.is_none()).count() == 1
+        self.0
+            .lock()
+            .peers
+            .iter()
+            .filter(|peer| peer.socket.is_none())
+            .count()
+            == 1
     }
 
     /// Notes a send that is queued, and has not run.
@@ -125,9 +131,14 @@ impl Wire {
 
     /// A failure is left for the reading thread to notice.
     fn write(&self, peer: usize, header: u64, bytes: &[u8]) {
-        let socket = self.0.lock().peers[peer].socket.as_ref().map(TcpStream::try_clone);
+        let socket = self.0.lock().peers[peer]
+            .socket
+            .as_ref()
+            .map(TcpStream::try_clone);
         if let Some(Ok(mut socket)) = socket {
-            _ = socket.write_all(&header.to_le_bytes()).and_then(|()| socket.write_all(bytes));
+            _ = socket
+                .write_all(&header.to_le_bytes())
+                .and_then(|()| socket.write_all(bytes));
         }
     }
 
@@ -138,7 +149,12 @@ impl Wire {
 
 impl Drop for Wire {
     fn drop(&mut self) {
-        for Peer { socket, queued_sends, .. } in &mut self.0.lock().peers {
+        for Peer {
+            socket,
+            queued_sends,
+            ..
+        } in &mut self.0.lock().peers
+        {
             let Some(socket) = socket else { continue };
             // An aborted send moves nothing, and yet lets its receive finish.
             _ = socket.write_all(&0u64.to_le_bytes().repeat(*queued_sends));
@@ -174,7 +190,9 @@ fn serve(
         }
         {
             let state = &mut *machine.state.lock();
-            let tick = std::mem::replace(&mut last_tick, Instant::now()).elapsed().as_secs_f64();
+            let tick = std::mem::replace(&mut last_tick, Instant::now())
+                .elapsed()
+                .as_secs_f64();
             // Several ranks may keep one machine's time, so each only keeps it from falling behind.
             state.now = state.now.max(clock.unwrap_or(state.now) + tick);
             clock = Some(state.now);
@@ -192,7 +210,11 @@ fn serve(
 fn adopt(socket: TcpStream, peer: usize, mesh: &Arc<Mutex<Mesh>>) -> io::Result<()> {
     socket.set_nodelay(true)?;
     let mut incoming = socket.try_clone()?;
-    mesh.lock().peers.get_mut(peer).ok_or(io::ErrorKind::InvalidData)?.socket = Some(socket);
+    mesh.lock()
+        .peers
+        .get_mut(peer)
+        .ok_or(io::ErrorKind::InvalidData)?
+        .socket = Some(socket);
     let mesh = Arc::downgrade(mesh);
     std::thread::spawn(move || {
         loop {

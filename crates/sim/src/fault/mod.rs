@@ -88,7 +88,10 @@ pub enum Target {
 
 impl Target {
     fn is_duplex(self) -> bool {
-        matches!(self, Self::Duplex | Self::DuplexUpload | Self::DuplexDownload)
+        matches!(
+            self,
+            Self::Duplex | Self::DuplexUpload | Self::DuplexDownload
+        )
     }
 }
 
@@ -238,7 +241,11 @@ impl Fault {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn rate(target: Target, gbs: f64) -> Self {
-        let action = if target.is_duplex() { Action::DuplexRate(gbs) } else { Action::Rate(gbs) };
+        let action = if target.is_duplex() {
+            Action::DuplexRate(gbs)
+        } else {
+            Action::Rate(gbs)
+        };
         Self::new(action, Some(target))
     }
 
@@ -313,7 +320,11 @@ impl Fault {
     /// ```
     #[must_use]
     pub fn between(self, from: usize, to: usize) -> Self {
-        Self { from: Some(from), to: Some(to), ..self }
+        Self {
+            from: Some(from),
+            to: Some(to),
+            ..self
+        }
     }
 
     /// Strikes only what involves this GPU.
@@ -326,7 +337,10 @@ impl Fault {
     /// ```
     #[must_use]
     pub fn on(self, gpu: usize) -> Self {
-        Self { on: Some(gpu), ..self }
+        Self {
+            on: Some(gpu),
+            ..self
+        }
     }
 
     /// Strikes only copies and allocations of so many bytes.
@@ -339,7 +353,10 @@ impl Fault {
     /// ```
     #[must_use]
     pub fn sizes(self, bytes: impl RangeBounds<u64>) -> Self {
-        Self { sizes: (bytes.start_bound().cloned(), bytes.end_bound().cloned()), ..self }
+        Self {
+            sizes: (bytes.start_bound().cloned(), bytes.end_bound().cloned()),
+            ..self
+        }
     }
 
     /// Strikes only copies from or to this kind of memory.
@@ -352,7 +369,10 @@ impl Fault {
     /// ```
     #[must_use]
     pub fn memory(self, kind: MemoryKind) -> Self {
-        Self { memory: Some(kind), ..self }
+        Self {
+            memory: Some(kind),
+            ..self
+        }
     }
 
     /// Spares the first `uses` that it would strike.
@@ -365,7 +385,10 @@ impl Fault {
     /// ```
     #[must_use]
     pub fn after(self, uses: u64) -> Self {
-        Self { spared: uses, ..self }
+        Self {
+            spared: uses,
+            ..self
+        }
     }
 
     /// Stops after striking so many times.

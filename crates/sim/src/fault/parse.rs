@@ -62,7 +62,9 @@ fn value<T: FromStr>(text: Option<&str>, example: &str) -> Parsed<T> {
 fn positive(text: Option<&str>, example: &str) -> Parsed<f64> {
     match value(text, example)? {
         number if (1e-6..=1e9).contains(&number) => Ok(number),
-        _ => refuse(format!("the value must be a positive number, as in {example}")),
+        _ => refuse(format!(
+            "the value must be a positive number, as in {example}"
+        )),
     }
 }
 
@@ -71,12 +73,19 @@ fn action(action: &str, target: &str, text: Option<&str>) -> Parsed<Fault> {
     let names_call = target.starts_with("cu")
         || target.starts_with("nvml")
         || target.contains(char::is_uppercase);
-    let traffic_or_call =
-        || if names_call { one_of(Call::NAMES, target).map(Target::Call) } else { traffic() };
+    let traffic_or_call = || {
+        if names_call {
+            one_of(Call::NAMES, target).map(Target::Call)
+        } else {
+            traffic()
+        }
+    };
     if text.is_some()
         && ["drop", "truncate", "garble", "hang", "stall", "missing"].contains(&action)
     {
-        return refuse(format!("{action} takes no value; remove the part from \"=\" on"));
+        return refuse(format!(
+            "{action} takes no value; remove the part from \"=\" on"
+        ));
     }
     Ok(match action {
         "drop" => Fault::drop(traffic()?),
@@ -149,14 +158,26 @@ mod tests {
 
     #[test]
     fn reads_each_form() {
-        assert_eq!("garble:host:3".parse(), Ok(Fault::garble(Target::Host).on(3)));
-        assert_eq!("hang:nccl:1-0".parse(), Ok(Fault::hang(Target::Nccl).between(1, 0)));
+        assert_eq!(
+            "garble:host:3".parse(),
+            Ok(Fault::garble(Target::Host).on(3))
+        );
+        assert_eq!(
+            "hang:nccl:1-0".parse(),
+            Ok(Fault::hang(Target::Nccl).between(1, 0))
+        );
         assert_eq!(
             "rate:duplex-upload:2=9".parse(),
             Ok(Fault::rate(Target::DuplexUpload, 9.0).on(2))
         );
-        assert_eq!("limit:pinned=4MiB".parse(), Ok(Fault::pinned_limit(4 << 20)));
-        assert_eq!("fail:ncclSend=2".parse(), Ok(Fault::fail(Call::NcclSend, 2)));
+        assert_eq!(
+            "limit:pinned=4MiB".parse(),
+            Ok(Fault::pinned_limit(4 << 20))
+        );
+        assert_eq!(
+            "fail:ncclSend=2".parse(),
+            Ok(Fault::fail(Call::NcclSend, 2))
+        );
     }
 
     #[test]
@@ -182,7 +203,11 @@ mod tests {
     #[test]
     fn a_long_fault_gets_a_short_error() {
         let long = "x".repeat(1 << 20);
-        for text in [format!("{long}:host"), format!("drop:{long}"), format!("drop:nccl:{long}")] {
+        for text in [
+            format!("{long}:host"),
+            format!("drop:{long}"),
+            format!("drop:nccl:{long}"),
+        ] {
             assert!(text.parse::<Fault>().unwrap_err().to_string().len() < 300);
         }
     }

@@ -47,9 +47,15 @@ impl FaultSet {
     /// The actions that strike `operation`, which counts as one use.
     pub fn actions_for(&mut self, operation: &Operation) -> Vec<Action> {
         let mut actions = Vec::new();
-        for (fault, matched) in self.faults.iter_mut().filter(|(fault, _)| fault.selects(operation))
+        for (fault, matched) in self
+            .faults
+            .iter_mut()
+            .filter(|(fault, _)| fault.selects(operation))
         {
-            if matched.checked_sub(fault.spared).is_some_and(|injected| injected < fault.times) {
+            if matched
+                .checked_sub(fault.spared)
+                .is_some_and(|injected| injected < fault.times)
+            {
                 actions.push(fault.action);
             }
             *matched += 1;
@@ -59,20 +65,35 @@ impl FaultSet {
     }
 
     pub fn is_missing(&self, part: Part) -> bool {
-        self.faults.iter().any(|(fault, _)| fault.action == Action::Missing(part))
+        self.faults
+            .iter()
+            .any(|(fault, _)| fault.action == Action::Missing(part))
     }
 
     pub fn pinned_limit(&self) -> Option<u64> {
-        self.lowest(
-            |action| if let Action::PinnedLimit(bytes) = action { Some(bytes) } else { None },
-        )
+        self.lowest(|action| {
+            if let Action::PinnedLimit(bytes) = action {
+                Some(bytes)
+            } else {
+                None
+            }
+        })
     }
 
     pub fn peer_limit(&self) -> Option<usize> {
-        self.lowest(|action| if let Action::PeerLimit(peers) = action { Some(peers) } else { None })
+        self.lowest(|action| {
+            if let Action::PeerLimit(peers) = action {
+                Some(peers)
+            } else {
+                None
+            }
+        })
     }
 
     fn lowest<T: Ord>(&self, limit: impl Fn(Action) -> Option<T>) -> Option<T> {
-        self.faults.iter().filter_map(|(fault, _)| limit(fault.action)).min()
+        self.faults
+            .iter()
+            .filter_map(|(fault, _)| limit(fault.action))
+            .min()
     }
 }

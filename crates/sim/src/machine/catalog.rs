@@ -19,7 +19,12 @@ pub(super) struct Product {
 impl Product {
     pub fn of(model: &'static Model) -> Self {
         let memory_bytes = model.memory_gib << 30;
-        Self { model, name: model.name, memory_bytes, device_ids: model.device_ids }
+        Self {
+            model,
+            name: model.name,
+            memory_bytes,
+            device_ids: model.device_ids,
+        }
     }
 }
 
@@ -45,24 +50,41 @@ fn products() -> impl Iterator<Item = Product> {
 /// The first words of a name in lower case, without brands, which drivers add and drop.
 pub(super) fn words(name: &str) -> Vec<String> {
     const BRANDS: [&str; 6] = ["", "nvidia", "geforce", "tesla", "quadro", "grid"];
-    let all = name.split(|c: char| !c.is_ascii_alphanumeric()).map(str::to_ascii_lowercase);
-    all.filter(|word| !BRANDS.contains(&word.as_str())).take(12).collect()
+    let all = name
+        .split(|c: char| !c.is_ascii_alphanumeric())
+        .map(str::to_ascii_lowercase);
+    all.filter(|word| !BRANDS.contains(&word.as_str()))
+        .take(12)
+        .collect()
 }
 
 /// Every key and every name, with its words joined.
 static BY_NAME: LazyLock<HashMap<String, Product>> = LazyLock::new(|| {
     let names = products().map(|product| (words(product.name).concat(), product));
-    names.chain(MODELS.iter().map(|model| (model.key.into(), Product::of(model)))).collect()
+    names
+        .chain(
+            MODELS
+                .iter()
+                .map(|model| (model.key.into(), Product::of(model))),
+        )
+        .collect()
 });
 
 /// The product that `--gpu` or a machine file names, in any case and with any spaces or dashes.
 pub(super) fn by_key_or_name(name: &str) -> Result<Product, String> {
     let squeezed = name.to_ascii_lowercase().replace([' ', '-', '_'], "");
-    if let Some(product) = BY_NAME.get(&squeezed).or_else(|| BY_NAME.get(&words(name).concat())) {
+    if let Some(product) = BY_NAME
+        .get(&squeezed)
+        .or_else(|| BY_NAME.get(&words(name).concat()))
+    {
         return Ok(*product);
     }
     let keys: Vec<_> = MODELS.iter().map(|model| model.key).collect();
-    Err(format!("there is no GPU model {}; the models are {}", quoted(name), keys.join(", ")))
+    Err(format!(
+        "there is no GPU model {}; the models are {}",
+        quoted(name),
+        keys.join(", ")
+    ))
 }
 
 /// The product whose name is the longest run of the first words of `name`.
@@ -73,7 +95,10 @@ pub(super) fn by_prefix(name: &str) -> Option<Match> {
             if let Some(gib) = stated_gib(&words[count..]) {
                 product.memory_bytes = gib << 30;
             }
-            return Some(Match { product, is_exact: count == words.len() });
+            return Some(Match {
+                product,
+                is_exact: count == words.len(),
+            });
         }
     }
     None
@@ -85,7 +110,10 @@ fn stated_gib(words: &[String]) -> Option<u64> {
     const BETWEEN: [&str; 7] = ["sxm", "pcie", "dgxs", "fhhl", "nvl", "mig", "hbm"];
     let number = |word: &str, units: &[&str]| {
         let digits = units.iter().find_map(|unit| word.strip_suffix(unit))?;
-        digits.parse::<u64>().ok().filter(|gib| (1..=400).contains(gib))
+        digits
+            .parse::<u64>()
+            .ok()
+            .filter(|gib| (1..=400).contains(gib))
     };
     for (at, word) in words.iter().enumerate() {
         let next = words.get(at + 1).map_or("", String::as_str);
@@ -104,7 +132,9 @@ fn stated_gib(words: &[String]) -> Option<u64> {
 /// The bytes that the name of an unknown model states, anywhere in it.
 pub(super) fn memory_in(name: &str) -> Option<u64> {
     let words = words(name);
-    (1..words.len()).find_map(|at| stated_gib(&words[at..])).map(|gib| gib << 30)
+    (1..words.len())
+        .find_map(|at| stated_gib(&words[at..]))
+        .map(|gib| gib << 30)
 }
 
 /// The products with this PCI device id. A few ids are shared.

@@ -78,8 +78,11 @@ impl Machine {
     /// Records the rates of any C2C link, since no description gives a measured one.
     pub(super) fn note_c2c(&mut self) {
         for gpu in &self.wiring.gpus {
-            if let Some(C2c { upload_gbs: upload, download_gbs: download, .. }) =
-                gpu.model.family.c2c
+            if let Some(C2c {
+                upload_gbs: upload,
+                download_gbs: download,
+                ..
+            }) = gpu.model.family.c2c
             {
                 self.assumptions.add(
                     Topic::HostLink,

@@ -36,7 +36,10 @@ impl Machine {
 
     #[doc(hidden)]
     pub fn from_wiring(wiring: Wiring) -> Self {
-        Self { wiring, assumptions: Assumptions::default() }
+        Self {
+            wiring,
+            assumptions: Assumptions::default(),
+        }
     }
 
     #[doc(hidden)]

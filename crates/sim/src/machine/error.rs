@@ -30,15 +30,25 @@ pub enum MachineError {
 
 impl MachineError {
     pub(super) fn invalid(problem: impl Into<String>) -> Self {
-        Self::Invalid { line: None, problem: problem.into() }
+        Self::Invalid {
+            line: None,
+            problem: problem.into(),
+        }
     }
 
     pub(super) fn at_line(line: usize, problem: impl Into<String>) -> Self {
-        Self::Invalid { line: Some(line), problem: problem.into() }
+        Self::Invalid {
+            line: Some(line),
+            problem: problem.into(),
+        }
     }
 
     pub(super) fn at_offset(text: &str, offset: usize, problem: impl Into<String>) -> Self {
-        let breaks = text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+        let breaks = text
+            .bytes()
+            .take(offset)
+            .filter(|&byte| byte == b'\n')
+            .count();
         Self::at_line(breaks + 1, problem)
     }
 }

@@ -43,7 +43,10 @@ impl Hints {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn gpu(self, model: impl Into<String>) -> Self {
-        Self { gpu: Some(model.into()), ..self }
+        Self {
+            gpu: Some(model.into()),
+            ..self
+        }
     }
 
     /// The PCIe generation, 1 to 6, of every slot and switch. A GPU runs no faster than its own.
@@ -55,7 +58,10 @@ impl Hints {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn pcie(self, generation: u32) -> Self {
-        Self { pcie: Some(generation), ..self }
+        Self {
+            pcie: Some(generation),
+            ..self
+        }
     }
 
     /// Which pairs have peer access.
@@ -68,12 +74,18 @@ impl Hints {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn peer_access(self, pairs: PeerAccess) -> Self {
-        Self { peer_access: Some(pairs), ..self }
+        Self {
+            peer_access: Some(pairs),
+            ..self
+        }
     }
 
     pub(super) fn checked(&self) -> Result<CheckedHints, MachineError> {
-        let mut checked =
-            CheckedHints { product: None, generation: self.pcie, peer_access: self.peer_access };
+        let mut checked = CheckedHints {
+            product: None,
+            generation: self.pcie,
+            peer_access: self.peer_access,
+        };
         if let Some(name) = &self.gpu {
             let product = catalog::by_key_or_name(name).map_err(MachineError::InvalidHint)?;
             checked.product = Some(product);
@@ -143,18 +155,29 @@ impl CheckedHints {
 impl Machine {
     fn set_model(&mut self, model: &'static Model) {
         self.assumptions.withdraw(Topic::Model);
-        let Some(old) = self.wiring.gpus.iter().map(|gpu| gpu.model).find(|&old| old != model)
+        let Some(old) = self
+            .wiring
+            .gpus
+            .iter()
+            .map(|gpu| gpu.model)
+            .find(|&old| old != model)
         else {
             return;
         };
         self.assumptions.add(
             Topic::Model,
-            format!("--gpu replaces the machine's {} with the {}.", old.key, model.key),
+            format!(
+                "--gpu replaces the machine's {} with the {}.",
+                old.key, model.key
+            ),
         );
         self.replace_cards(model);
         self.assumptions.withdraw(Topic::Generation);
         let generations = self.wiring.gpus.iter().map(|gpu| gpu.pcie.generation);
-        if let Some(slowest) = generations.min().filter(|&slot| slot < model.pcie_generation) {
+        if let Some(slowest) = generations
+            .min()
+            .filter(|&slot| slot < model.pcie_generation)
+        {
             self.assumptions.add(
                 Topic::Generation,
                 format!(
@@ -197,7 +220,10 @@ impl Machine {
 
     fn cut_nvlinks_to_budget(&mut self, model: &Model) {
         let wiring = &mut self.wiring;
-        let used = (0..wiring.gpus.len()).map(|gpu| wiring.nvlinks_of(gpu)).max().unwrap_or(0);
+        let used = (0..wiring.gpus.len())
+            .map(|gpu| wiring.nvlinks_of(gpu))
+            .max()
+            .unwrap_or(0);
         let budget = model.nvlink_budget;
         if used <= budget {
             return;
@@ -207,7 +233,11 @@ impl Machine {
             *links = *links * budget / used;
         }
         wiring.nvlinks.retain(|_, links| *links > 0);
-        let outcome = if budget == 0 { "removed" } else { "cut in proportion" };
+        let outcome = if budget == 0 {
+            "removed"
+        } else {
+            "cut in proportion"
+        };
         self.assumptions.add(
             Topic::Other,
             format!(
@@ -223,7 +253,11 @@ impl Machine {
             switch.uplink.generation = generation;
         }
         for gpu in &mut self.wiring.gpus {
-            let Model { key, pcie_generation: own, .. } = *gpu.model;
+            let Model {
+                key,
+                pcie_generation: own,
+                ..
+            } = *gpu.model;
             gpu.pcie.generation = generation.min(own);
             if own < generation {
                 self.assumptions.add(

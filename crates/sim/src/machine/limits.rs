@@ -33,7 +33,9 @@ pub(super) fn check_size(bytes: usize) -> Result<(), MachineError> {
 
 pub(super) fn check_gpu_count(count: usize) -> Result<(), String> {
     if count > GPUS {
-        return Err(format!("there are more GPUs than the limit of {GPUS}; describe one host"));
+        return Err(format!(
+            "there are more GPUs than the limit of {GPUS}; describe one host"
+        ));
     }
     Ok(())
 }
@@ -52,14 +54,20 @@ where
     T: PartialOrd + Display,
 {
     if !range.contains(&value) {
-        return Err(format!("{what} is {value}; give {} to {}", range.start(), range.end()));
+        return Err(format!(
+            "{what} is {value}; give {} to {}",
+            range.start(),
+            range.end()
+        ));
     }
     Ok(value)
 }
 
 pub(super) fn width(what: &str, lanes: u32) -> Result<u32, String> {
     if ![1, 2, 4, 8, 12, 16, 32].contains(&lanes) {
-        return Err(format!("{what} is {lanes}; a PCIe link has 1, 2, 4, 8, 12, 16 or 32 lanes"));
+        return Err(format!(
+            "{what} is {lanes}; a PCIe link has 1, 2, 4, 8, 12, 16 or 32 lanes"
+        ));
     }
     Ok(lanes)
 }

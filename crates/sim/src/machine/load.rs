@@ -76,8 +76,10 @@ impl Machine {
         // A mistyped hint should not wait for the end of standard input.
         hints.checked()?;
         let mut bytes = Vec::new();
-        (reader.take(limits::BYTES as u64 + 1).read_to_end(&mut bytes))
-            .map_err(|error| MachineError::Unreadable(Arc::new(error)))?;
+        (reader
+            .take(limits::BYTES as u64 + 1)
+            .read_to_end(&mut bytes))
+        .map_err(|error| MachineError::Unreadable(Arc::new(error)))?;
         limits::check_size(bytes.len())?;
         Self::parse(&encoding_rs::UTF_8.decode(&bytes).0, hints)
     }

@@ -19,8 +19,10 @@ const fn family(bounce_one_way: f64, bounce_both_ways: f64, nvlink_gbs: f64) -> 
 const PASCAL: Family = family(10.7 / 11.8, 17.9 / 11.8, 18.41);
 const VOLTA: Family = family(11.7 / 11.8, 16.5 / 11.8, 145.57 / 6.0);
 const TURING: Family = family(11.4 / 11.8, VOLTA.bounce_both_ways, VOLTA.nvlink_gbs);
-const GA100: Family =
-    Family { nvlink_duplex_gbs: 424.0, ..family(20.0 / 26.3, 24.3 / 26.3, 274.0 / 12.0) };
+const GA100: Family = Family {
+    nvlink_duplex_gbs: 424.0,
+    ..family(20.0 / 26.3, 24.3 / 26.3, 274.0 / 12.0)
+};
 const GA102: Family = family(11.3 / 26.3, 16.75 / 26.3, 52.25 / 4.0);
 const GA102_PRO: Family = family(GA102.bounce_one_way, 20.0 / 26.3, GA102.nvlink_gbs);
 const ADA: Family = family(22.2 / 26.3, 31.3 / 26.3, GA102.nvlink_gbs);
@@ -29,12 +31,20 @@ const HOPPER: Family = family(37.1 / 55.1, 37.1 / 55.1 * 24.3 / 20.0, 376.0 / 18
 const BLACKWELL: Family = family(45.8 / 56.3, 65.9 / 56.3, 2.0 * HOPPER.nvlink_gbs);
 // Published for the GH200: 346 GB/s to the GPU, which is 15% more than from it.
 const GRACE_HOPPER: Family = Family {
-    c2c: Some(C2c { links: 10, upload_gbs: 346.0, download_gbs: 346.0 / 1.15 }),
+    c2c: Some(C2c {
+        links: 10,
+        upload_gbs: 346.0,
+        download_gbs: 346.0 / 1.15,
+    }),
     ..HOPPER
 };
 // Assumed: half of that, since two GPUs share one Grace.
 const GRACE_BLACKWELL: Family = Family {
-    c2c: Some(C2c { links: 5, upload_gbs: 173.0, download_gbs: 173.0 / 1.15 }),
+    c2c: Some(C2c {
+        links: 5,
+        upload_gbs: 173.0,
+        download_gbs: 173.0 / 1.15,
+    }),
     ..BLACKWELL
 };
 
@@ -237,5 +247,8 @@ pub(super) static VARIANTS: &[Variant] = variants! {
 
 /// The model with a key that this crate's own code names.
 pub(super) fn known(key: &str) -> &'static Model {
-    MODELS.iter().find(|model| model.key == key).expect("the key is in the table")
+    MODELS
+        .iter()
+        .find(|model| model.key == key)
+        .expect("the key is in the table")
 }

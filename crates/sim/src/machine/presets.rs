@@ -23,8 +23,14 @@ const ALL: &[(&str, Build)] = &[
     ("hgx-8xh100", hgx),
     ("cloud-4xl4", cloud_l4s),
     ("1xh100", |name| {
-        Layout { model: "h100", gpus: 1, sockets: 1, gpus_per_switch: None, cores_per_socket: 16 }
-            .build(name)
+        Layout {
+            model: "h100",
+            gpus: 1,
+            sockets: 1,
+            gpus_per_switch: None,
+            cores_per_socket: 16,
+        }
+        .build(name)
     }),
 ];
 
@@ -33,7 +39,9 @@ pub(super) fn names() -> impl Iterator<Item = &'static str> {
 }
 
 pub(super) fn named(name: &str) -> Option<Wiring> {
-    ALL.iter().find(|(known, _)| *known == name).map(|(_, build)| build(name))
+    ALL.iter()
+        .find(|(known, _)| *known == name)
+        .map(|(_, build)| build(name))
 }
 
 /// Equal GPUs spread evenly over sockets. Each switch, or GPU without one, has its own host bridge.
@@ -66,7 +74,13 @@ impl Layout {
         let switch_count = self.gpus_per_switch.map_or(0, |count| self.gpus / count);
         Wiring {
             name: name.into(),
-            switches: vec![Switch { parent: None, uplink: gpus[0].pcie }; switch_count],
+            switches: vec![
+                Switch {
+                    parent: None,
+                    uplink: gpus[0].pcie
+                };
+                switch_count
+            ],
             gpus,
             cpu_count: self.cores_per_socket * self.sockets as u32,
             ..Wiring::default()
@@ -108,10 +122,26 @@ fn four_6000_adas(name: &str) -> Wiring {
 
 /// The hybrid cube mesh: two fully linked quads, and a link from each GPU to its twin.
 fn dgx1(name: &str) -> Wiring {
-    const DOUBLE: [(usize, usize); 8] =
-        [(0, 1), (0, 2), (2, 3), (1, 5), (3, 7), (4, 5), (4, 6), (6, 7)];
-    const SINGLE: [(usize, usize); 8] =
-        [(0, 3), (1, 2), (1, 3), (0, 4), (2, 6), (4, 7), (5, 6), (5, 7)];
+    const DOUBLE: [(usize, usize); 8] = [
+        (0, 1),
+        (0, 2),
+        (2, 3),
+        (1, 5),
+        (3, 7),
+        (4, 5),
+        (4, 6),
+        (6, 7),
+    ];
+    const SINGLE: [(usize, usize); 8] = [
+        (0, 3),
+        (1, 2),
+        (1, 3),
+        (0, 4),
+        (2, 6),
+        (4, 7),
+        (5, 6),
+        (5, 7),
+    ];
     let mut wiring = Layout {
         model: "v100",
         gpus: 8,
@@ -129,10 +159,17 @@ fn dgx1(name: &str) -> Wiring {
 }
 
 fn a100_mesh(name: &str) -> Wiring {
-    let mut wiring =
-        Layout { model: "a100", gpus: 4, sockets: 2, gpus_per_switch: None, cores_per_socket: 32 }
-            .build(name);
-    wiring.nvlinks.extend((0..4).flat_map(|b| (0..b).map(move |a| ((a, b), 4))));
+    let mut wiring = Layout {
+        model: "a100",
+        gpus: 4,
+        sockets: 2,
+        gpus_per_switch: None,
+        cores_per_socket: 32,
+    }
+    .build(name);
+    wiring
+        .nvlinks
+        .extend((0..4).flat_map(|b| (0..b).map(move |a| ((a, b), 4))));
     with_nvlink_peers(wiring)
 }
 
@@ -152,9 +189,14 @@ fn hgx(name: &str) -> Wiring {
 }
 
 fn cloud_l4s(name: &str) -> Wiring {
-    let mut wiring =
-        Layout { model: "l4", gpus: 4, sockets: 1, gpus_per_switch: None, cores_per_socket: 48 }
-            .build(name);
+    let mut wiring = Layout {
+        model: "l4",
+        gpus: 4,
+        sockets: 1,
+        gpus_per_switch: None,
+        cores_per_socket: 48,
+    }
+    .build(name);
     for gpu in &mut wiring.gpus {
         (gpu.numa_node, gpu.host_bridge) = (None, 0);
     }

@@ -105,7 +105,10 @@ pub struct Pcie {
 
 impl Pcie {
     /// What a hypervisor's port reports when it has not been given a speed: 2.5 GT/s x1.
-    pub const PLACEHOLDER: Self = Self { generation: 1, width: 1 };
+    pub const PLACEHOLDER: Self = Self {
+        generation: 1,
+        width: 1,
+    };
 }
 
 /// How far apart two GPUs are over PCIe, in `nvidia-smi`'s terms.
@@ -129,7 +132,11 @@ pub struct PciAddress {
 
 impl fmt::Display for PciAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:04x}:{:02x}:{:02x}.{:x}", self.domain, self.bus, self.device, self.function)
+        write!(
+            f,
+            "{:04x}:{:02x}:{:02x}.{:x}",
+            self.domain, self.bus, self.device, self.function
+        )
     }
 }
 
@@ -142,7 +149,9 @@ impl PciAddress {
         Some(Self {
             domain: u32::from_str_radix(domain, 16).ok()?,
             bus: u8::from_str_radix(bus, 16).ok()?,
-            device: u8::from_str_radix(device, 16).ok().filter(|&device| device < 32)?,
+            device: u8::from_str_radix(device, 16)
+                .ok()
+                .filter(|&device| device < 32)?,
             function: function.parse().ok().filter(|&function| function < 8)?,
         })
     }
@@ -183,7 +192,10 @@ impl Gpu {
             domain: 0,
             host_bridge: 0,
             switch: None,
-            pcie: Pcie { generation: model.pcie_generation, width: model.pcie_width },
+            pcie: Pcie {
+                generation: model.pcie_generation,
+                width: model.pcie_width,
+            },
             nvswitch_links: 0,
         }
     }
@@ -192,7 +204,9 @@ impl Gpu {
 impl Wiring {
     /// The switches between `gpu` and its root port, the nearest first.
     pub fn switches_above(&self, gpu: usize) -> impl Iterator<Item = usize> + '_ {
-        std::iter::successors(self.gpus[gpu].switch, |&switch| self.switches[switch].parent)
+        std::iter::successors(self.gpus[gpu].switch, |&switch| {
+            self.switches[switch].parent
+        })
     }
 
     /// How far apart two different GPUs are in the PCIe tree.
@@ -221,7 +235,10 @@ impl Wiring {
 
     /// The NVLinks that run straight between two GPUs.
     pub fn direct_nvlinks(&self, a: usize, b: usize) -> u32 {
-        self.nvlinks.get(&(a.min(b), a.max(b))).copied().unwrap_or(0)
+        self.nvlinks
+            .get(&(a.min(b), a.max(b)))
+            .copied()
+            .unwrap_or(0)
     }
 
     /// The NVLinks that join two different GPUs, straight or through an NVSwitch.
@@ -231,7 +248,9 @@ impl Wiring {
 
     /// How many NVLinks leave a GPU.
     pub fn nvlinks_of(&self, gpu: usize) -> u32 {
-        let direct: u32 = (0..self.gpus.len()).map(|other| self.direct_nvlinks(gpu, other)).sum();
+        let direct: u32 = (0..self.gpus.len())
+            .map(|other| self.direct_nvlinks(gpu, other))
+            .sum();
         direct + self.gpus[gpu].nvswitch_links
     }
 
@@ -239,6 +258,8 @@ impl Wiring {
     pub fn set_peer_access(&mut self, allowed: impl Fn(&Self, usize, usize) -> bool) {
         let count = self.gpus.len();
         let pairs = (0..count).flat_map(|a| (0..count).map(move |b| (a, b)));
-        self.peer_access = pairs.filter(|&(a, b)| a != b && allowed(self, a, b)).collect();
+        self.peer_access = pairs
+            .filter(|&(a, b)| a != b && allowed(self, a, b))
+            .collect();
     }
 }

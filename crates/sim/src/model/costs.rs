@@ -102,7 +102,10 @@ pub fn duplex_shares(link: Pcie, model: &Model) -> (f64, f64) {
 /// Assumed: the link between NUMA nodes carries one full x16 link each way, which published
 /// machines are known to do, and no more.
 pub fn socket_rate(generation: u32) -> f64 {
-    let (down, up) = pcie_rates(Pcie { generation, width: 16 });
+    let (down, up) = pcie_rates(Pcie {
+        generation,
+        width: 16,
+    });
     down.max(up)
 }
 

@@ -27,14 +27,20 @@ impl Link {
     /// for part of the time, and for the rest the one that has fallen behind runs alone.
     fn balanced_rate(&self) -> f64 {
         let (down, up) = (self.down * self.duplex_down, self.up * self.duplex_up);
-        let (faster, slower, slower_alone) =
-            if down > up { (down, up, self.up) } else { (up, down, self.down) };
+        let (faster, slower, slower_alone) = if down > up {
+            (down, up, self.up)
+        } else {
+            (up, down, self.down)
+        };
         faster * slower_alone / (faster - slower + slower_alone)
     }
 }
 
 fn slowest(links: &[Link]) -> f64 {
-    links.iter().map(Link::slower_direction).fold(f64::INFINITY, f64::min)
+    links
+        .iter()
+        .map(Link::slower_direction)
+        .fold(f64::INFINITY, f64::min)
 }
 
 /// A machine's links. GPUs are named by their place in the wiring, not by ordinal.
@@ -47,16 +53,31 @@ pub(crate) struct Fabric {
 
 impl Fabric {
     pub fn new(wiring: Arc<Wiring>, scales: Scales) -> Self {
-        let generation = wiring.gpus.iter().map(|gpu| gpu.pcie.generation).max().unwrap_or(3);
+        let generation = wiring
+            .gpus
+            .iter()
+            .map(|gpu| gpu.pcie.generation)
+            .max()
+            .unwrap_or(3);
         let has_c2c = wiring.gpus.iter().any(|gpu| gpu.model.family.c2c.is_some());
-        let node_memory_rate =
-            if has_c2c { costs::GRACE_MEMORY_RATE } else { costs::node_memory_rate(generation) };
-        Self { wiring, scales, generation, node_memory_rate }
+        let node_memory_rate = if has_c2c {
+            costs::GRACE_MEMORY_RATE
+        } else {
+            costs::node_memory_rate(generation)
+        };
+        Self {
+            wiring,
+            scales,
+            generation,
+            node_memory_rate,
+        }
     }
 
     /// The memory that a GPU is nearest to, even where the system reports no NUMA node.
     pub fn node(&self, gpu: usize) -> u32 {
-        self.wiring.gpus[gpu].numa_node.unwrap_or(self.wiring.gpus[gpu].domain)
+        self.wiring.gpus[gpu]
+            .numa_node
+            .unwrap_or(self.wiring.gpus[gpu].domain)
     }
 
     /// The links from a GPU up to its root port, or its C2C link alone.
@@ -66,8 +87,16 @@ impl Fabric {
                 port: Port::Gpu(gpu),
                 down: c2c.upload_gbs * GB * self.scales.upload_rate,
                 up: c2c.download_gbs * GB * self.scales.download_rate,
-                duplex_down: self.wiring.host.duplex_upload.unwrap_or(costs::C2C_DUPLEX_SHARE),
-                duplex_up: self.wiring.host.duplex_download.unwrap_or(costs::C2C_DUPLEX_SHARE),
+                duplex_down: self
+                    .wiring
+                    .host
+                    .duplex_upload
+                    .unwrap_or(costs::C2C_DUPLEX_SHARE),
+                duplex_up: self
+                    .wiring
+                    .host
+                    .duplex_download
+                    .unwrap_or(costs::C2C_DUPLEX_SHARE),
             }];
         }
         let mut ports = vec![(Port::Gpu(gpu), self.wiring.gpus[gpu].pcie)];
@@ -109,7 +138,12 @@ impl Fabric {
             path.claim_duplex(Resource::Up(link.port), link.up, link.duplex_up);
         }
         path.claim(Resource::NodeMemory(node), self.node_memory_rate());
-        self.across(path, self.node(gpu), node, self.wiring.host.cross_socket_host_gbs)
+        self.across(
+            path,
+            self.node(gpu),
+            node,
+            self.wiring.host.cross_socket_host_gbs,
+        )
     }
 
     pub fn upload(&self, node: u32, gpu: usize) -> Path {
@@ -118,7 +152,12 @@ impl Fabric {
             path.claim_duplex(Resource::Down(link.port), link.down, link.duplex_down);
         }
         path.claim(Resource::NodeMemory(node), self.node_memory_rate());
-        self.across(path, node, self.node(gpu), self.wiring.host.cross_socket_host_gbs)
+        self.across(
+            path,
+            node,
+            self.node(gpu),
+            self.wiring.host.cross_socket_host_gbs,
+        )
     }
 
     pub fn within(&self, gpu: usize) -> Path {
@@ -169,7 +208,12 @@ impl Fabric {
             path.claim(Resource::Down(link.port), link.down);
         }
         let stated = self.wiring.host.cross_socket_peer_gbs;
-        self.across(path.at(self.scales.pcie_peer_rate), self.node(from), self.node(to), stated)
+        self.across(
+            path.at(self.scales.pcie_peer_rate),
+            self.node(from),
+            self.node(to),
+            stated,
+        )
     }
 
     /// Down to the destination's node and up again, as one flow.
@@ -195,7 +239,10 @@ impl Fabric {
         let mut path = self.through_host(from, to);
         for gpu in [from, to] {
             let link = slowest(&self.links(gpu)) * self.scales.nccl_rate;
-            path.claim(Resource::NcclStaging(gpu), costs::NCCL_HOST_BOTH_WAYS * link);
+            path.claim(
+                Resource::NcclStaging(gpu),
+                costs::NCCL_HOST_BOTH_WAYS * link,
+            );
             path = path.limited_to(costs::NCCL_HOST_ONE_WAY * link);
         }
         path
@@ -206,10 +253,15 @@ impl Fabric {
         let stated = self.wiring.host.cross_socket_driver_gbs;
         let stated = stated.filter(|_| self.node(from) != self.node(to));
         let links = [from, to].map(|gpu| self.links(gpu));
-        let roots = links.each_ref().map(|links| *links.last().expect("a GPU has its own port"));
+        let roots = links
+            .each_ref()
+            .map(|links| *links.last().expect("a GPU has its own port"));
         // A copy under one uplink claims it twice, so each claim counts for less than a whole.
-        let sharing =
-            if roots[0].port == roots[1].port { 2.0 * costs::BOUNCE_SHARED_UPLINK } else { 1.0 };
+        let sharing = if roots[0].port == roots[1].port {
+            2.0 * costs::BOUNCE_SHARED_UPLINK
+        } else {
+            1.0
+        };
 
         let mut path = self.through_host(from, to);
         for ((gpu, links), root) in [from, to].into_iter().zip(&links).zip(roots) {

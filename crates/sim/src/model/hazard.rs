@@ -29,7 +29,11 @@ pub enum HazardKind {
 
 impl Hazard {
     pub(crate) fn new(kind: HazardKind, bytes: Range<u64>, message: String) -> Self {
-        Self { kind, bytes, message }
+        Self {
+            kind,
+            bytes,
+            message,
+        }
     }
 
     /// What sort of mistake it is.
@@ -114,12 +118,24 @@ pub(crate) struct Shadow {
 
 impl Shadow {
     pub fn new(bytes: u64) -> Self {
-        Self { spans: BTreeMap::from([(0, Span { end: bytes, write: None, reads: Vec::new() })]) }
+        Self {
+            spans: BTreeMap::from([(
+                0,
+                Span {
+                    end: bytes,
+                    write: None,
+                    reads: Vec::new(),
+                },
+            )]),
+        }
     }
 
     fn split(&mut self, at: u64) {
-        if let Some((_, span)) =
-            self.spans.range_mut(..at).next_back().filter(|(_, span)| span.end > at)
+        if let Some((_, span)) = self
+            .spans
+            .range_mut(..at)
+            .next_back()
+            .filter(|(_, span)| span.end > at)
         {
             let tail = span.clone();
             span.end = at;
@@ -148,7 +164,11 @@ impl Shadow {
         while let Some((&start, _)) = self.spans.range(bytes.clone()).next() {
             let mut span = self.spans.remove(&start).expect("it was just found");
             let reads = span.reads.iter().filter(|_| write);
-            let unordered = span.write.iter().chain(reads).find(|earlier| !clock.covers(earlier));
+            let unordered = span
+                .write
+                .iter()
+                .chain(reads)
+                .find(|earlier| !clock.covers(earlier));
             match (unordered, &mut conflict) {
                 (Some(earlier), None) => conflict = Some((*earlier, start..span.end)),
                 (Some(_), Some((_, range))) if range.end == start => range.end = span.end,
@@ -185,11 +205,23 @@ mod tests {
         let lengths = (1..1000).chain((1..1000).rev()).chain([1000]);
         let (mut shadow, mut clock) = (Shadow::new(4096), Clock::default());
         for (count, len) in (1..).zip(lengths) {
-            let access = Access { stream: 0, count, what: "a copy" };
+            let access = Access {
+                stream: 0,
+                count,
+                what: "a copy",
+            };
             let is_write = (1000..1999).contains(&count);
-            assert!(shadow.touch(0..len, is_write, Some(access), &clock, &clock).is_none());
+            assert!(
+                shadow
+                    .touch(0..len, is_write, Some(access), &clock, &clock)
+                    .is_none()
+            );
             clock.set(0, count);
-            assert!(is_write || shadow.spans.len() <= 2, "{} spans", shadow.spans.len());
+            assert!(
+                is_write || shadow.spans.len() <= 2,
+                "{} spans",
+                shadow.spans.len()
+            );
         }
     }
 }

@@ -96,7 +96,14 @@ impl Memory {
         let pages = matches!(home, Home::Device { .. }).then(|| Pages::new(len as usize));
         self.allocations.insert(
             address,
-            Allocation { len, home, gpu, shadow: Shadow::new(len), free_is_queued: false, pages },
+            Allocation {
+                len,
+                home,
+                gpu,
+                shadow: Shadow::new(len),
+                free_is_queued: false,
+                pages,
+            },
         );
     }
 
@@ -141,7 +148,11 @@ impl Memory {
     fn pages(&mut self, address: u64, len: u64) -> Option<(&mut Pages, usize, usize)> {
         let (allocation, offset) = self.find(address)?;
         let offset = offset as usize;
-        Some((allocation.pages.as_mut()?, offset, (len as usize).min(PAGE - offset % PAGE)))
+        Some((
+            allocation.pages.as_mut()?,
+            offset,
+            (len as usize).min(PAGE - offset % PAGE),
+        ))
     }
 
     /// Host memory counts only while it is pinned, so nothing is written after a free.
@@ -189,7 +200,14 @@ impl Memory {
         }
     }
 
-    pub fn copy(&mut self, Segment { mut dst, mut src, len: mut left }: Segment) {
+    pub fn copy(
+        &mut self,
+        Segment {
+            mut dst,
+            mut src,
+            len: mut left,
+        }: Segment,
+    ) {
         if let Some(source) = self.pinned(src, left) {
             let source: *const [u8] = source;
             // SAFETY: it stays pinned during this call, and overlapping copies are refused.

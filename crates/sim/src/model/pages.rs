@@ -22,7 +22,10 @@ pub(crate) struct Pages {
 /// No access may cross from one page into the next.
 impl Pages {
     pub fn new(len: usize) -> Self {
-        Self { pages: vec![Page::Uniform(FRESH); len.div_ceil(PAGE)], len }
+        Self {
+            pages: vec![Page::Uniform(FRESH); len.div_ceil(PAGE)],
+            len,
+        }
     }
 
     pub fn page(&self, offset: usize) -> &Page {
@@ -43,7 +46,9 @@ impl Pages {
         if let Page::Uniform(byte) = *page {
             *page = Page::Bytes(vec![byte; page_len].into());
         }
-        let Page::Bytes(bytes) = page else { unreachable!("it was just given bytes") };
+        let Page::Bytes(bytes) = page else {
+            unreachable!("it was just given bytes")
+        };
         &mut Arc::make_mut(bytes)[offset % PAGE..][..len]
     }
 

@@ -131,10 +131,18 @@ pub(crate) struct Scheduler<E> {
 
 impl<E> Scheduler<E> {
     pub fn new(schedule: Schedule, hardware_queues: usize) -> Self {
-        let seed = if let Schedule::Seeded(seed) = schedule { seed } else { 0 };
+        let seed = if let Schedule::Seeded(seed) = schedule {
+            seed
+        } else {
+            0
+        };
         Self {
             schedule,
-            hardware_queues: if schedule == Schedule::SingleQueue { 1 } else { hardware_queues },
+            hardware_queues: if schedule == Schedule::SingleQueue {
+                1
+            } else {
+                hardware_queues
+            },
             random: fastrand::Rng::with_seed(seed),
             now: 0.0,
             queues: Vec::new(),
@@ -167,7 +175,9 @@ impl<E> Scheduler<E> {
         }
         self.queues.push(Queue {
             gpu,
-            hardware_queue: (0..streams.len()).min_by_key(|&index| streams[index]).unwrap_or(0),
+            hardware_queue: (0..streams.len())
+                .min_by_key(|&index| streams[index])
+                .unwrap_or(0),
             is_destroyed: false,
             operations: VecDeque::new(),
             phase: Phase::Waiting,
@@ -199,7 +209,11 @@ impl<E> Scheduler<E> {
         if self.is_idle(queue) {
             self.fronts.insert((self.queued, queue));
         }
-        self.queues[queue].operations.push_back(Operation { queued_at, order: self.queued, work });
+        self.queues[queue].operations.push_back(Operation {
+            queued_at,
+            order: self.queued,
+            work,
+        });
     }
 
     /// Lets a late schedule run everything that `clock` covers.
@@ -213,7 +227,9 @@ impl<E> Scheduler<E> {
     pub fn unstick(&mut self, mut free: impl FnMut(&mut E) -> bool) {
         for queue in &mut self.queues {
             for (place, operation) in queue.operations.iter_mut().enumerate() {
-                let Work::Transit(transit) = &mut operation.work else { continue };
+                let Work::Transit(transit) = &mut operation.work else {
+                    continue;
+                };
                 if free(&mut transit.effect) {
                     let stuck = transit.stuck.take();
                     if place == 0 && queue.phase == Phase::Stuck {
@@ -240,7 +256,9 @@ impl<E> Scheduler<E> {
             if done(self) {
                 return true;
             }
-            let arrivals = self.flows().map(|(transit, rate)| self.now + transit.bytes / rate);
+            let arrivals = self
+                .flows()
+                .map(|(transit, rate)| self.now + transit.bytes / rate);
             let next = arrivals.fold(wake, f64::min);
             if next.is_infinite() || world.is_halted() {
                 return false;
@@ -259,7 +277,10 @@ impl<E> Scheduler<E> {
 
     fn flows(&self) -> impl Iterator<Item = (&Transit<E>, f64)> {
         self.fronts.iter().filter_map(|&(_, index)| {
-            match (&self.queues[index].operations[0].work, self.queues[index].phase) {
+            match (
+                &self.queues[index].operations[0].work,
+                self.queues[index].phase,
+            ) {
                 (Work::Transit(transit), Phase::Flowing { rate }) => Some((transit, rate)),
                 _ => None,
             }
@@ -274,8 +295,11 @@ impl<E> Scheduler<E> {
             {
                 // Compared as times, since rounding can leave bytes too few to move the clock.
                 let arrived = self.now + transit.bytes / rate <= to;
-                transit.bytes =
-                    if arrived { 0.0 } else { transit.bytes - rate * (to - self.now).max(0.0) };
+                transit.bytes = if arrived {
+                    0.0
+                } else {
+                    transit.bytes - rate * (to - self.now).max(0.0)
+                };
             }
         }
         self.now = self.now.max(to);
@@ -310,7 +334,10 @@ impl<E> Scheduler<E> {
         }
         if std::mem::take(&mut self.rates_are_stale) {
             let mut rates = sharing::fair_rates(
-                &self.flows().map(|(transit, _)| &transit.path).collect::<Vec<_>>(),
+                &self
+                    .flows()
+                    .map(|(transit, _)| &transit.path)
+                    .collect::<Vec<_>>(),
             )
             .into_iter();
             for &(_, index) in &self.fronts {
@@ -325,7 +352,9 @@ impl<E> Scheduler<E> {
     /// Whether an operation that was queued before `order` is still on this stream's hardware queue.
     fn is_behind_another_stream(&self, index: usize, order: u64) -> bool {
         let place = |index: usize| (self.queues[index].gpu, self.queues[index].hardware_queue);
-        self.fronts.range(..(order, 0)).any(|&(_, other)| place(other) == place(index))
+        self.fronts
+            .range(..(order, 0))
+            .any(|&(_, other)| place(other) == place(index))
     }
 
     /// Whether the schedule lets a stream's first operation run.
@@ -379,7 +408,9 @@ impl<E> Scheduler<E> {
                     queue.engines_held += 1;
                 }
                 queue.engines_held = 0;
-                queue.phase = Phase::Starting { until: now + transit.startup };
+                queue.phase = Phase::Starting {
+                    until: now + transit.startup,
+                };
                 return Ok(());
             }
             (Work::Transit(_), Phase::Starting { until }) => {
@@ -392,7 +423,8 @@ impl<E> Scheduler<E> {
                 if !world.attempt(&mut transit.effect) {
                     transit.stuck = Some(Stuck::Alone);
                 }
-                self.busy_engines.retain(|engine| !transit.engines.contains(engine));
+                self.busy_engines
+                    .retain(|engine| !transit.engines.contains(engine));
                 self.rates_are_stale = true;
                 if transit.stuck.is_some() {
                     queue.phase = Phase::Stuck;
@@ -405,7 +437,8 @@ impl<E> Scheduler<E> {
         queue.operations.pop_front();
         self.last_finish = now;
         (queue.phase, queue.finished) = (Phase::Waiting, queue.finished + 1);
-        self.fronts.extend(queue.operations.front().map(|next| (next.order, index)));
+        self.fronts
+            .extend(queue.operations.front().map(|next| (next.order, index)));
         Ok(())
     }
 }

@@ -59,17 +59,29 @@ pub(crate) struct Path {
 
 impl Path {
     pub(super) fn new() -> Self {
-        Self { claims: Vec::new(), limit: f64::INFINITY, duplex_limit: f64::INFINITY }
+        Self {
+            claims: Vec::new(),
+            limit: f64::INFINITY,
+            duplex_limit: f64::INFINITY,
+        }
     }
 
     pub(super) fn claim(&mut self, resource: Resource, capacity: f64) {
-        self.claims.push(Claim { resource, capacity, duplex_capacity: None });
+        self.claims.push(Claim {
+            resource,
+            capacity,
+            duplex_capacity: None,
+        });
         self.limit = self.limit.min(capacity);
     }
 
     /// Claims one direction of a link, which keeps `share` of its capacity while both are busy.
     pub(super) fn claim_duplex(&mut self, resource: Resource, capacity: f64, share: f64) {
-        self.claims.push(Claim { resource, capacity, duplex_capacity: Some(capacity * share) });
+        self.claims.push(Claim {
+            resource,
+            capacity,
+            duplex_capacity: Some(capacity * share),
+        });
         self.limit = self.limit.min(capacity);
     }
 
@@ -79,16 +91,25 @@ impl Path {
     }
 
     pub fn limited_to(self, rate: f64) -> Self {
-        Self { limit: self.limit.min(rate), ..self }
+        Self {
+            limit: self.limit.min(rate),
+            ..self
+        }
     }
 
     pub fn limited_in_duplex_to(self, rate: f64) -> Self {
-        Self { duplex_limit: self.duplex_limit.min(rate), ..self }
+        Self {
+            duplex_limit: self.duplex_limit.min(rate),
+            ..self
+        }
     }
 
     /// The same path for something that reaches only `fraction` of a copy engine's rate.
     pub fn at(self, fraction: f64) -> Self {
-        Self { limit: self.limit * fraction, ..self }
+        Self {
+            limit: self.limit * fraction,
+            ..self
+        }
     }
 }
 
@@ -106,7 +127,10 @@ fn capacities_and_limits(paths: &[&Path]) -> (BTreeMap<Resource, f64>, Vec<f64>)
         for claim in &path.claims {
             let mut capacity = claim.capacity;
             if let Some(duplex_capacity) = claim.duplex_capacity
-                && claim.resource.opposite().is_some_and(|other| host_traffic.contains(&other))
+                && claim
+                    .resource
+                    .opposite()
+                    .is_some_and(|other| host_traffic.contains(&other))
             {
                 capacity = duplex_capacity;
                 limit = limit.min(path.duplex_limit);
@@ -124,7 +148,9 @@ pub(crate) fn fair_rates(paths: &[&Path]) -> Vec<f64> {
     let (mut left, limits) = capacities_and_limits(paths);
     let mut rates: Vec<Option<f64>> = vec![None; paths.len()];
     loop {
-        let open: Vec<usize> = (0..paths.len()).filter(|&index| rates[index].is_none()).collect();
+        let open: Vec<usize> = (0..paths.len())
+            .filter(|&index| rates[index].is_none())
+            .collect();
         let mut users: BTreeMap<Resource, f64> = BTreeMap::new();
         for claim in open.iter().flat_map(|&index| &paths[index].claims) {
             *users.entry(claim.resource).or_default() += 1.0;
@@ -138,10 +164,15 @@ pub(crate) fn fair_rates(paths: &[&Path]) -> Vec<f64> {
         let Some(lowest) = offers.iter().copied().reduce(f64::min) else {
             return rates.into_iter().flatten().collect();
         };
-        for (&index, _) in open.iter().zip(offers).filter(|(_, offer)| *offer <= lowest) {
+        for (&index, _) in open
+            .iter()
+            .zip(offers)
+            .filter(|(_, offer)| *offer <= lowest)
+        {
             rates[index] = Some(lowest);
             for claim in &paths[index].claims {
-                left.entry(claim.resource).and_modify(|capacity| *capacity -= lowest);
+                left.entry(claim.resource)
+                    .and_modify(|capacity| *capacity -= lowest);
             }
         }
     }

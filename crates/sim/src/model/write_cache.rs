@@ -12,8 +12,10 @@ impl WriteCache {
     pub fn write(&mut self, written: Range<u64>, capacity: u64) -> bool {
         let mut cached = 0;
         self.0.retain(|earlier| {
-            let overlap =
-                earlier.end.min(written.end).saturating_sub(earlier.start.max(written.start));
+            let overlap = earlier
+                .end
+                .min(written.end)
+                .saturating_sub(earlier.start.max(written.start));
             cached += overlap;
             overlap == 0
         });

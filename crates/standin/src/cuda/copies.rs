@@ -42,15 +42,24 @@ unsafe fn batch(
     };
     require(indices[0] == 0 && indices.is_sorted_by(|a, b| a < b))?;
     require(indices[attribute_count - 1] < count)?;
-    require(attributes.iter().all(|these| (1..=3).contains(&these.source_access_order)))?;
-    let in_stream_order =
-        attributes.iter().all(|these| these.source_access_order == SOURCE_ACCESS_IN_STREAM_ORDER);
+    require(
+        attributes
+            .iter()
+            .all(|these| (1..=3).contains(&these.source_access_order)),
+    )?;
+    let in_stream_order = attributes
+        .iter()
+        .all(|these| these.source_access_order == SOURCE_ACCESS_IN_STREAM_ORDER);
     require(in_stream_order || driver().is_lenient())?;
     work(|| {
         let copies = (0..count).map(|index| (dsts[index], srcs[index], sizes[index]));
         driver().copy_batch(copies, stream)?;
         // The caller may be done with such a source as soon as the call returns.
-        if in_stream_order { Ok(()) } else { driver().synchronize(Some(stream)) }
+        if in_stream_order {
+            Ok(())
+        } else {
+            driver().synchronize(Some(stream))
+        }
     })
 }
 
@@ -78,13 +87,24 @@ unsafe fn blocking_copy(dst: u64, src: u64, bytes: u64) -> Status {
 fn fill<const N: usize>(address: u64, element: [u8; N], count: u64, stream: u64) -> Status {
     require(address.is_multiple_of(N as u64))?;
     let bytes = count.saturating_mul(N as u64);
-    work(|| driver().fill(address, bytes, std::array::from_fn(|index| element[index % N]), stream))
+    work(|| {
+        driver().fill(
+            address,
+            bytes,
+            std::array::from_fn(|index| element[index % N]),
+            stream,
+        )
+    })
 }
 
 /// The calls with no stream wait only for a fill of pinned memory.
 fn blocking_fill<const N: usize>(address: u64, element: [u8; N], count: u64) -> Status {
     fill(address, element, count, LEGACY_STREAM)?;
-    if is_pinned(address)? { driver().synchronize(Some(LEGACY_STREAM)) } else { Ok(()) }
+    if is_pinned(address)? {
+        driver().synchronize(Some(LEGACY_STREAM))
+    } else {
+        Ok(())
+    }
 }
 
 exports! {

@@ -56,8 +56,11 @@ struct Wording {
 
 static WORDINGS: LazyLock<Vec<Wording>> = LazyLock::new(|| {
     let text = |text: String| CString::new(text).expect("no name has a zero byte");
-    let mut wordings =
-        vec![Wording { code: 0, name: c"CUDA_SUCCESS".into(), description: c"no error".into() }];
+    let mut wordings = vec![Wording {
+        code: 0,
+        name: c"CUDA_SUCCESS".into(),
+        description: c"no error".into(),
+    }];
     for &(code, name) in ERRORS {
         let description = match code {
             INVALID_VALUE => "invalid argument".into(),
@@ -65,7 +68,11 @@ static WORDINGS: LazyLock<Vec<Wording>> = LazyLock::new(|| {
             _ => name.to_lowercase().replace('_', " "),
         };
         let name = text(format!("CUDA_ERROR_{name}"));
-        wordings.push(Wording { code, name, description: text(description) });
+        wordings.push(Wording {
+            code,
+            name,
+            description: text(description),
+        });
     }
     wordings
 });
@@ -73,7 +80,10 @@ static WORDINGS: LazyLock<Vec<Wording>> = LazyLock::new(|| {
 /// # Safety
 /// `out` may be written.
 unsafe fn write(code: c_int, out: *mut *const c_char, part: fn(&Wording) -> &CStr) -> Status {
-    let text = WORDINGS.iter().find(|wording| wording.code == code).map(part);
+    let text = WORDINGS
+        .iter()
+        .find(|wording| wording.code == code)
+        .map(part);
     // SAFETY: as the caller promises.
     unsafe { *out = text.map_or(std::ptr::null(), CStr::as_ptr) };
     text.map(drop).ok_or(INVALID_VALUE)

@@ -61,13 +61,25 @@ fn exported(symbol: &CStr) -> *mut c_void {
 /// `None` for what cannot be one of the driver's names.
 fn find(name: &CStr, version: c_int) -> Option<*mut c_void> {
     let name = name.to_str().ok()?;
-    if !name.strip_prefix("cu")?.starts_with(|letter: char| letter.is_ascii_uppercase()) {
+    if !name
+        .strip_prefix("cu")?
+        .starts_with(|letter: char| letter.is_ascii_uppercase())
+    {
         return None;
     }
     let is_second = second_version_since(name).is_some_and(|since| version >= since);
-    let symbol = CString::new(if is_second { format!("{name}_v2") } else { name.into() }).ok()?;
+    let symbol = CString::new(if is_second {
+        format!("{name}_v2")
+    } else {
+        name.into()
+    })
+    .ok()?;
     let function = exported(&symbol);
-    Some(if function.is_null() { not_supported as *mut c_void } else { function })
+    Some(if function.is_null() {
+        not_supported as *mut c_void
+    } else {
+        function
+    })
 }
 
 /// # Safety

@@ -26,7 +26,11 @@ const ACCESS_READ: c_int = 1;
 const ACCESS_READ_WRITE: c_int = 3;
 
 fn require(condition: bool) -> Status {
-    if condition { Ok(()) } else { Err(INVALID_VALUE) }
+    if condition {
+        Ok(())
+    } else {
+        Err(INVALID_VALUE)
+    }
 }
 
 /// Skips a call that queues or queries work while the stand-in is to do nothing.
@@ -46,7 +50,11 @@ impl Location {
     /// Only GPUs are modelled as locations.
     fn ordinal(self) -> Status<usize> {
         require(self.kind > 0)?;
-        if self.kind == LOCATION_DEVICE { Ok(self.id as usize) } else { Err(NOT_SUPPORTED) }
+        if self.kind == LOCATION_DEVICE {
+            Ok(self.id as usize)
+        } else {
+            Err(NOT_SUPPORTED)
+        }
     }
 }
 
@@ -70,5 +78,9 @@ impl Access {
 }
 
 fn access_flags(granted: bool) -> c_int {
-    if granted { ACCESS_READ_WRITE } else { ACCESS_NONE }
+    if granted {
+        ACCESS_READ_WRITE
+    } else {
+        ACCESS_NONE
+    }
 }

@@ -62,21 +62,38 @@ fn find_kernel(module: u64, name: &[u8]) -> Status<u64> {
 /// A `CUfunction_attribute`. A kernel that does nothing uses no registers and no memory.
 fn kernel_attribute(kernel: u64, attribute: c_int) -> Status<c_int> {
     require(kernel != 0 && attribute >= 0)?;
-    Ok(if attribute == MAX_THREADS_PER_BLOCK { MOST_THREADS as c_int } else { 0 })
+    Ok(if attribute == MAX_THREADS_PER_BLOCK {
+        MOST_THREADS as c_int
+    } else {
+        0
+    })
 }
 
 /// # Safety
 /// `arguments` are the kernel's.
 unsafe fn launch(kernel: u64, shape: Launch, arguments: *const *const BlockCopy) -> Status {
-    let Launch { grid, block, stream, .. } = shape;
-    let threads = block.iter().fold(1u64, |threads, &side| threads.saturating_mul(side.into()));
+    let Launch {
+        grid,
+        block,
+        stream,
+        ..
+    } = shape;
+    let threads = block
+        .iter()
+        .fold(1u64, |threads, &side| threads.saturating_mul(side.into()));
     require(!grid.contains(&0) && (1..=MOST_THREADS).contains(&threads))?;
     if !Driver::is_block_copy(kernel) {
         return work(|| driver().launch_empty(kernel, stream));
     }
     require(!arguments.is_null())?;
     // SAFETY: as the caller promises.
-    let &BlockCopy { dst, src, block_bytes, count, ref moves } = unsafe { &**arguments };
+    let &BlockCopy {
+        dst,
+        src,
+        block_bytes,
+        count,
+        ref moves,
+    } = unsafe { &**arguments };
     require(u64::from(grid[0]) == count && [grid[1], grid[2], block[1], block[2]] == [1; 4])?;
     let moves = moves.get(..count as usize).ok_or(INVALID_VALUE)?;
     work(|| driver().launch_block_copy(kernel, dst, src, block_bytes, moves, stream))

@@ -23,10 +23,14 @@ fn describe(address: u64) -> Status<Option<PointerFacts>> {
     if !does_nothing() {
         return driver().describe_pointer(address);
     }
-    POINTERS.with_borrow_mut(|known| match known.iter().find(|known| known.0 == address) {
-        Some((_, facts)) => Ok(*facts),
-        None => driver().describe_pointer(address).inspect(|facts| known.push((address, *facts))),
-    })
+    POINTERS.with_borrow_mut(
+        |known| match known.iter().find(|known| known.0 == address) {
+            Some((_, facts)) => Ok(*facts),
+            None => driver()
+                .describe_pointer(address)
+                .inspect(|facts| known.push((address, *facts))),
+        },
+    )
 }
 
 /// Writes one `CUpointer_attribute`. With no `facts`, that is its default.

@@ -26,7 +26,10 @@ pub enum Work {
 
 impl Work {
     pub fn name(self) -> String {
-        clap::ValueEnum::to_possible_value(&self).expect("none is hidden").get_name().into()
+        clap::ValueEnum::to_possible_value(&self)
+            .expect("none is hidden")
+            .get_name()
+            .into()
     }
 }
 
@@ -75,7 +78,14 @@ pub fn all(scope: &Scope) -> Vec<Case> {
             } else {
                 trial.clone()
             };
-            Case { work, src: src.clone(), dst: dst.clone(), bytes, method, trial }
+            Case {
+                work,
+                src: src.clone(),
+                dst: dst.clone(),
+                bytes,
+                method,
+                trial,
+            }
         }));
     };
     let ends = |src, dst| (place_json(src), place_json(dst));
@@ -85,12 +95,22 @@ pub fn all(scope: &Scope) -> Vec<Case> {
         .iter()
         .copied()
         .map(Forced)
-        .chain([Auto, Plain(Baseline::Raw), Plain(Baseline::DownloadThenUpload)])
+        .chain([
+            Auto,
+            Plain(Baseline::Raw),
+            Plain(Baseline::DownloadThenUpload),
+        ])
         .collect();
     let ours_and_raw = [Auto, Plain(Baseline::Raw)];
 
     for &bytes in &scope.sizes {
-        add(Work::OneWay, ends(src, dst), bytes, &every, Trial::new(src, dst, bytes));
+        add(
+            Work::OneWay,
+            ends(src, dst),
+            bytes,
+            &every,
+            Trial::new(src, dst, bytes),
+        );
     }
     let bytes = largest.min(HOST_BYTES);
     add(
@@ -100,10 +120,28 @@ pub fn all(scope: &Scope) -> Vec<Case> {
         &every,
         Trial::new(src, dst, bytes).alongside(dst, src),
     );
-    add(Work::Latency, ends(src, dst), LATENCY_BYTES, &every, Trial::new(src, dst, LATENCY_BYTES));
+    add(
+        Work::Latency,
+        ends(src, dst),
+        LATENCY_BYTES,
+        &every,
+        Trial::new(src, dst, LATENCY_BYTES),
+    );
 
-    add(Work::Host, ends(host, dst), bytes, &ours_and_raw, Trial::new(host, dst, bytes));
-    add(Work::Host, ends(dst, host), bytes, &ours_and_raw, Trial::new(dst, host, bytes));
+    add(
+        Work::Host,
+        ends(host, dst),
+        bytes,
+        &ours_and_raw,
+        Trial::new(host, dst, bytes),
+    );
+    add(
+        Work::Host,
+        ends(dst, host),
+        bytes,
+        &ours_and_raw,
+        Trial::new(dst, host, bytes),
+    );
     add(
         Work::BothWays,
         ends(host, dst),
@@ -132,8 +170,10 @@ pub fn all(scope: &Scope) -> Vec<Case> {
 
     let crowd = scope.gpu_count.min(MOST_GPUS_AT_ONCE);
     if crowd > 1 {
-        let others: Vec<usize> =
-            (0..scope.gpu_count).filter(|&gpu| gpu != scope.src).take(MOST_GPUS_AT_ONCE).collect();
+        let others: Vec<usize> = (0..scope.gpu_count)
+            .filter(|&gpu| gpu != scope.src)
+            .take(MOST_GPUS_AT_ONCE)
+            .collect();
         for from in [src, host] {
             add(
                 Work::Broadcast,
@@ -148,13 +188,19 @@ pub fn all(scope: &Scope) -> Vec<Case> {
             .flat_map(|from| (0..crowd).map(move |to| (from, to)))
             .filter(|(from, to)| from != to)
             .skip(1);
-        let trial =
-            pairs.fold(Trial::new(0, 1, bytes), |trial, (from, to)| trial.alongside(from, to));
+        let trial = pairs.fold(Trial::new(0, 1, bytes), |trial, (from, to)| {
+            trial.alongside(from, to)
+        });
         add(
             Work::AllPairs,
             ("all".into(), "all".into()),
             bytes,
-            &[Forced(Route::Driver), Forced(Route::Staged), Auto, Plain(Baseline::Raw)],
+            &[
+                Forced(Route::Driver),
+                Forced(Route::Staged),
+                Auto,
+                Plain(Baseline::Raw),
+            ],
             trial,
         );
     }

@@ -44,10 +44,14 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         check_writable(path)?;
     }
     if args.sizes.contains(&0) {
-        return Err(Failure::usage("an empty copy has no speed; take 0 out of --sizes"));
+        return Err(Failure::usage(
+            "an empty copy has no speed; take 0 out of --sizes",
+        ));
     }
     if args.svg.is_some() && !args.only.is_empty() && !args.only.contains(&Work::OneWay) {
-        return Err(Failure::usage("--svg plots the one-way copies; add one-way to --only"));
+        return Err(Failure::usage(
+            "--svg plots the one-way copies; add one-way to --only",
+        ));
     }
     let ferry = args.reach.open(session.builder())?;
     let topology = ferry.topology();
@@ -66,13 +70,18 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         src,
         dst,
         gpu_count: topology.gpus().len(),
-        sizes: BTreeSet::from_iter(args.sizes.iter().copied()).into_iter().collect(),
+        sizes: BTreeSet::from_iter(args.sizes.iter().copied())
+            .into_iter()
+            .collect(),
         pageable_bytes,
     });
     cases.retain(|case| args.only.is_empty() || args.only.contains(&case.work));
 
-    let (bar, mut rows, mut skipped) =
-        (progress_bar(cases.len()), Vec::<Row>::new(), Vec::<(String, String)>::new());
+    let (bar, mut rows, mut skipped) = (
+        progress_bar(cases.len()),
+        Vec::<Row>::new(),
+        Vec::<(String, String)>::new(),
+    );
     for case in bar.wrap_iter(cases.into_iter()) {
         bar.set_message(format!(
             "{} {} {}",
@@ -93,7 +102,9 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
                 | Error::OutOfMemory { .. }
                 | Error::OutOfPinnedMemory { .. }),
             ) => {
-                let is_news = skipped.iter().all(|(method, _)| *method != case.method.name());
+                let is_news = skipped
+                    .iter()
+                    .all(|(method, _)| *method != case.method.name());
                 skipped.extend(is_news.then(|| (case.method.name(), error.to_string())));
             }
             Err(error) => return Err(error.into()),
@@ -101,12 +112,20 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     }
     drop(bar);
     rows.sort_by_key(|(case, _)| {
-        (case.work as u8, case.src.to_string(), case.dst.to_string(), case.bytes)
+        (
+            case.work as u8,
+            case.src.to_string(),
+            case.dst.to_string(),
+            case.bytes,
+        )
     });
 
     if let Some(path) = &args.svg {
         let title = format!("GPU {src} to GPU {dst}, one way");
-        write_file(path, pictures::plot(&title, &session.provenance(), &sweep(&rows))?)?;
+        write_file(
+            path,
+            pictures::plot(&title, &session.provenance(), &sweep(&rows))?,
+        )?;
     }
     let ratios = ratios(&rows, dst);
     let json = json!({
@@ -115,12 +134,19 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         "ratios": ratios.iter().map(|(name, ratio)| json!({ "name": name, "ratio": ratio })).collect::<Value>(),
         "skipped": skipped.iter().map(|(route, reason)| json!({ "route": route, "reason": reason })).collect::<Value>(),
     });
-    let mut text: Vec<String> = rows.chunk_by(|a, b| a.0.work == b.0.work).map(section).collect();
+    let mut text: Vec<String> = rows
+        .chunk_by(|a, b| a.0.work == b.0.work)
+        .map(section)
+        .collect();
     text.push(
         ratios
             .iter()
             .map(|(name, ratio)| format!("{ratio:.2} x  {name}\n"))
-            .chain(skipped.iter().map(|(route, reason)| format!("Skipped {route}: {reason}\n")))
+            .chain(
+                skipped
+                    .iter()
+                    .map(|(route, reason)| format!("Skipped {route}: {reason}\n")),
+            )
             .collect(),
     );
     session.report(json, text.join("\n\n"))?;
@@ -136,8 +162,10 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
 
 /// A line for each way of making the one-way copies.
 fn sweep(rows: &[Row]) -> Vec<Line> {
-    let rows =
-        || rows.iter().filter(|(case, measured)| case.work == Work::OneWay && measured.verified);
+    let rows = || {
+        rows.iter()
+            .filter(|(case, measured)| case.work == Work::OneWay && measured.verified)
+    };
     let line = |method: Method| Line {
         name: method.name(),
         stands_out: method == Method::Auto,
@@ -181,28 +209,51 @@ fn row_json((case, measured): &Row) -> Value {
 fn section(rows: &[Row]) -> String {
     let (work, methods) = (rows[0].0.work, methods(rows));
     let cell = |(case, measured): &Row| {
-        let figure =
-            if work == Work::Latency { measured.time.as_secs_f64() * 1e6 } else { measured.gbs() };
-        match measured.plan.as_ref().filter(|_| case.method == Method::Auto) {
+        let figure = if work == Work::Latency {
+            measured.time.as_secs_f64() * 1e6
+        } else {
+            measured.gbs()
+        };
+        match measured
+            .plan
+            .as_ref()
+            .filter(|_| case.method == Method::Auto)
+        {
             _ if !measured.verified => "WRONG".into(),
             Some(plan) => format!("{figure:.1} {}", plan.route()),
             None => format!("{figure:.1}"),
         }
     };
     let line = |same: &[Row]| {
-        let (Case { src, dst, bytes, .. }, _) = &same[0];
-        let cells = methods
-            .iter()
-            .map(|method| same.iter().find(|row| row.0.method == *method).map_or("-".into(), cell));
-        [format!("{src} -> {dst}").replace('"', ""), show_size(*bytes)]
-            .into_iter()
-            .chain(cells)
-            .collect()
+        let (
+            Case {
+                src, dst, bytes, ..
+            },
+            _,
+        ) = &same[0];
+        let cells = methods.iter().map(|method| {
+            same.iter()
+                .find(|row| row.0.method == *method)
+                .map_or("-".into(), cell)
+        });
+        [
+            format!("{src} -> {dst}").replace('"', ""),
+            show_size(*bytes),
+        ]
+        .into_iter()
+        .chain(cells)
+        .collect()
     };
     let names: Vec<String> = methods.iter().map(|method| method.name()).collect();
-    let title = format!("{}, {}", work.name(), if work == Work::Latency { "µs" } else { "GB/s" });
-    let header: Vec<&str> =
-        [title.as_str(), "size"].into_iter().chain(names.iter().map(String::as_str)).collect();
+    let title = format!(
+        "{}, {}",
+        work.name(),
+        if work == Work::Latency { "µs" } else { "GB/s" }
+    );
+    let header: Vec<&str> = [title.as_str(), "size"]
+        .into_iter()
+        .chain(names.iter().map(String::as_str))
+        .collect();
     table(
         &header,
         rows.chunk_by(|a, b| (&a.0.src, &a.0.dst, a.0.bytes) == (&b.0.src, &b.0.dst, b.0.bytes))
@@ -212,7 +263,11 @@ fn section(rows: &[Row]) -> String {
 
 /// The comparisons that one GPU can make, each between two figures of this run.
 fn ratios(rows: &[Row], gpu: usize) -> Vec<(&'static str, f64)> {
-    let (gpu, host, pageable) = (Value::from(gpu), Value::from("host"), Value::from("pageable"));
+    let (gpu, host, pageable) = (
+        Value::from(gpu),
+        Value::from("host"),
+        Value::from("pageable"),
+    );
     let rate = |work, src: &Value, dst: &Value, method| {
         let mut found = rows.iter().filter(|(case, measured)| {
             (case.work, &case.src, &case.dst, case.method) == (work, src, dst, method)
@@ -225,11 +280,20 @@ fn ratios(rows: &[Row], gpu: usize) -> Vec<(&'static str, f64)> {
     let blocks = rate(Work::Blocks, &host, &gpu, auto);
     let each_way = rate(Work::BothWays, &host, &gpu, raw).map(|both| both / 2.0);
     [
-        ("pinned memory to the GPU, against the raw call", against_raw(Work::Host, &host, &gpu)),
-        ("the GPU to pinned memory, against the raw call", against_raw(Work::Host, &gpu, &host)),
+        (
+            "pinned memory to the GPU, against the raw call",
+            against_raw(Work::Host, &host, &gpu),
+        ),
+        (
+            "the GPU to pinned memory, against the raw call",
+            against_raw(Work::Host, &gpu, &host),
+        ),
         (
             "staged with both ends on one GPU, against its link with both directions busy",
-            (rate(Work::OneWay, &gpu, &gpu, Method::Forced(Route::Staged)), each_way),
+            (
+                rate(Work::OneWay, &gpu, &gpu, Method::Forced(Route::Staged)),
+                each_way,
+            ),
         ),
         (
             "ordinary memory to the GPU, against the driver's pageable copy",
@@ -237,9 +301,15 @@ fn ratios(rows: &[Row], gpu: usize) -> Vec<(&'static str, f64)> {
         ),
         (
             "scattered blocks to the GPU, against the batch call",
-            (blocks, rate(Work::Blocks, &host, &gpu, Method::Plain(Baseline::Batch))),
+            (
+                blocks,
+                rate(Work::Blocks, &host, &gpu, Method::Plain(Baseline::Batch)),
+            ),
         ),
-        ("scattered blocks to the GPU, against a loop", against_raw(Work::Blocks, &host, &gpu)),
+        (
+            "scattered blocks to the GPU, against a loop",
+            against_raw(Work::Blocks, &host, &gpu),
+        ),
         (
             "scattered blocks to the GPU, against one contiguous copy",
             (blocks, rate(Work::Host, &host, &gpu, raw)),

@@ -18,7 +18,9 @@ const MESSAGE_BYTES: usize = (8 << 20) + 1;
 fn start(session: &Session, part: &[&str], environment: &[(&str, &str)]) -> io::Result<Running> {
     let mut command = Command::new(std::env::current_exe()?);
     // A fault may name a GPU that the child's own mask hides.
-    let is_masked = environment.iter().any(|(name, _)| *name == "CUDA_VISIBLE_DEVICES");
+    let is_masked = environment
+        .iter()
+        .any(|(name, _)| *name == "CUDA_VISIBLE_DEVICES");
     command
         .arg("selftest")
         .args(session.flags_for_a_child().filter(|_| !is_masked))
@@ -26,7 +28,10 @@ fn start(session: &Session, part: &[&str], environment: &[(&str, &str)]) -> io::
         .arg("--as-child")
         .args(part);
     command.envs(environment.iter().copied());
-    Running::start(&mut command, &session.machine().map(Machine::to_toml).unwrap_or_default())
+    Running::start(
+        &mut command,
+        &session.machine().map(Machine::to_toml).unwrap_or_default(),
+    )
 }
 
 pub fn two_ranks(session: &Session, topology: &Topology) -> Check {
@@ -53,8 +58,11 @@ pub fn two_ranks(session: &Session, topology: &Topology) -> Check {
     };
     let exchange = || {
         let mut first = start(session, &["rank", &far.to_string()], &apart("gpuferry-0"))?;
-        let mut second =
-            start(session, &["rank", &near.to_string(), &first.hear()?], &apart("gpuferry-1"))?;
+        let mut second = start(
+            session,
+            &["rank", &near.to_string(), &first.hear()?],
+            &apart("gpuferry-1"),
+        )?;
         second.finish().and_then(|()| first.finish())
     };
     match exchange() {
@@ -83,13 +91,21 @@ pub fn masks(session: &Session) -> Check {
         Err(error) => (name, Outcome::Failed, error.to_string()),
         Ok(seen) => {
             let agree = seen.iter().all(|(_, counts)| {
-                counts.split_once('/').is_some_and(|(driver, ours)| driver == ours)
+                counts
+                    .split_once('/')
+                    .is_some_and(|(driver, ours)| driver == ours)
             });
-            let seen: Vec<String> =
-                seen.iter().map(|(mask, counts)| format!("{mask:?} {counts}")).collect();
+            let seen: Vec<String> = seen
+                .iter()
+                .map(|(mask, counts)| format!("{mask:?} {counts}"))
+                .collect();
             (
                 name,
-                if agree { Outcome::Passed } else { Outcome::Failed },
+                if agree {
+                    Outcome::Passed
+                } else {
+                    Outcome::Failed
+                },
                 format!("GPUs shown by the driver/expected: {}", seen.join(", ")),
             )
         }
@@ -112,7 +128,10 @@ pub fn play(part: &[String], session: &Session) -> Result<(), Failure> {
                 .map_or(0, |host| host.gpu_count());
             say(&format!(
                 "{}/{expected}",
-                session.builder().build().map_or(0, |ferry| ferry.topology().gpus().len())
+                session
+                    .builder()
+                    .build()
+                    .map_or(0, |ferry| ferry.topology().gpus().len())
             ))
         }
         [_rank, gpu, ticket @ ..] => {
@@ -138,11 +157,18 @@ fn be_rank(session: &Session, gpu: usize, ticket: Option<Vec<u8>>) -> Result<(),
         fastrand::Rng::with_seed(rank as u64).fill(&mut bytes);
         bytes
     };
-    let (mut src, mut dst) = (ferry.alloc(gpu, MESSAGE_BYTES)?, ferry.alloc(gpu, MESSAGE_BYTES)?);
+    let (mut src, mut dst) = (
+        ferry.alloc(gpu, MESSAGE_BYTES)?,
+        ferry.alloc(gpu, MESSAGE_BYTES)?,
+    );
     ferry.upload(&message(rank), &mut src)?;
     match group.exchange(peer, &src.view(rank..)?, peer, &mut dst) {
         Err(Error::LengthMismatch { .. }) => {}
-        outcome => return Err(Failure::job(format!("lengths that differ gave {outcome:?}"))),
+        outcome => {
+            return Err(Failure::job(format!(
+                "lengths that differ gave {outcome:?}"
+            )));
+        }
     }
     group.exchange(peer, &src, peer, &mut dst)?;
     if ferry.to_vec(&dst)? == message(peer) {

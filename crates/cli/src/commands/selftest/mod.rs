@@ -33,11 +33,19 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         checks.push((check.name, check.outcome, check.reason));
     })?;
     let topology = session.builder().build()?.topology().clone();
-    checks.extend([children::two_ranks(session, &topology), children::masks(session)]);
+    checks.extend([
+        children::two_ranks(session, &topology),
+        children::masks(session),
+    ]);
     if let Some(hazards) = session.simulator().map(|simulator| simulator.hazards()) {
-        let (outcome, reason) = hazards.first().map_or((Outcome::Passed, "none".into()), |first| {
-            (Outcome::Failed, format!("{}, the first: {first}", hazards.len()))
-        });
+        let (outcome, reason) = hazards
+            .first()
+            .map_or((Outcome::Passed, "none".into()), |first| {
+                (
+                    Outcome::Failed,
+                    format!("{}, the first: {first}", hazards.len()),
+                )
+            });
         checks.push(("the simulator's hazards".into(), outcome, reason));
     }
     drop(bar);

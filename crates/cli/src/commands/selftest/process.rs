@@ -24,8 +24,11 @@ pub struct Running {
 impl Running {
     /// Starts `command` with `input` as its standard input.
     pub fn start(command: &mut Command, input: &str) -> io::Result<Self> {
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()?;
         let mut stdin = child.stdin.take().expect("it was piped");
         let stdout = child.stdout.take().expect("it was piped");
         let mut stderr = child.stderr.take().expect("it was piped");
@@ -46,7 +49,11 @@ impl Running {
             _ = error_sender.send(String::from_utf8_lossy(end).trim().to_owned());
         });
 
-        let running = Self { child, marked_lines, errors };
+        let running = Self {
+            child,
+            marked_lines,
+            errors,
+        };
         stdin.write_all(input.as_bytes())?;
         Ok(running)
     }
@@ -64,9 +71,9 @@ impl Running {
     pub fn finish(&mut self) -> io::Result<()> {
         match self.child.wait_timeout(DEADLINE)? {
             Some(status) if status.success() => Ok(()),
-            Some(_) => {
-                Err(io::Error::other(self.errors.recv_timeout(DEADLINE).unwrap_or_default()))
-            }
+            Some(_) => Err(io::Error::other(
+                self.errors.recv_timeout(DEADLINE).unwrap_or_default(),
+            )),
             None => Err(io::Error::other("a child did not finish")),
         }
     }
@@ -91,6 +98,9 @@ mod tests {
         let mut child = Running::start(Command::new("sh").args(["-c", &script]), "").unwrap();
         assert_eq!(child.hear().unwrap(), "ready");
         let error = child.finish().unwrap_err().to_string();
-        assert!(error.ends_with("100000\nthe cause") && error.len() <= REPORTED_BYTES, "{error}");
+        assert!(
+            error.ends_with("100000\nthe cause") && error.len() <= REPORTED_BYTES,
+            "{error}"
+        );
     }
 }

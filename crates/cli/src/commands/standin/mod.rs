@@ -71,10 +71,14 @@ pub fn run(args: &Args, session: &Session) -> Result<ExitCode, Failure> {
     let machine = session.machine().ok_or_else(|| {
         Failure::usage("give --machine before the command, such as --machine dual-socket-8x3090")
     })?;
-    let (program, arguments) =
-        args.command.split_first().ok_or_else(|| Failure::usage("give a command after --"))?;
+    let (program, arguments) = args
+        .command
+        .split_first()
+        .ok_or_else(|| Failure::usage("give a command after --"))?;
     let (folder, hazards) = make_folder(&find_library()?, session).map_err(|error| {
-        Failure::job(format!("cannot make a temporary folder: {error}; check TMPDIR"))
+        Failure::job(format!(
+            "cannot make a temporary folder: {error}; check TMPDIR"
+        ))
     })?;
 
     let mut command = Command::new(program);
@@ -82,7 +86,10 @@ pub fn run(args: &Args, session: &Session) -> Result<ExitCode, Failure> {
         .args(arguments)
         .env("LD_LIBRARY_PATH", search_path(folder.path()))
         .env(Variable::MACHINE, machine.to_toml())
-        .env(Variable::FAULTS, session.fault_texts().collect::<Vec<_>>().join("\n"))
+        .env(
+            Variable::FAULTS,
+            session.fault_texts().collect::<Vec<_>>().join("\n"),
+        )
         .env(Variable::HAZARDS, &hazards)
         .env(Variable::LENIENT, "1")
         .env_remove("GPUFERRY_NCCL_LIBRARY");
@@ -98,7 +105,11 @@ pub fn run(args: &Args, session: &Session) -> Result<ExitCode, Failure> {
     })?;
 
     if count > 0 {
-        let hazards = if count == 1 { "1 hazard".into() } else { format!("{count} hazards") };
+        let hazards = if count == 1 {
+            "1 hazard".into()
+        } else {
+            format!("{count} hazards")
+        };
         let ending = match status.signal() {
             Some(signal) => format!("signal {signal}"),
             None => format!("status {}", status.code().unwrap_or(1)),

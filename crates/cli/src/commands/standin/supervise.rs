@@ -30,7 +30,11 @@ struct Hazards {
 impl Hazards {
     fn print_new(&mut self) -> io::Result<()> {
         while self.file.read_until(b'\n', &mut self.line)? > 0 && self.line.ends_with(b"\n") {
-            _ = write!(io::stderr(), "hazard: {}", String::from_utf8_lossy(&self.line));
+            _ = write!(
+                io::stderr(),
+                "hazard: {}",
+                String::from_utf8_lossy(&self.line)
+            );
             self.line.clear();
             self.count += 1;
         }
@@ -65,8 +69,11 @@ fn forward(signal: i32, command: Pid) {
 
 /// Returns how the command ended, and how many hazards there were.
 pub fn run(command: &mut Command, hazards: &Path) -> io::Result<(ExitStatus, usize)> {
-    let mut hazards =
-        Hazards { file: BufReader::new(File::open(hazards)?), line: Vec::new(), count: 0 };
+    let mut hazards = Hazards {
+        file: BufReader::new(File::open(hazards)?),
+        line: Vec::new(),
+        count: 0,
+    };
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     // A process whose parent ends then becomes this one's child, and can be waited for.
     process::set_child_subreaper(Some(process::getpid()))?;
@@ -87,7 +94,10 @@ pub fn run(command: &mut Command, hazards: &Path) -> io::Result<(ExitStatus, usi
         match status {
             Some(status) if !is_any_left || is_interrupted => return Ok((status, hazards.count)),
             Some(_) => {
-                if last_seen_running.take_if(|then| then.elapsed() > QUIET_WAIT).is_some() {
+                if last_seen_running
+                    .take_if(|then| then.elapsed() > QUIET_WAIT)
+                    .is_some()
+                {
                     _ = writeln!(
                         io::stderr(),
                         "note: waiting for processes that the command left running; interrupt to stop waiting"

@@ -20,24 +20,32 @@ pub struct Canvas {
 }
 
 fn rectangle(x: Range<i32>, y: Range<i32>, fill: &str) -> Rectangle {
-    let corner = Rectangle::new().set("x", x.start).set("y", y.start).set("fill", fill);
+    let corner = Rectangle::new()
+        .set("x", x.start)
+        .set("y", y.start)
+        .set("fill", fill);
     corner.set("width", x.len()).set("height", y.len())
 }
 
 impl Canvas {
     pub fn line(&mut self, points: &[(i32, i32)], colour: &str, thickness: f32) {
-        let line = Polyline::new().set("points", points.to_vec()).set("stroke", colour);
+        let line = Polyline::new()
+            .set("points", points.to_vec())
+            .set("stroke", colour);
         self.lines.append(line.set("stroke-width", thickness));
     }
 
     pub fn block(&mut self, x: Range<i32>, y: Range<i32>, Colours(fill, outline): Colours) {
-        self.boxes.append(rectangle(x, y, fill).set("rx", 5).set("stroke", outline));
+        self.boxes
+            .append(rectangle(x, y, fill).set("rx", 5).set("stroke", outline));
     }
 
     /// `y` is the middle of the letters' height. `style` is further attributes.
     pub fn text(&mut self, (x, y): (i32, i32), text: &str, size: i32, style: &[(&str, &str)]) {
-        let mut text =
-            Text::new(text).set("x", x).set("y", y + size * 3 / 8).set("font-size", size);
+        let mut text = Text::new(text)
+            .set("x", x)
+            .set("y", y + size * 3 / 8)
+            .set("font-size", size);
         for &(name, value) in style {
             text.assign(name, value);
         }
@@ -55,9 +63,19 @@ impl Canvas {
 
     /// A caption that hides the line behind it.
     pub fn tag(&mut self, (x, y): (i32, i32), lines: &[String], size: i32, colour: &str) {
-        let across = lines.iter().map(|line| label::width(line, size)).max().unwrap_or(0) / 2 + 2;
+        let across = lines
+            .iter()
+            .map(|line| label::width(line, size))
+            .max()
+            .unwrap_or(0)
+            / 2
+            + 2;
         let down = lines.len() as i32 * (size + 1) / 2 + 1;
-        self.boxes.append(rectangle(x - across..x + across, y - down..y + down, "white"));
+        self.boxes.append(rectangle(
+            x - across..x + across,
+            y - down..y + down,
+            "white",
+        ));
         self.caption((x, y), lines, size, colour);
     }
 
@@ -68,7 +86,11 @@ impl Canvas {
             .set("height", height)
             .set("font-family", "Helvetica, Arial, sans-serif")
             .add(rectangle(0..width, 0..height, "white"))
-            .add(self.lines.set("fill", "none").set("stroke-linejoin", "round"))
+            .add(
+                self.lines
+                    .set("fill", "none")
+                    .set("stroke-linejoin", "round"),
+            )
             .add(self.boxes)
             .add(self.words)
             .to_string()

@@ -56,7 +56,9 @@ fn switch_uplink(gpu: &Gpu, level: usize) -> Option<PcieLink> {
 }
 
 fn share_switch(a: &Gpu, b: &Gpu, level: usize) -> bool {
-    switch_uplink(a, level).zip(switch_uplink(b, level)).is_some_and(|(a, b)| a.id() == b.id())
+    switch_uplink(a, level)
+        .zip(switch_uplink(b, level))
+        .is_some_and(|(a, b)| a.id() == b.id())
 }
 
 impl<'a> Layout<'a> {
@@ -70,12 +72,17 @@ impl<'a> Layout<'a> {
             }
         };
         let mut layout = Self::default();
-        for near in groups(&topology.gpus().iter().collect::<Vec<_>>(), nearer_than(&[Link::Sys])) {
+        for near in groups(
+            &topology.gpus().iter().collect::<Vec<_>>(),
+            nearer_than(&[Link::Sys]),
+        ) {
             let node = near[0].numa_node();
             let node = node.filter(|_| near.iter().all(|gpu| gpu.numa_node() == node));
             layout.add(Kind::Cpu(node), near.len(), 0, None);
             for bridged in groups(&near, nearer_than(&[Link::Node, Link::Sys])) {
-                let is_shared = bridged[1..].iter().any(|gpu| !share_switch(bridged[0], gpu, 0));
+                let is_shared = bridged[1..]
+                    .iter()
+                    .any(|gpu| !share_switch(bridged[0], gpu, 0));
                 if is_shared {
                     layout.add(Kind::HostBridge, bridged.len(), 1, None);
                 }
@@ -87,13 +94,20 @@ impl<'a> Layout<'a> {
     }
 
     pub fn cpus(&self) -> impl Iterator<Item = &Part<'a>> {
-        self.parts.iter().filter(|part| matches!(part.kind, Kind::Cpu(_)))
+        self.parts
+            .iter()
+            .filter(|part| matches!(part.kind, Kind::Cpu(_)))
     }
 
     /// A part that spans the next `count` GPUs to be placed.
     fn add(&mut self, kind: Kind<'a>, count: usize, depth: usize, uplink: Option<PcieLink>) {
         let first = self.gpus.len();
-        self.parts.push(Part { kind, columns: first..first + count, depth, uplink });
+        self.parts.push(Part {
+            kind,
+            columns: first..first + count,
+            depth,
+            uplink,
+        });
     }
 
     fn add_devices(&mut self, gpus: &[&'a Gpu], level: usize, depth: usize) {
@@ -103,7 +117,12 @@ impl<'a> Layout<'a> {
                 self.add(Kind::Switch, group.len(), depth, Some(uplink));
                 self.add_devices(&group, level + 1, depth + 1);
             } else {
-                self.add(Kind::Gpu(first), 1, depth, first.pcie_path().first().copied());
+                self.add(
+                    Kind::Gpu(first),
+                    1,
+                    depth,
+                    first.pcie_path().first().copied(),
+                );
                 self.gpus.push(first);
             }
         }
@@ -124,7 +143,11 @@ impl<'a> Layout<'a> {
                         let lane = gaps.iter().copied().max().unwrap_or(0);
                         gaps.fill(lane + 1);
                         let links = all - switched;
-                        self.brackets.push(Bracket { columns: [left, right], links, lane });
+                        self.brackets.push(Bracket {
+                            columns: [left, right],
+                            links,
+                            lane,
+                        });
                     }
                     _ => {}
                 }

@@ -47,7 +47,11 @@ pub fn topology(topology: &Topology, provenance: &str) -> String {
 
 fn peer_access(topology: &Topology) -> String {
     let count = topology.gpus().len();
-    let pairs = || (0..count).flat_map(|a| (0..count).map(move |b| (a, b))).filter(|(a, b)| a != b);
+    let pairs = || {
+        (0..count)
+            .flat_map(|a| (0..count).map(move |b| (a, b)))
+            .filter(|(a, b)| a != b)
+    };
     let offered = pairs().filter(|&(a, b)| topology.peer_access(a, b)).count();
     let follows_nvlink =
         |(a, b)| topology.peer_access(a, b) == matches!(topology.link(a, b), Some(Link::NvLink(_)));
@@ -95,7 +99,9 @@ impl<'a> Picture<'a> {
         let width = PAGE_WIDTH.max(used + 2 * MARGIN);
         let lefts = (0..).zip(cpus).flat_map(|(index, cpu)| {
             let first = (width - used) / 2 + index * gap;
-            cpu.columns.clone().map(move |column| first + column as i32 * column_width)
+            cpu.columns
+                .clone()
+                .map(move |column| first + column as i32 * column_width)
         });
         Self {
             layout,
@@ -103,7 +109,14 @@ impl<'a> Picture<'a> {
             width,
             column_width,
             lefts: lefts.collect(),
-            gpu_top: row_top(layout.parts.iter().map(|part| part.depth).max().unwrap_or(0)),
+            gpu_top: row_top(
+                layout
+                    .parts
+                    .iter()
+                    .map(|part| part.depth)
+                    .max()
+                    .unwrap_or(0),
+            ),
         }
     }
 
@@ -120,7 +133,12 @@ impl<'a> Picture<'a> {
     fn heading(&mut self, title: &str, provenance: &str) {
         let room = self.width - 2 * MARGIN;
         let title = label::shorten(title, 18, room * 9 / 10);
-        self.canvas.text((MARGIN, 22), &title, 18, &[("fill", INK), ("font-weight", "bold")]);
+        self.canvas.text(
+            (MARGIN, 22),
+            &title,
+            18,
+            &[("fill", INK), ("font-weight", "bold")],
+        );
         self.canvas.text(
             (MARGIN, 44),
             &label::shorten(provenance, 13, room),
@@ -136,7 +154,8 @@ impl<'a> Picture<'a> {
             [long, _] if label::width(long, 14) <= room => (vec![long.into()], 14),
             [_, short] => (label::two_lines(short, SMALL, room), SMALL),
         };
-        self.canvas.caption((middle(&x), top + BAR_HEIGHT / 2), &lines.0, lines.1, INK);
+        self.canvas
+            .caption((middle(&x), top + BAR_HEIGHT / 2), &lines.0, lines.1, INK);
         self.canvas.block(x, top..top + BAR_HEIGHT, colours);
     }
 
@@ -154,7 +173,11 @@ impl<'a> Picture<'a> {
             Kind::Gpu(gpu) => {
                 top = self.gpu_top;
                 let (size, model_size) = if room > 70 { (14, SMALL) } else { (11, 11) };
-                let style = [("fill", INK), ("font-weight", "bold"), ("text-anchor", "middle")];
+                let style = [
+                    ("fill", INK),
+                    ("font-weight", "bold"),
+                    ("text-anchor", "middle"),
+                ];
                 self.canvas.text(
                     (centre, top + 15),
                     &format!("GPU {}", gpu.ordinal()),
@@ -162,25 +185,35 @@ impl<'a> Picture<'a> {
                     &style,
                 );
                 let model = label::two_lines(wording::model(gpu), model_size, room);
-                self.canvas.caption((centre, top + 39), &model, model_size, INK);
+                self.canvas
+                    .caption((centre, top + 39), &model, model_size, INK);
                 self.canvas.block(x, top..top + GPU_HEIGHT, GPU);
             }
         }
         let parent_bottom = row_top(part.depth - 1) + BAR_HEIGHT;
-        self.canvas.line(&[(centre, parent_bottom), (centre, top)], PCIE, 2.0);
+        self.canvas
+            .line(&[(centre, parent_bottom), (centre, top)], PCIE, 2.0);
         if let Some(link) = &part.uplink {
             let speed = match part.kind {
                 Kind::Gpu(gpu) if gpu.c2c_gbs().is_some() => "C2C".into(),
                 _ => wording::pcie(link),
             };
             let speed = label::two_lines(&speed, SMALL, room);
-            self.canvas.tag((centre, top - (ROW_HEIGHT - BAR_HEIGHT) / 2), &speed, SMALL, PCIE);
+            self.canvas.tag(
+                (centre, top - (ROW_HEIGHT - BAR_HEIGHT) / 2),
+                &speed,
+                SMALL,
+                PCIE,
+            );
         }
     }
 
     fn cpu_links(&mut self) {
-        let centres: Vec<i32> =
-            self.layout.cpus().map(|cpu| middle(&self.span(&cpu.columns))).collect();
+        let centres: Vec<i32> = self
+            .layout
+            .cpus()
+            .map(|cpu| middle(&self.span(&cpu.columns)))
+            .collect();
         let y = TREE_TOP - 18;
         for pair in centres.windows(2) {
             let (left, right) = (pair[0], pair[1]);
@@ -189,7 +222,8 @@ impl<'a> Picture<'a> {
                 CPU.1,
                 3.0,
             );
-            self.canvas.tag(((left + right) / 2, y), &["SYS".into()], SMALL, CPU.1);
+            self.canvas
+                .tag(((left + right) / 2, y), &["SYS".into()], SMALL, CPU.1);
         }
     }
 
@@ -209,18 +243,26 @@ impl<'a> Picture<'a> {
         for (index, bracket) in brackets.iter().enumerate() {
             let [left, right] = bracket.columns.map(|column| {
                 let count = ports[column].len() as i32;
-                let place =
-                    ports[column].iter().take_while(|&&other| other != index).count() as i32;
+                let place = ports[column]
+                    .iter()
+                    .take_while(|&&other| other != index)
+                    .count() as i32;
                 self.centre(column)
                     + (2 * place + 1 - count) * (self.column_width - 36) / (2 * count)
             });
             let y = top + (bracket.lane as i32 + 1) * LANE_HEIGHT;
             let points = [(left, top), (left, y), (right, y), (right, top)];
-            self.canvas.line(&points, NVLINK.1, nvlink_thickness(bracket.links));
+            self.canvas
+                .line(&points, NVLINK.1, nvlink_thickness(bracket.links));
             // Between two columns, where no other bracket comes down.
             let gap = (bracket.columns[0] + bracket.columns[1] - 1) / 2;
             let x = (self.centre(gap) + self.centre(gap + 1)) / 2;
-            self.canvas.tag((x, y), &[Link::NvLink(bracket.links).to_string()], SMALL, NVLINK.1);
+            self.canvas.tag(
+                (x, y),
+                &[Link::NvLink(bracket.links).to_string()],
+                SMALL,
+                NVLINK.1,
+            );
             bottom = bottom.max(y);
         }
         bottom
@@ -230,15 +272,23 @@ impl<'a> Picture<'a> {
     fn nvswitch(&mut self, above: i32) -> i32 {
         let links = self.layout.gpus.iter().map(|gpu| gpu.nvswitch_links());
         let wired: Vec<(usize, u32)> = links.enumerate().filter(|&(_, links)| links > 0).collect();
-        let Some((first, last)) = wired.first().zip(wired.last()) else { return above };
+        let Some((first, last)) = wired.first().zip(wired.last()) else {
+            return above;
+        };
         let top = above + ROW_HEIGHT - BAR_HEIGHT;
-        self.bar(self.span(&(first.0..last.0 + 1)), top, ["NVSwitch", "NV Switch"], NVLINK);
+        self.bar(
+            self.span(&(first.0..last.0 + 1)),
+            top,
+            ["NVSwitch", "NV Switch"],
+            NVLINK,
+        );
         for (column, links) in wired {
             let x = self.centre(column);
             let points = [(x, self.gpu_top + GPU_HEIGHT), (x, top)];
             self.canvas.line(&points, NVLINK.1, nvlink_thickness(links));
             let count = [Link::NvLink(links).to_string()];
-            self.canvas.tag((x, (above + top) / 2), &count, SMALL, NVLINK.1);
+            self.canvas
+                .tag((x, (above + top) / 2), &count, SMALL, NVLINK.1);
         }
         top + BAR_HEIGHT
     }
@@ -249,16 +299,26 @@ impl<'a> Picture<'a> {
             || self.layout.gpus.iter().any(|gpu| gpu.nvswitch_links() > 0);
         let entries = [
             (true, "PCIe generation and lanes", PCIE),
-            (self.layout.cpus().count() > 1, "Link between NUMA nodes", CPU.1),
+            (
+                self.layout.cpus().count() > 1,
+                "Link between NUMA nodes",
+                CPU.1,
+            ),
             (has_nvlinks, "NVLinks and their count", NVLINK.1),
         ];
         let mut x = MARGIN;
         for (_, meaning, colour) in entries.into_iter().filter(|entry| entry.0) {
             self.canvas.line(&[(x, y), (x + 22, y)], colour, 3.0);
-            self.canvas.text((x + 28, y), meaning, SMALL, &[("fill", INK)]);
+            self.canvas
+                .text((x + 28, y), meaning, SMALL, &[("fill", INK)]);
             x += 40 + label::width(meaning, SMALL);
         }
-        let style = [("fill", INK), ("font-weight", "bold"), ("text-anchor", "end")];
-        self.canvas.text((PAGE_WIDTH - MARGIN, y), peer_access, 13, &style);
+        let style = [
+            ("fill", INK),
+            ("font-weight", "bold"),
+            ("text-anchor", "end"),
+        ];
+        self.canvas
+            .text((PAGE_WIDTH - MARGIN, y), peer_access, 13, &style);
     }
 }

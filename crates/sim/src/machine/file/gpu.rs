@@ -14,12 +14,21 @@ use crate::machine::{cpu_list, limits};
 impl GpuEntry {
     /// The next GPU of `wiring`. The caller sets its switch and host bridge.
     pub(super) fn build(&self, wiring: &Wiring, hinted: Option<Product>) -> Result<Gpu, String> {
-        for text in [&self.model, &self.cpus, &self.memory, &self.pci, &self.compute_capability]
-            .into_iter()
-            .flatten()
+        for text in [
+            &self.model,
+            &self.cpus,
+            &self.memory,
+            &self.pci,
+            &self.compute_capability,
+        ]
+        .into_iter()
+        .flatten()
         {
             if text.len() > limits::VALUE_BYTES {
-                return Err(format!("{} is over the limit of 64 KiB; shorten it", quoted(text)));
+                return Err(format!(
+                    "{} is over the limit of 64 KiB; shorten it",
+                    quoted(text)
+                ));
             }
         }
         let product = match &self.model {
@@ -35,8 +44,9 @@ impl GpuEntry {
         let id = |key, value: Option<u32>, default| {
             limits::within(key, value.unwrap_or(default), limits::IDS)
         };
-        let numa_node =
-            self.numa_node.map(|it| limits::within("numa_node", it, limits::NUMA_NODES));
+        let numa_node = self
+            .numa_node
+            .map(|it| limits::within("numa_node", it, limits::NUMA_NODES));
         let nvswitch_links = self.nvswitch_links.unwrap_or(0);
         id("host_bridge", self.host_bridge, 0)?;
         Ok(Gpu {
@@ -94,18 +104,29 @@ fn compute_capability(text: &str) -> Result<(u32, u32), String> {
     {
         return Ok((major, minor));
     }
-    Err(format!("compute_capability is {}; write it like \"8.6\"", quoted(text)))
+    Err(format!(
+        "compute_capability is {}; write it like \"8.6\"",
+        quoted(text)
+    ))
 }
 
 fn memory(text: &str) -> Result<u64, String> {
     let bytes = text.parse::<ByteSize>().ok().map(|size| size.as_u64());
-    bytes.filter(|bytes| limits::MEMORY_BYTES.contains(bytes)).ok_or_else(|| {
-        format!("memory is {}; give 1MiB to 16TiB, written like \"24GiB\"", quoted(text))
-    })
+    bytes
+        .filter(|bytes| limits::MEMORY_BYTES.contains(bytes))
+        .ok_or_else(|| {
+            format!(
+                "memory is {}; give 1MiB to 16TiB, written like \"24GiB\"",
+                quoted(text)
+            )
+        })
 }
 
 fn uuid(text: &str) -> Result<Uuid, String> {
-    let digits = text.strip_prefix("GPU-").or(text.strip_prefix("MIG-")).unwrap_or(text);
+    let digits = text
+        .strip_prefix("GPU-")
+        .or(text.strip_prefix("MIG-"))
+        .unwrap_or(text);
     Uuid::try_parse(digits)
         .map_err(|_| format!("uuid is {}; copy it from `nvidia-smi -L`", quoted(text)))
 }

@@ -32,7 +32,9 @@ fn checked(
     value: Option<f64>,
     range: RangeInclusive<f64>,
 ) -> Result<Option<f64>, String> {
-    value.map(|value| limits::within(key, value, range)).transpose()
+    value
+        .map(|value| limits::within(key, value, range))
+        .transpose()
 }
 
 fn cache_bytes(text: &str) -> Result<u64, String> {
@@ -49,9 +51,10 @@ impl HostEntry {
     pub fn build(&self) -> Result<Host, String> {
         let uncached_gbs = checked("uncached_download_gbs", self.uncached_download_gbs, GBS)?;
         let write_cache = match (&self.write_cache, uncached_gbs) {
-            (Some(size), Some(uncached_gbs)) => {
-                Some(WriteCache { bytes: cache_bytes(size)?, uncached_gbs })
-            }
+            (Some(size), Some(uncached_gbs)) => Some(WriteCache {
+                bytes: cache_bytes(size)?,
+                uncached_gbs,
+            }),
             (None, None) => None,
             _ => return Err("write_cache and uncached_download_gbs go together; give both".into()),
         };

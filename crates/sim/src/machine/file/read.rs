@@ -44,7 +44,11 @@ fn deserialize<T: DeserializeOwned>(text: &str) -> Result<T, MachineError> {
 }
 
 fn line_around(text: &str, offset: usize) -> &str {
-    let breaks = text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+    let breaks = text
+        .bytes()
+        .take(offset)
+        .filter(|&byte| byte == b'\n')
+        .count();
     text.lines().nth(breaks).unwrap_or_default()
 }
 
@@ -76,7 +80,11 @@ fn build(file: &File, hints: &CheckedHints) -> Result<Machine, LocatedError> {
         Some(name) => gpu::checked_name(name.get_ref()).at(name)?,
         None => String::new(),
     };
-    let mut machine = Machine::from_wiring(Wiring { name, iommu: file.iommu, ..Wiring::default() });
+    let mut machine = Machine::from_wiring(Wiring {
+        name,
+        iommu: file.iommu,
+        ..Wiring::default()
+    });
     add_devices(&mut machine, file, hints)?;
 
     let wiring = &mut machine.wiring;
@@ -117,7 +125,13 @@ fn add_pairs(wiring: &mut Wiring, file: &File) -> Result<(), LocatedError> {
         let level = level_names::parse(name)
             .ok_or_else(|| format!("level is {}; give PIX, PXB, PHB, NODE or SYS", quoted(name)))
             .at(entry)?;
-        set_pairs(&mut wiring.reported_levels, &entry.get_ref().gpus, count, level).at(entry)?;
+        set_pairs(
+            &mut wiring.reported_levels,
+            &entry.get_ref().gpus,
+            count,
+            level,
+        )
+        .at(entry)?;
     }
     Ok(())
 }
@@ -129,12 +143,17 @@ fn add_devices(
 ) -> Result<(), LocatedError> {
     let switch_entries = switches::ordered(&file.switch)?;
     let find = |name: &Option<String>| {
-        name.as_deref().map(|name| switches::position(&switch_entries, name)).transpose()
+        name.as_deref()
+            .map(|name| switches::position(&switch_entries, name))
+            .transpose()
     };
     for entry in &switch_entries {
         let parent = find(&entry.get_ref().parent).at(entry)?;
         // The uplink may depend on the GPUs, so it is set after them.
-        let uplink = Pcie { generation: 0, width: 0 };
+        let uplink = Pcie {
+            generation: 0,
+            width: 0,
+        };
         machine.wiring.switches.push(Switch { parent, uplink });
     }
 
@@ -155,7 +174,10 @@ fn add_devices(
     }
 
     let wiring = &mut machine.wiring;
-    let stated: Vec<_> = gpu_entries.iter().map(|entry| entry.get_ref().host_bridge).collect();
+    let stated: Vec<_> = gpu_entries
+        .iter()
+        .map(|entry| entry.get_ref().host_bridge)
+        .collect();
     for (index, bridge) in gpu::host_bridges(wiring, &stated).into_iter().enumerate() {
         wiring.gpus[index].host_bridge = bridge;
         gpu::check_against_earlier(wiring, index).at(gpu_entries[index])?;
@@ -173,7 +195,10 @@ fn set_uplinks(
         let below =
             (0..wiring.gpus.len()).filter(|&gpu| wiring.switches_above(gpu).any(|it| it == switch));
         let fastest = || below.map(|gpu| wiring.gpus[gpu].pcie.generation).max();
-        let generation = keys.pcie.or_else(fastest).unwrap_or(wiring.gpus[0].pcie.generation);
+        let generation = keys
+            .pcie
+            .or_else(fastest)
+            .unwrap_or(wiring.gpus[0].pcie.generation);
         machine.wiring.switches[switch].uplink =
             gpu::link(generation, keys.width.unwrap_or(16)).at(entry)?;
         if keys.pcie.is_none() {
@@ -187,7 +212,9 @@ fn check_gpu_list(gpus: &[usize], count: usize) -> Result<(), String> {
     for (at, &gpu) in gpus.iter().enumerate() {
         limits::within("a GPU's number", gpu, 0..=count - 1)?;
         if gpus[..at].contains(&gpu) {
-            return Err(format!("GPU {gpu} is paired with itself; list different GPUs"));
+            return Err(format!(
+                "GPU {gpu} is paired with itself; list different GPUs"
+            ));
         }
     }
     Ok(())
@@ -207,7 +234,9 @@ fn set_pairs<T: Copy>(
     for (at, &a) in gpus.iter().enumerate() {
         for &b in &gpus[..at] {
             if pairs.insert((a.min(b), a.max(b)), value).is_some() {
-                return Err(format!("GPUs {b} and {a} are paired twice; keep one of the tables"));
+                return Err(format!(
+                    "GPUs {b} and {a} are paired twice; keep one of the tables"
+                ));
             }
         }
     }
@@ -217,8 +246,9 @@ fn set_pairs<T: Copy>(
 fn set_peer_access(wiring: &mut Wiring, peers: &Peers) -> Result<(), String> {
     match peers {
         Peers::Named(name) => {
-            let pairs: PeerAccess =
-                name.parse().map_err(|error: MachineError| error.to_string())?;
+            let pairs: PeerAccess = name
+                .parse()
+                .map_err(|error: MachineError| error.to_string())?;
             wiring.set_peer_access(|wiring, a, b| pairs.allows(wiring, a, b));
         }
         Peers::Pairs(pairs) => {

@@ -20,9 +20,19 @@ pub(super) fn ordered(
     for (index, entry) in entries.iter().enumerate() {
         let SwitchEntry { name, parent, .. } = entry.get_ref();
         if position(&all, name).at(entry)? != index {
-            return Err(format!("two switches are called {}; rename one", quoted(name))).at(entry);
+            return Err(format!(
+                "two switches are called {}; rename one",
+                quoted(name)
+            ))
+            .at(entry);
         }
-        parents.push(parent.as_deref().map(|name| position(&all, name)).transpose().at(entry)?);
+        parents.push(
+            parent
+                .as_deref()
+                .map(|name| position(&all, name))
+                .transpose()
+                .at(entry)?,
+        );
     }
     let mut order = Vec::new();
     for (index, entry) in entries.iter().enumerate() {
@@ -46,7 +56,13 @@ pub(super) fn ordered(
 }
 
 pub(super) fn position(switches: &[&Spanned<SwitchEntry>], name: &str) -> Result<usize, String> {
-    switches.iter().position(|switch| switch.get_ref().name == name).ok_or_else(|| {
-        format!("there is no switch called {}; add a [[switch]] with that name", quoted(name))
-    })
+    switches
+        .iter()
+        .position(|switch| switch.get_ref().name == name)
+        .ok_or_else(|| {
+            format!(
+                "there is no switch called {}; add a [[switch]] with that name",
+                quoted(name)
+            )
+        })
 }

@@ -11,14 +11,20 @@ use crate::machine::wiring::{Gpu, Wiring};
 use crate::machine::{cpu_list, level_names};
 
 pub(in crate::machine) fn write(wiring: &Wiring) -> String {
-    let switches = wiring.switches.iter().enumerate().map(|(index, switch)| SwitchEntry {
-        name: switch_name(index),
-        parent: switch.parent.map(switch_name),
-        pcie: Some(switch.uplink.generation),
-        width: unless(switch.uplink.width, 16),
+    let switches = wiring
+        .switches
+        .iter()
+        .enumerate()
+        .map(|(index, switch)| SwitchEntry {
+            name: switch_name(index),
+            parent: switch.parent.map(switch_name),
+            pcie: Some(switch.uplink.generation),
+            width: unless(switch.uplink.width, 16),
+        });
+    let nvlinks = wiring.nvlinks.iter().map(|(&(a, b), &links)| NvLinkEntry {
+        gpus: vec![a, b],
+        links,
     });
-    let nvlinks =
-        wiring.nvlinks.iter().map(|(&(a, b), &links)| NvLinkEntry { gpus: vec![a, b], links });
     let levels = (wiring.reported_levels.iter()).map(|(&(a, b), &level)| LevelEntry {
         gpus: vec![a, b],
         level: level_names::name(level).into(),
@@ -35,7 +41,10 @@ pub(in crate::machine) fn write(wiring: &Wiring) -> String {
         peer_access: Some(without_span(peers(wiring))),
         switch: switches.map(without_span).collect(),
         gpu: gpus(wiring).into_iter().map(without_span).collect(),
-        nvlink: nvlinks.filter(|entry| entry.links > 0).map(without_span).collect(),
+        nvlink: nvlinks
+            .filter(|entry| entry.links > 0)
+            .map(without_span)
+            .collect(),
         reported_level: levels.map(without_span).collect(),
     };
     toml::to_string(&file).expect("TOML holds strings, small numbers and lists of them")
@@ -60,11 +69,20 @@ fn peers(wiring: &Wiring) -> Peers {
         let allowed = pairs.filter(|&(a, b)| a != b && kind.allows(wiring, a, b));
         allowed.eq(wiring.peer_access.iter().copied())
     };
-    let kinds =
-        [("none", PeerAccess::None), ("nvlink", PeerAccess::NvLink), ("all", PeerAccess::All)];
+    let kinds = [
+        ("none", PeerAccess::None),
+        ("nvlink", PeerAccess::NvLink),
+        ("all", PeerAccess::All),
+    ];
     match kinds.into_iter().find(|&(_, kind)| describes(kind)) {
         Some((name, _)) => Peers::Named(name.into()),
-        None => Peers::Pairs(wiring.peer_access.iter().map(|&(a, b)| vec![a, b]).collect()),
+        None => Peers::Pairs(
+            wiring
+                .peer_access
+                .iter()
+                .map(|&(a, b)| vec![a, b])
+                .collect(),
+        ),
     }
 }
 
@@ -72,7 +90,11 @@ fn peers(wiring: &Wiring) -> Peers {
 fn gpus(wiring: &Wiring) -> Vec<GpuEntry> {
     let default_bridges = gpu::host_bridges(wiring, &vec![None; wiring.gpus.len()]);
     // Stating one bridge changes the defaults of the others, so it is all or none.
-    let state_bridges = !wiring.gpus.iter().map(|gpu| gpu.host_bridge).eq(default_bridges);
+    let state_bridges = !wiring
+        .gpus
+        .iter()
+        .map(|gpu| gpu.host_bridge)
+        .eq(default_bridges);
     let entries: Vec<GpuEntry> = (wiring.gpus.iter().enumerate())
         .map(|(index, gpu)| GpuEntry {
             host_bridge: state_bridges.then_some(gpu.host_bridge),
@@ -80,7 +102,11 @@ fn gpus(wiring: &Wiring) -> Vec<GpuEntry> {
         })
         .collect();
     let runs = entries.chunk_by(PartialEq::eq);
-    runs.map(|run| GpuEntry { count: unless(run.len(), 1), ..run[0].clone() }).collect()
+    runs.map(|run| GpuEntry {
+        count: unless(run.len(), 1),
+        ..run[0].clone()
+    })
+    .collect()
 }
 
 fn entry(gpu: &Gpu, default: &Gpu) -> GpuEntry {

@@ -46,7 +46,11 @@ pub(super) fn read(cells: &[&str], columns: usize) -> Result<Affinity, String> {
             Err(_) => return Err(format!("{} is not a list of NUMA nodes", quoted(word))),
         },
     };
-    Ok(Affinity { cpus, numa_node, split_cell })
+    Ok(Affinity {
+        cpus,
+        numa_node,
+        split_cell,
+    })
 }
 
 /// Whether a Grace's node has run into its GPU's own, as in `02` or `118`.
@@ -66,7 +70,9 @@ fn split_cores_from_node(cell: &str) -> Option<(&str, &str)> {
         }
         for digits in [1, 2] {
             let (cores, node) = cell.split_at_checked(cell.len().saturating_sub(digits))?;
-            let is_number = node.parse::<u32>().is_ok_and(|number| number.to_string() == node);
+            let is_number = node
+                .parse::<u32>()
+                .is_ok_and(|number| number.to_string() == node);
             if is_number && looks_right(cores) {
                 return Some((cores, node));
             }

@@ -9,8 +9,10 @@ use super::pattern::pattern;
 /// Puts spaces into words such as `GPU1NV4`, `NODESYS`, `SYS0-47` and `0N/A`. The text is in upper case.
 pub(super) fn separate(text: &str) -> String {
     let nvlink_cell = pattern!(r"(?-u)\bNV[0-9]{1,2}\b");
-    let whole_cells: BTreeSet<&str> =
-        nvlink_cell.find_iter(text).map(|cell| cell.as_str()).collect();
+    let whole_cells: BTreeSet<&str> = nvlink_cell
+        .find_iter(text)
+        .map(|cell| cell.as_str())
+        .collect();
     let glued = pattern!(
         r"(?x-u) \b
           ( (?:GPU|NIC)[0-9]+ | MLX[0-9]_[0-9]+ )?

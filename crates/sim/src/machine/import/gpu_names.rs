@@ -38,10 +38,18 @@ pub(super) fn listed<'a>(text: &'a str, numbers: &[u32]) -> BTreeMap<u32, Listed
     let mut listed = BTreeMap::new();
     let mut lines = 0;
     for found in label.captures_iter(text) {
-        let Some(indices) = found.iter().skip(1).flatten().next() else { continue };
+        let Some(indices) = found.iter().skip(1).flatten().next() else {
+            continue;
+        };
         let at = found.get_match().end();
-        let Some(entry) = entry_at(&text[at..], report.contains(&at)) else { continue };
-        for index in indices.as_str().split(',').filter_map(|index| index.trim().parse().ok()) {
+        let Some(entry) = entry_at(&text[at..], report.contains(&at)) else {
+            continue;
+        };
+        for index in indices
+            .as_str()
+            .split(',')
+            .filter_map(|index| index.trim().parse().ok())
+        {
             let first = listed.entry(index).or_insert(entry);
             if first.is_cut() {
                 first.name = entry.name;
@@ -59,7 +67,10 @@ pub(super) fn listed<'a>(text: &'a str, numbers: &[u32]) -> BTreeMap<u32, Listed
     // CUDA's samples print "Device 0:", and `--query-gpu=name` prints the bare names.
     let start =
         pattern!(r#"(?m-u)^[ \t>]*(?:Device:? [0-9]{1,4}[:,] "?)?(NVIDIA|GeForce|Tesla|Quadro) "#);
-    let brands = start.captures_iter(text).take(MOST_MENTIONS).filter_map(|found| found.get(1));
+    let brands = start
+        .captures_iter(text)
+        .take(MOST_MENTIONS)
+        .filter_map(|found| found.get(1));
     let entries: Vec<Listed> = brands
         .filter_map(|brand| entry_at(&text[brand.start()..], false))
         .filter(|entry| catalog::by_prefix(entry.name).is_some_and(|found| found.is_exact))
@@ -73,8 +84,10 @@ pub(super) fn listed<'a>(text: &'a str, numbers: &[u32]) -> BTreeMap<u32, Listed
 /// Every name in the text that starts with a brand. Without a brand, a host called `a100` would count.
 pub(super) fn mentioned(text: &str) -> Vec<&str> {
     let brand = pattern!(r"(?i-u)\b(?:(?:(?:nvidia|tesla|geforce|quadro) +)+(?:[rg]tx)?|[rg]tx)");
-    let names =
-        brand.find_iter(text).take(MOST_MENTIONS).map(|found| name_at(&text[found.start()..]));
+    let names = brand
+        .find_iter(text)
+        .take(MOST_MENTIONS)
+        .map(|found| name_at(&text[found.start()..]));
     names.filter(|name| is_gpu_name(name)).collect()
 }
 
@@ -89,9 +102,16 @@ fn entry_at(text: &str, any_brand: bool) -> Option<Listed<'_>> {
     let total = pattern!(
         r"^(?:, *([0-9]{4,7}) MiB[ \t]*(?:\n|$)|[^\n]{0,100}\n[^\n]{0,80}[0-9]MiB / +([0-9]{4,7})MiB)"
     );
-    let mib = total.captures(&text[name.len()..]).and_then(|found| found.get(1).or(found.get(2)));
-    let memory_bytes = mib.and_then(|mib| mib.as_str().parse::<u64>().ok()).map(|mib| mib << 20);
-    Some(Listed { name, memory_bytes: memory_bytes.filter(|it| limits::MEMORY_BYTES.contains(it)) })
+    let mib = total
+        .captures(&text[name.len()..])
+        .and_then(|found| found.get(1).or(found.get(2)));
+    let memory_bytes = mib
+        .and_then(|mib| mib.as_str().parse::<u64>().ok())
+        .map(|mib| mib << 20);
+    Some(Listed {
+        name,
+        memory_bytes: memory_bytes.filter(|it| limits::MEMORY_BYTES.contains(it)),
+    })
 }
 
 /// The name at the start of `text`, up to the next column, or the next entry on a joined line.

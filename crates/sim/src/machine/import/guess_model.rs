@@ -26,8 +26,18 @@ pub(super) struct Choice {
 
 impl Choice {
     fn of(product: Product, reason: impl Into<String>) -> Self {
-        let Product { model, name, memory_bytes, .. } = product;
-        Self { model, name: name.into(), memory_bytes, reason: reason.into() }
+        let Product {
+            model,
+            name,
+            memory_bytes,
+            ..
+        } = product;
+        Self {
+            model,
+            name: name.into(),
+            memory_bytes,
+            reason: reason.into(),
+        }
     }
 }
 
@@ -64,8 +74,11 @@ fn record(choices: &[Choice], assumptions: &mut Assumptions) {
     for choice in choices {
         let same = (0..).zip(choices).filter(|(_, other)| *other == choice);
         let gpus: Vec<u32> = same.map(|(gpu, _)| gpu).collect();
-        let subject =
-            if gpus.len() == choices.len() { "Every GPU is".into() } else { gpus_are(&gpus) };
+        let subject = if gpus.len() == choices.len() {
+            "Every GPU is".into()
+        } else {
+            gpus_are(&gpus)
+        };
         assumptions.add(
             Topic::Model,
             format!(
@@ -84,16 +97,24 @@ fn from_listing(entry: &Listed, row: &Row, fallback: &Choice) -> Choice {
     let mut choice = match catalog::by_prefix(name) {
         Some(found) if found.product.model.nvlink_budget < widest => {
             let reason = format!("because the {name:?} that the text names cannot have NV{widest}");
-            return Choice { reason, ..fallback.clone() };
+            return Choice {
+                reason,
+                ..fallback.clone()
+            };
         }
         Some(found) if found.is_exact => {
             Choice::of(found.product, format!("which the text names as {name:?}"))
         }
-        Some(found) => {
-            Choice::of(found.product, format!("the nearest to the {name:?} that the text names"))
-        }
+        Some(found) => Choice::of(
+            found.product,
+            format!("the nearest to the {name:?} that the text names"),
+        ),
         None => {
-            let model = if is_before_pascal(name) { known("gtx1080ti") } else { fallback.model };
+            let model = if is_before_pascal(name) {
+                known("gtx1080ti")
+            } else {
+                fallback.model
+            };
             let reason = format!("in place of the unknown {name:?} that the text names");
             let mut product = Product::of(model);
             product.memory_bytes = catalog::memory_in(name).unwrap_or(product.memory_bytes);
@@ -120,7 +141,10 @@ fn from_mentions(text: &str, links: &LinkCounts, generation: Option<u32>) -> Cho
     for name in gpu_names::mentioned(text) {
         match catalog::by_prefix(name).map(|found| found.product) {
             Some(product) if product.model.nvlink_budget >= links.widest => {
-                match counts.iter_mut().find(|(seen, _)| seen.model == product.model) {
+                match counts
+                    .iter_mut()
+                    .find(|(seen, _)| seen.model == product.model)
+                {
                     // Prose says "A100" where a log says "A100-SXM4-40GB". The fuller name wins.
                     Some((seen, count)) if *seen == Product::of(seen.model) => {
                         *seen = product;
@@ -143,7 +167,13 @@ fn from_mentions(text: &str, links: &LinkCounts, generation: Option<u32>) -> Cho
         [] if generation > Some(4) => usual(known("rtx5090"), "a common Gen5 card with no NVLink"),
         [] => usual(known("rtx4090"), "a common card with no NVLink"),
     };
-    unused.extend(counts.iter().skip(1).take(NAMES_SHOWN).map(|(product, _)| product.name));
+    unused.extend(
+        counts
+            .iter()
+            .skip(1)
+            .take(NAMES_SHOWN)
+            .map(|(product, _)| product.name),
+    );
     if !unused.is_empty() {
         let names: Vec<String> = unused.iter().map(|name| format!("{name:?}")).collect();
         choice.reason += &format!(", although the text also has {}", names.join(", "));
@@ -154,8 +184,13 @@ fn from_mentions(text: &str, links: &LinkCounts, generation: Option<u32>) -> Cho
 /// Machines are built with every NVLink in use, so a model with exactly that many is the best fit.
 fn by_nvlinks(links: &LinkCounts) -> &'static Model {
     let bridged_pairs = links.direct == links.widest;
-    let cards = ["rtx2080ti", "rtx3090", "rtx2080"].into_iter().filter(|_| bridged_pairs);
-    let models: Vec<_> = cards.chain(["v100", "a100", "h100", "a800"]).map(known).collect();
+    let cards = ["rtx2080ti", "rtx3090", "rtx2080"]
+        .into_iter()
+        .filter(|_| bridged_pairs);
+    let models: Vec<_> = cards
+        .chain(["v100", "a100", "h100", "a800"])
+        .map(known)
+        .collect();
     let fits_best_first: [&dyn Fn(u32) -> bool; 4] = [
         &|budget| budget == links.direct,
         &|budget| links.switched.is_some() && budget == links.widest,

@@ -27,7 +27,13 @@ pub(super) struct Row {
 
 impl Row {
     pub fn nvlinks(&self) -> impl Iterator<Item = u32> + '_ {
-        self.to_gpus.iter().map(|cell| if let Cell::NvLinks(count) = cell { *count } else { 0 })
+        self.to_gpus.iter().map(|cell| {
+            if let Cell::NvLinks(count) = cell {
+                *count
+            } else {
+                0
+            }
+        })
     }
 }
 
@@ -63,7 +69,9 @@ pub(super) fn find(lines: &[Line]) -> Vec<Block<'_>> {
             first_row = Some(line);
             continue;
         }
-        let Some(header) = Header::of(line) else { continue };
+        let Some(header) = Header::of(line) else {
+            continue;
+        };
         if header.affinities == 0 && first_row.is_none() {
             continue;
         }
@@ -72,7 +80,11 @@ pub(super) fn find(lines: &[Line]) -> Vec<Block<'_>> {
         let is_status = |word: &&str| ["OK", "NS", "CNS", "GNS", "TNS", "DR", "U"].contains(word);
         if header.affinities > 0 || !first_row.is_some_and(|row| row.words().iter().any(is_status))
         {
-            blocks.push(Block { line: line.number, header, body });
+            blocks.push(Block {
+                line: line.number,
+                header,
+                body,
+            });
         }
     }
     blocks.reverse();
@@ -102,8 +114,10 @@ impl Header {
         let devices = rest.iter().take_while(|word| is_device(word)).count();
         let remainder = rest[devices..].concat();
         let names_cpu = remainder.starts_with("CPU");
-        let is_cut =
-            names_cpu || ["CPU", "NIC", "MLX"].iter().any(|word| word.starts_with(&remainder));
+        let is_cut = names_cpu
+            || ["CPU", "NIC", "MLX"]
+                .iter()
+                .any(|word| word.starts_with(&remainder));
         let header = Self {
             gpus,
             nics: affinities[0].unwrap_or(devices),
@@ -131,7 +145,10 @@ impl Block<'_> {
             self.check_agreement(&row, &rows, &lines).map_err(refuse)?;
             rows.push(row);
         }
-        if rows.last().is_some_and(|row| row.affinity.split_cell.is_none()) {
+        if rows
+            .last()
+            .is_some_and(|row| row.affinity.split_cell.is_none())
+        {
             self.check_last_row_is_whole(&lines)?;
         }
         Ok(rows)
@@ -139,14 +156,22 @@ impl Block<'_> {
 
     /// The header's columns, and any more that the rows have because the header was cut short.
     fn columns(&self, lines: &[&Line]) -> Columns {
-        let mut columns = Columns { nics: self.header.nics, affinities: self.header.affinities };
+        let mut columns = Columns {
+            nics: self.header.nics,
+            affinities: self.header.affinities,
+        };
         for line in lines {
             let words = line.words();
             let links = words[1..].iter().take_while(|word| is_link(word)).count();
-            let cells = words[1 + links..].iter().take_while(|word| is_affinity(word)).count();
+            let cells = words[1 + links..]
+                .iter()
+                .take_while(|word| is_affinity(word))
+                .count();
             columns.affinities = columns.affinities.max(cells.min(affinity::MOST_COLUMNS));
             if self.header.ends_in_devices {
-                columns.nics = columns.nics.max(links.saturating_sub(self.header.gpus.len()));
+                columns.nics = columns
+                    .nics
+                    .max(links.saturating_sub(self.header.gpus.len()));
             }
         }
         columns
@@ -154,7 +179,13 @@ impl Block<'_> {
 
     /// The GPUs' rows as pasted. Comparing them finds a repeated matrix without parsing it.
     pub fn row_texts(&self) -> Option<Vec<&str>> {
-        Some(self.row_lines().ok()?.into_iter().map(|line| line.text.as_str()).collect())
+        Some(
+            self.row_lines()
+                .ok()?
+                .into_iter()
+                .map(|line| line.text.as_str())
+                .collect(),
+        )
     }
 
     /// One line for each GPU of the header. Other lines may come between them, as in a log.
@@ -183,7 +214,10 @@ impl Block<'_> {
         }
         // A log's prefix is a line of its own, so a surplus row may come second.
         if let Some(extra) = rest.iter().take(2).find(|line| line.is_gpu_row()) {
-            let cause = format!("the header has no column for this row of {}", extra.words()[0]);
+            let cause = format!(
+                "the header has no column for this row of {}",
+                extra.words()[0]
+            );
             return Err(refusal(extra.number, &cause));
         }
         Ok(lines)
@@ -201,13 +235,20 @@ impl Block<'_> {
             return Err(not_a_link(label, word));
         }
         if links.len() != columns {
-            let fault = if links.len() < columns { "is cut short" } else { "is too long" };
+            let fault = if links.len() < columns {
+                "is cut short"
+            } else {
+                "is too long"
+            };
             return Err(format!(
                 "the row of {label} {fault}: it has {} links, and the header has {columns} devices",
                 links.len()
             ));
         }
-        let mut to_gpus = links.iter().map(|word| cell(word)).collect::<Result<Vec<_>, _>>()?;
+        let mut to_gpus = links
+            .iter()
+            .map(|word| cell(word))
+            .collect::<Result<Vec<_>, _>>()?;
         if let Some(at) = (0..columns).find(|&at| (to_gpus[at] == Cell::Itself) != (at == index)) {
             return Err(format!(
                 "the row of {label} has {} in column {}, but X belongs in its own column and no other",
@@ -217,7 +258,12 @@ impl Block<'_> {
         }
         let to_nics = to_gpus.split_off(self.header.gpus.len());
         let affinity = affinities(label, tail, layout.affinities)?;
-        Ok(Row { number: self.header.gpus[index], to_gpus, to_nics, affinity })
+        Ok(Row {
+            number: self.header.gpus[index],
+            to_gpus,
+            to_nics,
+            affinity,
+        })
     }
 
     fn check_agreement(&self, row: &Row, earlier: &[Row], lines: &[&Line]) -> Result<(), String> {
@@ -240,7 +286,9 @@ impl Block<'_> {
 
     /// A paste that stops within the last row's affinities would otherwise pass for blank ones.
     fn check_last_row_is_whole(&self, lines: &[&Line]) -> Result<(), MachineError> {
-        let [others @ .., last] = lines else { return Ok(()) };
+        let [others @ .., last] = lines else {
+            return Ok(());
+        };
         let words = last.words();
         let ends_paste = self.body.last().is_some_and(|end| std::ptr::eq(end, *last));
         let shortest = others.iter().map(|line| line.words().len()).min();
@@ -255,11 +303,16 @@ impl Block<'_> {
 fn affinities(label: &str, tail: &[&str], columns: usize) -> Result<Affinity, String> {
     let (cells, after) = tail.split_at(tail.iter().take_while(|word| is_affinity(word)).count());
     if cells.len() > columns {
-        return Err(format!("the row of {label} has more affinities than the header"));
+        return Err(format!(
+            "the row of {label} has more affinities than the header"
+        ));
     }
     // A remark may follow a whole row.
     if let Some(word) = after.first().filter(|_| cells.len() < columns) {
-        return Err(format!("{} in the row of {label} is not an affinity", quoted(word)));
+        return Err(format!(
+            "{} in the row of {label} is not an affinity",
+            quoted(word)
+        ));
     }
     affinity::read(cells, columns)
 }
@@ -270,7 +323,13 @@ fn cell(word: &str) -> Result<Cell, String> {
         (None, Some(count)) => (count.parse().ok())
             .filter(|count| (1..=limits::NVLINKS).contains(count))
             .map(Cell::NvLinks)
-            .ok_or_else(|| format!("{} is not within NV1 to NV{}", quoted(word), limits::NVLINKS)),
+            .ok_or_else(|| {
+                format!(
+                    "{} is not within NV1 to NV{}",
+                    quoted(word),
+                    limits::NVLINKS
+                )
+            }),
         (None, None) => Ok(Cell::Itself),
     }
 }
@@ -290,9 +349,15 @@ fn missing_row(
     match found {
         Some(line) => refusal(
             line.number,
-            &format!("the header calls for the row of {label} here, not {}", line.words()[0]),
+            &format!(
+                "the header calls for the row of {label} here, not {}",
+                line.words()[0]
+            ),
         ),
-        None => refusal(previous, &format!("the matrix is cut short before the row of {label}")),
+        None => refusal(
+            previous,
+            &format!("the matrix is cut short before the row of {label}"),
+        ),
     }
 }
 

@@ -67,7 +67,12 @@ pub(super) fn any_format(text: &str, hints: &CheckedHints) -> Result<Machine, Ma
 /// left blank, so that line numbers hold.
 fn fenced_block_around(text: &str, offset: usize) -> String {
     let fence = pattern!(r"(?m)^[ \t]*(?:```|~~~).*$");
-    let start = fence.find_iter(&text[..offset]).last().map_or(0, |fence| fence.end());
-    let end = fence.find_at(text, offset).map_or(text.len(), |fence| fence.start());
+    let start = fence
+        .find_iter(&text[..offset])
+        .last()
+        .map_or(0, |fence| fence.end());
+    let end = fence
+        .find_at(text, offset)
+        .map_or(text.len(), |fence| fence.start());
     "\n".repeat(text[..start].matches('\n').count()) + &text[start..end]
 }

@@ -68,7 +68,10 @@ fn parse(xml: &str) -> Result<Document<'_>, MachineError> {
         }
         _ => MachineError::at_line(
             error.pos().row as usize,
-            format!("the XML is malformed ({}); {DUMP_AGAIN}", printable(&error.to_string())),
+            format!(
+                "the XML is malformed ({}); {DUMP_AGAIN}",
+                printable(&error.to_string())
+            ),
         ),
     })
 }
@@ -101,13 +104,20 @@ impl<'a> Reader<'a> {
             None => None,
         };
         let capability = sm.map(|sm| (sm / 10, sm % 10));
-        let product =
-            xml_model::choose(slot, capability, self.hints.product, &mut self.machine.assumptions)?;
+        let product = xml_model::choose(
+            slot,
+            capability,
+            self.hints.product,
+            &mut self.machine.assumptions,
+        )?;
         let model = product.model;
         let pcie = xml_links::of_gpu(slot.pci, model, &mut self.machine)?;
 
-        let mut path: Vec<Node> =
-            slot.pci.ancestors().take_while(|node| node.has_tag_name("pci")).collect();
+        let mut path: Vec<Node> = slot
+            .pci
+            .ancestors()
+            .take_while(|node| node.has_tag_name("pci"))
+            .collect();
         path.reverse();
         let cpu = path[0].parent().unwrap_or(path[0]);
         let mut switch = None;
@@ -116,7 +126,10 @@ impl<'a> Reader<'a> {
             limits::check_switch_count(index + 1).map_err(|problem| refusal(node, problem))?;
             if index == self.machine.wiring.switches.len() {
                 let uplink = xml_links::of_switch(node, model, pcie, &mut self.machine)?;
-                self.machine.wiring.switches.push(Switch { parent: switch, uplink });
+                self.machine.wiring.switches.push(Switch {
+                    parent: switch,
+                    uplink,
+                });
             }
             switch = Some(index);
         }
@@ -155,9 +168,12 @@ impl<'a> Reader<'a> {
             for link in gpu.children().filter(|child| child.has_tag_name("nvlink")) {
                 let count = attributes::number(link, "count", 0..=limits::NVLINKS)?
                     .ok_or_else(|| refusal(link, "this <nvlink> has no count; add one"))?;
-                total =
-                    limits::within("this GPU's NVLink count", total + count, 0..=limits::NVLINKS)
-                        .map_err(|problem| refusal(link, problem))?;
+                total = limits::within(
+                    "this GPU's NVLink count",
+                    total + count,
+                    0..=limits::NVLINKS,
+                )
+                .map_err(|problem| refusal(link, problem))?;
                 match attributes::hex(link, "tclass")? {
                     Some(NVSWITCH_CLASS) => self.machine.wiring.gpus[from].nvswitch_links += count,
                     Some(CPU_CLASS) => self.assume(

@@ -17,12 +17,21 @@ pub(super) struct LinkCounts {
 
 impl LinkCounts {
     pub fn of(rows: &[Row]) -> Self {
-        let widest: Vec<u32> = rows.iter().map(|row| row.nvlinks().max().unwrap_or(0)).collect();
+        let widest: Vec<u32> = rows
+            .iter()
+            .map(|row| row.nvlinks().max().unwrap_or(0))
+            .collect();
         let like_a_switch = rows.iter().enumerate().all(|(a, row)| {
-            row.nvlinks().enumerate().all(|(b, links)| a == b || links == widest[a].min(widest[b]))
+            row.nvlinks()
+                .enumerate()
+                .all(|(b, links)| a == b || links == widest[a].min(widest[b]))
         });
         Self {
-            direct: rows.iter().map(|row| row.nvlinks().sum()).max().unwrap_or(0),
+            direct: rows
+                .iter()
+                .map(|row| row.nvlinks().sum())
+                .max()
+                .unwrap_or(0),
             widest: widest.iter().copied().max().unwrap_or(0),
             switched: like_a_switch.then_some(widest),
         }
@@ -32,22 +41,35 @@ impl LinkCounts {
         if model.nvlink_budget >= self.widest {
             return Ok(());
         }
-        let able = Model::all().iter().filter(|model| model.nvlink_budget >= self.widest);
+        let able = Model::all()
+            .iter()
+            .filter(|model| model.nvlink_budget >= self.widest);
         let choices: String = able.map(|model| format!(" {}", model.key)).collect();
         Err(format!(
             "the matrix shows NV{}, but the {} has {} NVLinks; leave out --gpu{}{choices}",
             self.widest,
             model.key,
             model.nvlink_budget,
-            if choices.is_empty() { "" } else { ", or choose one of:" },
+            if choices.is_empty() {
+                ""
+            } else {
+                ", or choose one of:"
+            },
         ))
     }
 }
 
 pub(super) fn wire(machine: &mut Machine, rows: &[Row], counts: &LinkCounts) {
     let direct = counts.direct;
-    let busiest = rows.iter().position(|row| row.nvlinks().sum::<u32>() == direct).unwrap_or(0);
-    let Model { key, nvlink_budget: budget, .. } = *machine.wiring.gpus[busiest].model;
+    let busiest = rows
+        .iter()
+        .position(|row| row.nvlinks().sum::<u32>() == direct)
+        .unwrap_or(0);
+    let Model {
+        key,
+        nvlink_budget: budget,
+        ..
+    } = *machine.wiring.gpus[busiest].model;
     let sentence = match &counts.switched {
         _ if direct == 0 => return,
         Some(switched) if direct > budget && direct > counts.widest => {
@@ -60,8 +82,14 @@ pub(super) fn wire(machine: &mut Machine, rows: &[Row], counts: &LinkCounts) {
         }
         _ => {
             for (a, row) in rows.iter().enumerate() {
-                let linked = row.nvlinks().enumerate().filter(|&(b, links)| a < b && links > 0);
-                machine.wiring.nvlinks.extend(linked.map(|(b, links)| ((a, b), links)));
+                let linked = row
+                    .nvlinks()
+                    .enumerate()
+                    .filter(|&(b, links)| a < b && links > 0);
+                machine
+                    .wiring
+                    .nvlinks
+                    .extend(linked.map(|(b, links)| ((a, b), links)));
             }
             format!(
                 "The NVLinks are taken to be a mesh of direct links, which needs {direct} on a GPU where the {key} has {budget}; --gpu decides this."

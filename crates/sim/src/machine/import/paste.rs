@@ -28,7 +28,10 @@ const MOST_DIGITS: usize = 20;
 
 /// The 3 of `GPU3`.
 pub(super) fn gpu_number(word: &str) -> Option<u32> {
-    word.strip_prefix("GPU").filter(|digits| digits.len() <= MOST_DIGITS)?.parse().ok()
+    word.strip_prefix("GPU")
+        .filter(|digits| digits.len() <= MOST_DIGITS)?
+        .parse()
+        .ok()
 }
 
 pub(super) fn is_link(word: &str) -> bool {
@@ -41,7 +44,9 @@ pub(super) fn is_link(word: &str) -> bool {
 pub(super) fn is_affinity(word: &str) -> bool {
     word == "N/A"
         || (word.starts_with(|c: char| c.is_ascii_digit())
-            && word.chars().all(|c| c.is_ascii_digit() || c == ',' || c == '-'))
+            && word
+                .chars()
+                .all(|c| c.is_ascii_digit() || c == ',' || c == '-'))
 }
 
 pub(super) fn is_device(word: &str) -> bool {
@@ -70,7 +75,10 @@ pub(super) fn lines(text: &str) -> Vec<Line> {
             continue;
         }
         for piece in pieces(&words) {
-            let line = Line { number: index + 1, text: piece.join(" ") };
+            let line = Line {
+                number: index + 1,
+                text: piece.join(" "),
+            };
             in_row = line.is_gpu_row();
             in_header = !in_row && piece.contains(&"GPU0");
             lines.push(line);
@@ -113,7 +121,10 @@ fn plain(text: &str) -> String {
         | [|>*`"'\x{2500}-\x{257f}\x{200b}-\x{200f}\x{2060}\x{feff}\x{fffd}\x1b]
         "#
     );
-    let text = decoration.replace_all(text, " ").replace(r"\n", r" \n ").to_ascii_uppercase();
+    let text = decoration
+        .replace_all(text, " ")
+        .replace(r"\n", r" \n ")
+        .to_ascii_uppercase();
     let text = pattern!(r"[\x{2010}-\x{2015}\x{2212}]").replace_all(&text, "-");
     let text = pattern!(r", +([0-9])").replace_all(&text, ",$1");
     let text = pattern!(r"(CPU|NUMA)_?AFFINITY").replace_all(&text, "$1 AFFINITY");

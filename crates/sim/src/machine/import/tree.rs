@@ -22,14 +22,20 @@ pub(super) fn rebuild(machine: &mut Machine, rows: &[Row]) {
     }
     stated.sort();
     inferred.sort();
-    let mut groups = Groups { rows, roots: SHARED.map(|_| (0..rows.len()).collect()) };
+    let mut groups = Groups {
+        rows,
+        roots: SHARED.map(|_| (0..rows.len()).collect()),
+    };
     for &(level, a, b) in stated.iter().chain(&inferred) {
         groups.join(level, a, b);
     }
     let wiring = &mut machine.wiring;
     groups.build(wiring);
     stated.retain(|&(level, a, b)| wiring.tree_level(a, b) != level);
-    wiring.reported_levels = stated.iter().map(|&(level, a, b)| ((a, b), level)).collect();
+    wiring.reported_levels = stated
+        .iter()
+        .map(|&(level, a, b)| ((a, b), level))
+        .collect();
 
     let switches = match wiring.switches.len() {
         0 => "no switch".into(),
@@ -81,7 +87,10 @@ impl Groups<'_> {
     /// Brings two GPUs to within `level`, or as near as can be without bringing any pair nearer
     /// than the matrix says.
     fn join(&mut self, level: Level, a: usize, b: usize) {
-        for depth in (0..SHARED.len()).rev().take_while(|&depth| SHARED[depth] >= level) {
+        for depth in (0..SHARED.len())
+            .rev()
+            .take_while(|&depth| SHARED[depth] >= level)
+        {
             let (first, second) = (self.roots[depth][a], self.roots[depth][b]);
             if first == second {
                 continue;
@@ -107,12 +116,17 @@ impl Groups<'_> {
         let mut made = BTreeMap::new();
         for (index, gpu) in wiring.gpus.iter_mut().enumerate() {
             let rank = |roots: &[usize]| {
-                (0..roots[index]).filter(|&earlier| roots[earlier] == earlier).count() as u32
+                (0..roots[index])
+                    .filter(|&earlier| roots[earlier] == earlier)
+                    .count() as u32
             };
             (gpu.domain, gpu.host_bridge) = (rank(domains), rank(bridges));
             let mut switch_for = |key: (Level, usize), parent| {
                 let switch = *made.entry(key).or_insert_with(|| {
-                    let uplink = Pcie { generation: gpu.pcie.generation, width: 16 };
+                    let uplink = Pcie {
+                        generation: gpu.pcie.generation,
+                        width: 16,
+                    };
                     wiring.switches.push(Switch { parent, uplink });
                     wiring.switches.len() - 1
                 });
@@ -121,8 +135,10 @@ impl Groups<'_> {
                 uplink.generation = uplink.generation.max(gpu.pcie.generation);
                 switch
             };
-            let (on_switch, in_tree) =
-                (self.members(0, index).count(), self.members(1, index).count());
+            let (on_switch, in_tree) = (
+                self.members(0, index).count(),
+                self.members(1, index).count(),
+            );
             let top = (in_tree > on_switch).then(|| switch_for((Level::Pxb, trees[index]), None));
             gpu.switch = (in_tree > 1).then(|| switch_for((Level::Pix, switches[index]), top));
         }

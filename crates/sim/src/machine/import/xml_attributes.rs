@@ -16,7 +16,9 @@ pub(super) fn refusal(node: Node, problem: impl Into<String>) -> MachineError {
 }
 
 pub(super) fn text<'a>(node: Node<'a, '_>, name: &str) -> Option<&'a str> {
-    node.attribute(name).map(str::trim).filter(|value| !value.is_empty())
+    node.attribute(name)
+        .map(str::trim)
+        .filter(|value| !value.is_empty())
 }
 
 fn parsed<T>(
@@ -25,10 +27,15 @@ fn parsed<T>(
     wanted: &str,
     parse: impl Fn(&str) -> Option<T>,
 ) -> Result<Option<T>, MachineError> {
-    let Some(value) = text(node, name) else { return Ok(None) };
+    let Some(value) = text(node, name) else {
+        return Ok(None);
+    };
     match parse(value) {
         Some(parsed) => Ok(Some(parsed)),
-        None => Err(refusal(node, format!("{name} is {}; give {wanted}", quoted(value)))),
+        None => Err(refusal(
+            node,
+            format!("{name} is {}; give {wanted}", quoted(value)),
+        )),
     }
 }
 
@@ -38,7 +45,9 @@ pub(super) fn number(
     range: RangeInclusive<u32>,
 ) -> Result<Option<u32>, MachineError> {
     let wanted = format!("{} to {}", range.start(), range.end());
-    parsed(node, name, &wanted, |value| value.parse().ok().filter(|number| range.contains(number)))
+    parsed(node, name, &wanted, |value| {
+        value.parse().ok().filter(|number| range.contains(number))
+    })
 }
 
 pub(super) fn hex(node: Node, name: &str) -> Result<Option<u32>, MachineError> {
@@ -63,14 +72,24 @@ pub(super) fn numa_node(cpu: Node) -> Result<Option<u32>, MachineError> {
 
 /// The cores of a mask in groups of 32 bits, the highest group first.
 pub(super) fn cores(cpu: Node) -> Result<Vec<u32>, MachineError> {
-    let wanted = format!("a mask such as 0000ffff,0000ffff, of up to {} cores", limits::CORES);
+    let wanted = format!(
+        "a mask such as 0000ffff,0000ffff, of up to {} cores",
+        limits::CORES
+    );
     let cores = parsed(cpu, "affinity", &wanted, |mask| {
         let mut cores = Vec::new();
         for (group, digits) in (0..).zip(mask.rsplit(',')) {
             let bits = u32::from_str_radix(digits.trim(), 16).ok()?;
-            cores.extend((0..32).filter(|bit| bits >> bit & 1 == 1).map(|bit| group * 32 + bit));
+            cores.extend(
+                (0..32)
+                    .filter(|bit| bits >> bit & 1 == 1)
+                    .map(|bit| group * 32 + bit),
+            );
         }
-        cores.iter().all(|&core| core < limits::CORES).then_some(cores)
+        cores
+            .iter()
+            .all(|&core| core < limits::CORES)
+            .then_some(cores)
     });
     Ok(cores?.unwrap_or_default())
 }
@@ -82,7 +101,10 @@ pub(super) fn generation(pci: Node) -> Result<Option<u32>, MachineError> {
     parsed(pci, "link_speed", "2.5, 5, 8, 16, 32 or 64 GT/s", |speed| {
         let rate: f64 = speed.split("GT/s").next()?.trim().parse().ok()?;
         let rates = [2.5, 5.0, 8.0, 16.0, 32.0, 64.0];
-        rates.iter().position(|&own| own == rate).map(|index| index as u32 + 1)
+        rates
+            .iter()
+            .position(|&own| own == rate)
+            .map(|index| index as u32 + 1)
     })
 }
 
@@ -90,8 +112,8 @@ pub(super) fn width(pci: Node) -> Result<Option<u32>, MachineError> {
     match number(pci, "link_width", 0..=255)? {
         // What Linux reports for a link that it cannot see.
         None | Some(0 | 63 | 255) => Ok(None),
-        Some(lanes) => {
-            limits::width("link_width", lanes).map(Some).map_err(|problem| refusal(pci, problem))
-        }
+        Some(lanes) => limits::width("link_width", lanes)
+            .map(Some)
+            .map_err(|problem| refusal(pci, problem)),
     }
 }

@@ -49,7 +49,10 @@ pub(super) fn system_element(text: &str) -> Result<(Range<usize>, bool), Machine
             depth += 1;
         }
         if depth == 0 {
-            return Ok((start..found.end(), tags.any(|tag| opens_system(tag.as_str()))));
+            return Ok((
+                start..found.end(),
+                tags.any(|tag| opens_system(tag.as_str())),
+            ));
         }
     }
     match start {

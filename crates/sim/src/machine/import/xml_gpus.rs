@@ -52,11 +52,19 @@ pub(super) fn find<'a>(
             Some(gpu) => attributes::number(gpu, "dev", limits::IDS)?,
             None => None,
         };
-        if slots.iter().any(|slot| slot.address == address || (dev.is_some() && slot.dev == dev)) {
+        if slots
+            .iter()
+            .any(|slot| slot.address == address || (dev.is_some() && slot.dev == dev))
+        {
             let problem = "this GPU has the busid or dev of an earlier one, as in a dump of several hosts; keep the <cpu> elements of one host, and give each GPU its own";
             return Err(refusal(node, problem));
         }
-        slots.push(Slot { pci, gpu, address, dev });
+        slots.push(Slot {
+            pci,
+            gpu,
+            address,
+            dev,
+        });
     }
     if let Some(host) = first_host.filter(|_| !other_hosts.is_empty()) {
         assumptions.add(
@@ -110,7 +118,11 @@ fn classify<'a>(system: Node<'a, 'a>) -> Result<Devices<'a>, MachineError> {
             _ => {}
         }
     }
-    Ok(Devices { gpus, unlabelled, other_vendor })
+    Ok(Devices {
+        gpus,
+        unlabelled,
+        other_vendor,
+    })
 }
 
 /// Every `<gpu>`, and every `<pci>` that stands for a GPU without one. There is at least one.
@@ -118,7 +130,11 @@ fn candidates<'a>(
     system: Node<'a, 'a>,
     assumptions: &mut Assumptions,
 ) -> Result<Vec<Node<'a, 'a>>, MachineError> {
-    let Devices { gpus, unlabelled, other_vendor } = classify(system)?;
+    let Devices {
+        gpus,
+        unlabelled,
+        other_vendor,
+    } = classify(system)?;
     if gpus.iter().any(|node| node.has_tag_name("pci")) {
         assumptions.add(Topic::Other, "Each <pci> element of a GPU's class with no <gpu> in it is taken to be a GPU with no NVLink, numbered by its address; a dump from NCCL_TOPO_DUMP_FILE says more.");
     }

@@ -51,15 +51,20 @@ pub(super) fn of_switch(
 
 /// The library applies the same rule to sysfs.
 fn is_emulated(bridge: Node, stated: Pcie) -> Result<bool, MachineError> {
-    Ok(match (attributes::hex(bridge, "vendor")?, attributes::hex(bridge, "device")?) {
-        // QEMU, VMware and Hyper-V.
-        (Some(0x1b36 | 0x15ad | 0x1414), _) => true,
-        // The TI XIO3130 switch and the Intel IOH root port, which QEMU imitates.
-        (Some(0x104c), Some(0x8232 | 0x8233)) | (Some(0x8086), Some(0x3420)) => true,
-        // Intel, AMD, ASMedia, PLX, Broadcom and Pericom, whose real bridges carry x1 risers.
-        (Some(0x8086 | 0x1022 | 0x1b21 | 0x10b5 | 0x1000 | 0x12d8), _) => false,
-        _ => stated == Pcie::PLACEHOLDER,
-    })
+    Ok(
+        match (
+            attributes::hex(bridge, "vendor")?,
+            attributes::hex(bridge, "device")?,
+        ) {
+            // QEMU, VMware and Hyper-V.
+            (Some(0x1b36 | 0x15ad | 0x1414), _) => true,
+            // The TI XIO3130 switch and the Intel IOH root port, which QEMU imitates.
+            (Some(0x104c), Some(0x8232 | 0x8233)) | (Some(0x8086), Some(0x3420)) => true,
+            // Intel, AMD, ASMedia, PLX, Broadcom and Pericom, whose real bridges carry x1 risers.
+            (Some(0x8086 | 0x1022 | 0x1b21 | 0x10b5 | 0x1000 | 0x12d8), _) => false,
+            _ => stated == Pcie::PLACEHOLDER,
+        },
+    )
 }
 
 /// The link as the element states it, with these defaults for what it leaves out.

@@ -30,7 +30,9 @@ pub(super) fn choose(
     }
 
     let id = attributes::hex(slot.pci, "device")?;
-    let has_c2c = slot.gpu.is_some_and(|gpu| gpu.children().any(|child| child.has_tag_name("c2c")));
+    let has_c2c = slot
+        .gpu
+        .is_some_and(|gpu| gpu.children().any(|child| child.has_tag_name("c2c")));
     let product = match id.map(catalog::by_device_id).unwrap_or_default()[..] {
         [product] => product,
         [product, other, ..] => {
@@ -67,11 +69,15 @@ fn guess(
     has_c2c: bool,
     assumptions: &mut Assumptions,
 ) -> Product {
-    let is_gen5 = slot.pci.attribute("link_speed").is_some_and(|speed| speed.starts_with("32"));
+    let is_gen5 = slot
+        .pci
+        .attribute("link_speed")
+        .is_some_and(|speed| speed.starts_with("32"));
     let (model, reason) = match capability {
-        _ if has_c2c => {
-            (Model::nearest_with_c2c("", capability.unwrap_or((9, 0))), "the nearest that has C2C")
-        }
+        _ if has_c2c => (
+            Model::nearest_with_c2c("", capability.unwrap_or((9, 0))),
+            "the nearest that has C2C",
+        ),
         Some(capability) => (Model::nearest("", capability), "the nearest to its sm"),
         // Only clouds' training machines come with hint files.
         None if is_gen5 => (known("h100"), "the usual Gen5 card in a cloud"),
