@@ -3,12 +3,14 @@
 mod common;
 
 use gpuferry::diagnostics::Trial;
-use gpuferry::{Error, Route};
+use gpuferry::{Error, Priority, Route};
 
 const BYTES: usize = 256 << 20;
 
 fn main() -> common::Outcome {
     let (ferry, from, to) = common::open()?;
+    // Nothing else is running, so no copy needs to give way, and the driver's stays one call.
+    let ferry = ferry.with_priority(Priority::Urgent);
     let link = ferry.topology().link(from, to).expect("they are two GPUs");
     println!(
         "\n{} MiB from GPU {from} to GPU {to} (link: {link})\n",

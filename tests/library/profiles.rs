@@ -9,6 +9,10 @@ use crate::support::*;
 /// Written by format version 1, on `2x3090-nvlink` with its peer link held to 5 GB/s.
 const VERSION_1: &str = include_str!("../fixtures/profile-v1.json");
 
+/// Written by format version 2, on the two GPUs of `WRITE_CACHE`.
+const VERSION_2: &str = include_str!("../fixtures/profile-v2.json");
+const WRITE_CACHE: &str = include_str!("../fixtures/write-cache.toml");
+
 fn open(text: &str, sim: &Simulator) -> gpuferry::Result<Ferry> {
     Ferry::builder()
         .simulator(sim)
@@ -39,6 +43,15 @@ fn a_version_1_profile_opens_whole_and_is_followed() {
         [Route::Direct, Route::Staged]
     );
     assert!(ferry.plan(0, 1, GIB).unwrap().reason().contains("profile"));
+}
+
+#[test]
+fn a_version_2_profile_opens_whole_and_its_ring_is_used() {
+    assert_eq!(Profile::read(VERSION_2.as_bytes()).unwrap().to_json(), VERSION_2);
+    let sim = Simulator::new(&machine(WRITE_CACHE));
+    let steps = |ferry: Ferry| ferry.with_route(Route::Staged).plan(0, 1, GIB).unwrap().steps();
+    assert!(steps(Ferry::simulated(&sim).unwrap()).contains("of 4194304 bytes"));
+    assert!(steps(open(VERSION_2, &sim).unwrap()).contains("of 1048576 bytes"));
 }
 
 #[test]

@@ -165,21 +165,7 @@ numa_node = 0
 "#;
 
 /// The same on two sockets, of a host that takes writes at full rate only into about 5 MB.
-pub const HOST_B: &str = r#"
-format_version = 2
-peer_access = "none"
-[host]
-write_cache = "5MiB"
-uncached_download_gbs = 42.9
-duplex_upload = 0.64
-duplex_download = 0.64
-[[gpu]]
-model = "rtx5090"
-numa_node = 0
-[[gpu]]
-model = "rtx5090"
-numa_node = 1
-"#;
+pub const HOST_B: &str = include_str!("../fixtures/write-cache.toml");
 
 #[test]
 fn two_rtx_5090s_match_their_published_table() {
