@@ -50,7 +50,10 @@ impl Ferry {
         let bytes = bytes_of::<T>(len)?;
         let runtime = self.engine.runtime();
         let scope = runtime.scope();
-        let buffer = DeviceBuffer::new(Allocation::on_gpu(runtime, &scope, gpu, bytes)?, len);
+        let memory = self
+            .engine
+            .allocate(|| Allocation::on_gpu(runtime, &scope, gpu, bytes))?;
+        let buffer = DeviceBuffer::new(memory, len);
         if bytes > 0 {
             self.engine
                 .fill(&scope, &Options::default(), &buffer.region(), &[0])?;
@@ -78,10 +81,11 @@ impl Ferry {
         let bytes = bytes_of::<T>(len)?;
         let node = self.topology().gpu(gpu)?.numa_node();
         let runtime = self.engine.runtime();
-        Ok(PinnedBuffer::new(
-            Allocation::pinned(runtime, &runtime.scope(), gpu, node, bytes)?,
-            len,
-        ))
+        let scope = runtime.scope();
+        let memory = self
+            .engine
+            .allocate(|| Allocation::pinned(runtime, &scope, gpu, node, bytes))?;
+        Ok(PinnedBuffer::new(memory, len))
     }
 
     /// Takes device memory that somebody else allocated, without copying it: `len` elements at

@@ -67,7 +67,7 @@ pub(super) fn validate<'a>(
     Ok(layout)
 }
 
-/// They are sorted by GPU, so that the same GPUs in any order share one plan and its probes.
+/// Sorts the destinations by GPU, so that the same GPUs in any order share one plan and its probes.
 pub(super) fn lend_all<'a, T: Pod>(
     lender: &Lender<'a>,
     dsts: &'a mut [impl Destination<T>],

@@ -234,7 +234,8 @@ impl Drop for EventPool {
     }
 }
 
-/// Its state is taken only when it is dropped.
+/// A recorded CUDA event, which passes when the work before it is over. Clones share the event. The
+/// option is `None` only during `drop`.
 #[derive(Clone)]
 pub(crate) struct Fence(Option<Arc<State>>);
 

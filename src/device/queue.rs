@@ -229,7 +229,7 @@ impl Queue<'_> {
         communicators: &[Arc<Communicator>],
     ) -> Result<Fence> {
         self.stream().make_room(scope, 1, self.device.timeout)?;
-        let mut fence = self.fence_in_room_made(scope)?;
+        let mut fence = self.fence_without_waiting(scope)?;
         if !communicators.is_empty() {
             fence.describe([], communicators, Blockers::default());
         }
@@ -243,9 +243,9 @@ impl Queue<'_> {
         fence.record_again(scope, self.stream())
     }
 
-    /// As [`Queue::fence`], for a caller that has called [`Stream::make_room`] already.
+    /// As [`Queue::fence`], but it never waits. The caller must have called [`Stream::make_room`].
     #[inline]
-    pub fn fence_in_room_made(&self, scope: &ContextScope) -> Result<Fence> {
+    pub fn fence_without_waiting(&self, scope: &ContextScope) -> Result<Fence> {
         self.device
             .events
             .record(scope, self.stream().handle, Some(self.stream()))

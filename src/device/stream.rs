@@ -10,7 +10,8 @@ use crate::driver::{ContextScope, Driver, EventHandle, StreamHandle, Wait};
 use crate::error::Result;
 
 /// A call on a full stream blocks with no deadline. The driver holds about a thousand operations,
-/// records and waits included, and waiting for the last checkpoint keeps us to twice this many.
+/// records and waits included. So we record an event, a checkpoint, after this many, and first wait
+/// for the one before it. At most twice this many are then queued.
 const BETWEEN_CHECKPOINTS: u64 = 384;
 
 /// Several threads may queue on it at once.

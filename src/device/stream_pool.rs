@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use super::context::Context;
 use super::stream::Stream;
@@ -42,6 +43,7 @@ impl StreamPool {
     }
 
     fn lease_another(&self, scope: &ContextScope, claim: Claim) -> Result<(Lease<Stream>, bool)> {
+        let started = Instant::now();
         loop {
             self.retire_hung_streams(scope);
             let candidates = self.shared.lock().candidates(claim);
@@ -63,7 +65,13 @@ impl StreamPool {
             if let Some(lease) = self.shared.lock().lease_shared(claim) {
                 return Ok((lease, true));
             }
-            std::thread::yield_now();
+            let timeout = self.context.timeout;
+            if started.elapsed() > timeout {
+                return Err(self
+                    .context
+                    .timed_out("waiting for another thread to create a stream", timeout));
+            }
+            std::thread::sleep(Duration::from_micros(20));
         }
     }
 
@@ -89,6 +97,7 @@ impl StreamPool {
                 return;
             };
             if stream.is_hung(scope) && self.shared.lock().remove(&stream) {
+                self.destroy_unused(scope);
                 self.others.lock().push(stream);
             }
         }

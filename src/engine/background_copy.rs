@@ -12,7 +12,7 @@ use crate::lifetime::{Allocation, Fences, Runtime};
 use crate::memory::Region;
 use crate::plan::request::Request;
 use crate::routes::{Prepared, Routes};
-use crate::submit::{Job, Window};
+use crate::submit::{Cursor, Job, Window};
 use crate::sync::{Mutex, Rank};
 
 const OPERATION: &str = "a copy";
@@ -65,7 +65,7 @@ impl OwnedRegion {
 }
 
 /// What is needed to queue the rest.
-struct Cursor {
+struct Remainder {
     request: Request,
     prepared: Arc<Prepared>,
     src: OwnedRegion,
@@ -92,6 +92,7 @@ struct Status {
     /// When a window last arrived, here or in a copy that this one is waiting behind.
     last_progress: Duration,
     is_overdue: bool,
+    is_detached: bool,
     detached: Option<Detached>,
 }
 
@@ -100,7 +101,7 @@ pub(crate) struct BackgroundCopy {
     pub(super) flow: (u64, Blockers),
     pub gpu: usize,
     /// `None` once it has ended. A thread holds this turn while it queues.
-    cursor: parking_lot::Mutex<Option<Cursor>>,
+    remainder: parking_lot::Mutex<Option<Remainder>>,
     status: Mutex<Status>,
 }
 
@@ -132,7 +133,7 @@ impl BackgroundCopy {
         let blockers = users.blockers | Blockers::WINDOWED;
         let first = &prepared.executable.program.pipelines[0];
         let (key, gpu) = (first.key, first.stages[0].hop.by);
-        let cursor = Cursor {
+        let remainder = Remainder {
             src: OwnedRegion::new(runtime, job.src, gpu)?,
             dst: OwnedRegion::new(runtime, &job.dsts[0], gpu)?,
             blocks: match job.layout {
@@ -154,12 +155,13 @@ impl BackgroundCopy {
             in_flight: Fences::new(),
             last_progress: runtime.driver.now(),
             is_overdue: false,
+            is_detached: false,
             detached: None,
         };
         Ok(Self {
             flow: (key, blockers),
             gpu,
-            cursor: parking_lot::Mutex::new(Some(cursor)),
+            remainder: parking_lot::Mutex::new(Some(remainder)),
             status: Mutex::new(Rank::CopyStatus, status),
         })
     }
@@ -171,6 +173,11 @@ impl BackgroundCopy {
 
     pub(super) fn has_ended(&self) -> bool {
         self.status.lock().end.is_some()
+    }
+
+    /// Whether it goes on only to finish for a transfer that has been dropped.
+    pub(super) fn is_detached(&self) -> bool {
+        self.status.lock().is_detached
     }
 
     pub(super) fn is_overdue(&self) -> bool {
@@ -190,7 +197,7 @@ impl BackgroundCopy {
         self.status.lock().in_flight.clone()
     }
 
-    /// How soon to look at it again, for one who may be late by this fraction of a stall.
+    /// How soon to look at it again: the time since its last progress, over `divisor`.
     pub(super) fn interval(&self, now: Duration, divisor: u32) -> Duration {
         (now.saturating_sub(self.last_progress()) / divisor)
             .clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
@@ -201,28 +208,28 @@ impl BackgroundCopy {
         &self,
         routes: &Routes,
         scope: &ContextScope,
-        cursor: &mut Cursor,
+        remainder: &mut Remainder,
         bytes: usize,
         may_wait: bool,
     ) -> Result<bool> {
         let runtime = routes.runtime();
-        let bytes = cursor.windows.next(bytes);
+        let bytes = remainder.windows.next(bytes);
         let window = Window {
             bytes: bytes.clone(),
             blockers: self.flow.1,
-            after: &cursor.after,
-            previous: cursor.windows.last.as_ref(),
+            after: &remainder.after,
+            previous: remainder.windows.last.as_ref(),
             may_wait,
         };
-        let layout = match &cursor.blocks {
+        let layout = match &remainder.blocks {
             Some((map, block_bytes)) => Layout::Blocks {
                 map,
                 block_bytes: *block_bytes,
             },
-            None => Layout::Contiguous(cursor.windows.total),
+            None => Layout::Contiguous(remainder.windows.total),
         };
-        let src = cursor.src.region();
-        let dsts = [cursor.dst.region()];
+        let src = remainder.src.region();
+        let dsts = [remainder.dst.region()];
         let job = Job {
             window: Some(&window),
             ..Job::new(&src, &dsts, layout, runtime.timeout)
@@ -233,11 +240,10 @@ impl BackgroundCopy {
         } else {
             Duration::ZERO
         };
-        let executable = &cursor.prepared.executable;
-        let mut steps =
-            crate::submit::Cursor::new(scope, runtime, &job, executable.program.priority);
+        let executable = &remainder.prepared.executable;
+        let mut steps = Cursor::new(scope, runtime, &job, executable.program.priority);
         let bound = routes
-            .hold_off_peer_probes(&cursor.request, &cursor.prepared, longest_wait)
+            .hold_off_peer_probes(&remainder.request, &remainder.prepared, longest_wait)
             .and_then(|turn| {
                 routes
                     .submitter
@@ -251,81 +257,81 @@ impl BackgroundCopy {
         let fence = steps.run()?;
         drop(steps);
         self.status.lock().in_flight = fence.iter().cloned().collect();
-        cursor
+        remainder
             .windows
             .note_queued(bytes, fence, runtime.driver.now());
         Ok(true)
     }
 
-    /// Runs `work` on the cursor, if the copy has not ended, and ends the copy if it then fails or
-    /// is all queued. Returns `false` if another thread still has the cursor after `timeout`.
-    fn with_cursor(
+    /// Runs `work` on the remainder, if the copy has not ended, and ends the copy if it then fails or
+    /// is all queued. Returns `false` if another thread still has the remainder after `timeout`.
+    fn with_remainder(
         &self,
         runtime: &Runtime,
         timeout: Duration,
-        work: impl FnOnce(&mut Cursor) -> Result<()>,
+        work: impl FnOnce(&mut Remainder) -> Result<()>,
     ) -> bool {
-        let Some(mut turn) = self.cursor.try_lock_for(timeout) else {
+        let Some(mut turn) = self.remainder.try_lock_for(timeout) else {
             return false;
         };
-        let Some(cursor) = turn.as_mut() else {
+        let Some(remainder) = turn.as_mut() else {
             return true;
         };
-        let end = match work(cursor) {
-            Ok(()) if !cursor.windows.are_all_queued() => return true,
-            Ok(()) => Ok(cursor
+        let end = match work(remainder) {
+            Ok(()) if !remainder.windows.are_all_queued() => return true,
+            Ok(()) => Ok(remainder
                 .windows
                 .last
                 .clone()
                 .expect("a copy between buffers has a fence")),
-            Err(error) => Err(error.on_route(Some(cursor.prepared.plan.route()))),
+            Err(error) => Err(error.on_route(Some(remainder.prepared.plan.route()))),
         };
         // A window that failed halfway left its fences on the buffers.
-        let mut in_flight: Fences = cursor.windows.last.iter().cloned().collect();
+        let mut in_flight: Fences = remainder.windows.last.iter().cloned().collect();
         if end
             .as_ref()
             .is_err_and(|error| !matches!(error, Error::Cancelled { .. }))
         {
-            in_flight.extend(cursor.dst.allocation.uses.fences());
+            in_flight.extend(remainder.dst.allocation.uses.fences());
         }
         // First, so that whoever sees the end is the buffers' only owner.
         *turn = None;
         let mut status = self.status.lock();
-        status.end = Some(end);
-        status.in_flight = in_flight.clone();
-        let detached = status.detached.take();
-        drop(status);
-        drop(turn);
-        if let Some(detached) = detached {
-            detached.release(runtime, in_flight);
+        if let Some(detached) = status.detached.take() {
+            drop(status);
+            detached.release(runtime, self.gpu, in_flight.clone());
+            status = self.status.lock();
         }
+        status.end = Some(end);
+        status.in_flight = in_flight;
         true
     }
 
     /// Queues the part that the caller of `start` has time for.
     pub(super) fn queue_first_window(&self, routes: &Routes, scope: &ContextScope) {
-        self.with_cursor(routes.runtime(), Duration::ZERO, |cursor| {
-            let bytes = first_window_bytes(&cursor.prepared);
-            self.queue_window(routes, scope, cursor, bytes, false)
+        self.with_remainder(routes.runtime(), Duration::ZERO, |remainder| {
+            let bytes = first_window_bytes(&remainder.prepared);
+            self.queue_window(routes, scope, remainder, bytes, false)
                 .map(drop)
         });
     }
 
-    /// Notes the windows that have arrived, and queues more in their place. It waits for nothing.
+    /// Notes the windows that have arrived, and queues more in their place. It waits for no window
+    /// and no ring, but blocks if it must make a ring, or shares a stream that is full.
     pub(super) fn advance(&self, routes: &Routes, scope: &ContextScope) {
         let runtime = routes.runtime();
-        self.with_cursor(runtime, Duration::ZERO, |cursor| {
-            while let Some(oldest) = cursor.windows.oldest()
+        self.with_remainder(runtime, Duration::ZERO, |remainder| {
+            while let Some(oldest) = remainder.windows.oldest()
                 && oldest.check(scope, Wait::For(Duration::ZERO))?
             {
                 let now = runtime.driver.now();
-                cursor.windows.note_arrived(now);
-                cursor.after.clear();
+                remainder.windows.note_arrived(now);
+                remainder.after.clear();
                 let mut status = self.status.lock();
                 (status.last_progress, status.is_overdue) = (now, false);
             }
-            while cursor.windows.has_room()
-                && self.queue_window(routes, scope, cursor, cursor.windows.bytes(), false)?
+            while remainder.windows.has_room()
+                && self.queue_window(routes, scope, remainder, remainder.windows.bytes(), false)?
             {
             }
             Ok(())
@@ -335,8 +341,8 @@ impl BackgroundCopy {
     /// Queues all that is left, and returns the fence of the whole copy.
     pub fn queue_the_rest(&self, routes: &Routes, scope: &ContextScope) -> Result<Fence> {
         let runtime = routes.runtime();
-        self.with_cursor(runtime, runtime.timeout, |cursor| {
-            self.queue_window(routes, scope, cursor, usize::MAX, true)
+        self.with_remainder(runtime, runtime.timeout, |remainder| {
+            self.queue_window(routes, scope, remainder, usize::MAX, true)
                 .map(drop)
         });
         self.end().unwrap_or(Err(Error::timeout(
@@ -348,13 +354,13 @@ impl BackgroundCopy {
 
     /// Queues no more of it, unless it is all queued already.
     pub fn stop(&self, runtime: &Runtime) -> Result<()> {
-        let stop = |cursor: &mut Cursor| {
+        let stop = |remainder: &mut Remainder| {
             Err(Error::Cancelled {
-                done: cursor.windows.queued,
-                total: cursor.windows.total,
+                done: remainder.windows.queued,
+                total: remainder.windows.total,
             })
         };
-        if self.with_cursor(runtime, runtime.timeout, stop) {
+        if self.with_remainder(runtime, runtime.timeout, stop) {
             Ok(())
         } else {
             Err(Error::timeout(
@@ -383,19 +389,20 @@ impl BackgroundCopy {
         };
         let mut status = self.status.lock();
         if status.end.is_none() {
+            status.is_detached = true;
             status.detached = Some(detached);
             return;
         }
         let in_flight = status.in_flight.clone();
         drop(status);
-        detached.release(runtime, in_flight);
+        detached.release(runtime, self.gpu, in_flight);
     }
 }
 
 impl Detached {
-    fn release(self, runtime: &Runtime, in_flight: Fences) {
+    fn release(self, runtime: &Runtime, gpu: usize, in_flight: Fences) {
         if !self.are_tracked {
-            runtime.drop_after(self.buffers, in_flight);
+            runtime.drop_after(gpu, self.buffers, in_flight);
         }
     }
 }

@@ -45,7 +45,7 @@ impl Engine {
         if self.verifies || job.layout.bytes() <= first_window_bytes(&prepared) {
             // Verifying waits, and if that fails the buffers go back while the copy may be running.
             let whole = Job {
-                holds_streams: self.verifies,
+                makes_streams_wait: self.verifies,
                 ..*job
             };
             let (route, fence) = self.copy(scope, options, &whole)?;
@@ -64,6 +64,25 @@ impl Engine {
             return Err(error);
         }
         Ok((route, Completion::InBackground(copy)))
+    }
+
+    /// Runs `allocate`. A dropped transfer lets go of its buffers only once all of it is queued, so
+    /// if memory is out, this waits for such transfers and tries again.
+    pub fn allocate<T>(&self, allocate: impl Fn() -> Result<T>) -> Result<T> {
+        let outcome = allocate();
+        if !outcome.as_ref().is_err_and(Error::is_out_of_memory) {
+            return outcome;
+        }
+        let runtime = self.runtime();
+        for copy in self.background.copies() {
+            if copy.is_detached()
+                && !copy.is_overdue()
+                && wait_until_queued(runtime, &copy, runtime.timeout, true).is_none()
+            {
+                copy.give_up(runtime.timeout);
+            }
+        }
+        allocate()
     }
 
     /// Waits for every copy that has been queued or started, and frees what has been dropped.
@@ -208,7 +227,11 @@ impl Completion {
     pub fn drop_after<B: Send + 'static>(&self, runtime: &Runtime, buffers: B, are_tracked: bool) {
         match self {
             Self::Queued(fence) if !are_tracked => {
-                runtime.drop_after(Box::new(buffers), [fence.clone()].into_iter().collect());
+                runtime.drop_after(
+                    fence.context().gpu,
+                    Box::new(buffers),
+                    [fence.clone()].into_iter().collect(),
+                );
             }
             Self::InBackground(copy) => copy.detach(runtime, Box::new(buffers), are_tracked),
             Self::Over | Self::Queued(_) => {}

@@ -1,4 +1,4 @@
-//! The way of a copy that is queued by its caller: prepare, submit, and perhaps verify.
+//! A copy that its caller queues: prepare, submit, and perhaps verify.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -71,6 +71,7 @@ impl Engine {
         job: &Job,
     ) -> Result<(Route, Option<Fence>)> {
         let request = options.request_for(job);
+        // It goes round again only if verifying finds wrong bytes, and then takes another route.
         loop {
             let prepared = self.routes.prepare(&request)?;
             let route = prepared.plan.route();
@@ -94,6 +95,7 @@ impl Engine {
         prepared: &Prepared,
         job: &Job,
     ) -> Result<Option<Fence>> {
+        // This holds nothing unless the `driver` route is forced.
         let _turn = self
             .routes
             .hold_off_peer_probes(request, prepared, job.timeout)?;
@@ -161,7 +163,7 @@ impl Engine {
                 };
                 let part = Job {
                     window: Some(&window),
-                    holds_streams: false,
+                    makes_streams_wait: false,
                     ..*job
                 };
                 let fence = self.submit(scope, request, prepared, &part)?;

@@ -25,6 +25,8 @@ const FEWEST_HOST_RINGS: usize = 4;
 const SMALL_RINGS: usize = 16;
 /// A GPU gets more than this many of a size only when they are all needed at once.
 const USUAL_GPU_RINGS: usize = 4;
+/// A GPU has too few streams to keep more than this many busy, so no more are made ahead of time.
+const MOST_RESERVED_GPU_RINGS: usize = 8;
 /// The most rings that callers' readers and writers may hold.
 const MOST_RINGS_FOR_IO: usize = 4;
 /// How long to look for an idle ring before queuing behind a copy between other GPUs.
@@ -183,6 +185,7 @@ impl RingPool {
         claim: RingClaim,
         timeout: Duration,
     ) -> Result<Ring<'_>> {
+        self.refuse_to_hang_more(scope, &claim)?;
         let started = Instant::now();
         loop {
             let seen = self.rings.returns();
@@ -225,6 +228,39 @@ impl RingPool {
                 ));
             }
         }
+    }
+
+    /// A caller that retries on a hung GPU would hang one ring after another, and leave none for
+    /// the other GPUs. So once a quarter are hung, a copy that is likely to hang too gets none.
+    fn refuse_to_hang_more(&self, scope: &ContextScope, claim: &RingClaim) -> Result<()> {
+        let mut hung = 0;
+        let mut common_gpus = u64::MAX;
+        let mut has_hung_before = false;
+        let covers = |gpus: u64| gpus != 0 && gpus & !claim.gpus == 0;
+        self.rings.for_each_free(|ring| {
+            if ring.will_do_for(claim)
+                && !ring.is_sound()
+                && !ring.memory.is_idle(scope, Wait::Never)
+            {
+                let gpus = ring.gpus.load(Ordering::Relaxed);
+                hung += 1;
+                common_gpus &= gpus;
+                has_hung_before |= covers(gpus);
+            }
+        });
+        let rings = if claim.is_small {
+            SMALL_RINGS
+        } else {
+            self.pinned_limit / self.host_ring_bytes()
+        };
+        if hung >= (rings / 4).clamp(2, 8) && (has_hung_before || covers(common_gpus)) {
+            return Err(Error::timeout(
+                Some(claim.gpu),
+                "an earlier copy on the same GPUs",
+                self.runtime.timeout,
+            ));
+        }
+        Ok(())
     }
 
     /// The least recently lent of the `wanted` rings that no work is using.
@@ -300,6 +336,10 @@ impl RingPool {
 
     /// Makes rings until there are `count` at the claim's location, or as many as there may be.
     pub fn reserve(&self, scope: &ContextScope, claim: RingClaim, count: usize) -> Result<()> {
+        let count = match claim.location {
+            Location::Gpu(_) => count.min(MOST_RESERVED_GPU_RINGS),
+            Location::Host(_) => count,
+        };
         let existing = || {
             self.budget
                 .lock()
@@ -380,7 +420,6 @@ impl RingPool {
             location,
             is_small,
             key: AtomicU64::new(0),
-
             gpus: AtomicU64::new(0),
             last_lent: AtomicU64::new(0),
             next_slot: AtomicUsize::new(0),

@@ -75,11 +75,8 @@ impl Runtime {
     }
 
     /// Drops `keep_alive`, on another thread, once these fences have passed.
-    pub fn drop_after(&self, keep_alive: Box<dyn Send>, fences: Fences) {
-        let device = fences
-            .first()
-            .and_then(|fence| self.device(fence.context().gpu).ok());
-        if let Some(device) = device {
+    pub fn drop_after(&self, gpu: usize, keep_alive: Box<dyn Send>, fences: Fences) {
+        if let Ok(device) = self.device(gpu) {
             self.defer(Owned::KeepAlive(device.clone(), keep_alive), fences);
         }
     }

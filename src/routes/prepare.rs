@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::cache::Prepared;
+use super::probe::Speed;
 use super::state::Routes;
 use super::verdicts::Failure;
-use crate::device::{OLDEST_NCCL, with_deadline};
+use crate::device::{OLDEST_NCCL, spawn, with_deadline};
 use crate::driver::codes::{NCCL_REMEDY, nccl_release};
 use crate::error::{Error, Result};
 use crate::plan::path::Path;
@@ -15,7 +16,7 @@ use crate::plan::{self, Plan};
 use crate::program::Program;
 use crate::route::Route;
 
-/// If other threads keep changing the verdicts, a plan is used without being cached after so many.
+/// Other threads may keep changing the verdicts. After this many tries, a plan is used uncached.
 const MOST_ATTEMPTS_TO_CACHE: usize = 3;
 
 /// What probing a plan's paths came to.
@@ -128,7 +129,7 @@ impl Routes {
         }
     }
 
-    /// Probes what these paths rest on, and returns the first failure.
+    /// Probes these paths and the links that they use, and returns the first failure.
     pub fn require_sound<'a>(
         self: &Arc<Self>,
         paths: impl IntoIterator<Item = &'a Path> + Clone,
@@ -142,8 +143,8 @@ impl Routes {
         }
     }
 
-    /// Probes what these paths rest on, up to the first that fails or is slow. Paths that have
-    /// passed already take no turn, so a pair that is proven never waits for another's probe.
+    /// Probes these paths and the links that they use, up to the first that fails or is slow. Those
+    /// that have passed are skipped before their pair is locked, so they never wait for a probe.
     fn probe_all<'a>(
         self: &Arc<Self>,
         paths: impl IntoIterator<Item = &'a Path>,
@@ -175,7 +176,7 @@ impl Routes {
         Ok(Probed::AllPassed)
     }
 
-    /// Each wait within a probe has a deadline of its own. This one is for a call that blocks.
+    /// For a whole probe, in case a driver call in it never returns. Its waits have shorter ones.
     fn probe_deadline(&self) -> std::time::Duration {
         self.runtime()
             .timeout
@@ -183,11 +184,25 @@ impl Routes {
             .saturating_mul(2)
     }
 
+    /// Probes a path that has passed, for its speed. Copies keep their plans meanwhile.
+    pub(super) fn time_again_in_background(self: &Arc<Self>, path: Path) {
+        let routes = self.clone();
+        let time_again = move || {
+            let turn = routes.take_pairs(&path, routes.probe_deadline());
+            if let Err(error) = turn.and_then(|_turn| routes.probe_and_note(&path)) {
+                tracing::warn!(%error, "a slow path could not be timed again");
+            }
+        };
+        if let Err(error) = spawn(&self.runtime().driver, time_again) {
+            tracing::warn!(%error, "a slow path could not be timed again");
+        }
+    }
+
     fn probe_and_note(self: &Arc<Self>, path: &Path) -> Result<Probed> {
         let runtime = self.runtime();
         let is_running = Arc::new(());
         let probe = Arc::downgrade(&is_running);
-        let mut outcome = Ok(None);
+        let mut outcome = Ok(Speed::Fine);
         for gpu in path.gpus() {
             if outcome.is_ok()
                 && let Err(error) = runtime.device(gpu)
@@ -218,12 +233,21 @@ impl Routes {
                 .fetch_add(taken.as_nanos() as u64, Ordering::Relaxed);
         }
         match outcome {
-            Ok(None) => {
+            Ok(Speed::Fine) => {
                 self.note_passed(path);
                 Ok(Probed::AllPassed)
             }
-            Ok(Some(slow)) => {
-                self.note_slow(path, slow.rate, slow.expected);
+            Ok(Speed::Unknown) => {
+                self.note_untimed(path);
+                Ok(Probed::AllPassed)
+            }
+            // It was only being timed again, and a shortage takes nothing from its earlier probe.
+            Err(Failure::Shortage(_)) if self.knowledge.read().passed.contains(path) => {
+                self.note_untimed(path);
+                Ok(Probed::AllPassed)
+            }
+            Ok(Speed::Slow { rate, expected }) => {
+                self.note_slow(path, rate, expected);
                 Ok(Probed::FoundSlow)
             }
             Err(failure) if failure.error().is_fatal() => Err(failure.error().clone()),

@@ -25,13 +25,19 @@ const SMALLEST_TIMED: usize = 1 << 20;
 /// A path is slow if it takes this many times its estimate, and this much more.
 const SLOW_FACTOR: f64 = 4.0;
 const SLOW_MARGIN: Duration = Duration::from_micros(200);
+/// The margin while our other copies run on its GPUs, since each hop may wait for them to yield.
+const SLOW_MARGIN_UNDER_LOAD: Duration = Duration::from_millis(6);
 /// One slow run may be the host's doing, or another copy's, so the best of this many counts.
 const MOST_TIMINGS: usize = 3;
 
-/// The rate that a slow path reached and the rate that was expected, in bytes a second.
-pub(super) struct Slow {
-    pub rate: f64,
-    pub expected: f64,
+/// How fast a path was that delivered the right bytes.
+pub(super) enum Speed {
+    /// As fast as expected, or of a kind that is not timed.
+    Fine,
+    /// The rate that it reached and the rate that was expected, in bytes a second.
+    Slow { rate: f64, expected: f64 },
+    /// It was late, but our other copies may have been in its way.
+    Unknown,
 }
 
 /// One path's probe, with memory for its ends.
@@ -46,7 +52,7 @@ struct Probe<'a> {
 }
 
 impl Routes {
-    pub(super) fn probe(&self, path: &Path) -> Result<Option<Slow>, Failure> {
+    pub(super) fn probe(&self, path: &Path) -> Result<Speed, Failure> {
         let scope = &self.runtime().scope();
         // Loaded now, so that a failure comes before any access is opened.
         self.load_for_probe(scope, path, TINY)?;
@@ -127,7 +133,7 @@ impl<'a> Probe<'a> {
     }
 
     /// Tries a tiny size and a large one; for blocks, each alignment that the kernel tells apart.
-    fn run(&self) -> Result<Option<Slow>, Failure> {
+    fn run(&self) -> Result<Speed, Failure> {
         let large = self.bytes;
         if self.path.block_method == BlockMethod::Loop {
             self.send(Layout::Contiguous(TINY))?;
@@ -149,11 +155,11 @@ impl<'a> Probe<'a> {
                 block_bytes,
             })?;
         }
-        Ok(None)
+        Ok(Speed::Fine)
     }
 
     /// The estimate comes from the links' own generation and width, so a narrow link is not slow.
-    fn judge_speed(&self, mut taken: Duration) -> Result<Option<Slow>, Failure> {
+    fn judge_speed(&self, mut taken: Duration) -> Result<Speed, Failure> {
         let Routes {
             topology,
             knowledge,
@@ -161,22 +167,36 @@ impl<'a> Probe<'a> {
         } = self.routes;
         // Every path over a host link is timed itself, with its memory on the right node.
         if self.bytes < SMALLEST_TIMED || *self.path == Path::host_link(self.path.hops[0].by) {
-            return Ok(None);
+            return Ok(Speed::Fine);
         }
         let expected = expected_seconds(topology, &knowledge.read(), self.path, self.bytes);
-        let is_slow = |taken: Duration| {
-            taken.saturating_sub(SLOW_MARGIN).as_secs_f64() > SLOW_FACTOR * expected
+        let is_slow = |taken: Duration, margin: Duration| {
+            taken.saturating_sub(margin).as_secs_f64() > SLOW_FACTOR * expected
         };
+        let mut is_under_load = false;
         for _ in 1..MOST_TIMINGS {
-            if is_slow(taken) {
+            if is_slow(taken, SLOW_MARGIN) {
+                is_under_load |= self.has_other_copies();
                 taken = taken.min(self.send(Layout::Contiguous(self.bytes))?);
             }
         }
+        if !is_slow(taken, SLOW_MARGIN) {
+            return Ok(Speed::Fine);
+        } else if is_under_load && !is_slow(taken, SLOW_MARGIN_UNDER_LOAD) {
+            return Ok(Speed::Unknown);
+        }
         let bytes = self.bytes as f64;
-        Ok(is_slow(taken).then(|| Slow {
+        Ok(Speed::Slow {
             rate: bytes / taken.as_secs_f64(),
             expected: bytes / expected,
-        }))
+        })
+    }
+
+    fn has_other_copies(&self) -> bool {
+        let mut devices = self.routes.runtime().devices();
+        devices.any(|device| {
+            self.path.gpus().any(|gpu| gpu == device.gpu) && !device.is_idle(self.scope, None)
+        })
     }
 
     /// Copies fresh bytes over wrong ones, checks them, and says how long the copy took.

@@ -1,7 +1,7 @@
 //! Records what probes find, and when to ask again.
 
-use std::sync::Weak;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::state::{Retry, Routes};
@@ -102,6 +102,22 @@ impl Routes {
         }
         knowledge.ruled_out.remove(path);
         knowledge.passed.insert(path.clone());
+        let was_slow = knowledge.slow.remove(path).is_some();
+        drop(knowledge);
+        drop(retries);
+        if was_slow {
+            self.plan_again_around(path);
+        }
+    }
+
+    /// The path has delivered the right bytes, but could not be timed. What is known of its speed
+    /// stands until it can.
+    pub(super) fn note_untimed(&self, path: &Path) {
+        let mut knowledge = self.knowledge.write();
+        knowledge.ruled_out.remove(path);
+        knowledge.passed.insert(path.clone());
+        drop(knowledge);
+        self.schedule_retry(path, |_| DELAY_AFTER_A_SLOW_PROBE, None);
     }
 
     /// The path delivered the right bytes at `rate`, where `expected` was due. It is timed again
@@ -194,11 +210,12 @@ impl Routes {
             .fetch_min(due.as_nanos() as u64, Ordering::Relaxed);
     }
 
-    /// Forgets the verdicts that are due to be tried again, so that the next copy probes them.
+    /// Has slow paths timed again when they are due, and lets the next copy probe unproven ones.
     #[inline]
-    pub(super) fn retry_what_is_due(&self, request: &Request) {
+    pub(super) fn retry_what_is_due(self: &Arc<Self>, request: &Request) {
         let next = self.next_retry.load(Ordering::Relaxed);
-        // A forced route of one path has no better to change to, and is retried if it has none.
+        // A forced route of one path gains nothing from this. If that path is unproven,
+        // `prepare_anew` retries it at once.
         if next != u64::MAX && request.route.is_none_or(|route| route == Route::Multipath) {
             let now = self.runtime().driver.now();
             if next <= now.as_nanos() as u64 {
@@ -208,7 +225,7 @@ impl Routes {
     }
 
     #[cold]
-    fn retry_due_by(&self, now: Duration) {
+    fn retry_due_by(self: &Arc<Self>, now: Duration) {
         let mut due = Vec::new();
         let mut retries = self.retries.lock();
         for (path, retry) in retries.iter_mut() {
@@ -231,6 +248,8 @@ impl Routes {
                 .is_some_and(|probe| self.still_hangs(&path, probe))
             {
                 self.schedule_retry(&path, |_| self.probe_timeout, probe);
+            } else if self.knowledge.read().passed.contains(&path) {
+                self.time_again_in_background(path);
             } else {
                 self.forget_verdict(&path);
             }
@@ -245,12 +264,10 @@ impl Routes {
                 .any(|device| path.gpus().any(|gpu| gpu == device.gpu) && device.is_hung(&scope))
     }
 
-    /// Unless the path has failed for good meanwhile.
+    /// Lets a path be probed again, unless it has failed for good.
     fn forget_verdict(&self, path: &Path) {
         let mut knowledge = self.knowledge.write();
-        if knowledge.slow.remove(path).is_some() {
-            knowledge.passed.remove(path);
-        }
+        knowledge.slow.remove(path);
         if knowledge
             .ruled_out
             .get(path)

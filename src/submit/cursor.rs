@@ -53,8 +53,8 @@ impl<'a> BoundPipeline<'a> {
         }
     }
 
-    /// A window goes on round the ring from where the last one stopped.
-    pub fn cut(&mut self, chunking: Chunking, is_window: bool) {
+    /// Also makes room for the slots' events. A window goes on from the slot where the last stopped.
+    pub fn set_chunking(&mut self, chunking: Chunking, is_window: bool) {
         self.chunking = chunking;
         for _ in 0..self.pipeline.stages.len() * chunking.slots {
             self.events.push(None);
@@ -91,7 +91,7 @@ impl<'a> BoundPipeline<'a> {
     }
 }
 
-/// One job's way through its program.
+/// Queues one job's steps, and holds the streams and rings for them meanwhile.
 pub(crate) struct Cursor<'a> {
     pub(super) scope: &'a ContextScope<'a>,
     pub(super) job: &'a Job<'a>,
@@ -157,18 +157,20 @@ impl<'a> Cursor<'a> {
         let buffers = self.job.buffers();
         buffers.note_use(self.scope, &fence);
         self.note_ring_uses(&fence);
-        if self.job.holds_streams {
+        if self.job.makes_streams_wait {
             buffers.hold_streams(self.scope, &fence, self.job.timeout)?;
         }
         Ok(Some(fence))
     }
 
     fn queue_steps(&mut self) -> Result<Option<Fence>> {
-        // The later pipelines have rings, which keep filling while their last stream waits to join.
+        // The finisher's stream must wait for all the others. The last pipeline suffers least from
+        // that, since its ring keeps filling meanwhile.
         let mut pipelines = self.pipelines.iter().enumerate().rev();
         self.finisher =
             pipelines.find_map(|(index, bound)| Some((index, bound.last_stages().last()?)));
-        // A window follows the one before it at once, so its streams have not run dry.
+        // A stream that has been idle starts counting towards its next yield afresh. Later windows
+        // skip this, since each follows the one before it at once.
         if self.priority == Priority::Bulk
             && self
                 .job
@@ -344,7 +346,7 @@ impl<'a> Cursor<'a> {
             .as_ref()
             .expect("only a stream records");
         match &mut bound.events[event] {
-            // The waits for the slot's last chunk are queued, and keep to that record.
+            // A wait that is queued already still refers to the earlier record, so this is safe.
             Some(fence) => queue.record_again(self.scope, fence)?,
             unused => *unused = Some(queue.fence(self.scope, &self.earlier_users.communicators)?),
         }
@@ -395,17 +397,17 @@ impl<'a> Cursor<'a> {
                         .uses
                         .add(self.scope, memory.footprint_of(bytes), Access::Write, fence)
                 };
-                let Some(reader) = self.job.window.and_then(|_| bound.only_reader(index)) else {
+                if self.job.window.is_none() {
                     note(0..memory.bytes, fence);
                     continue;
-                };
-                for chunk in chunking.chunks.saturating_sub(chunking.slots)..chunking.chunks {
-                    note(
-                        chunking.whole_slot_of(chunk),
-                        bound.event(reader, chunk).unwrap_or(fence),
-                    );
                 }
-                // It orders nothing, but shows the ring to be hung if the window times out.
+                // A window has waited only for the slots that it filled, so it must not hide the other slots' uses.
+                let reader = bound.only_reader(index);
+                for chunk in chunking.chunks.saturating_sub(chunking.slots)..chunking.chunks {
+                    let emptied = reader.and_then(|reader| bound.event(reader, chunk));
+                    note(chunking.whole_slot_of(chunk), emptied.unwrap_or(fence));
+                }
+                // A use of no bytes makes nothing wait. If the window times out, it marks the ring as hung.
                 note(0..0, fence);
                 ring.next_slot
                     .store(chunking.slot_of(chunking.chunks), Ordering::Relaxed);

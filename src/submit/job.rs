@@ -37,7 +37,7 @@ pub(crate) struct Job<'a> {
     /// The caller's streams that it comes after.
     pub streams: &'a [CallerStream],
     /// Whether those streams, and the buffers' own, are made to wait for it.
-    pub holds_streams: bool,
+    pub makes_streams_wait: bool,
     pub timeout: Duration,
     /// For a copy with a pageable end.
     pub host: Option<&'a HostSide<'a>>,
@@ -48,7 +48,7 @@ pub(crate) struct Job<'a> {
 
 /// Part of a copy that is queued bit by bit. Between two windows the copy holds no ring or stream.
 pub(crate) struct Window<'a> {
-    /// Of the gathered bytes.
+    /// As offsets into all that the copy moves, with its blocks laid end to end.
     pub bytes: Range<usize>,
     /// The same for every window, so that they all get the same streams and rings.
     pub blockers: Blockers,
@@ -72,7 +72,7 @@ impl<'a> Job<'a> {
             dsts,
             layout,
             streams: &[],
-            holds_streams: true,
+            makes_streams_wait: true,
             timeout,
             host: None,
             tracer: None,
@@ -87,7 +87,7 @@ impl<'a> Job<'a> {
             .expect("a copy has a GPU at one end")
     }
 
-    /// Which of the gathered bytes are to be queued now.
+    /// The part that is to be queued now. See [`Window::bytes`].
     pub fn bytes(&self) -> Range<usize> {
         self.window
             .map_or(0..self.layout.bytes(), |window| window.bytes.clone())

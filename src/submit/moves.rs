@@ -207,7 +207,8 @@ impl Move<'_> {
         let fork = queue.fence(scope, &[])?;
         for end in [&sending, &receiving] {
             end.wait_for(scope, &fork)?;
-            // For the launch and the record, neither of which may block while the gate is closed.
+            // For the launch and the record. Neither may block, since other threads' allocations wait
+            // while NCCL launches.
             end.stream().make_room(scope, 2, timeout)?;
         }
         let message = |sends, address, own: &Queue, other: &Queue| Message {
@@ -233,8 +234,8 @@ impl Move<'_> {
             return Err(error);
         }
         let joins = [
-            sending.fence_in_room_made(scope)?,
-            receiving.fence_in_room_made(scope)?,
+            sending.fence_without_waiting(scope)?,
+            receiving.fence_without_waiting(scope)?,
         ];
         drop(launching);
         for join in &joins {

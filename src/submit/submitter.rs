@@ -127,7 +127,7 @@ impl Submitter {
         RingClaim {
             location: pipeline.path.rings[index],
             gpu: pipeline.stages[0].hop.by,
-            // A probe makes do with the ring that it reads its bytes back through.
+            // A probe has a full-size ring already, for checking its bytes, so a small one would be waste.
             is_small: program.priority == Priority::Urgent
                 && bytes <= self.rings.small_ring_bytes()
                 && blockers.0 & Blockers::PROBE.0 == 0,
@@ -277,7 +277,7 @@ impl Submitter {
                 ));
             }
             let room = bound.rings.iter().map(|ring| ring.memory.bytes).min();
-            bound.cut(
+            bound.set_chunking(
                 Chunking::new(pipeline, bytes, room, job.layout.unit()),
                 job.window.is_some(),
             );

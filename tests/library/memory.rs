@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpuferry::sim::{Fault, Target};
+use gpuferry::sim::{Fault, Schedule, Target};
 use gpuferry::{DeviceBuffer, Error, Route};
 
 use crate::support::*;
@@ -208,4 +208,72 @@ fn a_callers_stream_is_destroyed_once_it_is_dropped_and_idle() {
     assert!(rig.sim.usage().streams > 20);
     rig.synchronize().unwrap();
     assert!(rig.sim.usage().streams <= 8);
+}
+
+#[test]
+fn retries_on_a_hung_gpu_leave_rings_for_the_others() {
+    for len in [4 * KIB, 2 * MIB] {
+        let rig = Rig::timed(GEFORCE);
+        let bytes = random(len);
+        let (mut on_hung_gpu, _) = filled(&rig, 1, len);
+        rig.sim.inject(Fault::hang(Target::Host).on(1));
+        for _ in 0..40 {
+            let outcome = rig.upload(&bytes, &mut on_hung_gpu);
+            assert!(matches!(outcome, Err(Error::Timeout { .. })), "{outcome:?}");
+        }
+        checked_copy(&rig, 7, 4, len).unwrap();
+        rig.sim.repair();
+        rig.let_time_pass(Duration::from_secs(1));
+        rig.upload(&bytes, &mut on_hung_gpu).unwrap();
+        assert!(rig.to_vec(&on_hung_gpu).unwrap() == bytes);
+    }
+}
+
+#[test]
+fn a_dropped_transfers_memory_is_there_for_the_next_allocation() {
+    let rig = Rig::timed(GEFORCE);
+    let len = 16 << 30;
+    rig.prepare(5, 0, len).unwrap();
+    rig.sim.set_moves_bytes(false);
+    drop(
+        rig.start(
+            rig.alloc::<u8>(5, len).unwrap(),
+            rig.alloc::<u8>(0, len).unwrap(),
+        )
+        .unwrap(),
+    );
+    assert_eq!(rig.alloc::<u8>(5, len).unwrap().len(), len);
+}
+
+#[test]
+fn no_concurrency_fills_a_gpu_with_rings() {
+    let rig = Rig::timed("4xa100-mesh");
+    let multipath = rig.with_via([1, 2]).unwrap().with_route(Route::Multipath);
+    multipath
+        .with_concurrency(usize::MAX)
+        .prepare(0, 3, 256 * MIB)
+        .unwrap();
+    assert!(rig.sim.usage().device_bytes < 1 << 30);
+}
+
+#[test]
+fn streams_that_were_taken_for_hung_are_destroyed_once_they_finish() {
+    let rig = Rig::with(
+        GEFORCE,
+        Schedule::Timed,
+        small().timeout(Duration::from_millis(200)),
+        [],
+    );
+    let (src, _) = filled(&rig, 0, KIB);
+    let mut dst = rig.alloc::<u8>(0, KIB).unwrap();
+    rig.copy(&src, &mut dst).unwrap().wait().unwrap();
+    for _ in 0..50 {
+        rig.sim
+            .inject(Fault::delay(Target::Local, Duration::from_millis(300)).times(1));
+        rig.copy(&src, &mut dst).unwrap().wait().unwrap_err();
+        rig.copy(&src, &mut dst).unwrap().wait().unwrap();
+    }
+    // The source remembers up to sixteen reads, and each keeps its stream.
+    let streams = rig.sim.usage().streams_by_gpu[0];
+    assert!(streams <= 16, "{streams}");
 }

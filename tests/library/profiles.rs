@@ -47,9 +47,18 @@ fn a_version_1_profile_opens_whole_and_is_followed() {
 
 #[test]
 fn a_version_2_profile_opens_whole_and_its_ring_is_used() {
-    assert_eq!(Profile::read(VERSION_2.as_bytes()).unwrap().to_json(), VERSION_2);
+    assert_eq!(
+        Profile::read(VERSION_2.as_bytes()).unwrap().to_json(),
+        VERSION_2
+    );
     let sim = Simulator::new(&machine(WRITE_CACHE));
-    let steps = |ferry: Ferry| ferry.with_route(Route::Staged).plan(0, 1, GIB).unwrap().steps();
+    let steps = |ferry: Ferry| {
+        ferry
+            .with_route(Route::Staged)
+            .plan(0, 1, GIB)
+            .unwrap()
+            .steps()
+    };
     assert!(steps(Ferry::simulated(&sim).unwrap()).contains("of 4194304 bytes"));
     assert!(steps(open(VERSION_2, &sim).unwrap()).contains("of 1048576 bytes"));
 }

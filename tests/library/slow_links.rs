@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use gpuferry::Route;
-use gpuferry::sim::{Fault, Target};
+use gpuferry::sim::{Call, Fault, Schedule, Target};
+use gpuferry::{Ferry, Route};
 
 use crate::support::*;
 
@@ -62,7 +62,68 @@ fn a_busy_gpu_causes_no_verdict_that_lasts() {
         rig.sim.inject(delay.after(1).times(late_runs));
         assert_eq!(checked_copy(&rig, 0, 1, LEN).unwrap(), first);
         rig.let_time_pass(Duration::from_secs(1));
+        assert!(eventually(|| {
+            rig.prepare(0, 1, LEN).unwrap();
+            rig.plan(0, 1, LEN).unwrap().warnings().is_empty()
+        }));
         assert_eq!(checked_copy(&rig, 0, 1, LEN).unwrap(), Route::Direct);
-        assert!(rig.plan(0, 1, LEN).unwrap().warnings().is_empty());
     }
+}
+
+#[test]
+fn timing_a_slow_path_again_holds_up_no_copy() {
+    let rig = Rig::timed(NVLINK);
+    rig.sim.inject(Fault::rate(Target::Direct, 0.2));
+    let (src, sent) = filled(&rig, 0, LEN);
+    let mut dst = rig.alloc::<u8>(1, LEN).unwrap();
+    rig.prepare(0, 1, LEN).unwrap();
+    rig.synchronize().unwrap();
+    rig.let_time_pass(Duration::from_secs(2));
+    // The probe's first call is to allocate its buffers.
+    let fired = rig.sim.usage().faults_fired;
+    rig.sim.inject(Fault::hang(Call::MemAlloc).times(1));
+    assert_eq!(
+        rig.copy(&src, &mut dst).unwrap().route(),
+        Some(Route::Staged)
+    );
+    assert!(eventually(|| rig.sim.usage().faults_fired > fired));
+    assert!(rig.to_vec(&dst).unwrap() == sent);
+    assert!(!rig.plan(0, 1, LEN).unwrap().warnings().is_empty());
+    rig.sim.repair();
+}
+
+#[test]
+fn a_slow_path_stays_usable_on_a_gpu_too_full_to_time_it_again() {
+    let builder = Ferry::builder().memory_limit(0, 64 * MIB);
+    let slow = Fault::rate(Target::Host, 1.0).on(0);
+    let rig = Rig::with(GEFORCE, Schedule::Timed, builder, [slow]);
+    let (src, sent) = filled(&rig, 7, LEN);
+    let mut dst = rig.alloc::<u8>(0, LEN).unwrap();
+    assert!(!rig.prepare(7, 0, LEN).unwrap().warnings().is_empty());
+    assert_ne!(rig.to_vec(&dst).unwrap(), sent);
+    let _cache = rig.alloc::<u8>(0, 55 * MIB).unwrap();
+    for _ in 0..4 {
+        rig.let_time_pass(Duration::from_secs(60));
+        rig.copy(&src, &mut dst).unwrap().wait().unwrap();
+        assert!(rig.to_vec(&dst).unwrap() == sent);
+    }
+}
+
+#[test]
+fn our_own_transfer_does_not_make_a_link_look_slow() {
+    let rig = Rig::timed(GEFORCE);
+    let route = rig.prepare(0, 1, 64 * MIB).unwrap().route();
+    let (src, dst) = (
+        rig.alloc::<u8>(0, 8 << 30).unwrap(),
+        rig.alloc::<u8>(1, 8 << 30).unwrap(),
+    );
+    rig.synchronize().unwrap();
+    let transfer = rig.start(src, dst).unwrap();
+    rig.reprobe();
+    let plan = rig.prepare(0, 1, 64 * MIB).unwrap();
+    assert!(
+        plan.route() == route && plan.warnings().is_empty(),
+        "{plan}"
+    );
+    transfer.cancel().unwrap();
 }

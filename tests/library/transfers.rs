@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpuferry::sim::{Call, Fault, Schedule, Target};
-use gpuferry::{BlockMap, Builder, Error, Route};
+use gpuferry::{BlockMap, Builder, Error, Ferry, Route};
 
 use crate::support::*;
 
@@ -200,4 +200,37 @@ fn a_slow_transfer_is_not_taken_for_hung_but_a_hung_one_is() {
     assert_eq!(checked_copy(&rig, 7, 0, 2 * MIB).unwrap(), Route::Staged);
     rig.sim.repair();
     assert!(rig.to_vec(&transfer.wait().unwrap().1).unwrap() == sent);
+}
+
+#[test]
+fn a_broadcast_in_windows_waits_for_every_slot_of_a_transfers_ring() {
+    for len in [2 * MIB, 8 * MIB] {
+        // There is room for one ring.
+        let builder = Ferry::builder().pinned_limit(64 * MIB);
+        let rig = Rig::with(
+            GEFORCE,
+            Schedule::Timed,
+            builder,
+            [Fault::pinned_limit(17 << 20)],
+        );
+        let reporting = rig.with_progress(|_, _| {});
+        let weights = random(len);
+        let mut copies = [rig.alloc::<u8>(7, len).unwrap(), rig.alloc(4, len).unwrap()];
+        reporting
+            .broadcast_from_host(&weights, &mut copies)
+            .unwrap();
+        let (src, sent) = filled(&rig, 7, 32 * MIB);
+        let dst = rig.alloc::<u8>(0, 32 * MIB).unwrap();
+        rig.prepare(7, 0, 32 * MIB).unwrap();
+        rig.synchronize().unwrap();
+
+        rig.sim.inject(Fault::rate(Target::Host, 0.2).on(0));
+        let transfer = rig.start(src, dst).unwrap();
+        reporting
+            .broadcast_from_host(&weights, &mut copies)
+            .unwrap();
+        let (_, dst) = transfer.wait().unwrap();
+        assert!(rig.to_vec(&dst).unwrap() == sent);
+        assert!(rig.to_vec(&copies[1]).unwrap() == weights);
+    }
 }

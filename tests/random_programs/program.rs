@@ -110,7 +110,7 @@ impl Program {
                     .unwrap(),
             );
         }
-        if self.random.u8(..12) == 0 {
+        if self.random.u8(..6) == 0 {
             ferry = ferry.with_progress(|done, total| assert!(done <= total));
         }
         if self.random.bool() {
