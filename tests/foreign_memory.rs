@@ -222,11 +222,8 @@ fn the_standin_holds_a_program_to_the_rules_of_virtual_memory() {
             inside::hazards()
         );
         // SAFETY: the stand-in checks the range.
-        assert!(
-            unsafe { sys::cuMemUnmap(segment.address, KIB) }
-                .result()
-                .is_err()
-        );
+        let unmapped = unsafe { sys::cuMemUnmap(segment.address, KIB) };
+        assert!(unmapped.result().is_err());
         assert!(
             inside::hazards().contains("not whole mappings"),
             "{}",
