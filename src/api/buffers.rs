@@ -47,18 +47,45 @@ impl Ferry {
     /// # Errors
     /// [`Error::UnknownGpu`], [`Error::OutOfMemory`], or a failure of the driver.
     pub fn alloc<T: Pod>(&self, gpu: usize, len: usize) -> Result<DeviceBuffer<T>> {
+        let buffer = self.alloc_unfilled(gpu, len)?;
+        let region = buffer.region();
+        if region.bytes > 0 {
+            let scope = self.engine.runtime().scope();
+            self.engine
+                .fill(&scope, &Options::default(), &region, &[0])?;
+        }
+        drop(region);
+        Ok(buffer)
+    }
+
+    /// A new buffer on `gpu` with these elements in it. It is [`Ferry::alloc`] and
+    /// [`Ferry::upload`] in one step, without the zeroing.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let weights = ferry.alloc_from::<f32>(1, &[0.5, 1.5])?;
+    /// assert_eq!(ferry.to_vec(&weights)?, [0.5, 1.5]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As those two.
+    pub fn alloc_from<T: Pod>(&self, gpu: usize, elements: &[T]) -> Result<DeviceBuffer<T>> {
+        let mut buffer = self.alloc_unfilled(gpu, elements.len())?;
+        self.upload(elements, &mut buffer)?;
+        Ok(buffer)
+    }
+
+    /// It may hold a dropped buffer's bytes, so it must be filled before a caller gets it.
+    fn alloc_unfilled<T: Pod>(&self, gpu: usize, len: usize) -> Result<DeviceBuffer<T>> {
         let bytes = bytes_of::<T>(len)?;
         let runtime = self.engine.runtime();
         let scope = runtime.scope();
         let memory = self
             .engine
             .allocate(|| Allocation::on_gpu(runtime, &scope, gpu, bytes))?;
-        let buffer = DeviceBuffer::new(memory, len);
-        if bytes > 0 {
-            self.engine
-                .fill(&scope, &Options::default(), &buffer.region(), &[0])?;
-        }
-        Ok(buffer)
+        Ok(DeviceBuffer::new(memory, len))
     }
 
     /// `len` zeroed elements of pinned host memory, on the NUMA node nearest to `gpu`. Any GPU can

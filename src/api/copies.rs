@@ -176,6 +176,31 @@ impl Ferry {
         self.queue_one(src, dst, Some(map))
     }
 
+    /// As [`Ferry::copy_blocks`], within one buffer on a GPU: to compact a pool, or to copy on write.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut pool = ferry.alloc_from::<u32>(0, &[0, 0, 0, 0, 5, 6])?;
+    /// ferry.copy_blocks_within(&mut pool, &gpuferry::BlockMap::new(2, [(2, 0)])?)?;
+    /// assert_eq!(ferry.to_vec(&pool)?, [5, 6, 0, 0, 5, 6]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Ferry::copy_blocks`]. The blocks move in any order, so it is an [`Error::Overlap`] if
+    /// the map both reads and writes one.
+    pub fn copy_blocks_within<T: Pod>(
+        &self,
+        pool: &mut impl Destination<T>,
+        map: &BlockMap,
+    ) -> Result<Receipt> {
+        let lender = self.lender();
+        let dsts = [pool.lend_mut(&lender)?];
+        let src = dsts[0].part(0..dsts[0].bytes);
+        self.queue(&lender, &src, &dsts, Some((map, size_of::<T>())))
+    }
+
     /// Copies `src` to memory on several GPUs, and is otherwise as [`Ferry::copy`]. A source on a
     /// GPU is read once: the bytes are passed on from GPU to GPU, or from one ring on the host.
     ///

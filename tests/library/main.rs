@@ -13,6 +13,7 @@ mod many;
 mod memory;
 mod ordering;
 mod peers;
+mod pools;
 mod profiles;
 mod real_hosts;
 mod slow_links;
