@@ -12,8 +12,8 @@ fn main() {
         variable("PROFILE")
     );
 
-    const PTX: &str = "kernels/copy_blocks.ptx";
+    const PTX: &str = "kernels/copy.ptx";
     println!("cargo::rerun-if-changed={PTX}");
-    std::fs::copy(PTX, Path::new(&variable("OUT_DIR")).join("copy_blocks.ptx"))
+    std::fs::copy(PTX, Path::new(&variable("OUT_DIR")).join("copy.ptx"))
         .expect("the PTX is part of the package");
 }

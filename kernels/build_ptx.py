@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compile copy_blocks.cu to PTX with NVRTC 12.0, so that every CUDA 12 driver can load it.
+"""Compile copy.cu to PTX with NVRTC 12.0, so that every CUDA 12 driver can load it.
 
 Needs no GPU, only `pip install 'nvidia-cuda-nvrtc-cu12==12.0.*'`.
 With --check, fails if the committed PTX is not what the source gives.
@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-SOURCE = HERE / "copy_blocks.cu"
-PTX = HERE / "copy_blocks.ptx"
+SOURCE = HERE / "copy.cu"
+PTX = HERE / "copy.ptx"
 OLDEST_GPU = b"--gpu-architecture=compute_50"
 
 

@@ -78,7 +78,7 @@ pub enum Error {
     #[non_exhaustive]
     LengthMismatch { src_bytes: usize, dst_bytes: usize },
 
-    /// A view or a block lies outside its buffer.
+    /// A view, a block or a strided map lies outside its buffer.
     #[error(
         "elements {start}..{end} are out of range for a buffer of {len} elements; stay within it"
     )]
@@ -102,12 +102,11 @@ pub enum Error {
     #[non_exhaustive]
     WrongInstance { what: &'static str },
 
-    /// A stream is being captured into a graph.
-    #[error(
-        "GPU {gpu}: a stream of this copy is being captured into a graph, which gpuferry cannot join; copy before or after the capture"
-    )]
+    /// A stream is being captured into a graph, and this call cannot be part of that. The capture
+    /// is unharmed.
+    #[error("GPU {gpu}: a stream is being captured into a graph, and {reason}")]
     #[non_exhaustive]
-    Capturing { gpu: usize },
+    Capturing { gpu: usize, reason: String },
 
     /// The forced route, or every route, is impossible or has failed its probe. `src`, `dst` and
     /// `reasons` are for people, and `places` (the source, then each destination) and `rejected`
@@ -240,7 +239,7 @@ impl Error {
             | Self::Nccl { gpu, .. }
             | Self::Timeout { gpu, .. }
             | Self::Corrupted { gpu, .. } => *gpu,
-            Self::OutOfMemory { gpu, .. } | Self::Capturing { gpu } => Some(*gpu),
+            Self::OutOfMemory { gpu, .. } | Self::Capturing { gpu, .. } => Some(*gpu),
             Self::NoRoute { places, .. } => places[1..]
                 .iter()
                 .chain(&places[..1])
@@ -302,6 +301,13 @@ impl Error {
             operation,
             after,
             route: None,
+        }
+    }
+
+    pub(crate) fn capturing(gpu: usize, reason: impl Into<String>) -> Self {
+        Self::Capturing {
+            gpu,
+            reason: reason.into(),
         }
     }
 

@@ -23,8 +23,10 @@
 //! | let a copy overtake others, or give way | [`Ferry::with_priority`] |
 //! | set up ahead of time for a server's load | [`Ferry::prepare`], [`Ferry::with_concurrency`] |
 //! | order copies with streams of your own | [`Ferry::with_stream`] |
-//! | copy memory that something else allocated | [`Ferry::adopt`] |
-//! | move many scattered blocks | [`Ferry::copy_blocks`] |
+//! | copy memory that something else allocated | [`Ferry::adopt`], [`Ferry::adopt_pinned`], [`Ferry::pin`] |
+//! | move many scattered blocks, or a strided view | [`Ferry::copy_blocks`], [`Ferry::copy_strided`] |
+//! | move many buffers as one operation | [`Batch`], [`Ferry::copy_many`], [`Ferry::alloc_many_from`] |
+//! | copy inside a CUDA graph | [`Ferry::with_stream`], [`Ferry::replay_batch`] |
 //! | send one buffer to many GPUs | [`Ferry::broadcast`], [`Ferry::broadcast_from_host`] |
 //! | read from, or write to, the host | [`Ferry::upload`], [`Ferry::download`], [`Ferry::upload_from`] |
 //! | see or choose the route | [`Ferry::plan`], [`Ferry::with_route`], [`Ferry::with_via`] |
@@ -69,13 +71,15 @@ mod submit;
 mod sync;
 mod topology;
 
-pub use api::{Builder, Ferry, Group, Receipt, StartError, Stats, Ticket, Transfer};
+pub use api::{
+    Batch, BufferKey, Builder, Ferry, Group, Receipt, StartError, Stats, Ticket, Transfer,
+};
 #[cfg(feature = "cudarc-nccl")]
 pub use comm::CommGroup;
 pub use error::{Error, Result};
 #[cfg(feature = "sim")]
 pub use gpuferry_sim as sim;
-pub use layout::BlockMap;
+pub use layout::{BlockMap, StridedMap};
 pub use memory::{
     AsStream, Destination, DeviceBuffer, PinnedBuffer, Source, Stream, View, ViewMut,
 };

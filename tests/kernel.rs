@@ -1,30 +1,34 @@
-//! Runs the copy kernel's own source on the CPU, compiled as C by the compiler that links Rust.
+//! Runs the copy kernels' own source on the CPU, compiled as C by the compiler that links Rust.
 
 #[path = "../src/driver/kernel_arguments.rs"]
 mod kernel_arguments;
 mod support;
 
 use std::process::Command;
+use std::sync::Mutex;
 
-use kernel_arguments::{KernelArguments, MOVES_A_LAUNCH};
+use kernel_arguments::*;
 
 const HARNESS: &str = r#"
-#define __global__
-static struct { unsigned x; } threadIdx, blockIdx, blockDim;
-#include "copy_blocks.cu"
+static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+#include "copy.cu"
 
-void launch(const struct Arguments *arguments, unsigned threads) {
-    blockDim.x = threads;
-    for (blockIdx.x = 0; blockIdx.x < arguments->count; blockIdx.x++)
-        for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++)
-            gpuferry_copy_blocks(*arguments);
-}
+#define LAUNCHER(name, Arguments)                                                  \
+    unsigned long name(const struct Arguments *arguments, unsigned thread_blocks) { \
+        blockDim.x = 256;                                                          \
+        gridDim.x = thread_blocks;                                                 \
+        for (blockIdx.x = 0; blockIdx.x < thread_blocks; blockIdx.x++)             \
+            for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)         \
+                gpuferry_copy_##name(*arguments);                                  \
+        return sizeof(struct Arguments);                                           \
+    }
 
-unsigned long arguments_bytes(void) { return sizeof(struct Arguments); }
+LAUNCHER(blocks, BlockArguments)
+LAUNCHER(pieces, PieceArguments)
+LAUNCHER(strided, StridedArguments)
 "#;
 
-#[test]
-fn the_kernel_copies_its_blocks_and_nothing_else() {
+fn compile() -> libloading::Library {
     let folder = tempfile::tempdir().unwrap();
     let (source, library) = (
         folder.path().join("harness.c"),
@@ -51,34 +55,38 @@ fn the_kernel_copies_its_blocks_and_nothing_else() {
             .unwrap()
             .success()
     );
-    // SAFETY: it has no initialisers, and these are the signatures above.
-    let (launch, size, _library) = unsafe {
-        let library = libloading::Library::new(&library).unwrap();
-        let launch = *library
-            .get::<unsafe extern "C" fn(&KernelArguments, u32)>("launch")
-            .unwrap();
-        (
-            launch,
-            library
-                .get::<extern "C" fn() -> usize>("arguments_bytes")
-                .unwrap()(),
-            library,
-        )
-    };
-    assert_eq!(size, size_of::<KernelArguments>());
+    // SAFETY: it has no initialisers.
+    unsafe { libloading::Library::new(&library) }.unwrap()
+}
 
+/// # Safety
+/// The arguments are that kernel's, and all that they name is allocated.
+unsafe fn launch<A>(name: &str, arguments: &A, thread_blocks: usize) {
+    // The harness keeps its thread's index in a global.
+    static LIBRARY: Mutex<Option<libloading::Library>> = Mutex::new(None);
+    let mut library = LIBRARY.lock().unwrap();
+    // SAFETY: this is the launchers' signature, and the caller vouches for the rest.
+    let size = unsafe {
+        let launcher = library
+            .get_or_insert_with(compile)
+            .get::<unsafe extern "C" fn(&A, u32) -> usize>(name);
+        launcher.unwrap()(arguments, thread_blocks as u32)
+    };
+    assert_eq!(size, size_of::<A>());
+}
+
+#[test]
+fn the_block_kernel_copies_its_blocks_and_nothing_else() {
     let mut random = fastrand::Rng::with_seed(3);
-    for _ in 0..150 {
-        let unit = random.choice([1, 4, 16]).unwrap();
+    for _ in 0..100 {
+        let unit = random.choice([1, 2, 4, 16]).unwrap();
         let (block, count) = (
             unit * random.usize(1..600),
             random.choice([1, 7, MOVES_A_LAUNCH]).unwrap(),
         );
         let (read_at, write_at) = (unit * random.usize(..5), unit * random.usize(..5));
-        let (src, mut dst) = (
-            support::random(read_at + (count + 1) * block),
-            support::random(write_at + (count + 1) * block),
-        );
+        let src = support::random(read_at + (count + 1) * block);
+        let mut dst = support::random(write_at + (count + 1) * block);
         let (mut expected, mut targets) = (dst.clone(), (0..=count).collect::<Vec<_>>());
         random.shuffle(&mut targets);
         let mut moves = [[0; 2]; MOVES_A_LAUNCH];
@@ -88,7 +96,7 @@ fn the_kernel_copies_its_blocks_and_nothing_else() {
             expected[write_at + to * block..][..block]
                 .copy_from_slice(&src[read_at + from * block..][..block]);
         }
-        let arguments = KernelArguments {
+        let arguments = BlockArguments {
             dst: dst[write_at..].as_mut_ptr() as u64,
             src: src[read_at..].as_ptr() as u64,
             block_bytes: block as u64,
@@ -96,7 +104,96 @@ fn the_kernel_copies_its_blocks_and_nothing_else() {
             moves,
         };
         // SAFETY: every block lies within its vector.
-        unsafe { launch(&arguments, 256) };
+        unsafe { launch("blocks", &arguments, count) };
         assert!(dst == expected, "{count} blocks of {block} bytes");
+    }
+}
+
+#[test]
+fn the_piece_kernel_copies_its_pieces_and_nothing_else() {
+    const ROOM: usize = 8192;
+    let mut random = fastrand::Rng::with_seed(4);
+    for count in [1, 9, PIECES_A_LAUNCH] {
+        let (src, mut dst) = (support::random(2 * ROOM), support::random(count * ROOM));
+        let mut expected = dst.clone();
+        let mut arguments = PieceArguments {
+            count: count as u64,
+            dsts: [0; PIECES_A_LAUNCH],
+            srcs: [0; PIECES_A_LAUNCH],
+            sizes: [0; PIECES_A_LAUNCH],
+        };
+        for index in 0..count {
+            let unit = random.choice([1, 2, 4, 16]).unwrap();
+            let (from, to, len) = (
+                unit * random.usize(..400),
+                index * ROOM + unit * random.usize(..9),
+                unit * random.usize(1..500),
+            );
+            expected[to..][..len].copy_from_slice(&src[from..][..len]);
+            arguments.dsts[index] = dst.as_mut_ptr() as u64 + to as u64;
+            arguments.srcs[index] = src.as_ptr() as u64 + from as u64;
+            arguments.sizes[index] = len as u32;
+        }
+        // SAFETY: every piece lies within its vector.
+        unsafe { launch("pieces", &arguments, count) };
+        assert!(dst == expected, "{count} pieces");
+    }
+}
+
+#[test]
+fn the_strided_kernel_copies_its_part_of_a_view_and_nothing_else() {
+    let mut random = fastrand::Rng::with_seed(5);
+    for _ in 0..400 {
+        let unit = random.choice([1, 2, 4, 16]).unwrap();
+        let run = random
+            .choice([unit, 3 * unit, SEGMENT_BYTES, 2 * SEGMENT_BYTES + unit])
+            .unwrap();
+        let counts: [usize; DIMENSIONS] = std::array::from_fn(|_| random.usize(1..4));
+        let mut room = run;
+        let dst_strides = counts.map(|count| {
+            let stride = room + unit * random.usize(..3);
+            room = stride * count;
+            stride as i64
+        });
+        let src_strides = counts.map(|_| unit as i64 * random.i64(-40..40));
+        let middle = 8 * 40 * unit;
+        let (src, mut dst) = (support::random(2 * middle + run), support::random(room));
+        let total = run * counts.iter().product::<usize>();
+        let start = random.choice([0, random.clone().usize(..total)]).unwrap();
+        let end = random
+            .choice([total, random.clone().usize(start + 1..=total)])
+            .unwrap();
+
+        let mut expected = dst.clone();
+        for position in start..end {
+            let (mut from, mut to, mut rest) = (
+                (middle + position % run) as i64,
+                (position % run) as i64,
+                position / run,
+            );
+            for (dimension, count) in counts.into_iter().enumerate() {
+                from += (rest % count) as i64 * src_strides[dimension];
+                to += (rest % count) as i64 * dst_strides[dimension];
+                rest /= count;
+            }
+            expected[to as usize] = src[from as usize];
+        }
+        let arguments = StridedArguments {
+            dst: dst.as_mut_ptr() as u64,
+            src: src.as_ptr() as u64 + middle as u64,
+            start: start as u64,
+            end: end as u64,
+            run_bytes: run as u64,
+            counts: counts.map(|count| count as u64),
+            dst_strides,
+            src_strides,
+            threads_a_segment: 1 << random.u32(..=5),
+        };
+        // SAFETY: every run lies within its vector.
+        unsafe { launch("strided", &arguments, random.usize(1..5)) };
+        assert!(
+            dst == expected,
+            "bytes {start}..{end} of {counts:?} runs of {run}"
+        );
     }
 }

@@ -277,13 +277,38 @@ on! { StandIn::new(NVLINK), fn a_cudarc_stream_that_is_being_captured_is_refused
     for stream in [context.new_stream().unwrap(), context.per_thread_stream()] {
         let (src, mut dst) = (stream.alloc_zeros::<u8>(9).unwrap(), ferry.alloc::<u8>(1, 9).unwrap());
         stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
-        assert!(matches!(ferry.copy(&src, &mut dst), Err(Error::Capturing { gpu: 0, .. })));
+        let error = ferry.copy(&src, &mut dst).unwrap_err();
+        assert!(matches!(error, Error::Capturing { gpu: 0, .. }) && error.to_string().contains("disable_event_tracking"));
         // SAFETY: the stream is being captured.
         unsafe { gpuferry::cudarc::driver::result::stream::end_capture(stream.cu_stream()) }.unwrap();
         ferry.copy(&src, &mut dst).unwrap();
     }
     assert_eq!(inside::hazards(), "");
     assert!(matches!(Rig::new(NVLINK).with_stream(&context.default_stream()), Err(Error::WrongInstance { .. })));
+}}
+
+on! { StandIn::new(GEFORCE), fn cudarc_slices_are_copied_in_cudarcs_graph() {
+    let ferry = small().build().unwrap();
+    let [here, there] = [0, 7].map(|gpu| CudaContext::new(gpu).unwrap());
+    // SAFETY: each slice is used on its own stream, or after the host has waited.
+    unsafe { here.disable_event_tracking() };
+    for stream in [here.new_stream().unwrap(), here.per_thread_stream()] {
+        let receiving = there.new_stream().unwrap();
+        let (mut src, mut dst) = (stream.alloc_zeros::<u8>(300 * KIB).unwrap(), receiving.alloc_zeros::<u8>(300 * KIB).unwrap());
+        ferry.prepare_for(&src, &dst, None).unwrap();
+        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        ferry.copy(&src, &mut dst).unwrap();
+        let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        let graph = stream.end_capture(flags).unwrap().unwrap();
+        for _ in 0..3 {
+            let sent = random(src.len());
+            stream.memcpy_htod(&sent, &mut src).unwrap();
+            graph.launch().unwrap();
+            stream.synchronize().unwrap();
+            assert!(receiving.clone_dtoh(&dst).unwrap() == sent);
+        }
+    }
+    assert_eq!(inside::hazards(), "");
 }}
 
 on! { StandIn::new(NVLINK), fn a_checked_transfer_that_times_out_still_guards_its_slices() {

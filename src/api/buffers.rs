@@ -1,21 +1,20 @@
 //! Making and filling buffers.
 
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 
 use bytemuck::Pod;
 
+use super::batch::Batch;
 use super::ferry::{Ferry, both_on_the_host};
 use super::receipt::Receipt;
 use crate::engine::{Completion, Options};
 use crate::error::{Error, Result};
-use crate::lifetime::Allocation;
+use crate::lifetime::{ALIGNMENT, Allocation};
 use crate::memory::{Destination, DeviceBuffer, PinnedBuffer};
 use crate::route::Route;
 
-/// What the driver aligns device memory to. Pinned memory is aligned to more.
-const ALIGNMENT: usize = 256;
-
-fn bytes_of<T>(len: usize) -> Result<usize> {
+pub(super) fn bytes_of<T>(len: usize) -> Result<usize> {
     if align_of::<T>() > ALIGNMENT {
         return Err(Error::invalid(format!(
             "elements aligned to {} bytes are not supported; align them to {ALIGNMENT} or less",
@@ -75,6 +74,60 @@ impl Ferry {
         let mut buffer = self.alloc_unfilled(gpu, elements.len())?;
         self.upload(elements, &mut buffer)?;
         Ok(buffer)
+    }
+
+    /// [`Ferry::alloc_from`] for many buffers, each given as its GPU and its elements, as one batch.
+    /// It is the quick way to load a model. It returns once the elements have been read.
+    ///
+    /// Small buffers share allocations of up to 64 MiB. The memory of one that is dropped serves new
+    /// buffers, and goes back to the driver once the others in its allocation are dropped too.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let tensors = [(0, &[0.5f32, 1.5][..]), (1, &[2.5][..])];
+    /// let buffers = ferry.alloc_many_from(tensors)?;
+    /// assert_eq!((buffers[1].gpu(), ferry.to_vec(&buffers[1])?), (1, vec![2.5]));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Ferry::alloc`] and [`Ferry::run_batch`].
+    pub fn alloc_many_from<'a, T: Pod + Send + Sync>(
+        &self,
+        contents: impl IntoIterator<Item = (usize, &'a [T])>,
+    ) -> Result<Vec<DeviceBuffer<T>>> {
+        let contents: Vec<(usize, &[T])> = contents.into_iter().collect();
+        let mut sizes: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+        for &(gpu, elements) in &contents {
+            sizes
+                .entry(gpu)
+                .or_default()
+                .push(bytes_of::<T>(elements.len())?);
+        }
+        let runtime = self.engine.runtime();
+        let mut memory = BTreeMap::new();
+        for (gpu, sizes) in sizes {
+            let allocate = || Allocation::many_on_gpu(runtime, &runtime.scope(), gpu, &sizes);
+            memory.insert(gpu, self.engine.allocate(allocate)?.into_iter());
+        }
+        let mut buffers = Vec::with_capacity(contents.len());
+        for &(gpu, elements) in &contents {
+            let allocation = memory.get_mut(&gpu).and_then(Iterator::next);
+            buffers.push(DeviceBuffer::new(
+                allocation.expect("each has been allocated"),
+                elements.len(),
+            ));
+        }
+
+        let mut batch = Batch::new();
+        for (&(_, elements), buffer) in contents.iter().zip(&mut buffers) {
+            let (src, dst) = (batch.host_source(elements), batch.destination(buffer));
+            batch.copy(src, dst)?;
+        }
+        self.run_batch(&mut batch)?;
+        drop(batch);
+        Ok(buffers)
     }
 
     /// It may hold a dropped buffer's bytes, so it must be filled before a caller gets it.

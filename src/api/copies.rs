@@ -6,17 +6,16 @@ use smallvec::SmallVec;
 use super::ferry::{Ferry, both_on_the_host};
 use super::receipt::Receipt;
 use super::transfer::{StartError, Transfer};
-use crate::engine::{Completion, Options};
+use crate::engine::{Completion, Jobs};
 use crate::error::{Error, Result};
-use crate::layout::{BlockMap, Footprint, Layout, Side};
+use crate::layout::{BlockMap, Footprint, Layout, Selection, StridedMap};
 use crate::memory::{Destination, Lender, Region, Source};
 use crate::plan::Plan;
-use crate::submit::Job;
+use crate::plan::request::Side;
+use crate::route::Route;
+use crate::submit::{Job, Parts};
 
 type Started<B> = Result<Transfer<B>, StartError<B>>;
-
-/// A map, and the size of an element in bytes.
-type Blocks<'a> = Option<(&'a BlockMap, usize)>;
 
 /// Whether two regions have any address in common.
 pub(super) fn overlap(a: &Region, b: &Region) -> bool {
@@ -35,7 +34,8 @@ fn reads_what_it_writes(src: &Region, dst: &Region, layout: Layout) -> bool {
 pub(super) fn validate<'a>(
     src: &Region,
     dsts: &[Region],
-    blocks: Blocks<'a>,
+    selection: &'a Selection,
+    element_bytes: usize,
 ) -> Result<Layout<'a>> {
     let mut layout = Layout::Contiguous(if dsts.is_empty() { 0 } else { src.bytes });
     for (index, dst) in dsts.iter().enumerate() {
@@ -46,14 +46,7 @@ pub(super) fn validate<'a>(
         } else if dst.end.gpu().or(src.end.gpu()).is_none() {
             return Err(both_on_the_host());
         }
-        if let Some((map, element_bytes)) = blocks {
-            layout = Layout::of_blocks(map, element_bytes, src.bytes, dst.bytes)?;
-        } else if src.bytes != dst.bytes {
-            return Err(Error::LengthMismatch {
-                src_bytes: src.bytes,
-                dst_bytes: dst.bytes,
-            });
-        }
+        layout = selection.layout(element_bytes, src.bytes, dst.bytes)?;
         if reads_what_it_writes(src, dst, layout) {
             return Err(Error::Overlap {
                 what: "the source and the destination".into(),
@@ -88,11 +81,34 @@ impl Ferry {
         dsts: &'a [Region],
         layout: Layout<'a>,
     ) -> Job<'a> {
+        self.job_of(Parts::one(src, dsts, layout))
+    }
+
+    #[inline]
+    pub(super) fn job_of<'a>(&'a self, parts: Parts<'a>) -> Job<'a> {
         Job {
             streams: &self.options.streams,
             tracer: self.options.tracer.as_deref(),
-            ..Job::new(src, dsts, layout, self.engine.runtime().timeout)
+            ..Job::of(parts, self.engine.runtime().timeout)
         }
+    }
+
+    /// Makes the jobs part of a graph, if a stream of theirs is being captured.
+    #[inline]
+    pub(super) fn capture(
+        &self,
+        lender: &Lender,
+        jobs: Jobs,
+    ) -> Result<Option<(Route, Completion)>> {
+        if lender.meets_a_capture(&self.options.streams)?
+            && let Some(captured) = jobs.buffers().captured_streams(&lender.scope)?
+        {
+            return self
+                .engine
+                .capture(&lender.scope, &self.options, jobs, &captured)
+                .map(Some);
+        }
+        Ok(None)
     }
 
     fn queue(
@@ -100,15 +116,18 @@ impl Ferry {
         lender: &Lender,
         src: &Region,
         dsts: &[Region],
-        blocks: Blocks,
+        selection: &Selection,
+        element_bytes: usize,
     ) -> Result<Receipt> {
-        let layout = validate(src, dsts, blocks)?;
+        let layout = validate(src, dsts, selection, element_bytes)?;
         if layout.bytes() == 0 {
             return Ok(self.receipt(None, Completion::Over));
         }
-        let (route, fence) =
-            self.engine
-                .copy(&lender.scope, &self.options, &self.job(src, dsts, layout))?;
+        let job = self.job(src, dsts, layout);
+        if let Some((route, completion)) = self.capture(lender, Jobs::one(&job))? {
+            return Ok(self.receipt(Some(route), completion));
+        }
+        let (route, fence) = self.engine.copy(&lender.scope, &self.options, &job)?;
         Ok(self.receipt(Some(route), fence.into()))
     }
 
@@ -116,12 +135,12 @@ impl Ferry {
         &self,
         src: &impl Source<T>,
         dst: &mut impl Destination<T>,
-        map: Option<&BlockMap>,
+        selection: &Selection,
     ) -> Result<Receipt> {
-        let lender = self.lender();
+        let lender = self.lender_for_captures();
         let src = src.lend(&lender)?;
         let dsts = [dst.lend_mut(&lender)?];
-        self.queue(&lender, &src, &dsts, map.map(|map| (map, size_of::<T>())))
+        self.queue(&lender, &src, &dsts, selection, size_of::<T>())
     }
 
     /// Copies `src` to `dst` by the best route, and returns once the work is queued.
@@ -129,6 +148,9 @@ impl Ferry {
     /// The copy comes after earlier users of both buffers, and their later users and frees come
     /// after it, so ordering needs no receipt. The first copy of its kind between two GPUs blocks
     /// while the route is set up and probed, unless [`Ferry::prepare`] has done that.
+    ///
+    /// If a [named](Ferry::with_stream) stream, or a buffer's own, is being captured, a prepared copy
+    /// becomes part of that graph, and runs at each of its launches.
     ///
     /// ```
     /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
@@ -149,7 +171,7 @@ impl Ferry {
         src: &impl Source<T>,
         dst: &mut impl Destination<T>,
     ) -> Result<Receipt> {
-        self.queue_one(src, dst, None)
+        self.queue_one(src, dst, &Selection::All)
     }
 
     /// Copies the blocks that `map` lists as one operation, and is otherwise as [`Ferry::copy`].
@@ -173,7 +195,34 @@ impl Ferry {
         dst: &mut impl Destination<T>,
         map: &BlockMap,
     ) -> Result<Receipt> {
-        self.queue_one(src, dst, Some(map))
+        self.queue_one(src, dst, &Selection::Blocks(map.clone()))
+    }
+
+    /// Copies the elements that `map` describes, and is otherwise as [`Ferry::copy`]. The host's time
+    /// does not grow with the number of rows. For ordinary host memory, or to prepare or start such a
+    /// copy, put it in a [`Batch`](crate::Batch).
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let matrix = ferry.alloc_from::<u32>(0, &[1, 2, 3, 4, 5, 6])?;
+    /// let mut shard = ferry.alloc(1, 4)?;
+    /// // The last two columns of two rows of three.
+    /// let columns = gpuferry::StridedMap::new(&[2, 2])?.source(1, &[3, 1])?;
+    /// ferry.copy_strided(&matrix, &mut shard, &columns)?;
+    /// assert_eq!(ferry.to_vec(&shard)?, [2, 3, 5, 6]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Ferry::copy_blocks`].
+    pub fn copy_strided<T: Pod>(
+        &self,
+        src: &impl Source<T>,
+        dst: &mut impl Destination<T>,
+        map: &StridedMap,
+    ) -> Result<Receipt> {
+        self.queue_one(src, dst, &Selection::Strided(map.clone()))
     }
 
     /// As [`Ferry::copy_blocks`], within one buffer on a GPU: to compact a pool, or to copy on write.
@@ -195,10 +244,16 @@ impl Ferry {
         pool: &mut impl Destination<T>,
         map: &BlockMap,
     ) -> Result<Receipt> {
-        let lender = self.lender();
+        let lender = self.lender_for_captures();
         let dsts = [pool.lend_mut(&lender)?];
         let src = dsts[0].part(0..dsts[0].bytes);
-        self.queue(&lender, &src, &dsts, Some((map, size_of::<T>())))
+        self.queue(
+            &lender,
+            &src,
+            &dsts,
+            &Selection::Blocks(map.clone()),
+            size_of::<T>(),
+        )
     }
 
     /// Copies `src` to memory on several GPUs, and is otherwise as [`Ferry::copy`]. A source on a
@@ -222,10 +277,10 @@ impl Ferry {
         src: &impl Source<T>,
         dsts: &mut [impl Destination<T>],
     ) -> Result<Receipt> {
-        let lender = self.lender();
+        let lender = self.lender_for_captures();
         let src = src.lend(&lender)?;
         let dsts = lend_all(&lender, dsts)?;
-        self.queue(&lender, &src, &dsts, None)
+        self.queue(&lender, &src, &dsts, &Selection::All, size_of::<T>())
     }
 
     /// [`Ferry::prepare`] for a copy between these very buffers, or of these blocks of them. Other
@@ -253,7 +308,8 @@ impl Ferry {
         let lender = self.lender();
         let src = src.lend(&lender)?;
         let dsts = [dst.lend(&lender)?];
-        let layout = validate(&src, &dsts, blocks.map(|map| (map, size_of::<T>())))?;
+        let selection = blocks.cloned().map_or(Selection::All, Selection::Blocks);
+        let layout = validate(&src, &dsts, &selection, size_of::<T>())?;
         self.make_ready(
             &self.options.request_for(&self.job(&src, &dsts, layout)),
             layout.bytes(),
@@ -286,7 +342,7 @@ impl Ferry {
         S: Source<T> + Send + 'static,
         D: Destination<T> + Send + 'static,
     {
-        self.start_one(src, dst, None)
+        self.start_one(src, dst, &Selection::All)
     }
 
     /// [`Ferry::copy_blocks`] in the manner of [`Ferry::start`].
@@ -309,27 +365,23 @@ impl Ferry {
         S: Source<T> + Send + 'static,
         D: Destination<T> + Send + 'static,
     {
-        self.start_one(src, dst, Some(map))
+        self.start_one(src, dst, &Selection::Blocks(map.clone()))
     }
 
-    fn start_one<T: Pod, S, D>(&self, src: S, mut dst: D, map: Option<&BlockMap>) -> Started<(S, D)>
+    fn start_one<T: Pod, S, D>(&self, src: S, mut dst: D, selection: &Selection) -> Started<(S, D)>
     where
         S: Source<T> + Send + 'static,
         D: Destination<T> + Send + 'static,
     {
         let begin = |lender: &Lender, src: &Region, dsts: &[Region]| {
-            let layout = validate(src, dsts, map.map(|map| (map, size_of::<T>())))?;
+            let layout = validate(src, dsts, selection, size_of::<T>())?;
             if layout.bytes() == 0 {
                 return Ok((self.receipt(None, Completion::Over), 0));
             }
-            let without_progress = self.options.progress.as_ref().map(|_| Options {
-                progress: None,
-                ..self.options.clone()
-            });
-            let options = without_progress.as_ref().unwrap_or(&self.options);
+            let options = self.options.without_progress();
             let (route, completion) =
                 self.engine
-                    .start(&lender.scope, options, &self.job(src, dsts, layout))?;
+                    .start(&lender.scope, &options, &self.job(src, dsts, layout))?;
             Ok((self.receipt(Some(route), completion), layout.bytes()))
         };
         let mut lend_and_begin = || -> Result<(Receipt, usize)> {

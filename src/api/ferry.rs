@@ -140,6 +140,7 @@ impl Ferry {
 
     /// A handle whose copies are also ordered with `stream`: after the work that is on it when
     /// they are queued, and before the work that comes later. Call it again to add more streams.
+    /// While it is being captured, they become part of its graph.
     ///
     /// ```
     /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
@@ -153,15 +154,15 @@ impl Ferry {
     /// ```
     ///
     /// # Errors
-    /// [`Error::WrongInstance`] for another instance's stream, and [`Error::Capturing`].
+    /// [`Error::WrongInstance`] for another instance's stream.
     pub fn with_stream(&self, stream: &impl AsStream) -> Result<Self> {
-        let named = CallerStream::of(stream, &self.lender())?;
+        let named = CallerStream::of(stream, &self.lender_for_captures())?;
         Ok(self.with_options(|options| {
             options.streams = options.streams.iter().cloned().chain([named]).collect()
         }))
     }
 
-    /// A handle whose copies, uploads, downloads and broadcasts block until they are over, and
+    /// A handle whose copies, batches, uploads and downloads block until they are over, and
     /// meanwhile call `report` with the bytes that have arrived and the total. It is kept by the
     /// handle, so move a clone of a progress bar into it. Transfers and groups ignore it.
     ///
@@ -181,6 +182,11 @@ impl Ferry {
 
     pub(crate) fn lender(&self) -> Lender<'_> {
         Lender::new(self.engine.runtime())
+    }
+
+    #[inline]
+    pub(super) fn lender_for_captures(&self) -> Lender<'_> {
+        Lender::joining_captures(self.engine.runtime())
     }
 
     pub(crate) fn request(&self, src: Place, dsts: &[Place], bytes: usize) -> Result<Request> {

@@ -448,7 +448,7 @@ impl Group {
                 receipt,
                 bytes,
                 src,
-                |src, lender| Ok((Some(src.lend(lender)?), None)),
+                |src, lender| Ok(vec![src.lend(lender)?]),
                 S::is_tracked(Within),
             ))
         })
@@ -507,7 +507,7 @@ impl Group {
                 receipt,
                 bytes,
                 dst,
-                |dst, lender| Ok((None, Some(dst.lend_mut(lender)?))),
+                |dst, lender| Ok(vec![dst.lend_mut(lender)?]),
                 D::is_tracked(Within),
             ))
         })

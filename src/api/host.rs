@@ -6,10 +6,11 @@ use bytemuck::Pod;
 
 use super::copies::{lend_all, validate};
 use super::ferry::Ferry;
-use crate::engine::{Host, Options};
+use crate::engine::Host;
 #[cfg(doc)]
 use crate::error::Error;
 use crate::error::Result;
+use crate::layout::Selection;
 use crate::memory::{Destination, Lender, Region, Source, Within};
 
 /// `cast_slice` panics on elements of no size.
@@ -19,15 +20,11 @@ fn as_bytes<T: Pod>(elements: &[T]) -> &[u8] {
 
 impl Ferry {
     fn with_host(&self, lender: &Lender, src: &Region, dsts: &[Region], host: Host) -> Result<()> {
-        let layout = validate(src, dsts, None)?;
+        let layout = validate(src, dsts, &Selection::All, 1)?;
         if layout.bytes() > 0 {
-            let options = Options {
-                route: self.options.route.filter(|_| dsts.len() > 1),
-                ..self.options.clone()
-            };
             self.engine.copy_with_host(
                 &lender.scope,
-                &options,
+                &self.options,
                 &self.job(src, dsts, layout),
                 host,
             )?;

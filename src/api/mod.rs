@@ -1,14 +1,17 @@
 //! The handle that callers hold, and what its calls return. Input is validated here, once.
 
+mod batch;
 mod buffers;
 mod builder;
 mod copies;
 mod ferry;
 mod group;
 mod host;
+mod pinning;
 mod receipt;
 mod transfer;
 
+pub use batch::{Batch, BufferKey};
 pub use builder::Builder;
 pub use ferry::{Ferry, Stats};
 pub use group::{Group, Ticket};

@@ -14,6 +14,8 @@ use crate::route::Route;
 
 /// Stands for work that has been queued. Wait on it, poll it, `.await` it on any executor, make a
 /// stream wait for it, or drop it: it borrows nothing, and the work goes on regardless.
+///
+/// For a copy that was captured into a graph it gives only the route, and waiting is an error.
 pub struct Receipt {
     route: Option<Route>,
     pub(super) completion: Completion,
@@ -166,7 +168,7 @@ impl Receipt {
     pub fn order_before(&self, stream: &impl AsStream) -> Result<()> {
         let lender = Lender::new(self.engine.runtime());
         let stream = CallerStream::of(stream, &lender)?;
-        if let Some(fence) = self.completion.fence(&self.engine.routes, &lender.scope)? {
+        for fence in self.completion.fences(&self.engine.routes, &lender.scope)? {
             stream.wait_for(&lender.scope, &fence)?;
         }
         Ok(())

@@ -30,9 +30,8 @@ enum Stage<B: Send + 'static> {
     Failed(Error),
 }
 
-/// Lends the buffers again, as the source and the destination that they were.
-type Lend<B> =
-    for<'a> fn(&'a mut B, &Lender<'a>) -> Result<(Option<Region<'a>>, Option<Region<'a>>)>;
+/// Lends the buffers again, as the sources and the destinations that they were.
+type Lend<B> = for<'a> fn(&'a mut B, &Lender<'a>) -> Result<Vec<Region<'a>>>;
 
 struct Running<B: Send + 'static> {
     /// Taken when they are given back.
@@ -58,7 +57,7 @@ impl<S: Send + 'static, D: Send + 'static> Transfer<(S, D)> {
         D: Destination<T>,
     {
         let lend: Lend<(S, D)> =
-            |(src, dst), lender| Ok((Some(src.lend(lender)?), Some(dst.lend_mut(lender)?)));
+            |(src, dst), lender| Ok(vec![src.lend(lender)?, dst.lend_mut(lender)?]);
         Self::running(
             ferry,
             receipt,
@@ -214,20 +213,23 @@ impl<B: Send + 'static> Transfer<B> {
         } = self.queued()?;
         let runtime = receipt.engine.runtime();
         let lender = Lender::new(runtime);
+        let fences = receipt
+            .completion
+            .fences(&receipt.engine.routes, &lender.scope)?;
         if let Some(buffers) = buffers.as_mut()
-            && let Some(fence) = receipt
-                .completion
-                .fence(&receipt.engine.routes, &lender.scope)?
+            && !fences.is_empty()
         {
             for named in streams.iter() {
                 named.check_not_capturing(&lender.scope)?;
             }
-            let (src, dst) = lend(buffers, &lender)?;
-            Buffers::new(src.as_ref(), dst.as_slice(), streams).hold_streams(
-                &lender.scope,
-                &fence,
-                runtime.timeout,
-            )?;
+            let regions = lend(buffers, &lender)?;
+            for fence in &fences {
+                Buffers::new(None, &regions, streams).hold_streams(
+                    &lender.scope,
+                    fence,
+                    runtime.timeout,
+                )?;
+            }
         }
         buffers.take().ok_or_else(given_back)
     }
@@ -257,11 +259,8 @@ impl<B: Send + 'static> Transfer<B> {
             ..
         } = self.queued()?;
         let cancelled = receipt.completion.cancel(receipt.engine.runtime());
-        let done = cancelled.map_err(|error| error.on_route(receipt.route()))?;
-        Ok((
-            buffers.take().ok_or_else(given_back)?,
-            done.unwrap_or(*bytes),
-        ))
+        let left_out = cancelled.map_err(|error| error.on_route(receipt.route()))?;
+        Ok((buffers.take().ok_or_else(given_back)?, *bytes - left_out))
     }
 }
 
@@ -290,7 +289,7 @@ impl<B: Send + 'static> Drop for Running<B> {
         if let Some(buffers) = self.buffers.take() {
             self.receipt.completion.drop_after(
                 self.receipt.engine.runtime(),
-                buffers,
+                Box::new(buffers),
                 self.are_tracked,
             );
         }

@@ -4,11 +4,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use crate::driver::{
-    Code, ContextHandle, ContextScope, Driver, KernelHandle, Status, StreamHandle,
-};
+use crate::driver::kernel::Kernels;
+use crate::driver::{Capture, Code, ContextHandle, ContextScope, Driver, Status, StreamHandle};
 use crate::error::{Error, Result};
 use crate::sync::assert_no_lock_is_held;
+
+const ASKING_ABOUT_CAPTURE: &str = "asking whether a stream is captured";
 
 /// Whatever is made in the context holds this, so the context is released last.
 pub(crate) struct Context {
@@ -18,7 +19,7 @@ pub(crate) struct Context {
     /// The deadline of every wait that is not given another.
     pub timeout: Duration,
     has_timed_out: AtomicBool,
-    kernel: OnceLock<KernelHandle>,
+    kernels: OnceLock<Kernels>,
 }
 
 impl Context {
@@ -32,7 +33,7 @@ impl Context {
             handle,
             timeout,
             has_timed_out: AtomicBool::new(false),
-            kernel: OnceLock::new(),
+            kernels: OnceLock::new(),
         })
     }
 
@@ -51,6 +52,19 @@ impl Context {
             .map_err(Error::cuda(Some(self.gpu), operation))
     }
 
+    /// As [`Context::call`], for a query of a stream or an event. It breaks no capture that those
+    /// are not in.
+    #[inline]
+    pub fn query<T>(
+        &self,
+        scope: &ContextScope,
+        operation: &'static str,
+        call: impl FnOnce(&dyn Driver) -> Status<T>,
+    ) -> Result<T> {
+        scope.relax_capture_mode();
+        self.call(scope, operation, call)
+    }
+
     /// As [`Context::call`], for a call that may wait for running kernels: one that allocates,
     /// frees, pins, fills, loads a module, makes a stream or changes peer access.
     pub fn blocking_call<T>(
@@ -66,6 +80,7 @@ impl Context {
                 self.timeout,
             ));
         };
+        scope.relax_capture_mode();
         self.call(scope, operation, call)
     }
 
@@ -73,32 +88,76 @@ impl Context {
         self.call(scope, "switching context", |_| Ok(()))
     }
 
-    /// The copy kernel, which is loaded when it is first asked for.
-    pub fn kernel(&self, scope: &ContextScope) -> Result<KernelHandle> {
-        if let Some(kernel) = self.loaded_kernel() {
-            return Ok(kernel);
+    /// The copy kernels, which are loaded when they are first asked for.
+    pub fn kernels(&self, scope: &ContextScope) -> Result<&Kernels> {
+        if let Some(kernels) = self.loaded_kernels() {
+            return Ok(kernels);
         }
-        let kernel = self.blocking_call(scope, "loading the copy kernel", |driver| {
-            driver.load_kernel()
+        let kernels = self.blocking_call(scope, "loading the copy kernel", |driver| {
+            driver.load_kernels()
         })?;
-        Ok(*self.kernel.get_or_init(|| kernel))
+        Ok(self.kernels.get_or_init(|| kernels))
     }
 
-    pub fn loaded_kernel(&self) -> Option<KernelHandle> {
-        self.kernel.get().copied()
+    pub fn loaded_kernels(&self) -> Option<&Kernels> {
+        self.kernels.get()
+    }
+
+    /// Whether using the stream would add to a capture, or break one.
+    pub fn is_capturing(&self, scope: &ContextScope, stream: StreamHandle) -> Result<bool> {
+        self.call(scope, ASKING_ABOUT_CAPTURE, |driver| {
+            match driver.is_capturing(stream) {
+                // The legacy stream says this while any stream that it synchronises with is captured.
+                Err(Code::CAPTURE_IMPLICIT) => Ok(true),
+                answer => answer,
+            }
+        })
     }
 
     /// Refuses a caller's stream that is being captured, before any call can break the capture.
     pub fn check_not_capturing(&self, scope: &ContextScope, stream: StreamHandle) -> Result<()> {
-        let is_capturing = |driver: &dyn Driver| match driver.is_capturing(stream) {
-            // The legacy stream says this while any stream that it synchronises with is captured.
-            Err(Code::CAPTURE_IMPLICIT) => Ok(true),
-            answer => answer,
-        };
-        if self.call(scope, "asking whether a stream is captured", is_capturing)? {
-            return Err(Error::Capturing { gpu: self.gpu });
+        if self.is_capturing(scope, stream)? {
+            return Err(Error::capturing(
+                self.gpu,
+                "this call cannot be part of one; make it before or after the capture",
+            ));
         }
         Ok(())
+    }
+
+    /// The capture that a caller's stream is in, and the handle by which to add to it. The legacy
+    /// stream stands for the per-thread one here, as it does for fences.
+    pub fn capture_to_join(
+        &self,
+        scope: &ContextScope,
+        stream: StreamHandle,
+    ) -> Result<Option<(Capture, StreamHandle)>> {
+        let ask = |stream| {
+            self.call(scope, ASKING_ABOUT_CAPTURE, |driver| {
+                driver.capture_of(stream)
+            })
+        };
+        let found = match ask(stream) {
+            Err(error) if error.has_code(Code::CAPTURE_IMPLICIT) => {
+                match ask(StreamHandle::PER_THREAD)? {
+                    Some(capture) => Some((capture, StreamHandle::PER_THREAD)),
+                    None => {
+                        return Err(Error::capturing(
+                            self.gpu,
+                            "the default stream cannot be used meanwhile; keep the copy's buffers on the captured stream",
+                        ));
+                    }
+                }
+            }
+            answer => answer?.map(|capture| (capture, stream)),
+        };
+        if found.is_some_and(|(capture, _)| capture.is_broken) {
+            return Err(Error::capturing(
+                self.gpu,
+                "an earlier call has broken the capture; end it, and begin again",
+            ));
+        }
+        Ok(found)
     }
 
     /// Notes that a wait here has run out, and gives the error for it.

@@ -211,7 +211,7 @@ impl EventPool {
         let drain = |driver: &dyn Driver| driver.stream_is_idle(stream, Wait::For(timeout));
         if self
             .context
-            .call(scope, "draining a stream", drain)
+            .query(scope, "draining a stream", drain)
             .unwrap_or(false)
         {
             return None;
@@ -322,6 +322,11 @@ impl Fence {
         self.progress() == SUCCEEDED
     }
 
+    /// Whether one is a clone of the other.
+    pub fn is_same(&self, other: &Fence) -> bool {
+        std::ptr::eq(self.state(), other.state())
+    }
+
     /// Whether it was recorded after `earlier`, on the same stream of ours.
     pub fn follows_on_stream(&self, earlier: &Fence) -> bool {
         let (this, that) = (self.state().position, earlier.state().position);
@@ -377,7 +382,7 @@ impl Fence {
             return Ok(true);
         }
         let event = self.event()?;
-        let passed = self.context().call(scope, "a copy", |driver| {
+        let passed = self.context().query(scope, "a copy", |driver| {
             driver.event_has_passed(event, wait)
         })?;
         if passed {

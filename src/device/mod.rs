@@ -1,10 +1,11 @@
-//! The driver's objects, owned: contexts, streams, events and communicators, and the threads that
+//! The driver's objects, owned: contexts, streams, events, graphs and communicators, and the threads that
 //! call the driver for us.
 
 mod communicator;
 mod context;
 mod fence;
 mod gpus;
+mod graph;
 mod queue;
 mod stream;
 mod stream_pool;
@@ -15,6 +16,7 @@ pub(crate) use communicator::{Communicator, OLDEST_NCCL};
 pub(crate) use context::Context;
 pub(crate) use fence::{Blockers, Communicators, Fence};
 pub(crate) use gpus::{Gpus, SLOWEST_SETUP};
+pub(crate) use graph::Graph;
 pub(crate) use queue::{Device, OwnedStream, Queue};
 pub(crate) use stream_table::Claim;
 pub(crate) use threads::{Worker, spawn, with_deadline};

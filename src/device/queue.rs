@@ -65,6 +65,11 @@ impl Device {
         Ok(self.queue_on(self.streams.nccl(scope)?))
     }
 
+    /// See [`StreamPool::for_capture`].
+    pub fn capture_queue(&self, scope: &ContextScope, id: Option<u64>) -> Result<Queue<'_>> {
+        Ok(self.queue_on(&self.streams.for_capture(scope, id)?))
+    }
+
     fn queue_on(&self, stream: &Arc<Stream>) -> Queue<'_> {
         Queue {
             device: self,
@@ -129,23 +134,18 @@ impl Device {
         self.peers.lock().clone()
     }
 
-    /// Every stream of ours here but those that a caller is capturing, which a query would harm.
-    fn streams(&self, scope: &ContextScope) -> (Vec<Arc<Stream>>, Vec<Arc<Stream>>) {
-        let mut others = self.streams.others();
-        others.retain(|stream| {
-            !matches!(
-                self.check_not_capturing(scope, stream.handle),
-                Err(Error::Capturing { .. })
-            )
-        });
-        (self.streams.shared(), others)
+    /// Every stream of ours here that any thread may query.
+    fn streams_without_callers(&self) -> Vec<Arc<Stream>> {
+        let mut streams = [self.streams.shared(), self.streams.others()].concat();
+        streams.retain(|stream| !stream.has_caller.load(Ordering::Acquire));
+        streams
     }
 
-    /// Whether all of our streams here finish their work within `timeout`, or have now if it is `None`.
+    /// Whether our streams here finish their work within `timeout`, or have now if it is `None`.
+    /// Those that a caller has are left out.
     pub fn is_idle(&self, scope: &ContextScope, timeout: Option<Duration>) -> bool {
         let started = self.driver.now();
-        let (shared, others) = self.streams(scope);
-        shared.iter().chain(&others).all(|stream| {
+        self.streams_without_callers().iter().all(|stream| {
             let wait = match timeout {
                 Some(timeout) => Wait::For(timeout.saturating_sub(self.driver.now() - started)),
                 None => Wait::Never,
@@ -157,7 +157,16 @@ impl Device {
     /// Whether a wait for some work here has run out, and that work is still not over.
     pub fn is_hung(&self, scope: &ContextScope) -> bool {
         let streams = [self.streams.shared(), self.streams.others()].concat();
-        streams.iter().any(|stream| stream.is_hung(scope))
+        streams.iter().any(|stream| {
+            stream.is_overdue.load(Ordering::Relaxed)
+                && self.may_query(scope, stream)
+                && stream.is_hung(scope)
+        })
+    }
+
+    /// A query would break a capture that the stream is in.
+    fn may_query(&self, scope: &ContextScope, stream: &Stream) -> bool {
+        !self.is_capturing(scope, stream.handle).unwrap_or(false)
     }
 
     /// Waits for the work that is on our streams now, whatever other threads add meanwhile.
@@ -165,9 +174,8 @@ impl Device {
         const OPERATION: &str = "waiting for its streams";
         let started = self.driver.now();
         let left = || timeout.saturating_sub(self.driver.now() - started);
-        let (shared, others) = self.streams(scope);
         let mut fences = Vec::new();
-        for stream in &shared {
+        for stream in &self.streams.shared() {
             let queue = self.queue_on(stream);
             fences.push(queue.last_fence(scope, [&queue], &[], Blockers::default())?);
         }
@@ -177,8 +185,8 @@ impl Device {
             }
         }
         // A caller may have filled its own stream, and a record would then block.
-        for stream in others {
-            if !stream.is_idle(scope, Wait::For(left()))? {
+        for stream in self.streams.others() {
+            if self.may_query(scope, &stream) && !stream.is_idle(scope, Wait::For(left()))? {
                 stream.is_overdue.store(true, Ordering::Relaxed);
                 return Err(self.timed_out(OPERATION, timeout));
             }
@@ -301,6 +309,11 @@ impl OwnedStream {
         })
     }
 
+    /// To be called before a caller is given its handle.
+    pub fn hand_to_caller(&self) {
+        self.stream.has_caller.store(true, Ordering::Release);
+    }
+
     pub fn handle(&self) -> StreamHandle {
         self.stream.handle
     }
@@ -312,6 +325,7 @@ impl OwnedStream {
 
 impl Drop for OwnedStream {
     fn drop(&mut self) {
+        self.stream.has_caller.store(false, Ordering::Release);
         self.device
             .streams
             .destroy_if_idle(&ContextScope::new(&*self.device.driver), &self.stream);

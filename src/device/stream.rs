@@ -22,6 +22,8 @@ pub(crate) struct Stream {
     pub id: u64,
     /// A wait for work on it has run out.
     pub is_overdue: AtomicBool,
+    /// A caller has it, and may begin to capture it at any moment. A query would break that capture.
+    pub(super) has_caller: AtomicBool,
     checkpoint: EventHandle,
     is_recording_checkpoint: AtomicBool,
     /// How many operations have ever been queued, checkpoints left out.
@@ -57,6 +59,7 @@ impl Stream {
             handle,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             is_overdue: AtomicBool::new(false),
+            has_caller: AtomicBool::new(false),
             checkpoint,
             is_recording_checkpoint: AtomicBool::new(false),
             queued: AtomicU64::new(0),
@@ -67,10 +70,17 @@ impl Stream {
         }))
     }
 
+    /// For a stream that is only ever captured. That queues nothing, and allows no checkpoint.
+    pub(super) fn never_fills(&self) {
+        self.allowed.store(u64::MAX, Ordering::Release);
+    }
+
     /// Whether it has finished its work, within the time allowed.
     pub fn is_idle(&self, scope: &ContextScope, wait: Wait) -> Result<bool> {
         let query = |driver: &dyn Driver| driver.stream_is_idle(self.handle, wait);
-        let is_idle = self.context.call(scope, "waiting for its streams", query)?;
+        let is_idle = self
+            .context
+            .query(scope, "waiting for its streams", query)?;
         if is_idle {
             self.is_overdue.store(false, Ordering::Relaxed);
         }
@@ -108,7 +118,7 @@ impl Stream {
         // An event that was never recorded counts as passed.
         let wait =
             |driver: &dyn Driver| driver.event_has_passed(self.checkpoint, Wait::For(timeout));
-        if !self.context.call(scope, OPERATION, wait)? {
+        if !self.context.query(scope, OPERATION, wait)? {
             self.is_overdue.store(true, Ordering::Relaxed);
             return Err(self.context.timed_out(OPERATION, timeout));
         } else if self.is_recording_checkpoint.swap(true, Ordering::Acquire) {
@@ -152,12 +162,12 @@ impl Stream {
         let mut so_far = self.copying_time.load(Ordering::Relaxed);
         if so_far > 0
             && so_far + nanoseconds > every.as_nanos() as u64
-            && let Some(kernel) = self.context.loaded_kernel()
+            && let Some(kernels) = self.context.loaded_kernels()
             // Such a launch would wait for the copies before it, with no deadline.
             && !self.context.driver.launches_block()
         {
             self.make_room(scope, 1, self.context.timeout)?;
-            let launch = |driver: &dyn Driver| driver.launch_kernel(kernel, &NO_WORK, self.handle);
+            let launch = |driver: &dyn Driver| driver.launch_kernel(kernels, NO_WORK, self.handle);
             self.context.call(scope, "queuing a copy", launch)?;
             so_far = 0;
         }

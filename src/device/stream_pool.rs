@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::context::Context;
 use super::stream::Stream;
 use super::stream_table::{Claim, Lease, MOST_STREAMS, StreamTable};
-use crate::driver::{ContextScope, Wait};
+use crate::driver::{ContextScope, Driver, Wait};
 use crate::error::Result;
 use crate::sync::{Mutex, Rank};
 
@@ -18,6 +18,8 @@ pub(super) struct StreamPool {
     /// owner and no work.
     others: Mutex<Vec<Arc<Stream>>>,
     nccl: OnceLock<Arc<Stream>>,
+    /// Branches of graphs are captured on these. They never run anything.
+    for_captures: Mutex<Vec<Arc<Stream>>>,
 }
 
 impl StreamPool {
@@ -27,6 +29,7 @@ impl StreamPool {
             shared: Mutex::new(Rank::Streams, StreamTable::new()),
             others: Mutex::new(Rank::Streams, Vec::new()),
             nccl: OnceLock::new(),
+            for_captures: Mutex::new(Rank::Streams, Vec::new()),
         }
     }
 
@@ -135,11 +138,40 @@ impl StreamPool {
 
     /// A busy stream stays on the list, so that a wait for all of our work still sees it.
     pub fn destroy_if_idle(&self, scope: &ContextScope, stream: &Arc<Stream>) {
-        if stream.is_idle(scope, Wait::Never).unwrap_or(false) {
+        let is_capturing = self
+            .context
+            .is_capturing(scope, stream.handle)
+            .unwrap_or(false);
+        if !is_capturing && stream.is_idle(scope, Wait::Never).unwrap_or(false) {
             self.others
                 .lock()
                 .retain(|other| !Arc::ptr_eq(other, stream));
         }
+    }
+
+    /// A stream that no other thread has, and that is in no capture but the one with this id. One
+    /// that has joined a capture stays in it until that ends.
+    pub fn for_capture(&self, scope: &ContextScope, id: Option<u64>) -> Result<Arc<Stream>> {
+        let all = self.for_captures.lock();
+        let unused: Vec<_> = all
+            .iter()
+            .filter(|stream| Arc::strong_count(stream) == 1)
+            .cloned()
+            .collect();
+        drop(all);
+        for stream in unused {
+            let ask = |driver: &dyn Driver| driver.capture_of(stream.handle);
+            let capture = self
+                .context
+                .call(scope, "asking whether a stream is captured", ask)?;
+            if capture.is_none_or(|capture| !capture.is_broken && Some(capture.id) == id) {
+                return Ok(stream);
+            }
+        }
+        let stream = Stream::create(scope, &self.context, true)?;
+        stream.never_fills();
+        self.for_captures.lock().push(stream.clone());
+        Ok(stream)
     }
 
     /// All of this process's NCCL copies on a GPU share a stream, since communicators that run side

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::trial_copy::{TrialBuffer, TrialCopy};
+use super::trial_buffer::TrialBuffer;
+use super::trial_copy::{Buffers as TrialBuffers, TrialCopy};
 use crate::api::{Ferry, Receipt};
 use crate::device::OwnedStream;
 use crate::driver::{LONGEST_BATCH, Piece};
@@ -65,8 +66,13 @@ impl<'a> RawEnd<'a> {
 impl BaselineRunner {
     pub fn new(ferry: &Ferry, baseline: Baseline, copy: &TrialCopy) -> Result<Self> {
         let runtime = ferry.engine.runtime();
-        let src = copy.src.region().end.gpu();
-        let dsts: Vec<Option<usize>> = copy.dsts.iter().map(|dst| dst.region().end.gpu()).collect();
+        let TrialBuffers::Alone { src, dsts, .. } = &copy.buffers else {
+            return Err(Error::Unavailable {
+                reason: format!("the {baseline} baseline cannot make a batch or a replay"),
+            });
+        };
+        let src = src.region().end.gpu();
+        let dsts: Vec<Option<usize>> = dsts.iter().map(|dst| dst.region().end.gpu()).collect();
         let mut is_mapped = true;
         for (from, to) in dsts.iter().filter_map(|&dst| src.zip(dst)) {
             if from == to || baseline == Baseline::DownloadThenUpload {
@@ -77,10 +83,10 @@ impl BaselineRunner {
                 is_mapped = false;
             }
         }
-        let is_scattered = copy.layout().scatter().is_some();
+        let is_scattered = copy.shape.layout().scatter().is_some();
         let bounce = match (baseline, src.zip(dsts[0])) {
             (Baseline::DownloadThenUpload, Some((_, to))) if !is_scattered => {
-                Some(ferry.alloc_pinned(to, copy.layout().bytes())?)
+                Some(ferry.alloc_pinned(to, copy.shape.layout().bytes())?)
             }
             (Baseline::Batch, _)
                 if is_scattered && is_mapped && runtime.driver.has_batch_copy() =>
@@ -110,9 +116,12 @@ impl BaselineRunner {
     }
 
     pub fn queue(&self, ferry: &Ferry, copy: &mut TrialCopy) -> Result<Vec<Receipt>> {
-        let queued = self.queue_calls(ferry, copy);
+        let TrialBuffers::Alone { src, dsts, .. } = &mut copy.buffers else {
+            unreachable!("a runner is made only for a copy that is alone")
+        };
+        let queued = self.queue_calls(ferry, src, dsts, copy.shape.layout());
         // The driver may still be using pageable memory, which nothing else keeps alive.
-        for buffer in [&mut copy.src].into_iter().chain(&mut copy.dsts) {
+        for buffer in [src].into_iter().chain(dsts) {
             let TrialBuffer::Pageable(bytes) = buffer else {
                 continue;
             };
@@ -128,8 +137,13 @@ impl BaselineRunner {
         queued
     }
 
-    fn queue_calls(&self, ferry: &Ferry, copy: &mut TrialCopy) -> Result<Vec<Receipt>> {
-        let (src, dsts, layout) = copy.parts();
+    fn queue_calls(
+        &self,
+        ferry: &Ferry,
+        src: &mut TrialBuffer,
+        dsts: &mut [TrialBuffer],
+        layout: Layout,
+    ) -> Result<Vec<Receipt>> {
         let mut src = RawEnd::of(src);
         let (first, rest) = self.streams.split_first().expect("a copy has a GPU");
         if let Some(bounce) = self.bounce.as_ref().map(PinnedBuffer::region) {

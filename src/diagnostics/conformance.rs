@@ -2,12 +2,13 @@
 
 use cudarc::driver::CudaContext;
 
+use super::conformance_batches::{batch, callers_graph, callers_memory, replays, strided_views};
 use crate::api::Ferry;
 use crate::error::{Error, Result};
 use crate::layout::BlockMap;
 use crate::memory::{DeviceBuffer, Source};
 use crate::pattern::{Pattern, first_difference};
-use crate::plan::path::{BlockMethod, Method, Path};
+use crate::plan::path::{Method, Path, ScatterMethod};
 use crate::plan::request::End;
 use crate::program::MOST_SLOTS;
 
@@ -16,7 +17,7 @@ pub(super) type Verdict = Result<String>;
 type RouteCheck = fn(&Ferry, usize, usize) -> Verdict;
 type GpuCheck = fn(&Ferry, usize) -> Verdict;
 
-pub(super) const ON_A_ROUTE: [(&str, RouteCheck); 8] = [
+pub(super) const ON_A_ROUTE: [(&str, RouteCheck); 12] = [
     ("sizes", sizes),
     ("offsets", offsets),
     ("both directions at once", both_directions),
@@ -24,40 +25,54 @@ pub(super) const ON_A_ROUTE: [(&str, RouteCheck); 8] = [
     ("buffers dropped in flight", dropped_in_flight),
     ("started, overtaken and cancelled", started_and_cancelled),
     ("blocks", blocks),
+    ("strided views", strided_views),
+    ("a batch", batch),
+    ("replays", replays),
+    ("in a caller's graph", callers_graph),
     ("offsets past 4 GiB", far_offsets),
 ];
 
-pub(super) const ON_A_GPU: [(&str, GpuCheck); 5] = [
+pub(super) const ON_A_GPU: [(&str, GpuCheck); 9] = [
     ("pinned and ordinary memory", host_memory),
     ("readers and writers", readers_and_writers),
+    ("a caller's memory, pinned", callers_memory),
     ("fills", fills),
     ("the copy kernel", |ferry, gpu| {
-        block_method(ferry, gpu, BlockMethod::Kernel)
+        scatter_method(ferry, gpu, ScatterMethod::BlockKernel)
+    }),
+    ("the kernel for lists", |ferry, gpu| {
+        scatter_method(ferry, gpu, ScatterMethod::PieceKernel)
+    }),
+    ("the strided kernel", |ferry, gpu| {
+        scatter_method(ferry, gpu, ScatterMethod::StridedKernel)
+    }),
+    ("2D copies", |ferry, gpu| {
+        scatter_method(ferry, gpu, ScatterMethod::Rows)
     }),
     ("the batch call", |ferry, gpu| {
-        block_method(ferry, gpu, BlockMethod::Batch)
+        scatter_method(ferry, gpu, ScatterMethod::Batch)
     }),
 ];
 
-fn slot_bytes(ferry: &Ferry) -> usize {
+pub(super) fn slot_bytes(ferry: &Ferry) -> usize {
     ferry.engine.routes.submitter.rings.slot_bytes()
 }
 
 /// More chunks than any ring has slots, and a ragged end.
-fn many_chunks(ferry: &Ferry) -> usize {
+pub(super) fn many_chunks(ferry: &Ferry) -> usize {
     (MOST_SLOTS + 1) * slot_bytes(ferry) + 5
 }
 
-fn random(len: usize) -> Vec<u8> {
+pub(super) fn random(len: usize) -> Vec<u8> {
     Pattern::fresh().to_vec(0, len)
 }
 
-fn filled(ferry: &Ferry, gpu: usize, len: usize) -> Result<(DeviceBuffer<u8>, Vec<u8>)> {
+pub(super) fn filled(ferry: &Ferry, gpu: usize, len: usize) -> Result<(DeviceBuffer<u8>, Vec<u8>)> {
     let (mut buffer, bytes) = (ferry.alloc(gpu, len)?, random(len));
     ferry.upload(&bytes, &mut buffer).map(|()| (buffer, bytes))
 }
 
-fn same(found: &[u8], expected: &[u8]) -> Verdict {
+pub(super) fn same(found: &[u8], expected: &[u8]) -> Verdict {
     match first_difference(found, expected) {
         Some(offset) => Err(Error::Corrupted {
             src: "the source".into(),
@@ -70,7 +85,7 @@ fn same(found: &[u8], expected: &[u8]) -> Verdict {
     }
 }
 
-fn holds(ferry: &Ferry, buffer: &impl Source<u8>, expected: &[u8]) -> Verdict {
+pub(super) fn holds(ferry: &Ferry, buffer: &impl Source<u8>, expected: &[u8]) -> Verdict {
     same(&ferry.to_vec(buffer)?, expected)
 }
 
@@ -270,17 +285,27 @@ fn fills(ferry: &Ferry, gpu: usize) -> Verdict {
 }
 
 /// A method that fails its probe is quietly passed over, so each is probed here by name.
-fn block_method(ferry: &Ferry, gpu: usize, block_method: BlockMethod) -> Verdict {
-    if block_method == BlockMethod::Batch && !ferry.engine.runtime().driver.has_batch_copy() {
+fn scatter_method(ferry: &Ferry, gpu: usize, scatter_method: ScatterMethod) -> Verdict {
+    if scatter_method == ScatterMethod::Batch && !ferry.engine.runtime().driver.has_batch_copy() {
         return Err(Error::Unavailable {
             reason: "the driver is older than CUDA 12.8".into(),
         });
     }
     let (host, device) = (End::Pinned(None), End::plain(gpu));
-    let paths = [(host, device), (device, host), (device, device)].map(|(src, dst)| Path {
-        block_method,
-        ..Path::straight(src, dst, Method::Copy)
-    });
+    let mut paths = Vec::new();
+    for (src, dst) in [(host, device), (device, host), (device, device)] {
+        let path = Path {
+            scatter_method,
+            ..Path::straight(src, dst, Method::Copy)
+        };
+        if scatter_method != ScatterMethod::Batch {
+            paths.push(Path {
+                is_captured: true,
+                ..path.clone()
+            });
+        }
+        paths.push(path);
+    }
     ferry.engine.routes.require_sound(&paths)?;
     Ok("every byte is right, to and from the host and within the GPU".into())
 }

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::lifetime::{Access, Allocation};
 use crate::memory::DeviceBuffer;
 
-type Experiment = fn(&Ferry) -> Verdict;
+pub(super) type Experiment = fn(&Ferry) -> Verdict;
 
 /// Each fails if the driver does otherwise.
 pub(super) const RULES: [(&str, Experiment); 4] = [
@@ -45,33 +45,33 @@ pub(super) const OBSERVATIONS: [(&str, Experiment); 3] = [
 const BUSYWORK_BYTES: usize = 512 << 20;
 const BUSYWORK_FILLS: usize = 600;
 
-fn contrary(seen: impl Into<String>) -> Verdict {
+pub(super) fn contrary(seen: impl Into<String>) -> Verdict {
     Err(Error::invalid(format!(
         "{}; please report this",
         seen.into()
     )))
 }
 
-fn inconclusive() -> Verdict {
+pub(super) fn inconclusive() -> Verdict {
     Err(Error::Unavailable {
         reason: "the GPU finished its work before the experiment could tell".into(),
     })
 }
 
 /// Raw calls on GPU 0. Nothing is freed until they are over, or at all if they never are.
-struct Bench<'a> {
+pub(super) struct Bench<'a> {
     ferry: &'a Ferry,
-    device: &'a std::sync::Arc<Device>,
-    scope: ContextScope<'a>,
-    busywork: DeviceBuffer<u8>,
+    pub device: &'a std::sync::Arc<Device>,
+    pub scope: ContextScope<'a>,
+    pub busywork: DeviceBuffer<u8>,
     /// Those that may be using `busywork`.
-    streams: RefCell<Vec<StreamHandle>>,
+    pub streams: RefCell<Vec<StreamHandle>>,
     /// Kept until the drop has waited for them.
     owned: RefCell<Vec<Rc<OwnedStream>>>,
 }
 
 impl<'a> Bench<'a> {
-    fn new(ferry: &'a Ferry) -> Result<Self> {
+    pub fn new(ferry: &'a Ferry) -> Result<Self> {
         let runtime = ferry.engine.runtime();
         let busywork = ferry
             .alloc(0, BUSYWORK_BYTES)
@@ -89,18 +89,18 @@ impl<'a> Bench<'a> {
         })
     }
 
-    fn stream(&self) -> Result<Rc<OwnedStream>> {
+    pub fn stream(&self) -> Result<Rc<OwnedStream>> {
         let stream = Rc::new(OwnedStream::new(&self.scope, self.device)?);
         self.owned.borrow_mut().push(stream.clone());
         Ok(stream)
     }
 
-    fn fence(&self, stream: StreamHandle) -> Result<Fence> {
+    pub fn fence(&self, stream: StreamHandle) -> Result<Fence> {
         self.device.record(&self.scope, stream, &[])
     }
 
     /// Keeps a stream busy for a while, and marks the end of that.
-    fn occupy(&self, stream: StreamHandle) -> Result<Fence> {
+    pub fn occupy(&self, stream: StreamHandle) -> Result<Fence> {
         self.streams.borrow_mut().push(stream);
         let address = self.busywork.region().address;
         self.device.call(&self.scope, "queuing a fill", |driver| {
@@ -110,7 +110,7 @@ impl<'a> Bench<'a> {
         self.fence(stream)
     }
 
-    fn is_pending(&self, fence: &Fence) -> Result<bool> {
+    pub fn is_pending(&self, fence: &Fence) -> Result<bool> {
         fence
             .has_passed(&self.scope, Wait::Never)
             .map(|passed| !passed)
@@ -358,7 +358,7 @@ fn yielding(ferry: &Ferry) -> Verdict {
     // Declared first, so that it is dropped after the bench has waited for its copies.
     let pinned = ferry.alloc_pinned::<u8>(0, CHUNK).map_err(unavailable)?;
     let bench = Bench::new(ferry)?;
-    let kernel = bench.device.kernel(&bench.scope).map_err(unavailable)?;
+    let kernel = bench.device.kernels(&bench.scope).map_err(unavailable)?;
     let (bulk, urgent) = (bench.stream()?, bench.stream()?);
     bench
         .streams
@@ -386,7 +386,7 @@ fn yielding(ferry: &Ferry) -> Verdict {
             if yields {
                 bulk.queue()
                     .enqueue(&bench.scope, timeout, |driver, stream| {
-                        driver.launch_kernel(kernel, &NO_WORK, stream)
+                        driver.launch_kernel(kernel, NO_WORK, stream)
                     })?;
             }
         }

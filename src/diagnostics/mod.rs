@@ -2,13 +2,17 @@
 
 mod baseline;
 mod conformance;
+mod conformance_batches;
 mod doctor;
 mod experiments;
+mod graph_rules;
 mod load;
 mod selftest;
 mod timeline;
 mod trial;
+mod trial_buffer;
 mod trial_copy;
+mod trial_shape;
 mod tune;
 
 pub use baseline::Baseline;

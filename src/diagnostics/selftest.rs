@@ -1,7 +1,7 @@
 //! Runs the conformance suite over whatever GPUs there are.
 
 use super::conformance::{self, Verdict};
-use super::experiments;
+use super::{experiments, graph_rules};
 use crate::api::Builder;
 use crate::error::{Error, Result};
 use crate::route::Route;
@@ -10,7 +10,7 @@ use crate::route::Route;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// It buffer.
+    /// It held.
     Passed,
     /// It did not.
     Failed,
@@ -47,8 +47,8 @@ impl Check {
     }
 }
 
-/// Checks every route over sizes, offsets, both directions at once, a slow producer, blocks and
-/// buffers dropped in flight; then host copies, and the driver's behaviour where gpuferry relies on
+/// Checks every route over sizes, offsets, both directions at once, a slow producer, blocks, strided
+/// views, batches, graphs and buffers dropped in flight; then host copies, and the driver's behaviour where gpuferry relies on
 /// what its manual leaves open. `report` gets each check as it ends.
 ///
 /// With one GPU, every route is forced with both ends on it. Every GPU may get a context.
@@ -69,7 +69,7 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
     let ferry = settings.build()?;
     let count = ferry.topology().gpus().len();
     // First, since a hung route would leave nothing idle to experiment on.
-    for (name, experiment) in experiments::RULES {
+    for (name, experiment) in experiments::RULES.into_iter().chain(graph_rules::RULES) {
         report(Check::new(
             format!("driver rule: {name}"),
             experiment(&ferry),
@@ -146,6 +146,7 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
             "enabling peer access, and pool access",
             "a real link's bytes and speed",
             "ordering between two GPUs",
+            "a graph that spans two GPUs",
             "NCCL's transports",
         ] {
             conclude(

@@ -6,12 +6,15 @@ use super::baseline::{Baseline, BaselineRunner};
 use super::load::Load;
 use super::timeline::{self, TimelineSpan};
 use super::trial_copy::TrialCopy;
+use super::trial_shape::{Shape, part_bytes};
 use crate::api::Ferry;
 use crate::error::{Error, Result};
+use crate::layout::scatter_of_list;
 use crate::plan::Plan;
+use crate::plan::request::Request;
 use crate::route::Place;
 
-const MOST_BLOCKS: usize = 1 << 24;
+const MOST_BUFFERS: usize = 1 << 14;
 
 /// A copy to time: random bytes, warmed up, from the call to completion, with every byte checked.
 ///
@@ -31,6 +34,9 @@ pub struct Trial {
     copies: Vec<(Place, Vec<Place>)>,
     bytes: usize,
     blocks: Option<usize>,
+    rows: Option<usize>,
+    buffers: Option<usize>,
+    replays: bool,
     baseline: Option<Baseline>,
     runs: Option<usize>,
     behind: Option<usize>,
@@ -56,6 +62,8 @@ pub struct Measurement {
     pub behind_time: Option<Duration>,
     /// On a simulated machine, the calls that the last run made to the driver to queue its copies.
     pub driver_calls: Option<u64>,
+    /// With [`Trial::replay`], whether each replay was the launch of a graph.
+    pub is_graph: Option<bool>,
 }
 
 impl Measurement {
@@ -88,6 +96,9 @@ impl Trial {
             copies: vec![(src.into(), vec![dst.into()])],
             bytes,
             blocks: None,
+            rows: None,
+            buffers: None,
+            replays: false,
             baseline: None,
             runs: None,
             behind: None,
@@ -137,6 +148,57 @@ impl Trial {
     pub fn blocks(self, count: usize) -> Self {
         Self {
             blocks: Some(count),
+            ..self
+        }
+    }
+
+    /// Copies the size as `count` equal rows, rounding it down if need be, from a source whose pitch
+    /// is twice the row into a dense destination.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// assert_eq!(Trial::new(0, 1, 4099).rows(16).run(&ferry)?.bytes, 4096);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn rows(self, count: usize) -> Self {
+        Self {
+            rows: Some(count),
+            ..self
+        }
+    }
+
+    /// Splits the size over `count` pairs of buffers, up to 16,384, and moves them as one batch. With
+    /// [`Trial::blocks`] or [`Trial::rows`], each pair has that many.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// assert!(Trial::new(0, 1, 1 << 20).buffers(16).run(&ferry)?.verified);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn buffers(self, count: usize) -> Self {
+        Self {
+            buffers: Some(count),
+            ..self
+        }
+    }
+
+    /// Records the copy once, and times its replays, of which it makes at least three. The source
+    /// changes before each, and each is checked.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// assert_eq!(Trial::new(0, 1, 4096).replay().run(&ferry)?.is_graph, Some(true));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn replay(self) -> Self {
+        Self {
+            replays: true,
             ..self
         }
     }
@@ -192,44 +254,115 @@ impl Trial {
         }
     }
 
-    fn set_up(&self, ferry: &Ferry) -> Result<Vec<TrialCopy>> {
-        let bytes = match self.blocks {
-            Some(count) if count == 0 || count > self.bytes.min(MOST_BLOCKS) => {
-                return Err(Error::invalid(format!(
-                    "{} bytes cannot be cut into {count} blocks; ask for 1 to {} of them",
-                    self.bytes,
-                    self.bytes.min(MOST_BLOCKS)
-                )));
-            }
-            Some(count) => self.bytes / count * count,
+    /// The shape of each pair of buffers.
+    fn shape(&self) -> Result<Shape> {
+        let bytes = match self.buffers {
+            Some(count) => part_bytes(self.bytes, count, MOST_BUFFERS, "buffers")?,
             None => self.bytes,
         };
+        match (self.blocks, self.rows) {
+            (None, None) => Ok(Shape::contiguous(bytes)),
+            (Some(count), None) => Shape::blocks(bytes, count),
+            (None, Some(count)) => Shape::rows(bytes, count),
+            (Some(_), Some(_)) => Err(Error::invalid(
+                "a copy has either blocks or rows; ask for one of the two",
+            )),
+        }
+    }
+
+    fn pairs(&self) -> usize {
+        self.buffers.unwrap_or(1)
+    }
+
+    /// What one of its copies asks for, and the bytes that it delivers to each destination.
+    fn request(
+        &self,
+        ferry: &Ferry,
+        (src, dsts): &(Place, Vec<Place>),
+        shape: &Shape,
+    ) -> Result<(Request, usize)> {
+        let is_plain = self.blocks.or(self.rows).or(self.buffers).is_none() && !self.replays;
+        if dsts.is_empty() || (dsts.len() > 1 && !is_plain) {
+            return Err(Error::invalid(
+                "a broadcast goes to at least one GPU, and blocks, rows, buffers and replays to just one destination",
+            ));
+        }
+        let layout = shape.layout();
+        let bytes = layout.bytes() * self.pairs();
+        // As a broadcast sorts them.
+        let mut sorted = dsts.clone();
+        sorted.sort_by_key(|dst| dst.gpu());
+        let mut request = ferry.request(*src, &sorted, bytes)?;
+        request.scatter = match self.pairs() {
+            1 => layout.scatter(),
+            pairs => Some(scatter_of_list(std::iter::repeat_n(layout, pairs))),
+        };
+        let captured = Request {
+            is_captured: true,
+            ..request.clone()
+        };
+        let is_pageable = [*src, dsts[0]].contains(&Place::Pageable);
+        if self.replays && !is_pageable && ferry.engine.routes.plan(&captured, bytes).is_ok() {
+            request = captured;
+        }
+        Ok((request, bytes))
+    }
+
+    fn make_ready(&self, ferry: &Ferry, ends: &(Place, Vec<Place>), shape: &Shape) -> Result<Plan> {
+        let (request, bytes) = self.request(ferry, ends, shape)?;
+        match ferry.make_ready(&request, bytes) {
+            // Graphs have failed their probe, so it will be queued as usual.
+            Err(Error::NoRoute { .. }) if request.is_captured => ferry.make_ready(
+                &Request {
+                    is_captured: false,
+                    ..request
+                },
+                bytes,
+            ),
+            outcome => outcome,
+        }
+    }
+
+    fn set_up<'a>(&self, ferry: &Ferry, shape: &'a Shape) -> Result<Vec<TrialCopy<'a>>> {
         let mut copies = Vec::new();
-        for (src, dsts) in &self.copies {
-            let request = ferry.request(*src, dsts, bytes)?;
-            if dsts.is_empty()
-                || (self.blocks.is_some()
-                    && (dsts.len() > 1 || [*src, dsts[0]].contains(&Place::Pageable)))
-            {
-                return Err(Error::invalid(
-                    "blocks go to one destination, between GPUs or pinned memory, and a broadcast to at least one GPU",
-                ));
-            }
+        let mut host_bytes: usize = 0;
+        for ends @ (src, dsts) in &self.copies {
+            let (request, _) = self.request(ferry, ends, shape)?;
             // Fails now if the route is impossible, and takes the ring before the ends can use up
             // a small allowance of pinned memory.
-            if self.baseline.is_none() && self.blocks.is_none() {
-                ferry.make_ready(&request, bytes)?;
+            if self.baseline.is_none() {
+                self.make_ready(ferry, ends, shape)?;
             }
             let near = request.end_gpus().next().expect("a request has a GPU");
-            copies.push(TrialCopy::new(ferry, *src, dsts, near, bytes, self.blocks)?);
+
+            let is_pageable = [*src, dsts[0]].contains(&Place::Pageable);
+            copies.push(
+                if self.buffers.is_some()
+                    || self.replays
+                    || (is_pageable && self.blocks.or(self.rows).is_some())
+                {
+                    TrialCopy::batched(
+                        ferry,
+                        (*src, dsts[0]),
+                        near,
+                        shape,
+                        self.pairs(),
+                        self.replays,
+                    )?
+                } else {
+                    TrialCopy::alone(ferry, *src, dsts, near, shape)?
+                },
+            );
+            for (place, bytes) in dsts
+                .iter()
+                .map(|dst| (dst, shape.dst_bytes))
+                .chain([(src, shape.src_bytes)])
+            {
+                if ferry.topology().is_simulated() || place.gpu().is_none() {
+                    host_bytes = host_bytes.saturating_add(bytes * self.pairs());
+                }
+            }
         }
-        let buffers = copies
-            .iter()
-            .flat_map(|copy| copy.dsts.iter().chain([&copy.src]));
-        let on_host = buffers
-            .map(|buffer| buffer.region())
-            .filter(|region| ferry.topology().is_simulated() || region.end.gpu().is_none());
-        let mut host_bytes: usize = on_host.map(|region| region.bytes).sum();
         // The transfer's bytes are all zero, which a simulated GPU keeps in no room.
         if [self.copies[0].0, self.copies[0].1[0]]
             .iter()
@@ -239,9 +372,42 @@ impl Trial {
         }
         check_host_has_room(host_bytes)?;
         for copy in &mut copies {
-            copy.fill_source(ferry)?;
+            copy.fill_sources(ferry)?;
         }
         Ok(copies)
+    }
+
+    /// [`Ferry::plan`] for its first copy. It touches no GPU.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// assert!(Trial::new(0, 1, 1 << 20).rows(4096).plan(&ferry)?.reason().contains("kernel"));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Ferry::plan`], and [`Error::Invalid`] if the size cannot be cut as was asked.
+    pub fn plan(&self, ferry: &Ferry) -> Result<Plan> {
+        let (request, bytes) = self.request(ferry, &self.copies[0], &self.shape()?)?;
+        ferry.explain(&request, bytes)
+    }
+
+    /// [`Ferry::prepare`] for its first copy.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # use gpuferry::diagnostics::Trial;
+    /// assert_eq!(Trial::new(0, 1, 4096).prepare(&ferry)?.route(), gpuferry::Route::Direct);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Trial::plan`] and [`Ferry::prepare`].
+    pub fn prepare(&self, ferry: &Ferry) -> Result<Plan> {
+        self.make_ready(ferry, &self.copies[0], &self.shape()?)
     }
 
     /// Runs it, by the route and through the GPUs that `ferry` allows.
@@ -259,7 +425,8 @@ impl Trial {
     /// Whatever making the buffers or the copy gives, and [`Error::Unavailable`] for a baseline
     /// that cannot make this copy. Wrong bytes are not an error: see [`Measurement::verified`].
     pub fn run(&self, ferry: &Ferry) -> Result<Measurement> {
-        let mut copies = self.set_up(ferry)?;
+        let shape = self.shape()?;
+        let mut copies = self.set_up(ferry, &shape)?;
         let mut runners = Vec::new();
         for copy in &copies {
             runners.push(
@@ -274,40 +441,51 @@ impl Trial {
             .map(|bytes| Load::new(ferry, *src, dsts, bytes))
             .transpose()?;
 
+        let mut is_graph = None;
+        for copy in copies.iter_mut().rev() {
+            is_graph = copy.record(ferry)?;
+        }
         run_once(ferry, &mut copies, &mut runners)?;
         for copy in &mut copies {
             copy.clear_destinations(ferry)?;
         }
-        let count = self.runs.unwrap_or(if ferry.topology().is_simulated() {
+        let usual = if ferry.topology().is_simulated() {
             1
         } else {
             9
-        });
+        };
+        let count = self
+            .runs
+            .unwrap_or(usual)
+            .max(if self.replays { 3 } else { 1 });
         let mut runs = Vec::new();
         let mut load_times = Vec::new();
-        for _ in 0..count {
+        let mut verified = true;
+        for run in 1..=count {
+            for copy in copies.iter_mut().filter(|_| self.replays) {
+                copy.fill_sources(ferry)?;
+            }
             let mut timed_run =
                 || run_once(ferry, &mut copies, &mut runners).map(|run| runs.push(run));
             match &mut load {
                 Some(load) => load_times.push(load.run_with(ferry, timed_run)?),
                 None => timed_run()?,
             }
+            for copy in copies.iter().filter(|_| self.replays || run == count) {
+                verified &= copy.has_arrived(ferry)?;
+            }
         }
 
-        let bytes = copies[0].layout().bytes();
-        let plan = self
-            .baseline
-            .is_none()
-            .then(|| copies[0].plan(ferry))
-            .transpose()?;
-        let mut verified = true;
-        for copy in &copies {
-            verified &= copy.has_arrived(ferry)?;
-        }
+        let bytes = shape.layout().bytes() * self.pairs();
         Ok(Measurement {
-            plan,
+            plan: self
+                .baseline
+                .is_none()
+                .then(|| self.plan(ferry))
+                .transpose()?,
             bytes,
-            total_bytes: copies.iter().map(|copy| bytes * copy.dsts.len()).sum(),
+            total_bytes: self.copies.iter().map(|(_, dsts)| bytes * dsts.len()).sum(),
+            is_graph,
             time: median(runs.iter().map(|run| run.time)),
             queuing_time: median(runs.iter().map(|run| run.queuing_time)),
             verified,
@@ -332,7 +510,7 @@ impl Trial {
     /// # Errors
     /// As [`Trial::run`].
     pub fn timeline(&self, ferry: &Ferry) -> Result<Vec<TimelineSpan>> {
-        timeline::record(ferry, &mut self.set_up(ferry)?)
+        timeline::record(ferry, &mut self.set_up(ferry, &self.shape()?)?)
     }
 }
 

@@ -1,259 +1,186 @@
-//! One copy of a trial: its buffers, and the bytes that must arrive.
+//! One copy of a trial, made with the call that a user would make.
 
-use std::io::{self, Read, Write};
-
-use crate::api::{Ferry, Receipt};
-use crate::error::{Error, Result};
-use crate::layout::{BlockMap, Layout};
-use crate::memory::{Destination, DeviceBuffer, PinnedBuffer, Region, Source};
+use super::trial_buffer::TrialBuffer;
+use super::trial_shape::Shape;
+use crate::api::{Batch, BufferKey, Ferry, Receipt};
+use crate::error::Result;
+use crate::layout::Selection;
+use crate::memory::{Destination, DeviceBuffer, Source};
 use crate::pattern::Pattern;
-use crate::plan::Plan;
 use crate::route::Place;
 
-pub(super) enum TrialBuffer {
-    Device(DeviceBuffer<u8>),
-    Pinned(PinnedBuffer<u8>),
-    Pageable(Vec<u8>),
+pub(super) struct TrialCopy<'a> {
+    pub shape: &'a Shape,
+    pub buffers: Buffers,
 }
 
-impl TrialBuffer {
-    fn new(ferry: &Ferry, place: Place, near: usize, bytes: usize) -> Result<Self> {
-        let no_room = |()| Error::Unavailable {
-            reason: format!("the host has no room for {bytes} more bytes; ask for a smaller size"),
-        };
-        Ok(match place {
-            Place::Gpu(gpu) => Self::Device(ferry.alloc(gpu, bytes)?),
-            Place::Pinned => Self::Pinned(ferry.alloc_pinned(near, bytes)?),
-            Place::Pageable => Self::Pageable(bytemuck::try_zeroed_vec(bytes).map_err(no_room)?),
-        })
-    }
-
-    pub fn region(&self) -> Region<'_> {
-        match self {
-            Self::Device(buffer) => buffer.region(),
-            Self::Pinned(buffer) => buffer.region(),
-            Self::Pageable(bytes) => Region::pageable(bytes.len()),
-        }
-    }
+pub(super) enum Buffers {
+    /// For one call, which is a broadcast if it has several destinations.
+    Alone {
+        src: TrialBuffer,
+        dsts: Vec<TrialBuffer>,
+        pattern: Pattern,
+    },
+    Batched {
+        batch: Batch<'static>,
+        pairs: Vec<Pair>,
+        replays: bool,
+    },
 }
 
-/// Scattered blocks: the map, and for each block of the destination where its bytes come from.
-struct Scattering {
-    map: BlockMap,
-    block_bytes: usize,
-    sources: Vec<Option<usize>>,
-}
-
-impl Scattering {
-    /// Takes `count` blocks at random out of twice as many, at both ends.
-    fn new(count: usize, block_bytes: usize) -> Result<Self> {
-        let mut random = fastrand::Rng::with_seed(count as u64);
-        let mut shuffled = || {
-            let mut blocks: Vec<usize> = (0..2 * count).collect();
-            random.shuffle(&mut blocks);
-            blocks
-        };
-        let moves: Vec<(usize, usize)> =
-            shuffled().into_iter().zip(shuffled()).take(count).collect();
-        let mut sources = vec![None; 2 * count];
-        for &(from, to) in &moves {
-            sources[to] = Some(from);
-        }
-        Ok(Self {
-            map: BlockMap::new(block_bytes, moves)?,
-            block_bytes,
-            sources,
-        })
-    }
-}
-
-/// A buffer's right contents, to read from or to compare with what is written.
-struct Contents<'a> {
+pub(super) struct Pair {
+    src: BufferKey<u8, TrialBuffer>,
+    dst: BufferKey<u8, TrialBuffer>,
     pattern: Pattern,
-    scattering: Option<&'a Scattering>,
-    offset: usize,
-    scratch: Vec<u8>,
-    matches: bool,
 }
 
-impl<'a> Contents<'a> {
-    fn new(pattern: Pattern, scattering: Option<&'a Scattering>) -> Self {
-        Self {
-            pattern,
-            scattering,
-            offset: 0,
-            scratch: Vec::new(),
-            matches: true,
-        }
-    }
-}
-
-impl Read for Contents<'_> {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let (from, len) = match self.scattering {
-            None => (Some(self.offset), out.len()),
-            Some(Scattering {
-                block_bytes,
-                sources,
-                ..
-            }) => {
-                let within = self.offset % block_bytes;
-                (
-                    sources[self.offset / block_bytes].map(|block| block * block_bytes + within),
-                    out.len().min(block_bytes - within),
-                )
-            }
-        };
-        match from {
-            Some(from) => self.pattern.write(from, &mut out[..len]),
-            None => out[..len].fill(0),
-        }
-        self.offset += len;
-        Ok(len)
-    }
-}
-
-impl Write for Contents<'_> {
-    fn write(&mut self, found: &[u8]) -> io::Result<usize> {
-        let found = &found[..found.len().min(64 << 10)];
-        let mut expected = std::mem::take(&mut self.scratch);
-        expected.resize(found.len(), 0);
-        self.read_exact(&mut expected)?;
-        self.matches &= expected == found;
-        self.scratch = expected;
-        Ok(found.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-pub(super) struct TrialCopy {
-    pub src: TrialBuffer,
-    pub dsts: Vec<TrialBuffer>,
-    bytes: usize,
-    pattern: Pattern,
-    scattering: Option<Scattering>,
-}
-
-impl TrialCopy {
+impl<'a> TrialCopy<'a> {
     /// `near` is the GPU whose NUMA node pinned memory goes on. The source is still to be filled.
-    pub fn new(
+    pub fn alone(
         ferry: &Ferry,
         src: Place,
         dsts: &[Place],
         near: usize,
-        bytes: usize,
-        blocks: Option<usize>,
+        shape: &'a Shape,
     ) -> Result<Self> {
-        let room = bytes.saturating_mul(if blocks.is_some() { 2 } else { 1 });
-        // As a broadcast sorts them, so that its plan is the one that is reported.
-        let mut sorted = dsts.to_vec();
-        sorted.sort_by_key(|dst| dst.gpu());
+        let src = TrialBuffer::new(ferry, src, near, shape.src_bytes)?;
+        let dsts = dsts
+            .iter()
+            .map(|&dst| TrialBuffer::new(ferry, dst, near, shape.dst_bytes))
+            .collect::<Result<_>>()?;
         Ok(Self {
-            src: TrialBuffer::new(ferry, src, near, room)?,
-            dsts: sorted
-                .iter()
-                .map(|&dst| TrialBuffer::new(ferry, dst, near, room))
-                .collect::<Result<_>>()?,
-            bytes,
-            pattern: Pattern::fresh(),
-            scattering: blocks
-                .map(|count| Scattering::new(count, bytes / count))
-                .transpose()?,
+            shape,
+            buffers: Buffers::Alone {
+                src,
+                dsts,
+                pattern: Pattern::fresh(),
+            },
         })
     }
 
-    pub fn layout(&self) -> Layout<'_> {
-        layout(self.scattering.as_ref(), self.bytes)
+    /// The same for a batch of `count` pairs of buffers.
+    pub fn batched(
+        ferry: &Ferry,
+        (src, dst): (Place, Place),
+        near: usize,
+        shape: &'a Shape,
+        count: usize,
+        replays: bool,
+    ) -> Result<Self> {
+        let mut batch = Batch::new();
+        let mut pairs = Vec::new();
+        for _ in 0..count {
+            let src = batch.source(TrialBuffer::new(ferry, src, near, shape.src_bytes)?);
+            let dst = batch.destination(TrialBuffer::new(ferry, dst, near, shape.dst_bytes)?);
+            match &shape.selection {
+                Selection::All => batch.copy(src, dst)?,
+                Selection::Blocks(map) => batch.copy_blocks(src, dst, map)?,
+                Selection::Strided(map) => batch.copy_strided(src, dst, map)?,
+            }
+            pairs.push(Pair {
+                src,
+                dst,
+                pattern: Pattern::fresh(),
+            });
+        }
+        Ok(Self {
+            shape,
+            buffers: Buffers::Batched {
+                batch,
+                pairs,
+                replays,
+            },
+        })
     }
 
-    /// The source, the destinations and the layout, for a baseline to copy.
-    pub fn parts(&mut self) -> (&mut TrialBuffer, &mut [TrialBuffer], Layout<'_>) {
-        (
-            &mut self.src,
-            &mut self.dsts,
-            layout(self.scattering.as_ref(), self.bytes),
-        )
-    }
-
-    pub fn fill_source(&mut self, ferry: &Ferry) -> Result<()> {
-        let contents = Contents::new(self.pattern, None);
-        match &mut self.src {
-            TrialBuffer::Device(buffer) => return ferry.upload_from(contents, buffer),
-            TrialBuffer::Pinned(buffer) => self.pattern.write(0, buffer.as_mut_slice()?),
-            TrialBuffer::Pageable(bytes) => self.pattern.write(0, bytes),
+    /// With bytes that no source has had before.
+    pub fn fill_sources(&mut self, ferry: &Ferry) -> Result<()> {
+        match &mut self.buffers {
+            Buffers::Alone { src, pattern, .. } => {
+                *pattern = Pattern::fresh();
+                src.fill(ferry, *pattern)?;
+            }
+            Buffers::Batched { batch, pairs, .. } => {
+                for pair in pairs {
+                    pair.pattern = Pattern::fresh();
+                    batch.get_mut(pair.src)?.fill(ferry, pair.pattern)?;
+                }
+            }
         }
         Ok(())
     }
 
-    /// Zeroes the destinations, and waits for that.
     pub fn clear_destinations(&mut self, ferry: &Ferry) -> Result<()> {
-        for dst in &mut self.dsts {
-            match dst {
-                TrialBuffer::Device(buffer) => ferry.fill(buffer, 0)?.wait()?,
-                TrialBuffer::Pinned(buffer) => buffer.as_mut_slice()?.fill(0),
-                TrialBuffer::Pageable(bytes) => bytes.fill(0),
+        match &mut self.buffers {
+            Buffers::Alone { dsts, .. } => {
+                for dst in dsts {
+                    dst.clear(ferry)?;
+                }
+            }
+            Buffers::Batched { batch, pairs, .. } => {
+                for pair in pairs {
+                    batch.get_mut(pair.dst)?.clear(ferry)?;
+                }
             }
         }
         Ok(())
     }
 
-    /// Compares every byte of every destination, those between the blocks included.
     pub fn has_arrived(&self, ferry: &Ferry) -> Result<bool> {
-        for dst in &self.dsts {
-            let mut contents = Contents::new(self.pattern, self.scattering.as_ref());
-            let compared = match dst {
-                TrialBuffer::Device(buffer) => ferry.download_to(buffer, &mut contents).map(Ok)?,
-                TrialBuffer::Pinned(buffer) => contents.write_all(buffer.as_slice()?),
-                TrialBuffer::Pageable(bytes) => contents.write_all(bytes),
-            };
-            if compared.is_err() || !contents.matches {
-                return Ok(false);
+        let mut has_arrived = true;
+        match &self.buffers {
+            Buffers::Alone { dsts, pattern, .. } => {
+                for dst in dsts {
+                    has_arrived &= dst.is_copy_of(ferry, *pattern, self.shape)?;
+                }
+            }
+            Buffers::Batched { batch, pairs, .. } => {
+                for pair in pairs {
+                    has_arrived &=
+                        batch
+                            .get(pair.dst)?
+                            .is_copy_of(ferry, pair.pattern, self.shape)?;
+                }
             }
         }
-        Ok(true)
+        Ok(has_arrived)
     }
 
-    /// The plan that it takes, as far as is known now.
-    pub fn plan(&self, ferry: &Ferry) -> Result<Plan> {
-        let dsts = self.dsts.iter().map(|dst| dst.region().end);
-        let mut request = ferry
-            .options
-            .request(self.src.region().end, dsts, self.bytes);
-        request.scatter = self.layout().scatter();
-        ferry.explain(&request, self.bytes)
+    /// If it is to be replayed, records it, and says whether it is a graph.
+    pub fn record(&mut self, ferry: &Ferry) -> Result<Option<bool>> {
+        match &mut self.buffers {
+            Buffers::Batched {
+                batch,
+                replays: true,
+                ..
+            } => ferry.record_batch(batch).map(Some),
+            _ => Ok(None),
+        }
     }
 
-    /// Makes the call that a user would. A copy with a pageable end is over when that returns.
+    /// A copy with no receipt is over when this returns.
     pub fn queue(&mut self, ferry: &Ferry) -> Result<Option<Receipt>> {
-        let map = self.scattering.as_ref().map(|scattering| &scattering.map);
-        match (&self.src, &mut self.dsts[..]) {
+        let selection = &self.shape.selection;
+        let (src, dsts) = match &mut self.buffers {
+            // The chunks of a graph cannot be timed.
+            Buffers::Batched {
+                batch,
+                replays: true,
+                ..
+            } if ferry.options.tracer.is_none() => return ferry.replay_batch(batch).map(Some),
+            Buffers::Batched { batch, .. } => return ferry.run_batch(batch).map(Some),
+            Buffers::Alone { src, dsts, .. } => (&*src, &mut dsts[..]),
+        };
+        match (src, dsts) {
             (TrialBuffer::Device(src), [TrialBuffer::Pageable(dst)]) => {
                 ferry.download(src, dst).map(|()| None)
             }
             (TrialBuffer::Pageable(src), dsts) => ferry
                 .broadcast_from_host(src, &mut on_gpus(dsts))
                 .map(|()| None),
-            (TrialBuffer::Device(src), [TrialBuffer::Pinned(dst)]) => {
-                copy(ferry, src, dst, map).map(Some)
-            }
-            (TrialBuffer::Device(src), dsts) => copy_to_gpus(ferry, src, dsts, map).map(Some),
-            (TrialBuffer::Pinned(src), dsts) => copy_to_gpus(ferry, src, dsts, map).map(Some),
+            (src, [dst]) => copy(ferry, src, dst, selection).map(Some),
+            (src, dsts) => ferry.broadcast(src, dsts).map(Some),
         }
-    }
-}
-
-fn layout(scattering: Option<&Scattering>, bytes: usize) -> Layout<'_> {
-    match scattering {
-        Some(Scattering {
-            map, block_bytes, ..
-        }) => Layout::Blocks {
-            map,
-            block_bytes: *block_bytes,
-        },
-        None => Layout::Contiguous(bytes),
     }
 }
 
@@ -271,22 +198,11 @@ fn copy(
     ferry: &Ferry,
     src: &impl Source<u8>,
     dst: &mut impl Destination<u8>,
-    map: Option<&BlockMap>,
+    selection: &Selection,
 ) -> Result<Receipt> {
-    match map {
-        Some(map) => ferry.copy_blocks(src, dst, map),
-        None => ferry.copy(src, dst),
-    }
-}
-
-fn copy_to_gpus(
-    ferry: &Ferry,
-    src: &impl Source<u8>,
-    dsts: &mut [TrialBuffer],
-    map: Option<&BlockMap>,
-) -> Result<Receipt> {
-    match dsts {
-        [TrialBuffer::Device(dst)] => copy(ferry, src, dst, map),
-        _ => ferry.broadcast(src, &mut on_gpus(dsts)),
+    match selection {
+        Selection::All => ferry.copy(src, dst),
+        Selection::Blocks(map) => ferry.copy_blocks(src, dst, map),
+        Selection::Strided(map) => ferry.copy_strided(src, dst, map),
     }
 }

@@ -6,7 +6,10 @@ use std::ffi::{c_int, c_uint, c_void};
 use cudarc::driver::sys as cuda;
 use cudarc::nccl::sys as nccl;
 
-use super::{ContextHandle, EventHandle, KernelHandle, PoolHandle, RankHandle, StreamHandle};
+use super::{
+    ContextHandle, EventHandle, ExecutableHandle, GraphHandle, KernelHandle, PoolHandle,
+    RankHandle, StreamHandle,
+};
 
 /// cudarc's bindings of both libraries.
 pub(super) mod sys {
@@ -77,12 +80,13 @@ c_types! {
     "uint64_t" => u64;
     "size_t" => usize;
     "float" => f32;
-    "void" => c_void, cuda::CUmod_st;
+    "void" => c_void, cuda::CUmod_st, cuda::CUarray_st, cuda::CUgraphNode_st, cuda::CUuserObject_st;
+    "callback" => cuda::CUhostFn;
     "char[16]" => cuda::CUuuid;
     // An enum is an int to us, since a newer library may give a value that cudarc does not list.
     "int" => c_int, cuda::CUresult, cuda::CUdevice_attribute, cuda::CUpointer_attribute,
         cuda::CUstreamCaptureMode, cuda::CUstreamCaptureStatus, cuda::CUmemAccess_flags,
-        cuda::CUmemLocationType, cuda::CUmemcpySrcAccessOrder, nccl::ncclResult_t,
+        cuda::CUmemorytype, cuda::CUmemLocationType, cuda::CUmemcpySrcAccessOrder, nccl::ncclResult_t,
         nccl::ncclDataType_t;
     "context" => cuda::CUctx_st;
     "context*" => ContextHandle;
@@ -94,6 +98,10 @@ c_types! {
     "pool*" => PoolHandle;
     "function" => cuda::CUfunc_st;
     "function*" => KernelHandle;
+    "graph" => cuda::CUgraph_st;
+    "graph*" => GraphHandle;
+    "executable" => cuda::CUgraphExec_st;
+    "executable*" => ExecutableHandle;
     "communicator" => nccl::ncclComm;
     "communicator*" => RankHandle;
 }

@@ -7,6 +7,7 @@ impl Code {
     pub const STUB_LIBRARY: Self = Self(34);
     pub const NOT_READY: Self = Self(600);
     pub const PEER_ACCESS_ALREADY_ENABLED: Self = Self(704);
+    pub const ALREADY_REGISTERED: Self = Self(712);
     pub const NOT_SUPPORTED: Self = Self(801);
     pub const CAPTURE_IMPLICIT: Self = Self(906);
 

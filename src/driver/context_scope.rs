@@ -1,8 +1,8 @@
-//! Switches the thread's current context, and puts the caller's back.
+//! Switches the thread's current context and capture mode, and puts the caller's back.
 
 use std::cell::Cell;
 
-use super::{ContextHandle, Driver, Status};
+use super::{CaptureMode, ContextHandle, Driver, Status};
 use crate::sync::assert_no_lock_is_held;
 
 /// Every entry into the library holds one of these for as long as it calls the driver.
@@ -12,6 +12,8 @@ pub(crate) struct ContextScope<'a> {
     /// `None` when it is not known.
     current: Cell<Option<ContextHandle>>,
     always_restores: Cell<bool>,
+    /// The thread's own mode, once it has been relaxed.
+    callers_mode: Cell<Option<CaptureMode>>,
 }
 
 impl<'a> ContextScope<'a> {
@@ -22,6 +24,7 @@ impl<'a> ContextScope<'a> {
             callers,
             current: Cell::new(callers),
             always_restores: Cell::new(false),
+            callers_mode: Cell::new(None),
         }
     }
 
@@ -38,6 +41,15 @@ impl<'a> ContextScope<'a> {
             self.current.set(Some(context));
         }
         Ok(self.driver)
+    }
+
+    /// To be called before a query, an allocation or a free. In the default mode, any of those
+    /// would break a capture on this thread or on another.
+    pub fn relax_capture_mode(&self) {
+        if self.callers_mode.get().is_none() {
+            self.callers_mode
+                .set(self.driver.exchange_capture_mode(CaptureMode::RELAXED).ok());
+        }
     }
 
     /// Runs code that may switch contexts without telling us: NCCL, cudarc or a caller's.
@@ -59,6 +71,11 @@ impl<'a> ContextScope<'a> {
 
 impl Drop for ContextScope<'_> {
     fn drop(&mut self) {
+        if let Some(mode) = self.callers_mode.get()
+            && mode != CaptureMode::RELAXED
+        {
+            _ = self.driver.exchange_capture_mode(mode);
+        }
         if self.always_restores.get() {
             self.current.set(None);
         }

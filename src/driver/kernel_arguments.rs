@@ -1,11 +1,15 @@
-//! The block-copy kernel's one argument. The kernel's test builds this file too.
+//! Each copy kernel's one argument. The kernels' test builds this file too.
 
-/// As many as fit in the 4 KiB that every driver allows for a kernel's arguments. Passing the
-/// list that way leaves no table to upload or keep alive.
+/// As many as fit in the 4 KiB that every driver allows for a kernel's arguments. Passing a list
+/// that way leaves no table to upload or keep alive.
 pub(crate) const MOVES_A_LAUNCH: usize = 504;
+pub(crate) const PIECES_A_LAUNCH: usize = 200;
+pub(crate) const DIMENSIONS: usize = 4;
+/// The strided kernel cuts longer runs into segments of this many bytes.
+pub(crate) const SEGMENT_BYTES: usize = 2048;
 
 #[repr(C)]
-pub(crate) struct KernelArguments {
+pub(crate) struct BlockArguments {
     pub dst: u64,
     pub src: u64,
     pub block_bytes: u64,
@@ -14,4 +18,30 @@ pub(crate) struct KernelArguments {
     pub moves: [[u32; 2]; MOVES_A_LAUNCH],
 }
 
-const _: () = assert!(size_of::<KernelArguments>() <= 4096);
+#[repr(C)]
+pub(crate) struct PieceArguments {
+    pub count: u64,
+    pub dsts: [u64; PIECES_A_LAUNCH],
+    pub srcs: [u64; PIECES_A_LAUNCH],
+    pub sizes: [u32; PIECES_A_LAUNCH],
+}
+
+/// Runs of contiguous bytes, repeated over dimensions that go from the innermost out.
+#[repr(C)]
+pub(crate) struct StridedArguments {
+    /// The addresses of the first run.
+    pub dst: u64,
+    pub src: u64,
+    /// Which bytes to copy, with the runs laid end to end.
+    pub start: u64,
+    pub end: u64,
+    pub run_bytes: u64,
+    pub counts: [u64; DIMENSIONS],
+    /// In bytes.
+    pub dst_strides: [i64; DIMENSIONS],
+    pub src_strides: [i64; DIMENSIONS],
+    /// A power of two, up to 32.
+    pub threads_a_segment: u64,
+}
+
+const _: () = assert!(size_of::<BlockArguments>() <= 4096 && size_of::<PieceArguments>() <= 4096);

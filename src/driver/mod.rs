@@ -25,7 +25,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use context_scope::ContextScope;
-use kernel::KernelArguments;
+use kernel::{Kernels, Launch};
 pub(crate) use launch_gate::LaunchGate;
 pub(crate) use timer::Timer;
 
@@ -48,6 +48,8 @@ handles!(
     EventHandle,
     PoolHandle,
     KernelHandle,
+    GraphHandle,
+    ExecutableHandle,
     RankHandle
 );
 
@@ -114,8 +116,48 @@ pub(crate) struct PointerFacts {
 pub(crate) struct Pinned {
     pub address: u64,
     pub bytes: usize,
-    /// We mapped it and the driver only registered it.
-    pub registered: bool,
+    pub origin: PinnedOrigin,
+}
+
+/// Who allocated pinned memory. Unless the driver did, it has only registered it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PinnedOrigin {
+    Driver,
+    OurMapping,
+    Caller,
+}
+
+/// A `CUstreamCaptureMode`: whose captures keep a thread from querying, allocating and freeing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CaptureMode(pub i32);
+
+impl CaptureMode {
+    /// Any thread's that is in this mode too. It is the default.
+    pub const GLOBAL: Self = Self(0);
+    /// Nobody's.
+    pub const RELAXED: Self = Self(2);
+}
+
+/// The capture that a stream is in.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capture {
+    /// No other capture of the process has it.
+    pub id: u64,
+    pub graph: GraphHandle,
+    /// Some call has broken it, so it will give no graph.
+    pub is_broken: bool,
+}
+
+/// Some drivers refuse a 2D copy with a longer pitch.
+pub(crate) const MAX_PITCH: usize = i32::MAX as usize;
+
+/// A 2D copy: `count` rows like the first.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rows {
+    pub first: Piece,
+    pub count: usize,
+    pub dst_pitch: usize,
+    pub src_pitch: usize,
 }
 
 /// Drivers have crashed on batches of tens of thousands. Short ones also start moving sooner.
@@ -197,6 +239,8 @@ pub(crate) trait Driver: Send + Sync {
     /// To be called first on each thread of ours. It keeps that thread's calls from breaking a graph
     /// capture on another.
     fn ignore_captures_on_this_thread(&self);
+    /// Sets the calling thread's mode, and returns the one that it had.
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> Status<CaptureMode>;
     fn enable_peer_access(&self, peer: ContextHandle) -> Status;
     fn disable_peer_access(&self, peer: ContextHandle) -> Status;
 
@@ -208,6 +252,18 @@ pub(crate) trait Driver: Send + Sync {
     fn stream_wait(&self, stream: StreamHandle, event: EventHandle) -> Status;
     /// Whether the stream has finished its work, within the time allowed.
     fn stream_is_idle(&self, stream: StreamHandle, wait: Wait) -> Status<bool>;
+
+    fn capture_of(&self, stream: StreamHandle) -> Status<Option<Capture>>;
+    fn begin_capture(&self, stream: StreamHandle, mode: CaptureMode) -> Status;
+    fn end_capture(&self, stream: StreamHandle) -> Status<GraphHandle>;
+    /// Has `release` called once the graph, its clones and their executables are gone, and their
+    /// launches are over; or, after an error, at any time. It must not call the driver, or block.
+    fn release_with_graph(&self, graph: GraphHandle, release: Box<dyn FnOnce() + Send>) -> Status;
+    fn instantiate(&self, graph: GraphHandle) -> Status<ExecutableHandle>;
+    fn destroy_graph(&self, graph: GraphHandle) -> Status;
+    fn launch_graph(&self, executable: ExecutableHandle, stream: StreamHandle) -> Status;
+    /// Launches that are in flight still finish.
+    fn destroy_executable(&self, executable: ExecutableHandle) -> Status;
 
     fn create_event(&self, timing: bool) -> Status<EventHandle>;
     fn destroy_event(&self, event: EventHandle) -> Status;
@@ -230,6 +286,9 @@ pub(crate) trait Driver: Send + Sync {
     /// Zeroed, and on `node` where the system allows `mbind`. Otherwise it is on the calling
     /// thread's node.
     fn allocate_pinned(&self, bytes: usize, node: Option<u32>) -> Status<Pinned>;
+    /// Pins a caller's memory, which must stay allocated until it is passed to `free_pinned`.
+    fn register(&self, address: u64, bytes: usize) -> Status<Pinned>;
+    fn is_pinned(&self, address: u64) -> Status<bool>;
     /// May block until every GPU is idle.
     fn free_pinned(&self, memory: Pinned) -> Status;
     /// Whether a kernel finds this memory at its host address.
@@ -237,7 +296,7 @@ pub(crate) trait Driver: Send + Sync {
     /// `None` for what is not device memory.
     fn pointer_facts(&self, address: u64) -> Status<Option<PointerFacts>>;
 
-    /// Within one GPU, or between it and the host.
+    /// Within one GPU, or between it and the host. In a capture, also between two GPUs.
     fn copy(&self, piece: Piece, stream: StreamHandle) -> Status;
     fn copy_peer(
         &self,
@@ -248,14 +307,11 @@ pub(crate) trait Driver: Send + Sync {
     ) -> Status;
     fn has_batch_copy(&self) -> bool;
     fn copy_batch(&self, pieces: &[Piece], stream: StreamHandle) -> Status;
-    /// Loads the block-copy kernel into the current context, for as long as that lives.
-    fn load_kernel(&self) -> Status<KernelHandle>;
-    fn launch_kernel(
-        &self,
-        kernel: KernelHandle,
-        arguments: &KernelArguments,
-        stream: StreamHandle,
-    ) -> Status;
+    /// Both ends are mapped on the stream's GPU.
+    fn copy_rows(&self, rows: Rows, stream: StreamHandle) -> Status;
+    /// Loads the copy kernels into the current context, for as long as that lives.
+    fn load_kernels(&self) -> Status<Kernels>;
+    fn launch_kernel(&self, kernels: &Kernels, launch: Launch, stream: StreamHandle) -> Status;
     /// Repeats `word`. Unless its bytes are all the same, the range must be aligned to it.
     fn fill(&self, address: u64, bytes: usize, word: [u8; 4], stream: StreamHandle) -> Status;
 }

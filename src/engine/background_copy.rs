@@ -3,16 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::owned_parts::OwnedParts;
 use super::windows::Windows;
 use crate::device::{Blockers, Fence};
 use crate::driver::{ContextScope, Wait};
 use crate::error::{Error, Result};
-use crate::layout::{BlockMap, Layout};
-use crate::lifetime::{Allocation, Fences, Runtime};
-use crate::memory::Region;
+
+use crate::lifetime::{Fences, Runtime};
+
 use crate::plan::request::Request;
 use crate::routes::{Prepared, Routes};
-use crate::submit::{Cursor, Job, Window};
+use crate::submit::{Cursor, Job, Parts, Window};
 use crate::sync::{Mutex, Rank};
 
 const OPERATION: &str = "a copy";
@@ -27,51 +28,11 @@ const LONGEST_QUEUING: Duration = Duration::from_micros(120);
 pub(super) const SHORTEST_INTERVAL: Duration = Duration::from_micros(200);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(50);
 
-/// One end of the copy, without a borrow. The transfer keeps foreign memory alive.
-struct OwnedRegion {
-    allocation: Arc<Allocation>,
-    offset: usize,
-    bytes: usize,
-}
-
-impl OwnedRegion {
-    fn new(runtime: &Arc<Runtime>, region: &Region, gpu: usize) -> Result<Self> {
-        let allocation = match region.allocation {
-            Some(allocation) => allocation.clone(),
-            None => {
-                let device = runtime.device(gpu)?;
-                Arc::new(Allocation::borrowed(
-                    runtime,
-                    device,
-                    region.address,
-                    region.bytes,
-                    region.end,
-                ))
-            }
-        };
-        let offset = (region.address - allocation.address) as usize;
-        Ok(Self {
-            allocation,
-            offset,
-            bytes: region.bytes,
-        })
-    }
-
-    fn region(&self) -> Region<'_> {
-        Region::of(&self.allocation)
-            .without_owners_stream()
-            .part(self.offset..self.offset + self.bytes)
-    }
-}
-
 /// What is needed to queue the rest.
 struct Remainder {
     request: Request,
     prepared: Arc<Prepared>,
-    src: OwnedRegion,
-    dst: OwnedRegion,
-    /// The map, and a block's size in bytes.
-    blocks: Option<(BlockMap, usize)>,
+    parts: OwnedParts,
     /// What the copy must come after. It is cleared once the first window has arrived.
     after: Vec<Fence>,
     windows: Windows,
@@ -134,16 +95,11 @@ impl BackgroundCopy {
         let first = &prepared.executable.program.pipelines[0];
         let (key, gpu) = (first.key, first.stages[0].hop.by);
         let remainder = Remainder {
-            src: OwnedRegion::new(runtime, job.src, gpu)?,
-            dst: OwnedRegion::new(runtime, &job.dsts[0], gpu)?,
-            blocks: match job.layout {
-                Layout::Blocks { map, block_bytes } => Some((map.clone(), block_bytes)),
-                Layout::Contiguous(_) => None,
-            },
+            parts: OwnedParts::new(runtime, &job.parts, gpu)?,
             after: users.into_fences(),
             windows: Windows::new(
                 &prepared,
-                job.layout,
+                &job.parts,
                 WINDOW,
                 bytes_queued_in(&prepared, LONGEST_QUEUING),
             ),
@@ -221,18 +177,11 @@ impl BackgroundCopy {
             previous: remainder.windows.last.as_ref(),
             may_wait,
         };
-        let layout = match &remainder.blocks {
-            Some((map, block_bytes)) => Layout::Blocks {
-                map,
-                block_bytes: *block_bytes,
-            },
-            None => Layout::Contiguous(remainder.windows.total),
-        };
-        let src = remainder.src.region();
-        let dsts = [remainder.dst.region()];
+        let regions = remainder.parts.regions_within(&bytes);
+        let parts = regions.parts();
         let job = Job {
             window: Some(&window),
-            ..Job::new(&src, &dsts, layout, runtime.timeout)
+            ..Job::of(Parts::of(&parts), runtime.timeout)
         };
 
         let longest_wait = if may_wait {
@@ -292,7 +241,7 @@ impl BackgroundCopy {
             .as_ref()
             .is_err_and(|error| !matches!(error, Error::Cancelled { .. }))
         {
-            in_flight.extend(remainder.dst.allocation.uses.fences());
+            in_flight.extend(remainder.parts.destinations_fences());
         }
         // First, so that whoever sees the end is the buffers' only owner.
         *turn = None;

@@ -9,10 +9,11 @@ use super::options::Options;
 use crate::device::Fence;
 use crate::driver::{ContextScope, Wait};
 use crate::error::{Error, Result};
-use crate::lifetime::Runtime;
+use crate::lifetime::{Fences, Runtime};
 use crate::route::Route;
 use crate::routes::Routes;
 use crate::submit::Job;
+use crate::sync::{Mutex, Rank};
 
 const OPERATION: &str = "a copy";
 
@@ -23,12 +24,33 @@ pub(crate) enum Completion {
     Over,
     Queued(Fence),
     InBackground(Arc<BackgroundCopy>),
+    /// The jobs of a batch. Each is queued or in the background.
+    All(Arc<[Completion]>),
+    /// It is part of a caller's graph, on a stream of this GPU, and runs when that is launched.
+    Captured(usize),
 }
 
 impl From<Option<Fence>> for Completion {
     fn from(fence: Option<Fence>) -> Self {
         fence.map_or(Self::Over, Self::Queued)
     }
+}
+
+impl From<Vec<Completion>> for Completion {
+    fn from(mut all: Vec<Completion>) -> Self {
+        all.retain(|each| !matches!(each, Self::Over));
+        if all.len() > 1 {
+            Self::All(all.into())
+        } else {
+            all.pop().unwrap_or(Self::Over)
+        }
+    }
+}
+
+fn part_of_a_graph(gpu: usize) -> Error {
+    Error::invalid(format!(
+        "this copy was captured into a graph on GPU {gpu}, and runs only when that is launched; wait for the launch's stream instead"
+    ))
 }
 
 impl Engine {
@@ -42,7 +64,7 @@ impl Engine {
     ) -> Result<(Route, Completion)> {
         let request = options.request_for(job);
         let prepared = self.routes.prepare(&request)?;
-        if self.verifies || job.layout.bytes() <= first_window_bytes(&prepared) {
+        if self.verifies || job.total_bytes() <= first_window_bytes(&prepared) {
             // Verifying waits, and if that fails the buffers go back while the copy may be running.
             let whole = Job {
                 makes_streams_wait: self.verifies,
@@ -131,15 +153,21 @@ impl Completion {
             Self::Over => None,
             Self::Queued(fence) => Some(fence.context().gpu),
             Self::InBackground(copy) => Some(copy.gpu),
+            Self::All(all) => all[0].gpu(),
+            Self::Captured(gpu) => Some(*gpu),
         }
     }
 
     /// When some of the work was last seen to finish, if that is tracked.
     pub fn last_progress(&self) -> Duration {
-        if let Self::InBackground(copy) = self {
-            copy.last_progress()
-        } else {
-            Duration::ZERO
+        match self {
+            Self::InBackground(copy) => copy.last_progress(),
+            Self::All(all) => all
+                .iter()
+                .map(Self::last_progress)
+                .max()
+                .unwrap_or_default(),
+            _ => Duration::ZERO,
         }
     }
 
@@ -148,6 +176,14 @@ impl Completion {
         match self {
             Self::Over => Ok(true),
             Self::Queued(fence) => fence.check(scope, Wait::Poll),
+            Self::All(all) => {
+                let mut is_done = true;
+                for each in all.iter() {
+                    is_done &= each.poll(scope)?;
+                }
+                Ok(is_done)
+            }
+            Self::Captured(gpu) => Err(part_of_a_graph(*gpu)),
             Self::InBackground(copy) => match copy.end() {
                 Some(end) => end?.check(scope, Wait::Poll),
                 None => {
@@ -163,6 +199,19 @@ impl Completion {
         match self {
             Self::Over => Ok(true),
             Self::Queued(fence) => fence.check_for(&runtime.scope(), timeout),
+            Self::All(all) => {
+                let started = runtime.driver.now();
+                for each in all.iter() {
+                    if !each.check_for(
+                        runtime,
+                        timeout.saturating_sub(runtime.driver.now() - started),
+                    )? {
+                        return Ok(false);
+                    }
+                }
+                Ok(true)
+            }
+            Self::Captured(gpu) => Err(part_of_a_graph(*gpu)),
             Self::InBackground(copy) => {
                 let started = runtime.driver.now();
                 let Some(end) = wait_until_queued(runtime, copy, timeout, false) else {
@@ -182,6 +231,13 @@ impl Completion {
         match self {
             Self::Over => Ok(()),
             Self::Queued(fence) => fence.wait(&runtime.scope(), OPERATION, timeout),
+            Self::All(all) => {
+                for each in all.iter() {
+                    each.wait(runtime)?;
+                }
+                Ok(())
+            }
+            Self::Captured(gpu) => Err(part_of_a_graph(*gpu)),
             Self::InBackground(copy) => match wait_until_queued(runtime, copy, timeout, true) {
                 Some(end) => end?.wait(&runtime.scope(), OPERATION, timeout),
                 None => Err(copy.give_up(timeout)),
@@ -192,49 +248,101 @@ impl Completion {
     /// Takes the work for hung, without blocking.
     pub fn give_up(&self, after: Duration) -> Error {
         match self {
-            Self::Over => Error::timeout(None, OPERATION, after),
+            Self::Over | Self::Captured(_) => Error::timeout(None, OPERATION, after),
             Self::Queued(fence) => fence.give_up(OPERATION, after),
             Self::InBackground(copy) => copy.give_up(after),
-        }
-    }
-
-    /// The fence that a stream can wait for, which takes all of the work to be queued.
-    pub fn fence(&self, routes: &Routes, scope: &ContextScope) -> Result<Option<Fence>> {
-        match self {
-            Self::Over => Ok(None),
-            Self::Queued(fence) => Ok(Some(fence.clone())),
-            Self::InBackground(copy) => copy.queue_the_rest(routes, scope).map(Some),
-        }
-    }
-
-    /// Stops what has not been queued, and waits for the rest. Returns how many bytes arrive, or
-    /// `None` if all do.
-    pub fn cancel(&self, runtime: &Runtime) -> Result<Option<usize>> {
-        if let Self::InBackground(copy) = self {
-            copy.stop(runtime)?;
-            if let Some(Err(Error::Cancelled { done, .. })) = copy.end() {
-                for fence in copy.in_flight() {
-                    fence.wait(&runtime.scope(), OPERATION, runtime.timeout)?;
+            Self::All(all) => {
+                let mut error = Error::timeout(None, OPERATION, after);
+                for each in all.iter().filter(|each| !each.is_known_to_have_passed()) {
+                    error = each.give_up(after);
                 }
-                return Ok(Some(done));
+                error
             }
         }
-        self.wait(runtime).map(|()| None)
+    }
+
+    fn is_known_to_have_passed(&self) -> bool {
+        match self {
+            Self::Queued(fence) => fence.is_known_to_have_passed(),
+            Self::InBackground(copy) => {
+                matches!(copy.end(), Some(Ok(fence)) if fence.is_known_to_have_passed())
+            }
+            _ => false,
+        }
+    }
+
+    /// The fences that a stream can wait for, which takes all of the work to be queued.
+    pub fn fences(&self, routes: &Routes, scope: &ContextScope) -> Result<Fences> {
+        let mut fences = Fences::new();
+        match self {
+            Self::Over => {}
+            Self::Queued(fence) => fences.push(fence.clone()),
+            Self::InBackground(copy) => fences.push(copy.queue_the_rest(routes, scope)?),
+            Self::All(all) => {
+                for each in all.iter() {
+                    fences.extend(each.fences(routes, scope)?);
+                }
+            }
+            Self::Captured(gpu) => return Err(part_of_a_graph(*gpu)),
+        }
+        Ok(fences)
+    }
+
+    /// Queues no more of the work, and returns the fences of what is in flight.
+    pub(super) fn stop(&self, runtime: &Runtime) -> Result<Fences> {
+        let mut fences = Fences::new();
+        match self {
+            Self::Over | Self::Captured(_) => {}
+            Self::Queued(fence) => fences.push(fence.clone()),
+            Self::InBackground(copy) => {
+                copy.stop(runtime)?;
+                fences = copy.in_flight();
+            }
+            Self::All(all) => {
+                for each in all.iter() {
+                    fences.extend(each.stop(runtime)?);
+                }
+            }
+        }
+        Ok(fences)
+    }
+
+    /// Stops what has not been queued, and waits for the rest. Returns how many bytes are left out.
+    pub fn cancel(&self, runtime: &Runtime) -> Result<usize> {
+        let in_flight = self.stop(runtime)?;
+        if let Self::All(all) = self {
+            return all.iter().map(|each| each.cancel(runtime)).sum();
+        } else if let Self::InBackground(copy) = self
+            && let Some(Err(Error::Cancelled { done, total })) = copy.end()
+        {
+            for fence in in_flight {
+                fence.wait(&runtime.scope(), OPERATION, runtime.timeout)?;
+            }
+            return Ok(total - done);
+        }
+        self.wait(runtime).map(|()| 0)
     }
 
     /// Drops a transfer's buffers once that is safe. They `are_tracked` if they see to it
     /// themselves that their memory outlives the work that is queued.
-    pub fn drop_after<B: Send + 'static>(&self, runtime: &Runtime, buffers: B, are_tracked: bool) {
+    pub fn drop_after(&self, runtime: &Runtime, buffers: Box<dyn Send>, are_tracked: bool) {
         match self {
             Self::Queued(fence) if !are_tracked => {
                 runtime.drop_after(
                     fence.context().gpu,
-                    Box::new(buffers),
+                    buffers,
                     [fence.clone()].into_iter().collect(),
                 );
             }
-            Self::InBackground(copy) => copy.detach(runtime, Box::new(buffers), are_tracked),
-            Self::Over | Self::Queued(_) => {}
+            Self::InBackground(copy) => copy.detach(runtime, buffers, are_tracked),
+            Self::All(all) => {
+                // The last job to be over drops them. The lock only makes them `Sync`.
+                let shared = Arc::new(Mutex::new(Rank::Leaf, buffers));
+                for each in all.iter() {
+                    each.drop_after(runtime, Box::new(shared.clone()), are_tracked);
+                }
+            }
+            Self::Over | Self::Queued(_) | Self::Captured(_) => {}
         }
     }
 }

@@ -18,8 +18,8 @@ use crate::submit::{Job, Window};
 
 const OPERATION: &str = "a copy";
 /// How often a copy reports its progress, and the fewest reports that it makes.
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(4);
-const FEWEST_REPORTS: usize = 8;
+pub(super) const PROGRESS_INTERVAL: Duration = Duration::from_millis(4);
+pub(super) const FEWEST_REPORTS: usize = 8;
 
 /// What a [`Ferry`](crate::Ferry) and its clones share.
 pub(crate) struct Engine {
@@ -75,7 +75,7 @@ impl Engine {
         loop {
             let prepared = self.routes.prepare(&request)?;
             let route = prepared.plan.route();
-            let _span = tracing::debug_span!("copy", %route, bytes = job.layout.bytes(), why = prepared.plan.reason()).entered();
+            let _span = tracing::debug_span!("copy", %route, bytes = job.total_bytes(), why = prepared.plan.reason()).entered();
             let queued = match options.progress.as_deref() {
                 None => self.submit(scope, &request, &prepared, job),
                 Some(progress) => self.submit_and_report(scope, &request, &prepared, job, progress),
@@ -141,8 +141,8 @@ impl Engine {
             .buffers()
             .earlier_users(scope, request.priority)?
             .blockers;
-        let most_bytes = job.layout.bytes() / FEWEST_REPORTS;
-        let windows = Windows::new(prepared, job.layout, PROGRESS_INTERVAL, most_bytes);
+        let most_bytes = job.total_bytes() / FEWEST_REPORTS;
+        let windows = Windows::new(prepared, &job.parts, PROGRESS_INTERVAL, most_bytes);
         let mut running = HoldsStreamsWhenDropped {
             scope,
             job,

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::layout::Layout;
 use crate::lifetime::Allocation;
 use crate::memory::Region;
-use crate::submit::Job;
+use crate::submit::{Job, Part, Parts};
 
 /// The end of a copy that only the CPU can reach. Chunks come in order.
 pub(crate) enum Host<'a> {
@@ -145,7 +145,7 @@ impl Engine {
         let cpu_count = self.routes.topology.cpu_count;
         let exchange = |offset, slot: &Region| {
             host.borrow_mut()
-                .exchange(offset, job.layout.bytes(), cpu_count, slot)
+                .exchange(offset, job.total_bytes(), cpu_count, slot)
         };
         self.copy_and_wait(
             scope,
@@ -165,7 +165,7 @@ impl Engine {
         job: &Job,
         mut host: Host,
     ) -> Result<()> {
-        let total = job.layout.bytes();
+        let total = job.total_bytes();
         let mut heap = vec![0; total.min(self.routes.submitter.rings.slot_bytes())];
         in_pieces(scope, options, job, heap.len(), |options, bytes| {
             let piece = &mut heap[..bytes.len()];
@@ -192,7 +192,7 @@ impl Engine {
         job: &Job,
         mut host: Host,
     ) -> Result<()> {
-        let total = job.layout.bytes();
+        let total = job.total_bytes();
         let topology = &self.routes.topology;
         let step = total.min(self.routes.submitter.rings.slot_bytes() / 4);
         let node = topology.gpus()[job.gpu()].numa_node();
@@ -228,7 +228,7 @@ fn in_pieces(
     step: usize,
     mut copy: impl FnMut(&Options, Range<usize>) -> Result<()>,
 ) -> Result<()> {
-    let total = job.layout.bytes();
+    let total = job.total_bytes();
     let for_pieces = Options {
         progress: None,
         priority: Some(options.priority_for(total)),
@@ -252,18 +252,17 @@ fn with_piece(
     run: impl FnOnce(&Job) -> Result<()>,
 ) -> Result<()> {
     let layout = Layout::Contiguous(bytes.len());
-    let (src, dsts) = if job.src.end.gpu().is_some() {
-        (job.src.part(bytes), vec![on_host])
+    let Part { src, dsts, .. } = job.parts.first;
+    let (src, dsts) = if src.end.gpu().is_some() {
+        (src.part(bytes), vec![on_host])
     } else {
         (
             on_host,
-            job.dsts.iter().map(|dst| dst.part(bytes.clone())).collect(),
+            dsts.iter().map(|dst| dst.part(bytes.clone())).collect(),
         )
     };
     run(&Job {
-        src: &src,
-        dsts: &dsts,
-        layout,
+        parts: Parts::one(&src, &dsts, layout),
         ..*job
     })
 }

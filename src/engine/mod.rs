@@ -1,18 +1,23 @@
-//! Takes a validated copy to its program, and queues that: at once, or a window at a time.
+//! Takes a validated copy to its program, and queues that: at once, a window at a time, or into a graph.
 
 mod background;
 mod background_copy;
+mod batch;
 mod completion;
 mod copy;
 mod cpu_copy;
 mod fill;
+mod graphs;
 mod host;
 mod options;
+mod owned_parts;
 mod waker;
 mod windows;
 
+pub(crate) use batch::Jobs;
 pub(crate) use completion::Completion;
 pub(crate) use copy::Engine;
+pub(crate) use graphs::Recorded;
 pub(crate) use host::Host;
 pub(crate) use options::Options;
 pub(crate) use waker::Waiter;

@@ -1,5 +1,6 @@
 //! What one handle has chosen for its copies.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::memory::CallerStream;
@@ -27,6 +28,16 @@ impl Options {
         self.priority.unwrap_or(Priority::for_size(bytes))
     }
 
+    pub fn without_progress(&self) -> Cow<'_, Self> {
+        match self.progress {
+            Some(_) => Cow::Owned(Self {
+                progress: None,
+                ..self.clone()
+            }),
+            None => Cow::Borrowed(self),
+        }
+    }
+
     #[inline]
     pub fn request(&self, src: End, dsts: impl IntoIterator<Item = End>, bytes: usize) -> Request {
         Request {
@@ -34,6 +45,7 @@ impl Options {
             dsts: dsts.into_iter().collect(),
             bytes: size_class(bytes),
             scatter: None,
+            is_captured: false,
             route: self.route,
             priority: self.priority_for(bytes),
             via: self.via.clone(),
@@ -42,12 +54,17 @@ impl Options {
 
     #[inline]
     pub fn request_for(&self, job: &Job) -> Request {
+        let first = &job.parts.first;
         let mut request = self.request(
-            job.src.end,
-            job.dsts.iter().map(|dst| dst.end),
-            job.layout.bytes(),
+            first.src.end,
+            first.dsts.iter().map(|dst| dst.end),
+            job.total_bytes(),
         );
-        request.scatter = job.layout.scatter();
+        request.scatter = job.parts.scatter();
+        // Ordinary memory has one route only.
+        if first.dsts.len() == 1 && [request.src, request.dsts[0]].contains(&End::Pageable) {
+            request.route = None;
+        }
         request
     }
 }

@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::time::Duration;
 
 use crate::device::Fence;
-use crate::layout::Layout;
+use crate::layout::CONTIGUOUS_UNIT;
 use crate::routes::Prepared;
+use crate::submit::Parts;
 
 /// Enough that the link stays busy while the next is queued.
 const MOST_IN_FLIGHT: usize = 3;
@@ -37,15 +38,15 @@ pub(super) struct Windows {
 
 impl Windows {
     /// Windows that each take about `duration`, and have no more than `most_bytes`.
-    pub fn new(prepared: &Prepared, layout: Layout, duration: Duration, most_bytes: usize) -> Self {
-        let unit = layout.unit();
+    pub fn new(prepared: &Prepared, parts: &Parts, duration: Duration, most_bytes: usize) -> Self {
+        let unit = parts.unit();
         let chunk = match &prepared.executable.program.pipelines[..] {
             [only] => (only.chunk_bytes / unit).max(1) * unit,
             _ => unit,
         };
         let bytes = ((prepared.plan.rate() * duration.as_secs_f64()) as usize).min(most_bytes);
         Self {
-            total: layout.bytes(),
+            total: parts.bytes().len(),
             queued: 0,
             arrived: 0,
             last: None,
@@ -53,7 +54,7 @@ impl Windows {
             duration,
             planned_bytes: bytes,
             bytes,
-            units: [chunk, unit, Layout::Contiguous(0).unit()],
+            units: [chunk, unit, CONTIGUOUS_UNIT],
         }
     }
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use crate::error::{Error, Result};
+use crate::plan::request::Side;
 
 /// Which blocks of a source go to which blocks of a destination, for
 /// [`Ferry::copy_blocks`](crate::Ferry::copy_blocks). Make it once, and use it for every layer.
@@ -28,13 +29,6 @@ struct Moves {
     extents: [Range<usize>; 2],
     /// For each side. They are worked out only when two copies may conflict.
     ranges: [OnceLock<Vec<Range<usize>>>; 2],
-}
-
-/// One end of a copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Side {
-    Source,
-    Destination,
 }
 
 /// Blocks that are neighbours at both ends.

@@ -2,25 +2,40 @@
 
 use std::ops::Range;
 
-use super::blocks::{BlockMap, Side};
-use super::spans::Layout;
+use super::blocks::BlockMap;
+use super::lattice::Lattice;
+use super::spans::{Layout, OwnedLayout};
+use crate::plan::request::Side;
 
 #[derive(Clone)]
 pub(crate) struct Footprint {
-    /// From the first address to the last. Without `blocks`, all that lies between is touched.
-    bounds: Range<u64>,
-    blocks: Option<Blocks>,
+    /// From the first address to the last. Unless it is scattered, all that lies between is touched.
+    pub bounds: Range<u64>,
+    scattered: Option<Scattered>,
 }
 
 #[derive(Clone)]
-struct Blocks {
-    map: BlockMap,
+struct Scattered {
+    layout: OwnedLayout,
     side: Side,
-    /// The address of block 0.
+    /// The address from which the layout's offsets count.
+    base: u64,
+    /// Which of the gathered bytes. Toward any other layout, all of them count.
+    part: Range<usize>,
+}
+
+/// One side of a map, at its addresses.
+struct Blocks<'a> {
+    map: &'a BlockMap,
+    side: Side,
     base: u64,
     block_bytes: u64,
-    /// Which of the gathered bytes. Toward any other map's blocks, all of them count.
-    part: Range<usize>,
+}
+
+/// A footprint, in the form in which it is compared with another.
+enum Addresses<'a> {
+    Blocks(Blocks<'a>),
+    Lattice(Lattice),
 }
 
 fn meet<T: Ord>(a: &Range<T>, b: &Range<T>) -> bool {
@@ -35,85 +50,128 @@ impl From<Range<u64>> for Footprint {
     fn from(bounds: Range<u64>) -> Self {
         Self {
             bounds,
-            blocks: None,
+            scattered: None,
         }
     }
 }
 
 impl Footprint {
     /// Of `part` of the gathered bytes, at the end that starts at `base`.
+    #[inline]
     pub fn new(layout: Layout, part: Range<usize>, side: Side, base: u64) -> Self {
-        let Layout::Blocks { map, block_bytes } = layout else {
-            return Self::from(base + part.start as u64..base + part.end as u64);
+        let addresses = |bytes: Range<usize>| base + bytes.start as u64..base + bytes.end as u64;
+        let extent = layout.extent(side);
+        let is_dense = match layout {
+            Layout::Contiguous(_) => true,
+            Layout::Blocks { .. } => false,
+            Layout::Strided { map, .. } => map.runs().is_dense(side),
         };
-        // A block may be read many times, so parts of a source are not told apart.
+        if is_dense {
+            return addresses(extent.start + part.start..extent.start + part.end).into();
+        }
+        // The same bytes may be read many times, so parts of a source are not told apart.
         let part = if side == Side::Source {
             0..layout.bytes()
         } else {
             part
         };
-        let blocks = Blocks {
-            map: map.clone(),
-            side,
-            base,
-            block_bytes: block_bytes as u64,
-            part,
-        };
         Self {
-            bounds: blocks.addresses(&map.extent(side)),
-            blocks: Some(blocks),
+            bounds: addresses(extent),
+            scattered: Some(Scattered {
+                layout: layout.owned(),
+                side,
+                base,
+                part,
+            }),
         }
     }
 
     pub fn is_scattered(&self) -> bool {
-        self.blocks.is_some()
+        self.scattered.is_some()
     }
 
+    #[inline]
     pub fn overlaps(&self, other: &Self) -> bool {
         if !meet(&self.bounds, &other.bounds) {
             return false;
         }
-        match (&self.blocks, &other.blocks) {
+        match (&self.scattered, &other.scattered) {
             (None, None) => true,
-            (Some(blocks), None) => blocks.meet_any([other.bounds.clone()].into_iter()),
-            (None, Some(blocks)) => blocks.meet_any([self.bounds.clone()].into_iter()),
-            (Some(a), Some(b)) if a.are_same(b) => meet(&a.part, &b.part),
-            (Some(a), Some(b)) => {
-                let (few, many) = if a.map.len() <= b.map.len() {
-                    (a, b)
-                } else {
-                    (b, a)
-                };
-                many.meet_any(
-                    few.map
-                        .ranges(few.side)
-                        .iter()
-                        .map(|range| few.addresses(range)),
-                )
+            (Some(a), Some(b)) if a.is_same(b) => meet(&a.part, &b.part),
+            _ => self.shares_an_address(other),
+        }
+    }
+
+    fn shares_an_address(&self, other: &Self) -> bool {
+        match (self.addresses(), other.addresses()) {
+            (Addresses::Lattice(a), Addresses::Lattice(b)) => a.meets(&b),
+            (Addresses::Blocks(a), Addresses::Blocks(b)) if a.map.len() <= b.map.len() => {
+                b.meet_any(a.ranges())
             }
+            (Addresses::Blocks(a), Addresses::Blocks(b)) => a.meet_any(b.ranges()),
+            (Addresses::Lattice(_), Addresses::Blocks(_)) => other.shares_an_address(self),
+            (Addresses::Blocks(blocks), _) if !other.is_scattered() => {
+                blocks.meet_any([other.bounds.clone()].into_iter())
+            }
+            (Addresses::Blocks(blocks), Addresses::Lattice(lattice)) => blocks
+                .ranges()
+                .any(|range| lattice.meets(&Lattice::of_range(&range))),
+        }
+    }
+
+    fn addresses(&self) -> Addresses<'_> {
+        let Some(Scattered {
+            ref layout,
+            side,
+            base,
+            ..
+        }) = self.scattered
+        else {
+            return Addresses::Lattice(Lattice::of_range(&self.bounds));
+        };
+        match layout.get() {
+            Layout::Blocks { map, block_bytes } => Addresses::Blocks(Blocks {
+                map,
+                side,
+                base,
+                block_bytes: block_bytes as u64,
+            }),
+            Layout::Strided { map, element_bytes } => {
+                Addresses::Lattice(Lattice::new(map.runs(), side, base, element_bytes))
+            }
+            Layout::Contiguous(_) => Addresses::Lattice(Lattice::of_range(&self.bounds)),
         }
     }
 
     /// Whether all of `other` is certain to lie within this.
+    #[inline]
     pub fn covers(&self, other: &Self) -> bool {
-        match (&self.blocks, &other.blocks) {
+        match (&self.scattered, &other.scattered) {
             (None, _) => contains(&self.bounds, &other.bounds),
-            (Some(a), Some(b)) => a.are_same(b) && contains(&a.part, &b.part),
+            (Some(a), Some(b)) => a.is_same(b) && contains(&a.part, &b.part),
             (Some(_), None) => false,
         }
     }
 }
 
-impl Blocks {
+impl Scattered {
+    fn is_same(&self, other: &Self) -> bool {
+        self.layout.is_same(&other.layout) && (self.side, self.base) == (other.side, other.base)
+    }
+}
+
+impl Blocks<'_> {
     fn addresses(&self, blocks: &Range<usize>) -> Range<u64> {
         let address = |block: usize| self.base + block as u64 * self.block_bytes;
         address(blocks.start)..address(blocks.end)
     }
 
-    fn are_same(&self, other: &Self) -> bool {
-        self.map.is_same(&other.map)
-            && (self.side, self.base, self.block_bytes)
-                == (other.side, other.base, other.block_bytes)
+    /// Their addresses, rising.
+    fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.map
+            .ranges(self.side)
+            .iter()
+            .map(|range| self.addresses(range))
     }
 
     /// Whether any of these ranges of addresses, which must rise, meets one of the blocks.
@@ -142,6 +200,26 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
+    use crate::layout::StridedMap;
+
+    fn random_strided_map(random: &mut fastrand::Rng) -> StridedMap {
+        loop {
+            let shape: Vec<usize> = (0..random.usize(1..=4))
+                .map(|_| random.usize(1..5))
+                .collect();
+            let mut strides = || -> Vec<isize> {
+                shape
+                    .iter()
+                    .map(|_| random.choice([-9, -1, 0, 1, 2, 5, 9, 9, 20]).unwrap())
+                    .collect()
+            };
+            let map = StridedMap::new(&shape)
+                .and_then(|map| map.source(30, &strides())?.destination(25, &strides()));
+            if let Ok(map) = map {
+                return map;
+            }
+        }
+    }
 
     /// A footprint, and each address in it.
     fn random_footprint(random: &mut fastrand::Rng) -> (Footprint, BTreeSet<u64>) {
@@ -154,13 +232,22 @@ mod tests {
         let targets: BTreeSet<usize> = (0..random.usize(1..12))
             .map(|_| random.usize(..60))
             .collect();
-        let map = BlockMap::new(
+        let blocks = BlockMap::new(
             block_bytes,
             targets.iter().map(|&to| (random.usize(..60), to)),
-        );
-        let layout = Layout::Blocks {
-            map: &map.unwrap(),
-            block_bytes,
+        )
+        .unwrap();
+        let strided = random_strided_map(random);
+        let layout = if random.u8(..3) == 0 {
+            Layout::Blocks {
+                map: &blocks,
+                block_bytes,
+            }
+        } else {
+            Layout::Strided {
+                map: &strided,
+                element_bytes: block_bytes,
+            }
         };
         let side = if random.bool() {
             Side::Source

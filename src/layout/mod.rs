@@ -2,9 +2,14 @@
 
 mod blocks;
 mod footprint;
+mod lattice;
+mod scatter;
 mod spans;
+mod strided;
 
 pub use blocks::BlockMap;
-pub(crate) use blocks::Side;
+
 pub(crate) use footprint::Footprint;
-pub(crate) use spans::{Layout, Span};
+pub(crate) use scatter::scatter_of_list;
+pub(crate) use spans::{CONTIGUOUS_UNIT, Layout, OwnedLayout, Selection, Span};
+pub use strided::StridedMap;

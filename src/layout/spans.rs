@@ -2,9 +2,21 @@
 
 use std::ops::Range;
 
-use super::blocks::{BlockMap, Run, Side};
-use crate::error::Result;
-use crate::plan::request::{Scatter, size_class};
+use super::blocks::{BlockMap, Run};
+use super::strided::StridedMap;
+use crate::error::{Error, Result};
+use crate::plan::request::Side;
+
+/// A contiguous copy is best cut at multiples of this many bytes.
+pub(crate) const CONTIGUOUS_UNIT: usize = 256;
+
+/// Which of two buffers' elements a caller asks to copy.
+#[derive(Clone, Debug)]
+pub(crate) enum Selection {
+    All,
+    Blocks(BlockMap),
+    Strided(StridedMap),
+}
 
 /// Where a copy's bytes lie. They are numbered from zero as if they were gathered in one place,
 /// which in a ring they are.
@@ -15,6 +27,18 @@ pub(crate) enum Layout<'a> {
         map: &'a BlockMap,
         block_bytes: usize,
     },
+    Strided {
+        map: &'a StridedMap,
+        element_bytes: usize,
+    },
+}
+
+/// A [`Layout`] that borrows nothing.
+#[derive(Clone)]
+pub(crate) struct OwnedLayout {
+    selection: Selection,
+    /// Of the whole, of a block, or of an element.
+    bytes: usize,
 }
 
 /// Bytes that are contiguous at both ends, by their offsets there and among the gathered bytes.
@@ -26,85 +50,192 @@ pub(crate) struct Span {
     pub bytes: usize,
 }
 
-impl<'a> Layout<'a> {
-    /// Checks that the blocks lie within buffers of these sizes in bytes.
-    pub fn of_blocks(
-        map: &'a BlockMap,
+impl Selection {
+    /// Checks it against buffers of these sizes in bytes.
+    #[inline]
+    pub fn layout(
+        &self,
         element_bytes: usize,
         src_bytes: usize,
         dst_bytes: usize,
-    ) -> Result<Self> {
-        let block_bytes = map.block_bytes_within(element_bytes, src_bytes, dst_bytes)?;
-        Ok(Self::Blocks { map, block_bytes })
+    ) -> Result<Layout<'_>> {
+        match self {
+            Self::All if src_bytes == dst_bytes => Ok(Layout::Contiguous(src_bytes)),
+            Self::All => Err(Error::LengthMismatch {
+                src_bytes,
+                dst_bytes,
+            }),
+            Self::Blocks(map) => {
+                let block_bytes = map.block_bytes_within(element_bytes, src_bytes, dst_bytes)?;
+                Ok(Layout::Blocks { map, block_bytes })
+            }
+            Self::Strided(map) => {
+                map.check_within(element_bytes, src_bytes, dst_bytes)?;
+                Ok(Layout::Strided { map, element_bytes })
+            }
+        }
+    }
+}
+
+impl OwnedLayout {
+    pub fn get(&self) -> Layout<'_> {
+        match &self.selection {
+            Selection::All => Layout::Contiguous(self.bytes),
+            Selection::Blocks(map) => Layout::Blocks {
+                map,
+                block_bytes: self.bytes,
+            },
+            Selection::Strided(map) => Layout::Strided {
+                map,
+                element_bytes: self.bytes,
+            },
+        }
     }
 
+    /// Whether one is a clone of the other.
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        self.bytes == other.bytes
+            && match (&self.selection, &other.selection) {
+                (Selection::Blocks(a), Selection::Blocks(b)) => a.is_same(b),
+                (Selection::Strided(a), Selection::Strided(b)) => a.is_same(b),
+                _ => false,
+            }
+    }
+}
+
+impl<'a> Layout<'a> {
+    pub fn owned(&self) -> OwnedLayout {
+        let (selection, bytes) = match *self {
+            Self::Contiguous(bytes) => (Selection::All, bytes),
+            Self::Blocks { map, block_bytes } => (Selection::Blocks(map.clone()), block_bytes),
+            Self::Strided { map, element_bytes } => {
+                (Selection::Strided(map.clone()), element_bytes)
+            }
+        };
+        OwnedLayout { selection, bytes }
+    }
+
+    #[inline]
     pub fn bytes(&self) -> usize {
         match *self {
             Self::Contiguous(bytes) => bytes,
             Self::Blocks { map, block_bytes } => map.len() * block_bytes,
+            Self::Strided { map, element_bytes } => map.len() * element_bytes,
+        }
+    }
+
+    /// How many spans the whole has.
+    pub fn span_count(&self) -> usize {
+        match *self {
+            Self::Contiguous(_) => 1,
+            Self::Blocks { map, .. } => map.runs().len(),
+            Self::Strided { map, .. } => map.runs().count(),
         }
     }
 
     /// A copy is best cut at multiples of this.
+    #[inline]
     pub fn unit(&self) -> usize {
-        if let Self::Blocks { block_bytes, .. } = *self {
-            block_bytes
-        } else {
-            256
+        match *self {
+            Self::Blocks { block_bytes, .. } => block_bytes,
+            Self::Strided { map, element_bytes } if self.span_count() > 1 => {
+                map.runs().run_len * element_bytes
+            }
+            _ => CONTIGUOUS_UNIT,
         }
     }
 
-    pub fn scatter(&self) -> Option<Scatter> {
-        let Self::Blocks { map, block_bytes } = *self else {
-            return None;
+    /// From the first byte that it touches at one end to the last.
+    pub fn extent(&self, side: Side) -> Range<usize> {
+        let (range, size) = match *self {
+            Self::Contiguous(bytes) => (0..bytes, 1),
+            Self::Blocks { map, block_bytes } => (map.extent(side), block_bytes),
+            Self::Strided { map, element_bytes } => {
+                (map.runs().extents[side as usize].clone(), element_bytes)
+            }
         };
-        let blocks = map
-            .extent(Side::Source)
-            .end
-            .max(map.extent(Side::Destination).end);
-        Some(Scatter {
-            block_bytes,
-            run_bytes: size_class(self.bytes() / map.runs().len().max(1)),
-            fits_kernel: u32::try_from(blocks).is_ok(),
-        })
+        range.start * size..range.end * size
     }
 
     /// The spans that make up some of the gathered bytes.
-    pub fn spans(&self, wanted: Range<usize>) -> impl Iterator<Item = Span> + use<'a> {
-        // A contiguous copy is one run of one-byte blocks.
-        let (whole, runs, size) = match *self {
-            Self::Contiguous(bytes) => (
-                Some(Run {
-                    from: 0,
-                    to: 0,
-                    count: bytes,
-                    before: 0,
-                }),
-                &[][..],
-                1,
-            ),
+    pub fn spans(&self, wanted: Range<usize>) -> Spans<'a> {
+        let next_run = match *self {
+            Self::Contiguous(_) => 0,
             Self::Blocks { map, block_bytes } => {
                 let is_earlier = |run: &Run| (run.before + run.count) * block_bytes <= wanted.start;
-                (
-                    None,
-                    &map.runs()[map.runs().partition_point(is_earlier)..],
-                    block_bytes,
-                )
+                map.runs().partition_point(is_earlier)
+            }
+            Self::Strided { map, element_bytes } => {
+                wanted.start / (map.runs().run_len * element_bytes).max(1)
             }
         };
-        let Range { start, end } = wanted;
-        let runs = whole.into_iter().chain(runs.iter().copied());
-        runs.take_while(move |run| run.before * size < end)
-            .map(move |run| {
-                let gathered = start.max(run.before * size);
-                let skipped = gathered - run.before * size;
-                let bytes = end.min((run.before + run.count) * size) - gathered;
+        Spans {
+            layout: *self,
+            next_run,
+            left: wanted,
+        }
+    }
+
+    /// The first of those spans. `wanted` is not empty.
+    pub fn first_span(&self, wanted: Range<usize>) -> Span {
+        self.spans(wanted).next().expect("bytes lie in some span")
+    }
+
+    /// The whole of one span.
+    fn span(&self, index: usize) -> Span {
+        match *self {
+            Self::Contiguous(bytes) => Span {
+                src: 0,
+                dst: 0,
+                gathered: 0,
+                bytes,
+            },
+            Self::Blocks { map, block_bytes } => {
+                let run = map.runs()[index];
                 Span {
-                    src: run.from * size + skipped,
-                    dst: run.to * size + skipped,
-                    gathered,
+                    src: run.from * block_bytes,
+                    dst: run.to * block_bytes,
+                    gathered: run.before * block_bytes,
+                    bytes: run.count * block_bytes,
+                }
+            }
+            Self::Strided { map, element_bytes } => {
+                let [src, dst] = map.runs().offsets_of(index);
+                let bytes = map.runs().run_len * element_bytes;
+                Span {
+                    src: src * element_bytes,
+                    dst: dst * element_bytes,
+                    gathered: index * bytes,
                     bytes,
                 }
-            })
+            }
+        }
+    }
+}
+
+pub(crate) struct Spans<'a> {
+    layout: Layout<'a>,
+    next_run: usize,
+    left: Range<usize>,
+}
+
+impl Iterator for Spans<'_> {
+    type Item = Span;
+
+    fn next(&mut self) -> Option<Span> {
+        if self.left.is_empty() {
+            return None;
+        }
+        let whole = self.layout.span(self.next_run);
+        let skipped = self.left.start - whole.gathered;
+        let span = Span {
+            src: whole.src + skipped,
+            dst: whole.dst + skipped,
+            gathered: self.left.start,
+            bytes: (whole.bytes - skipped).min(self.left.len()),
+        };
+        self.next_run += 1;
+        self.left.start += span.bytes;
+        Some(span)
     }
 }

@@ -16,6 +16,12 @@ use crate::layout::Footprint;
 use crate::plan::request::{End, Memory};
 use crate::sync::{Mutex, Rank};
 
+/// What the driver aligns device memory to. Pinned memory is aligned to more.
+pub(crate) const ALIGNMENT: usize = 256;
+/// Buffers that are made together are cut from segments of up to this size. A segment is freed only
+/// once all of its buffers are, so this is the most that one buffer can keep from being freed.
+const LARGEST_SHARED_SEGMENT: usize = 64 << 20;
+
 pub(crate) struct Allocation {
     pub address: u64,
     pub bytes: usize,
@@ -24,7 +30,7 @@ pub(crate) struct Allocation {
     pub owners_stream: Option<StreamHandle>,
     pub uses: Uses,
     /// What is freed or dropped after it. The lock only makes a keep-alive `Sync`.
-    owned: Mutex<Option<Owned>>,
+    pub(super) owned: Mutex<Option<Owned>>,
     pub device: Arc<Device>,
     /// Last, so that if this is the last owner, everything else has let go before it shuts down.
     pub runtime: Arc<Runtime>,
@@ -57,7 +63,7 @@ impl Allocation {
         self
     }
 
-    fn in_block(mut self, block: Block) -> Self {
+    pub(super) fn in_block(mut self, block: Block) -> Self {
         self.address = block.address;
         *self.owned.get_mut() = Some(Owned::Block(block));
         self
@@ -76,6 +82,38 @@ impl Allocation {
             return Ok(allocation);
         }
         Ok(allocation.in_block(runtime.obtain(scope, device, Kind::Device, bytes)?.block))
+    }
+
+    /// As [`Allocation::on_gpu`] for each of these sizes. Small ones share a call to the driver,
+    /// which takes as long as uploading a few megabytes does.
+    pub fn many_on_gpu(
+        runtime: &Arc<Runtime>,
+        scope: &ContextScope,
+        gpu: usize,
+        mut sizes: &[usize],
+    ) -> Result<Vec<Self>> {
+        let device = runtime.device(gpu)?;
+        let padded = |bytes: usize| bytes.max(1).next_multiple_of(ALIGNMENT);
+        let mut allocations = Vec::with_capacity(sizes.len());
+        while let Some(&first) = sizes.first() {
+            let (mut count, mut total) = (1, padded(first));
+            while let Some(&next) = sizes.get(count)
+                && total.saturating_add(padded(next)) <= LARGEST_SHARED_SEGMENT
+            {
+                count += 1;
+                total += padded(next);
+            }
+            let new = |bytes, block| {
+                Self::borrowed(runtime, device, 0, bytes, End::plain(gpu)).in_block(block)
+            };
+            let mut rest = runtime.obtain(scope, device, Kind::Device, total)?.block;
+            for &bytes in &sizes[..count - 1] {
+                allocations.push(new(bytes, rest.split_off_start(padded(bytes))));
+            }
+            allocations.push(new(sizes[count - 1], rest));
+            sizes = &sizes[count..];
+        }
+        Ok(allocations)
     }
 
     /// Zeroed host memory, pinned under a context that is in use anyway.
@@ -115,13 +153,7 @@ impl Allocation {
             driver.allocate_from_pool(bytes, pool, stream.handle())
         })?;
         device.allocated.fetch_add(bytes, Ordering::Relaxed);
-        let segment = Segment {
-            device: device.clone(),
-            kind: Kind::Pool,
-            address,
-            bytes,
-            pinned: None,
-        };
+        let segment = Segment::new(device, Kind::Pool, address, bytes, None);
         let end = End::Gpu(gpu, Memory::Pool(pool.0));
         let allocation =
             Self::borrowed(runtime, device, 0, bytes, end).in_block(Block::whole(segment));

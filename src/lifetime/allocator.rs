@@ -88,13 +88,9 @@ impl Runtime {
         } else {
             (self.allocate_on_gpu(scope, device, bytes)?, None)
         };
-        Ok(Block::whole(Segment {
-            device: device.clone(),
-            kind,
-            address,
-            bytes,
-            pinned,
-        }))
+        Ok(Block::whole(Segment::new(
+            device, kind, address, bytes, pinned,
+        )))
     }
 
     fn allocate_on_gpu(&self, scope: &ContextScope, device: &Device, bytes: usize) -> Result<u64> {

@@ -1,5 +1,6 @@
 //! Memory that no work touches any more, kept for a new buffer until it can be freed.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -7,6 +8,7 @@ use std::time::Duration;
 use crate::device::Device;
 use crate::driver::{ContextScope, Pinned};
 use crate::error::Result;
+use crate::sync::{Mutex, Rank};
 
 /// A segment is cut only at multiples of this, which suits any element.
 const ALIGNMENT: usize = 4096;
@@ -18,6 +20,8 @@ pub(super) enum Kind {
     Pool,
     /// On this NUMA node.
     Pinned(Option<u32>),
+    /// A caller's, which we have pinned. No other buffer may have it.
+    Registered,
 }
 
 /// What one call to the driver allocated. It can only be freed whole.
@@ -27,9 +31,30 @@ pub(super) struct Segment {
     pub address: u64,
     pub bytes: usize,
     pub pinned: Option<Pinned>,
+    /// What keeps a caller's memory allocated, until it is unpinned.
+    pub owner: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
-/// A segment, or part of one that could not be freed.
+impl Segment {
+    pub fn new(
+        device: &Arc<Device>,
+        kind: Kind,
+        address: u64,
+        bytes: usize,
+        pinned: Option<Pinned>,
+    ) -> Self {
+        Self {
+            device: device.clone(),
+            kind,
+            address,
+            bytes,
+            pinned,
+            owner: Mutex::new(Rank::Leaf, None),
+        }
+    }
+}
+
+/// A segment, or part of one.
 pub(super) struct Block {
     pub segment: Arc<Segment>,
     pub address: u64,
@@ -43,6 +68,18 @@ impl Block {
             bytes: segment.bytes,
             segment: Arc::new(segment),
         }
+    }
+
+    /// Cuts off its first `bytes`.
+    pub fn split_off_start(&mut self, bytes: usize) -> Self {
+        let start = Self {
+            segment: self.segment.clone(),
+            address: self.address,
+            bytes,
+        };
+        self.address += bytes as u64;
+        self.bytes -= bytes;
+        start
     }
 
     fn is_whole(&self) -> bool {
@@ -72,6 +109,10 @@ impl Block {
         if pinned.is_none() {
             device.allocated.fetch_sub(*bytes, Ordering::Relaxed);
         }
+        let owner = self.segment.owner.lock().take();
+        // A panic in a caller's destructor must not end the reclaim thread.
+        let release = std::panic::AssertUnwindSafe(move || drop(owner));
+        _ = scope.call_out(|| std::panic::catch_unwind(release));
         Ok(())
     }
 }
@@ -133,14 +174,7 @@ impl BlockCache {
         if rest.bytes <= bytes {
             return Some(self.blocks.remove(index).0);
         }
-        let part = Block {
-            segment: rest.segment.clone(),
-            address: rest.address,
-            bytes,
-        };
-        rest.address += bytes as u64;
-        rest.bytes -= bytes;
-        Some(part)
+        Some(rest.split_off_start(bytes))
     }
 
     /// Takes the oldest whole segment, if it came no later than `time`.

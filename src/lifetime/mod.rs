@@ -5,12 +5,15 @@ mod allocation;
 mod allocator;
 mod block_cache;
 mod deferred_frees;
+mod graphs;
 mod pinning;
+mod registering;
 mod rings;
 mod runtime;
 mod uses;
 
-pub(crate) use allocation::Allocation;
+pub(crate) use allocation::{ALIGNMENT, Allocation};
+pub(crate) use graphs::GraphRings;
 pub(crate) use rings::{Ring, RingClaim, RingPool};
 pub(crate) use runtime::Runtime;
 pub(crate) use uses::{Access, Fences, Uses};

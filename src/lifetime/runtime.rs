@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::deferred_frees::{DeferredFrees, List, Owned, SHORTEST_INTERVAL};
+use super::graphs::CallersGraphs;
 use super::uses::Fences;
 use crate::device::{Gpus, SLOWEST_SETUP, Worker, with_deadline};
 use crate::driver::{ContextScope, Driver};
@@ -27,6 +28,7 @@ pub(crate) struct Runtime {
     /// By [`List::index`]. Each is started when its list is first used.
     reclaim_threads: Vec<OnceLock<Worker>>,
     has_had_keep_alives: AtomicBool,
+    pub(super) callers_graphs: CallersGraphs,
 }
 
 impl Deref for Runtime {
@@ -48,6 +50,7 @@ impl Runtime {
             reclaim_threads: List::all(gpus.count()).map(|_| OnceLock::new()).collect(),
             frees: Some(Arc::new(DeferredFrees::new(gpus))),
             has_had_keep_alives: AtomicBool::new(false),
+            callers_graphs: CallersGraphs::new(),
             memory_limits,
         })
     }

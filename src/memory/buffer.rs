@@ -26,7 +26,8 @@ pub struct DeviceBuffer<T> {
 }
 
 /// Pinned host memory, which GPUs copy to and from at full speed, from
-/// [`Ferry::alloc_pinned`](crate::Ferry::alloc_pinned).
+/// [`Ferry::alloc_pinned`](crate::Ferry::alloc_pinned), [`Ferry::pin`](crate::Ferry::pin) or
+/// [`Ferry::adopt_pinned`](crate::Ferry::adopt_pinned).
 ///
 /// It can be dropped at any time: the memory is kept until every copy that uses it is over.
 pub struct PinnedBuffer<T> {
@@ -194,6 +195,9 @@ impl<T: Pod> DeviceBuffer<T> {
     /// `stream`. That work runs after earlier copies, and before later ones and the buffer's free.
     /// The stream's context is current during the call.
     ///
+    /// If the stream is being captured, the host waits for the earlier copies, and the graph keeps
+    /// the memory alive. Only the stream orders the graph's launches with later copies.
+    ///
     /// ```
     /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
     /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
@@ -207,16 +211,32 @@ impl<T: Pod> DeviceBuffer<T> {
     /// ```
     ///
     /// # Errors
-    /// If the stream is another instance's or is being captured, or the driver fails.
+    /// If the stream is another instance's, or the driver fails.
     pub fn use_on<R>(
         &mut self,
         stream: &impl AsStream,
         queue_work: impl FnOnce(u64) -> R,
     ) -> Result<R> {
         let allocation = &*self.allocation;
-        let lender = Lender::new(&allocation.runtime);
+        let runtime = &allocation.runtime;
+        let lender = Lender::joining_captures(runtime);
         let scope = &lender.scope;
         let stream = CallerStream::of(stream, &lender)?;
+        if lender.meets_a_capture(&[])?
+            && let Some((capture, _)) = stream.device.capture_to_join(scope, stream.handle)?
+        {
+            for fence in allocation.uses.fences() {
+                fence.wait(scope, "earlier work on a captured buffer", runtime.timeout)?;
+            }
+            runtime.keep_for_graph(
+                scope,
+                &stream.device,
+                capture,
+                vec![self.allocation.clone()],
+            )?;
+            stream.device.make_current(scope)?;
+            return Ok(scope.call_out(|| queue_work(allocation.address)));
+        }
         let mut communicators = Communicators::new();
         for fence in allocation.uses.fences() {
             fence.pass_on_communicators(&mut communicators);
@@ -283,7 +303,7 @@ impl<T: Pod> PinnedBuffer<T> {
     /// # Errors
     /// If such a copy fails, or does not finish in time.
     pub fn as_slice(&self) -> Result<&[T]> {
-        // SAFETY: the memory is zeroed at first, aligned (`alloc_pinned` checks) and ours; any
+        // SAFETY: the memory is initialised, aligned (checked when the buffer is made) and ours; any
         // bytes are a valid `T`; no copy is writing it, and none can start while it is borrowed.
         self.wait_for_copies(Access::Read)
             .map(|elements| unsafe { elements.as_ref() })
@@ -309,5 +329,30 @@ impl<T: Pod> PinnedBuffer<T> {
         // SAFETY: as for `as_slice`, and no copy is reading it either.
         self.wait_for_copies(Access::Write)
             .map(|mut elements| unsafe { elements.as_mut() })
+    }
+
+    /// Its elements, once every copy has finished. A vector that was given to
+    /// [`Ferry::pin`](crate::Ferry::pin) is unpinned, which may wait for the GPUs' other work, and
+    /// comes back as it is. Any other memory, or memory that a graph still keeps, is copied.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let on_gpu = ferry.alloc_from::<u32>(0, &[1, 2, 3])?;
+    /// let mut pinned = ferry.pin(0, &mut vec![0; 3])?;
+    /// ferry.copy(&on_gpu, &mut pinned)?;
+    /// assert_eq!(pinned.into_vec()?, [1, 2, 3]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`PinnedBuffer::as_slice`] and [`PinnedBuffer::as_mut_slice`].
+    pub fn into_vec(mut self) -> Result<Vec<T>> {
+        self.as_slice()?;
+        self.as_mut_slice()?;
+        match Arc::get_mut(&mut self.allocation).and_then(Allocation::unregister) {
+            Some(elements) => Ok(elements),
+            None => Ok(self.as_slice()?.to_vec()),
+        }
     }
 }

@@ -60,7 +60,14 @@ impl<'a> Lender<'a> {
     ) -> Result<Region<'a>> {
         let device = shared_device(self.runtime, stream.context())?;
         let owners_stream = fenced_through(stream.cu_stream() as u64);
-        device.check_not_capturing(&self.scope, owners_stream)?;
+        if self.check_stream(device, owners_stream)?
+            && stream.context().is_managing_stream_synchronization()
+        {
+            return Err(Error::capturing(
+                device.gpu,
+                "cudarc's own events would break the capture; call `disable_event_tracking` on the context before allocating",
+            ));
+        }
         // cudarc switches to the context that is current already, if at all.
         let (address, guard) = take();
         self.scope.always_restore();
@@ -155,5 +162,32 @@ impl Allocation {
         );
         allocation.owners_stream = stream.map(fenced_through);
         Ok(allocation.keeping_alive(keep_alive))
+    }
+
+    /// The same for host memory that somebody else has pinned.
+    pub(crate) fn adopt_pinned(
+        lender: &Lender,
+        gpu: usize,
+        address: u64,
+        bytes: usize,
+        keep_alive: Box<dyn Send>,
+    ) -> Result<Self> {
+        let device = lender.runtime.device(gpu)?;
+        let is_pinned = |address| {
+            device.call(&lender.scope, "looking up a pointer", |driver| {
+                driver.is_pinned(address)
+            })
+        };
+        if bytes > 0
+            && !(is_pinned(address)? && is_pinned(address.saturating_add(bytes as u64 - 1))?)
+        {
+            return Err(Error::invalid(format!(
+                "{bytes} bytes at {address:#x} are not pinned host memory; check the pointer and the length, or pin them with `pin_raw`"
+            )));
+        }
+        Ok(
+            Self::borrowed(lender.runtime, device, address, bytes, End::Pinned(None))
+                .keeping_alive(keep_alive),
+        )
     }
 }

@@ -7,7 +7,7 @@ mod stream;
 mod view;
 
 pub use buffer::{DeviceBuffer, PinnedBuffer};
-pub(crate) use region::sealed::Within;
+pub(crate) use region::sealed::{self, Within};
 pub use region::{Destination, Source};
 pub(crate) use region::{Lender, Region};
 pub(crate) use stream::CallerStream;

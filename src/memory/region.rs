@@ -1,10 +1,12 @@
 //! What a copy needs to know of each of its ends, whoever owns the memory.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::SyncOnDrop;
 
+use super::stream::CallerStream;
 use crate::device::Device;
 use crate::driver::{ContextScope, StreamHandle};
 use crate::error::{Error, Result};
@@ -79,6 +81,8 @@ impl<T, D: sealed::Destination<T>> sealed::Destination<T> for &mut D {
 pub struct Lender<'a> {
     pub(crate) runtime: &'a Arc<Runtime>,
     pub(crate) scope: ContextScope<'a>,
+    /// For a call that can be part of a graph: whether a stream of its buffers is being captured.
+    has_met_a_capture: Option<Cell<bool>>,
 }
 
 impl<'a> Lender<'a> {
@@ -86,7 +90,38 @@ impl<'a> Lender<'a> {
         Self {
             runtime,
             scope: runtime.scope(),
+            has_met_a_capture: None,
         }
+    }
+
+    /// For a call that can be part of a graph. Any other refuses a stream that is being captured.
+    #[inline]
+    pub(crate) fn joining_captures(runtime: &'a Arc<Runtime>) -> Self {
+        Self {
+            has_met_a_capture: Some(Cell::new(false)),
+            ..Self::new(runtime)
+        }
+    }
+
+    /// Whether one of these streams, or of the buffers that have been lent, is being captured.
+    #[inline]
+    pub(crate) fn meets_a_capture(&self, named: &[CallerStream]) -> Result<bool> {
+        for stream in named {
+            self.check_stream(&stream.device, stream.handle)?;
+        }
+        Ok(self.has_met_a_capture.as_ref().is_some_and(Cell::get))
+    }
+
+    /// Says whether the stream is being captured, or refuses it if the call cannot join that.
+    pub(super) fn check_stream(&self, device: &Device, stream: StreamHandle) -> Result<bool> {
+        let Some(has_met_one) = &self.has_met_a_capture else {
+            return device
+                .check_not_capturing(&self.scope, stream)
+                .map(|()| false);
+        };
+        let is_capturing = device.is_capturing(&self.scope, stream)?;
+        has_met_one.set(has_met_one.get() || is_capturing);
+        Ok(is_capturing)
     }
 
     /// Lends part of one of our own allocations, from this instance only.
@@ -99,7 +134,7 @@ impl<'a> Lender<'a> {
             return Err(Error::WrongInstance { what: "a buffer" });
         }
         if let Some(stream) = allocation.owners_stream {
-            allocation.device.check_not_capturing(&self.scope, stream)?;
+            self.check_stream(&allocation.device, stream)?;
         }
         Ok(Region::of(allocation).part(bytes))
     }
@@ -144,6 +179,14 @@ impl<'a> Region<'a> {
         }
     }
 
+    /// The same, for a slice that the CPU then reaches by its address.
+    pub(crate) fn of_slice(start: *const u8, bytes: usize) -> Self {
+        Self {
+            address: start.expose_provenance() as u64,
+            ..Self::pageable(bytes)
+        }
+    }
+
     /// Some of it, for as long as the whole stays lent.
     pub(crate) fn part(&self, bytes: Range<usize>) -> Self {
         assert!(bytes.start <= bytes.end && bytes.end <= self.bytes);
@@ -167,10 +210,10 @@ impl<'a> Region<'a> {
         self.address..self.address + self.bytes as u64
     }
 
-    /// Lets the CPU at pinned memory. The caller has waited for every copy that conflicts, and if
+    /// Lets the CPU at host memory. The caller has waited for every copy that conflicts, and if
     /// it writes, has the only loan.
     fn on_host<R>(&self, write: bool, cores: usize, access: impl FnOnce(*mut [u8]) -> R) -> R {
-        debug_assert!(matches!(self.end, End::Pinned(_)));
+        debug_assert!(self.end.gpu().is_none() && self.address != 0);
         if let Some(allocation) = self.allocation {
             allocation
                 .runtime
@@ -185,7 +228,7 @@ impl<'a> Region<'a> {
 
     /// See [`Region::on_host`].
     pub(crate) fn read_on_host<R>(&self, cores: usize, read: impl FnOnce(&[u8]) -> R) -> R {
-        // SAFETY: pinned memory is initialised, the loan keeps it alive, and no copy is writing it.
+        // SAFETY: host memory is initialised, the loan keeps it alive, and no copy is writing it.
         self.on_host(false, cores, |bytes| read(unsafe { &*bytes }))
     }
 

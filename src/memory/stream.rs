@@ -25,8 +25,10 @@ pub struct Stream {
 
 impl Stream {
     pub(crate) fn new(runtime: &Arc<Runtime>, gpu: usize) -> Result<Self> {
+        let owned = OwnedStream::new(&runtime.scope(), runtime.device(gpu)?)?;
+        owned.hand_to_caller();
         Ok(Self {
-            owned: Arc::new(OwnedStream::new(&runtime.scope(), runtime.device(gpu)?)?),
+            owned: Arc::new(owned),
             runtime: runtime.clone(),
         })
     }
@@ -108,10 +110,10 @@ pub struct CallerStream {
 }
 
 impl CallerStream {
-    /// Refuses one that is being captured.
+    /// Refuses one that is being captured, unless the call can join that.
     pub(crate) fn of(stream: &impl AsStream, lender: &Lender) -> Result<Self> {
         let named = stream.name(lender)?;
-        named.check_not_capturing(&lender.scope)?;
+        lender.check_stream(&named.device, named.handle)?;
         Ok(named)
     }
 

@@ -1,9 +1,9 @@
 //! The paths that each route could take for a request, and the best of them.
 
 use super::knowledge::Refusal;
-use super::path::{BlockMethod, Buffer, Location, Method, Path};
+use super::path::{Buffer, Location, Method, Path, ScatterMethod};
 use super::planner::{Candidate, Planner, Share};
-use super::request::{End, Memory};
+use super::request::{End, Memory, Pitch, ScatterShape, Side};
 use crate::route::Route;
 use crate::topology::Link;
 
@@ -72,7 +72,7 @@ impl Planner<'_> {
         let mut first_refusal = None;
         for path in paths
             .into_iter()
-            .flat_map(|path| self.with_each_block_method(path))
+            .flat_map(|path| self.with_each_scatter_method(path))
         {
             if let Err(refusal) = self.knowledge.allows(&path, self.topology) {
                 first_refusal.get_or_insert(refusal);
@@ -96,33 +96,96 @@ impl Planner<'_> {
         })
     }
 
-    fn with_each_block_method(&self, path: Path) -> Vec<Path> {
-        let scatter = self
-            .request
-            .scatter
-            .filter(|_| path.hops.iter().all(|hop| hop.method != Method::Driver));
-        let fits_a_slot =
-            |block_bytes| path.rings.is_empty() || block_bytes <= self.knowledge.slot_bytes;
-        let block_methods = [
-            (BlockMethod::Loop, true),
-            (
-                BlockMethod::Batch,
-                scatter.is_some() && self.knowledge.has_batch_copy,
-            ),
-            (
-                BlockMethod::Kernel,
-                scatter
-                    .is_some_and(|scatter| scatter.fits_kernel && fits_a_slot(scatter.block_bytes)),
-            ),
-        ];
-        block_methods
-            .into_iter()
-            .filter(|(_, usable)| *usable)
-            .map(|(block_method, _)| Path {
-                block_method,
+    fn with_each_scatter_method(&self, mut path: Path) -> Vec<Path> {
+        path.is_captured = self.request.is_captured;
+        let mut paths = vec![path.clone()];
+        path.dense_end = self.request.scatter.and_then(|scatter| scatter.dense_end());
+        for scatter_method in self.scatter_methods(&path) {
+            paths.push(Path {
+                scatter_method,
                 ..path.clone()
-            })
+            });
+        }
+        paths
+    }
+
+    /// Those that can do better on this path than a copy for each run.
+    fn scatter_methods(&self, path: &Path) -> Vec<ScatterMethod> {
+        let scattered_hops = || {
+            path.hops
+                .iter()
+                .filter(|hop| hop.is_scattered(path.dense_end) && hop.method != Method::Cpu)
+        };
+        let Some(scatter) = self.request.scatter else {
+            return Vec::new();
+        };
+        if scattered_hops().next().is_none()
+            || scattered_hops().any(|hop| hop.method == Method::Driver)
+        {
+            return Vec::new();
+        }
+        // A capture silently leaves out what the batch call copies.
+        let has_batch = self.knowledge.has_batch_copy && !path.is_captured;
+        let usable = match scatter.shape {
+            ScatterShape::Blocks {
+                block_bytes,
+                fits_kernel,
+            } => {
+                let fits_a_slot = path.rings.is_empty() || block_bytes <= self.knowledge.slot_bytes;
+                [
+                    (ScatterMethod::Batch, has_batch),
+                    (ScatterMethod::BlockKernel, fits_kernel && fits_a_slot),
+                ]
+            }
+            ScatterShape::Pieces => [
+                (ScatterMethod::Batch, has_batch),
+                (ScatterMethod::PieceKernel, true),
+            ],
+            ScatterShape::Strided { kind, .. } => {
+                let takes_rows = scattered_hops().all(|hop| {
+                    let is_local = path.location(hop.from) == path.location(hop.to);
+                    // 2D copies have failed on memory that spans several mappings.
+                    let is_mapped_by_hand = [hop.from, hop.to]
+                        .iter()
+                        .any(|&end| path.memory(end) == Memory::Other);
+                    !is_mapped_by_hand
+                        && (kind.pitch == Pitch::Aligned
+                            || (kind.pitch == Pitch::Unaligned && !is_local))
+                });
+                [
+                    (ScatterMethod::Rows, takes_rows),
+                    (ScatterMethod::StridedKernel, true),
+                ]
+            }
+        };
+        usable
+            .into_iter()
+            .filter(|(_, is_usable)| *is_usable)
+            .map(|(method, _)| method)
             .collect()
+    }
+
+    /// For a method that takes one contiguous range of plain memory. An end that is not one is
+    /// packed into a ring on its GPU, or unpacked from one.
+    fn packed(&self, method: Method) -> Path {
+        let is_scattered = |side| {
+            self.request
+                .scatter
+                .is_some_and(|scatter| scatter.dense_end() != Some(side))
+        };
+        let mut path = self.start();
+        let source = if is_scattered(Side::Source) {
+            path.hop_to_ring(Buffer::Source, Method::Copy, path.location(Buffer::Source))
+        } else {
+            path.in_reach_of_peers(Buffer::Source)
+        };
+        if is_scattered(Side::Destination) {
+            let ring = path.hop_to_ring(source, method, path.location(DESTINATION));
+            path.hop(ring, Method::Copy, DESTINATION);
+        } else {
+            path.deliver(source, method, DESTINATION);
+        }
+        path
     }
 
     fn start(&self) -> Path {
@@ -197,11 +260,19 @@ impl Planner<'_> {
         {
             Err("the driver would take the peer link as soon as anyone enabled it".into())
         } else {
-            Ok(vec![Path::straight(
-                self.request.src,
-                self.request.dsts[0],
-                Method::Driver,
-            )])
+            let (src, dst) = (self.request.src, self.request.dsts[0]);
+            let mut paths = vec![Path::straight(src, dst, Method::Driver)];
+            if self.request.is_captured && (src, dst) != (End::plain(from), End::plain(to)) {
+                // A graph has no peer call, and the plain one has failed on other memory.
+                paths = vec![self.packed(Method::Driver)];
+            } else if self
+                .request
+                .scatter
+                .is_some_and(|scatter| !matches!(scatter.shape, ScatterShape::Blocks { .. }))
+            {
+                paths.push(self.packed(Method::Driver));
+            }
+            Ok(paths)
         }
     }
 
@@ -211,23 +282,8 @@ impl Planner<'_> {
         } else if self.knowledge.launches_block && from != to {
             return Err("CUDA_LAUNCH_BLOCKING makes NCCL deadlock between two GPUs of one process; unset it, or take another route".into());
         }
-        let path = |bridge| {
-            // NCCL takes one contiguous range, and may reach into it from the other GPU.
-            let mut path = self.start();
-            let gathered = self.request.scatter.is_some();
-            let source = if gathered {
-                path.hop_to_ring(Buffer::Source, Method::Copy, Location::Gpu(from))
-            } else {
-                path.in_reach_of_peers(Buffer::Source)
-            };
-            if gathered {
-                let ring = path.hop_to_ring(source, Method::Nccl(bridge), Location::Gpu(to));
-                path.hop(ring, Method::Copy, DESTINATION);
-            } else {
-                path.deliver(source, Method::Nccl(bridge), DESTINATION);
-            }
-            path
-        };
+        // NCCL may reach into its range from the other GPU.
+        let path = |bridge| self.packed(Method::Nccl(bridge));
         // It bridges only through a GPU that is a rank of the same communicator.
         let nvlinked = |a, b| {
             matches!(self.topology.link(a, b), Some(Link::NvLink(_)))

@@ -2,11 +2,12 @@
 
 use foldhash::HashMap;
 
-use super::path::{BlockMethod, FEWEST_SLOTS, Hop, Location, Method, Path};
+use super::path::{FEWEST_SLOTS, Hop, Location, Method, Path, ScatterMethod};
 use super::planner::{Estimate, Planner};
 use super::profile::RingShape;
+use super::request::{Scatter, ScatterShape};
 use super::speeds::{Resource, slowest};
-use crate::driver::kernel::MOVES_A_LAUNCH;
+use crate::driver::kernel::{LONGEST_PIECE, MOVES_A_LAUNCH, PIECES_A_LAUNCH};
 
 const MICROSECOND: f64 = 1e-6;
 /// What a copy costs the CPU to queue, and the GPU to start.
@@ -21,6 +22,8 @@ const NCCL_STARTUP: f64 = 30.0 * MICROSECOND;
 /// Entering the library, and noticing that the copy has finished.
 const ROUND_TRIP: f64 = 6.0 * MICROSECOND;
 const BATCH_ENTRY: f64 = 0.5 * MICROSECOND;
+/// What each row adds to a 2D copy.
+const ROW: f64 = 2.5e-9;
 const LAUNCH: f64 = 3.0 * MICROSECOND;
 /// A kernel's reads across a link are its weak point.
 const KERNEL_READING_HOST: f64 = 0.6;
@@ -28,12 +31,39 @@ const KERNEL_OTHERWISE: f64 = 0.85;
 /// With fewer thread blocks than this, a kernel cannot fill a link.
 const BLOCKS_TO_FILL_A_LINK: f64 = 64.0;
 
+/// A kernel is slower in proportion on shorter runs than this, and with narrower accesses than the next.
+const MEMORY_SECTOR: f64 = 32.0;
+const FULL_ACCESS: f64 = 4.0;
+
 const SMALLEST_CHUNK: usize = 64 << 10;
 /// Some drivers have corrupted single copies of several gigabytes.
 const LARGEST_CHUNK: usize = 1 << 30;
 
 /// How often a path passes each byte through each resource, and that resource's capacity.
 pub(super) type Load = HashMap<Resource, (f64, f64)>;
+
+/// How many launches a kernel needs for a chunk, and the share of its best rate that it reaches.
+fn kernel_work(scatter: Scatter, chunk: f64) -> (f64, f64) {
+    let of_list = |entry_bytes: usize, entries_a_launch: usize| {
+        let entries = chunk / entry_bytes as f64;
+        (
+            (entries / entries_a_launch as f64).ceil(),
+            (entries / BLOCKS_TO_FILL_A_LINK).min(1.0),
+        )
+    };
+    match scatter.shape {
+        ScatterShape::Blocks { block_bytes, .. } => of_list(block_bytes, MOVES_A_LAUNCH),
+        ScatterShape::Pieces => of_list(scatter.run_bytes.min(LONGEST_PIECE), PIECES_A_LAUNCH),
+        ScatterShape::Strided {
+            move_bytes,
+            access_bytes,
+            ..
+        } => (
+            (chunk / move_bytes as f64).max(1.0),
+            (scatter.run_bytes as f64 / MEMORY_SECTOR).min(access_bytes as f64 / FULL_ACCESS),
+        ),
+    }
+}
 
 impl Planner<'_> {
     pub(super) fn load(&self, path: &Path) -> Load {
@@ -55,18 +85,31 @@ impl Planner<'_> {
 
     /// What one chunk of one hop costs the CPU, and the GPU.
     fn hop_seconds(&self, path: &Path, hop: &Hop, rate: f64, chunk: f64) -> (f64, f64) {
-        let scatter = self.request.scatter.filter(|_| hop.touches_an_end());
+        let scatter = self
+            .request
+            .scatter
+            .filter(|scatter| hop.is_scattered(scatter.dense_end()));
         let runs = scatter.map_or(1.0, |scatter| (chunk / scatter.run_bytes as f64).max(1.0));
-        let (call, startup, rate) = match (hop.method, path.block_method, scatter) {
+        let (call, startup, rate) = match (hop.method, path.scatter_method, scatter) {
             (Method::Cpu, ..) => return (chunk / rate, chunk / rate),
             (Method::Driver, ..) => (runs * DRIVER_STARTUP / 2.0, runs * DRIVER_STARTUP, rate),
             (Method::Nccl(_), ..) => (NCCL_STARTUP, NCCL_STARTUP, rate),
-            (_, BlockMethod::Batch, Some(_)) => {
+            (_, ScatterMethod::Batch, Some(_)) => {
                 (COPY + runs * BATCH_ENTRY, COPY + runs * BATCH_ENTRY, rate)
             }
-            (_, BlockMethod::Kernel, Some(scatter)) => {
-                let blocks = chunk / scatter.block_bytes as f64;
-                let launches = (blocks / MOVES_A_LAUNCH as f64).ceil();
+            (
+                _,
+                ScatterMethod::Rows,
+                Some(Scatter {
+                    shape: ScatterShape::Strided { plane_bytes, .. },
+                    ..
+                }),
+            ) => {
+                let calls = (chunk / plane_bytes as f64).max(1.0);
+                (calls * COPY, calls * COPY + runs * ROW, rate)
+            }
+            (_, method, Some(scatter)) if method.is_a_kernel() => {
+                let (launches, share) = kernel_work(scatter, chunk);
                 let efficiency = if matches!(path.location(hop.from), Location::Host(_)) {
                     KERNEL_READING_HOST
                 } else {
@@ -75,7 +118,7 @@ impl Planner<'_> {
                 (
                     launches * LAUNCH,
                     launches * LAUNCH,
-                    rate * efficiency * (blocks / BLOCKS_TO_FILL_A_LINK).min(1.0),
+                    rate * efficiency * share,
                 )
             }
             _ => (runs * COPY, runs * COPY, rate),
@@ -139,11 +182,12 @@ impl Planner<'_> {
         for ring in &path.rings {
             largest = largest.min(ring.ring_bytes(self.knowledge.slot_bytes) / FEWEST_SLOTS);
         }
-        let mut smallest = SMALLEST_CHUNK.max(
-            self.request
-                .scatter
-                .map_or(0, |scatter| scatter.block_bytes),
-        );
+        let mut smallest = SMALLEST_CHUNK;
+        if let Some(ScatterShape::Blocks { block_bytes, .. }) =
+            self.request.scatter.map(|scatter| scatter.shape)
+        {
+            smallest = smallest.max(block_bytes);
+        }
         let mut ring_limit = usize::MAX;
         if path
             .rings

@@ -2,7 +2,7 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::path::{Method, Path};
+use super::path::{Method, Path, ScatterMethod};
 use super::profile::Measurements;
 use super::request::Request;
 use crate::route::Route;
@@ -63,6 +63,14 @@ impl Knowledge {
         if self.disabled.contains(&Route::Direct) && path.hops.iter().any(is_peer_hop) {
             return Err("it needs peer copies, and `direct` is disabled".into());
         }
+        if path.is_captured
+            && path
+                .hops
+                .iter()
+                .any(|hop| matches!(hop.method, Method::Nccl(_)))
+        {
+            return Err("NCCL cannot be put in a graph, whose launch could then deadlock; take another route".into());
+        }
         if self.ruled_out.is_empty() {
             return Ok(());
         }
@@ -74,9 +82,19 @@ impl Knowledge {
         Ok(())
     }
 
-    /// The rate at which a probe found this very path to be slow.
+    /// The rate at which a probe found these very hops to be slow.
     pub(super) fn slow_rate(&self, path: &Path) -> Option<f64> {
-        self.slow.get(path).map(|slowness| slowness.rate)
+        if self.slow.is_empty() {
+            return None;
+        }
+        // Only plain copies are timed, and a link that is slow for them is slow for any.
+        let plain = Path {
+            scatter_method: ScatterMethod::Loop,
+            dense_end: None,
+            is_captured: false,
+            ..path.clone()
+        };
+        self.slow.get(&plain).map(|slowness| slowness.rate)
     }
 
     pub(super) fn measured_seconds(&self, request: &Request, route: Route) -> Option<f64> {

@@ -102,6 +102,7 @@ pub(crate) fn expected_seconds(
         dsts: path.dsts.clone(),
         bytes,
         scatter: None,
+        is_captured: false,
         route: None,
         priority: Priority::Urgent,
         via: Arc::default(),

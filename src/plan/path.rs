@@ -2,7 +2,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::request::{End, Memory};
+use super::request::{End, Memory, Side};
 use crate::topology::{Link, Topology};
 
 /// A ring always has room for this many chunks.
@@ -49,12 +49,27 @@ pub(crate) enum Method {
     Cpu,
 }
 
-/// How a hop copies scattered blocks.
+/// How a hop copies bytes that are scattered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum BlockMethod {
+pub(crate) enum ScatterMethod {
+    /// A copy for each run.
     Loop,
+    /// The driver's batch call.
     Batch,
-    Kernel,
+    /// The driver's 2D copy.
+    Rows,
+    BlockKernel,
+    PieceKernel,
+    StridedKernel,
+}
+
+impl ScatterMethod {
+    pub fn is_a_kernel(self) -> bool {
+        matches!(
+            self,
+            Self::BlockKernel | Self::PieceKernel | Self::StridedKernel
+        )
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -67,9 +82,12 @@ pub(crate) struct Hop {
 }
 
 impl Hop {
-    /// Whether it reads or writes one of the caller's buffers, where blocks are scattered.
-    pub fn touches_an_end(&self) -> bool {
-        !matches!((self.from, self.to), (Buffer::Ring(_), Buffer::Ring(_)))
+    /// Whether it meets a scattered copy's bytes scattered. In a ring they are contiguous, and so
+    /// they are at the `dense_end`.
+    #[inline]
+    pub fn is_scattered(&self, dense_end: Option<Side>) -> bool {
+        (self.from == Buffer::Source && dense_end != Some(Side::Source))
+            || (matches!(self.to, Buffer::Destination(_)) && dense_end != Some(Side::Destination))
     }
 }
 
@@ -82,7 +100,11 @@ pub(crate) struct Path {
     pub dsts: SmallVec<[End; 1]>,
     pub rings: Vec<Location>,
     pub hops: Vec<Hop>,
-    pub block_method: BlockMethod,
+    pub scatter_method: ScatterMethod,
+    /// The end that a strided copy reaches with plain copies. `None` with [`ScatterMethod::Loop`].
+    pub dense_end: Option<Side>,
+    /// Whether it runs as part of a graph, for which the driver makes its copies in another way.
+    pub is_captured: bool,
 }
 
 impl Path {
@@ -92,7 +114,9 @@ impl Path {
             dsts: dsts.into(),
             rings: Vec::new(),
             hops: Vec::new(),
-            block_method: BlockMethod::Loop,
+            scatter_method: ScatterMethod::Loop,
+            dense_end: None,
+            is_captured: false,
         }
     }
 
@@ -225,18 +249,32 @@ impl Path {
             .flat_map(|hop| self.peer_links(hop, topology))
             .map(|(from, to)| Self::peer_link(from, to));
         let mut probes: Vec<Path> = Vec::new();
-        // The CPU's own copying needs no probe, and the rest of such a path is among the parts.
-        let whole = self
-            .hops
-            .iter()
-            .all(|hop| hop.method != Method::Cpu)
-            .then(|| self.clone());
+        let whole = self.without_cpu();
         for probe in self.gpus().map(Self::host_link).chain(links).chain(whole) {
             if !probes.contains(&probe) {
                 probes.push(probe);
             }
         }
         probes
+    }
+
+    /// What is left to probe of it, once its links have passed. The CPU's own copying needs no
+    /// probe, and a plain copy beside that is a host link.
+    fn without_cpu(&self) -> Option<Path> {
+        if self.hops.iter().all(|hop| hop.method != Method::Cpu) {
+            return Some(self.clone());
+        }
+        let pinned = |end| {
+            if end == End::Pageable {
+                End::Pinned(None)
+            } else {
+                end
+            }
+        };
+        (self.scatter_method != ScatterMethod::Loop).then(|| Path {
+            scatter_method: self.scatter_method,
+            ..Self::straight(pinned(self.src), pinned(self.dsts[0]), Method::Copy)
+        })
     }
 
     pub fn name(&self, buffer: Buffer) -> String {
@@ -276,10 +314,12 @@ impl Path {
             text += &format!(" -> {}{how}", self.name(hop.to));
             at = Some(hop.to);
         }
-        text + match self.block_method {
-            BlockMethod::Loop => "",
-            BlockMethod::Batch => ", with the batch call",
-            BlockMethod::Kernel => ", with the copy kernel",
-        }
+        text + match self.scatter_method {
+            ScatterMethod::Loop => "",
+            ScatterMethod::Batch => ", with the batch call",
+            ScatterMethod::Rows => ", with 2D copies",
+            ScatterMethod::BlockKernel | ScatterMethod::PieceKernel => ", with the copy kernel",
+            ScatterMethod::StridedKernel => ", with the strided kernel",
+        } + if self.is_captured { ", in a graph" } else { "" }
     }
 }

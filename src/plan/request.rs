@@ -53,14 +53,66 @@ impl fmt::Display for End {
     }
 }
 
-/// The shape of a block list.
+/// One end of a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Side {
+    Source,
+    Destination,
+}
+
+/// How a copy's bytes are scattered. Its sizes are size classes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Scatter {
-    pub block_bytes: usize,
-    /// The size class of the average run of neighbouring blocks.
+    /// The average run of bytes that are neighbours at both ends.
     pub run_bytes: usize,
-    /// Whether every block's number fits the kernel's 32 bits.
-    pub fits_kernel: bool,
+    pub shape: ScatterShape,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum ScatterShape {
+    /// Of one buffer at each end.
+    Blocks {
+        /// Exact.
+        block_bytes: usize,
+        /// Whether every block's number fits the kernel's 32 bits.
+        fits_kernel: bool,
+    },
+    /// Runs of any size, in any buffers.
+    Pieces,
+    Strided {
+        kind: StridedKind,
+        /// The average view, and the average part of one that a single 2D copy can take.
+        move_bytes: usize,
+        plane_bytes: usize,
+        /// What every run is aligned to, up to 4.
+        access_bytes: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct StridedKind {
+    /// The end at which the runs lie end to end, if they do at either.
+    pub dense_end: Option<Side>,
+    pub pitch: Pitch,
+}
+
+/// Whether the driver's 2D copy takes a view's rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Pitch {
+    /// They are reversed, repeated, overlapping or too far apart.
+    Unsuitable,
+    /// Within one GPU, the driver may refuse a pitch that `cuMemAllocPitch` would not give.
+    Unaligned,
+    Aligned,
+}
+
+impl Scatter {
+    pub fn dense_end(&self) -> Option<Side> {
+        match self.shape {
+            ScatterShape::Strided { kind, .. } => kind.dense_end,
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -70,6 +122,8 @@ pub(crate) struct Request {
     /// A size class.
     pub bytes: usize,
     pub scatter: Option<Scatter>,
+    /// Whether the copy is to be part of a graph.
+    pub is_captured: bool,
     pub route: Option<Route>,
     pub priority: Priority,
     /// The other GPUs that may carry traffic, in order.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::steps::{Pipeline, Program, Role, Stage, Step};
 use crate::plan::Plan;
-use crate::plan::path::{BlockMethod, Buffer, Hop, Location, Method, Path};
+use crate::plan::path::{Buffer, Hop, Location, Method, Path};
 use crate::route::Priority;
 
 /// How long a bulk copy may hold a copy engine. An urgent copy can wait this long at each hop, and
@@ -74,7 +74,8 @@ impl Pipeline {
         };
         for (stage, &seconds_per_byte) in self.stages.iter_mut().zip(hop_seconds_per_byte) {
             let uses_a_kernel = matches!(stage.hop.method, Method::Nccl(_))
-                || (self.path.block_method == BlockMethod::Kernel && stage.hop.touches_an_end());
+                || (self.path.scatter_method.is_a_kernel()
+                    && stage.hop.is_scattered(self.path.dense_end));
             if uses_a_kernel || stage.role.is_none() {
                 continue;
             }

@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 
 use super::chunking::Chunking;
 use super::steps::{Pipeline, Program, Stage, Step};
-use crate::layout::Layout;
+use crate::layout::CONTIGUOUS_UNIT;
 use crate::plan::Plan;
 use crate::plan::path::{Buffer, Method};
 
@@ -29,7 +29,7 @@ impl Plan {
     fn write_steps(&self, out: &mut String) -> fmt::Result {
         let program = Program::compile(self);
         write!(out, "{} program for {} bytes", program.priority, self.bytes)?;
-        let unit = Layout::Contiguous(self.bytes).unit();
+        let unit = CONTIGUOUS_UNIT;
         let mut first_stream = 0;
         for (index, bytes) in program.split(0..self.bytes, unit) {
             let pipeline = &program.pipelines[index];

@@ -63,7 +63,8 @@ impl Routes {
         let could_be_peers = |&(a, b): &(usize, usize)| {
             self.topology.peer_access(a, b) || self.topology.peer_access(b, a)
         };
-        let Some((from, to)) = path.pair(&path.hops[0]).filter(could_be_peers) else {
+        let pair = path.hops.iter().find_map(|hop| path.pair(hop));
+        let Some((from, to)) = pair.filter(could_be_peers) else {
             return Ok(None);
         };
         let turn = self.take_pairs(path, timeout)?;

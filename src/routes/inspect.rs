@@ -12,9 +12,12 @@ use crate::lifetime::{Access, Ring};
 use crate::memory::Region;
 use crate::pattern::{Pattern, first_difference};
 use crate::plan::path::{Method, Path};
-use crate::plan::request::End;
+use crate::plan::request::{End, Side};
 use crate::program::Program;
-use crate::submit::{Cursor, Executable, Job};
+use crate::submit::{Cursor, Executable, Job, Part};
+
+/// Reading rows that are shorter than this one by one takes longer than reading all between them.
+const SHORTEST_READ: usize = 64 << 10;
 
 /// A host ring that no work is using. Reads and writes go through its first half.
 pub(super) struct Staging<'a> {
@@ -81,21 +84,37 @@ impl Routes {
         Ok(runtime.driver.now() - started)
     }
 
+    /// As [`Routes::run_alone`], as a graph. It is launched twice, since a graph is there to be.
+    pub(super) fn replay_alone(
+        &self,
+        scope: &ContextScope,
+        executable: &Executable,
+        job: &Job,
+    ) -> Result<(), Failure> {
+        let recording = self
+            .submitter
+            .record(scope, &[(executable, *job)])
+            .map_err(Failure::of_setup)?;
+        for _ in 0..2 {
+            let fence = self
+                .submitter
+                .replay(scope, &recording, job.buffers(), Blockers::PROBE);
+            fence
+                .and_then(|fence| fence.wait(scope, "a probe", job.timeout))
+                .map_err(Failure::Copy)?;
+        }
+        Ok(())
+    }
+
     /// Compares every byte of the ends of a copy that is over.
     pub fn verify(&self, scope: &ContextScope, job: &Job) -> Result<()> {
         let compare_all = || {
             let staging = self.staging(scope, job.gpu(), job.timeout)?;
-            let total = job.layout.bytes();
-            let step = staging.ring.memory.bytes / 2;
-            for start in (0..total).step_by(step) {
-                for Span {
-                    src, dst, bytes, ..
-                } in job.layout.spans(start..total.min(start + step))
-                {
-                    let sent = staging.read(&job.src.part(src..src + bytes), <[u8]>::to_vec)?;
-                    for whole in job.dsts {
-                        staging.compare(job.src.end, &whole.part(dst..dst + bytes), &sent, dst)?;
-                    }
+            for part in job.parts.iter() {
+                if part.layout.strided_kind().is_some() && part.layout.unit() < SHORTEST_READ {
+                    staging.compare_extents(part)?;
+                } else {
+                    staging.compare_spans(part)?;
                 }
             }
             Ok(())
@@ -154,6 +173,54 @@ impl Staging<'_> {
         Ok(slot.read_on_host(1, read))
     }
 
+    /// The most that one read can take.
+    fn step(&self) -> usize {
+        self.ring.memory.bytes / 2
+    }
+
+    fn compare_spans(&self, part: &Part) -> Result<(), Failure> {
+        let total = part.layout.bytes();
+        for start in (0..total).step_by(self.step()) {
+            for Span {
+                src, dst, bytes, ..
+            } in part.layout.spans(start..total.min(start + self.step()))
+            {
+                let sent = self.read(&part.src.part(src..src + bytes), <[u8]>::to_vec)?;
+                for whole in part.dsts {
+                    self.compare(part.src.end, &whole.part(dst..dst + bytes), &sent, dst)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads each end from its first byte to its last, and compares the spans on the host.
+    fn compare_extents(&self, part: &Part) -> Result<(), Failure> {
+        let read_extent = |region: &Region, side| {
+            let extent = part.layout.extent(side);
+            let mut bytes = Vec::with_capacity(extent.len());
+            for start in extent.clone().step_by(self.step()) {
+                let piece = region.part(start..extent.end.min(start + self.step()));
+                self.read(&piece, |found| bytes.extend_from_slice(found))?;
+            }
+            Ok((extent.start, bytes))
+        };
+        let (src_start, sent) = read_extent(part.src, Side::Source)?;
+        let (dst_start, found) = read_extent(&part.dsts[0], Side::Destination)?;
+        for Span {
+            src, dst, bytes, ..
+        } in part.layout.spans(0..part.layout.bytes())
+        {
+            if let Some(offset) = first_difference(
+                &found[dst - dst_start..][..bytes],
+                &sent[src - src_start..][..bytes],
+            ) {
+                return Err(corrupted(part.src.end, part.dsts[0].end, dst + offset));
+            }
+        }
+        Ok(())
+    }
+
     /// Checks part of a destination, which starts `at` that offset of the whole.
     pub fn compare(
         &self,
@@ -163,14 +230,18 @@ impl Staging<'_> {
         at: usize,
     ) -> Result<(), Failure> {
         match self.read(part, |found| first_difference(found, expected))? {
-            Some(offset) => Err(Failure::Copy(Error::Corrupted {
-                src: src.to_string(),
-                dst: part.end.to_string(),
-                offset: at + offset,
-                gpu: part.end.gpu().or(src.gpu()),
-                route: None,
-            })),
+            Some(offset) => Err(corrupted(src, part.end, at + offset)),
             None => Ok(()),
         }
     }
+}
+
+fn corrupted(src: End, dst: End, offset: usize) -> Failure {
+    Failure::Copy(Error::Corrupted {
+        src: src.to_string(),
+        dst: dst.to_string(),
+        offset,
+        gpu: dst.gpu().or(src.gpu()),
+        route: None,
+    })
 }

@@ -6,8 +6,10 @@ mod cache;
 mod inspect;
 mod prepare;
 mod probe;
+mod probe_layouts;
 mod state;
 mod verdicts;
 
+pub(crate) use access::PairTurn;
 pub(crate) use cache::Prepared;
 pub(crate) use state::Routes;

@@ -72,6 +72,17 @@ impl Routes {
         }
     }
 
+    /// Whether every path that the request would take has passed its probe.
+    pub fn is_proven(&self, request: &Request) -> Result<bool> {
+        let plan = self.plan(request, request.bytes)?;
+        let knowledge = self.knowledge.read();
+        let mut probes = plan
+            .shares
+            .iter()
+            .flat_map(|share| share.path.required_probes(&self.topology));
+        Ok(probes.all(|probe| knowledge.passed.contains(&probe)))
+    }
+
     /// It blocks the first time that a kind of request is seen.
     #[inline]
     pub fn prepare(self: &Arc<Self>, request: &Request) -> Result<Arc<Prepared>> {

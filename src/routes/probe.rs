@@ -4,22 +4,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::inspect::Staging;
+use super::probe_layouts::scattered_layouts;
 use super::state::Routes;
 use super::verdicts::Failure;
 use crate::driver::{ContextScope, PoolHandle};
 use crate::error::{Error, Result};
-use crate::layout::{BlockMap, Layout};
+use crate::layout::Layout;
 use crate::lifetime::Allocation;
 use crate::memory::Region;
 use crate::pattern::Pattern;
 use crate::plan::expected_seconds;
-use crate::plan::path::{BlockMethod, Method, Path};
-use crate::plan::request::{End, Memory};
+use crate::plan::path::{Method, Path, ScatterMethod};
+use crate::plan::request::{End, Memory, Side};
 use crate::program::{MOST_SLOTS, Program};
 use crate::submit::{Executable, Job};
 
 /// Some links lose only the smallest copies.
-const TINY: usize = 7;
+pub(super) const TINY: usize = 7;
 /// A smaller probe times the calls, and not the link.
 const SMALLEST_TIMED: usize = 1 << 20;
 /// A path is slow if it takes this many times its estimate, and this much more.
@@ -132,28 +133,24 @@ impl<'a> Probe<'a> {
             .staging(self.scope, self.path.hops[0].by, self.routes.probe_timeout)
     }
 
-    /// Tries a tiny size and a large one; for blocks, each alignment that the kernel tells apart.
+    /// Tries a tiny size and a large one, or for scattered bytes the layouts that its method tells
+    /// apart. Only plain copies outside a graph are timed.
     fn run(&self) -> Result<Speed, Failure> {
-        let large = self.bytes;
-        if self.path.block_method == BlockMethod::Loop {
+        if self.path.scatter_method == ScatterMethod::Loop {
             self.send(Layout::Contiguous(TINY))?;
-            let taken = self.send(Layout::Contiguous(large))?;
-            return self.judge_speed(taken);
+            let taken = self.send(Layout::Contiguous(self.bytes))?;
+            return if self.path.is_captured {
+                Ok(Speed::Fine)
+            } else {
+                self.judge_speed(taken)
+            };
         }
-        for (block_bytes, count) in [
-            (TINY, 3),
-            (20, 3),
-            (large / 16, 16),
-            (16, (large / 16).min(600)),
-        ] {
-            let reversal = BlockMap::new(
-                block_bytes,
-                (0..count).map(|block| (block, count - 1 - block)),
-            );
-            self.send(Layout::Blocks {
-                map: &reversal.map_err(Failure::Refused)?,
-                block_bytes,
-            })?;
+        for selection in scattered_layouts(self.path, self.bytes).map_err(Failure::Refused)? {
+            self.send(
+                selection
+                    .layout(1, self.bytes, self.bytes)
+                    .map_err(Failure::Refused)?,
+            )?;
         }
         Ok(Speed::Fine)
     }
@@ -201,13 +198,21 @@ impl<'a> Probe<'a> {
 
     /// Copies fresh bytes over wrong ones, checks them, and says how long the copy took.
     fn send(&self, layout: Layout) -> Result<Duration, Failure> {
-        let bytes = layout.bytes();
+        let bytes = layout
+            .extent(Side::Source)
+            .end
+            .max(layout.extent(Side::Destination).end);
         let sent = Pattern::fresh().to_vec(0, bytes);
-        let mut expected = vec![0; bytes];
-        for span in layout.spans(0..bytes) {
-            expected[span.dst..][..span.bytes].copy_from_slice(&sent[span.src..][..span.bytes]);
+        // What lies between the spans must stay as it is.
+        let mut expected: Vec<u8> = sent.iter().map(|byte| !byte).collect();
+        let mut wrong = expected.clone();
+        for span in layout.spans(0..layout.bytes()) {
+            let moved = &sent[span.src..][..span.bytes];
+            expected[span.dst..][..span.bytes].copy_from_slice(moved);
+            for (wrong, right) in wrong[span.dst..].iter_mut().zip(moved) {
+                *wrong = !right;
+            }
         }
-        let wrong: Vec<u8> = expected.iter().map(|byte| !byte).collect();
 
         // A pinned end is the second half of the staging ring, and keeps it. Any other path may
         // need that very ring, so it is borrowed only for each use.
@@ -237,17 +242,23 @@ impl<'a> Probe<'a> {
             dsts.iter().try_for_each(|dst| staging.write(dst, &wrong))
         })?;
         // More chunks than slots, so that a pipeline's slots are used again.
-        let is_pipeline = self.path.hops.len() > 1 && bytes > TINY;
+        let total = layout.bytes();
+        let is_pipeline = self.path.hops.len() > 1 && total > TINY;
         let chunk = if is_pipeline {
-            (bytes / (MOST_SLOTS + 2)).max(layout.unit())
+            (total / (MOST_SLOTS + 2)).max(layout.unit())
         } else {
-            bytes
+            total
         };
         let executable = self.routes.load_for_probe(self.scope, self.path, chunk)?;
         let job = Job::new(src, dsts, layout, self.routes.probe_timeout);
-        let taken = self
-            .routes
-            .run_alone(self.scope, &executable, &job, "a probe")?;
+        let mut taken = Duration::ZERO;
+        if self.path.is_captured {
+            self.routes.replay_alone(self.scope, &executable, &job)?;
+        } else {
+            taken = self
+                .routes
+                .run_alone(self.scope, &executable, &job, "a probe")?;
+        }
         with_staging(&|staging| {
             dsts.iter()
                 .try_for_each(|dst| staging.compare(src.end, dst, &expected, 0))

@@ -13,19 +13,35 @@ use super::ordering::EarlierUsers;
 use crate::device::{Blockers, Communicator, Fence, Queue};
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
-use crate::lifetime::{Access, Ring, Runtime};
+use crate::lifetime::{Access, Allocation, Ring, Runtime};
 use crate::plan::path::Buffer;
 use crate::program::{Chunking, MOST_SLOTS, Pipeline, Stage, Step};
 use crate::route::Priority;
 
 const OPERATION: &str = "a copy";
 
+pub(super) enum BoundRing<'a> {
+    Lent(Ring<'a>),
+    /// A graph's launches are ordered with no other copy, so it has rings of its own.
+    OfGraph(Arc<Allocation>),
+}
+
+impl BoundRing<'_> {
+    #[inline]
+    pub fn memory(&self) -> &Arc<Allocation> {
+        match self {
+            Self::Lent(ring) => &ring.memory,
+            Self::OfGraph(memory) => memory,
+        }
+    }
+}
+
 /// A pipeline, with real streams, rings and events in place of its numbers.
 pub(super) struct BoundPipeline<'a> {
     index: usize,
     pipeline: &'a Pipeline,
     communicator: Option<&'a Arc<Communicator>>,
-    pub rings: SmallVec<[Ring<'a>; 2]>,
+    pub rings: SmallVec<[BoundRing<'a>; 2]>,
     /// For each stage. The CPU's have none.
     pub queues: SmallVec<[Option<Queue<'a>>; 3]>,
     /// For each stage and slot, the event of the latest chunk.
@@ -59,7 +75,7 @@ impl<'a> BoundPipeline<'a> {
         for _ in 0..self.pipeline.stages.len() * chunking.slots {
             self.events.push(None);
         }
-        if is_window && let Some(ring) = self.rings.first() {
+        if is_window && let Some(BoundRing::Lent(ring)) = self.rings.first() {
             self.chunking.first_slot = ring.next_slot.load(Ordering::Relaxed);
         }
     }
@@ -99,6 +115,8 @@ pub(crate) struct Cursor<'a> {
     priority: Priority,
     pub(super) earlier_users: EarlierUsers,
     pub(super) pipelines: SmallVec<[BoundPipeline<'a>; 1]>,
+    /// Whether binding may block until a ring is free.
+    pub(super) may_wait: bool,
     /// The pipeline and the stage on whose stream the job's fence is recorded.
     finisher: Option<(usize, usize)>,
     /// True while work is queued that no fence covers.
@@ -120,13 +138,14 @@ impl<'a> Cursor<'a> {
             priority,
             earlier_users: EarlierUsers::default(),
             pipelines: SmallVec::new(),
+            may_wait: job.window.is_none_or(|window| window.may_wait),
             finisher: None,
             is_unguarded: false,
             failure: None,
         }
     }
 
-    fn queues(&self) -> impl Iterator<Item = &Queue<'a>> {
+    pub(super) fn queues(&self) -> impl Iterator<Item = &Queue<'a>> {
         self.pipelines
             .iter()
             .flat_map(|bound| bound.queues.iter().flatten())
@@ -135,8 +154,12 @@ impl<'a> Cursor<'a> {
     /// Waits for other copies' work on its rings and streams, so that a probe times only its own.
     pub fn wait_for_other_work(&self, timeout: Duration) -> Result<()> {
         for ring in self.pipelines.iter().flat_map(|bound| &bound.rings) {
-            ring.memory
-                .wait_for_users(self.scope, 0..ring.memory.bytes, Access::Write, timeout)?;
+            ring.memory().wait_for_users(
+                self.scope,
+                0..ring.memory().bytes,
+                Access::Write,
+                timeout,
+            )?;
         }
         for queue in self.queues().filter(|queue| queue.has_other_work) {
             let fence = queue.last_fence(self.scope, [queue], &[], Blockers::default())?;
@@ -148,10 +171,24 @@ impl<'a> Cursor<'a> {
     /// Queues every step, and notes the job's uses. With no fence, it is over already.
     #[inline]
     pub fn run(&mut self) -> Result<Option<Fence>> {
-        self.is_unguarded = true;
-        let fence = self
-            .queue_steps()
-            .inspect_err(|error| self.failure = Some(error.clone()))?;
+        self.begin();
+        while self.queue_round()? {}
+        self.finish()
+    }
+
+    /// Queues the steps into a capture that all of its streams have joined. Nothing runs yet, so
+    /// nothing is noted or guarded.
+    pub(super) fn capture(&mut self) -> Result<Option<Fence>> {
+        self.begin();
+        self.is_unguarded = false;
+        while self.queue_round()? {}
+        self.join()
+    }
+
+    /// To be called once [`Cursor::queue_round`] has nothing left.
+    #[inline]
+    pub(super) fn finish(&mut self) -> Result<Option<Fence>> {
+        let fence = self.join().inspect_err(|error| self.note_failure(error))?;
         self.is_unguarded = false;
         let Some(fence) = fence else { return Ok(None) };
         let buffers = self.job.buffers();
@@ -163,7 +200,13 @@ impl<'a> Cursor<'a> {
         Ok(Some(fence))
     }
 
-    fn queue_steps(&mut self) -> Result<Option<Fence>> {
+    pub(super) fn note_failure(&mut self, error: &Error) {
+        self.failure = Some(error.clone());
+    }
+
+    #[inline]
+    pub(super) fn begin(&mut self) {
+        self.is_unguarded = true;
         // The finisher's stream must wait for all the others. The last pipeline suffers least from
         // that, since its ring keeps filling meanwhile.
         let mut pipelines = self.pipelines.iter().enumerate().rev();
@@ -182,21 +225,28 @@ impl<'a> Cursor<'a> {
                 queue.stream().note_time(now);
             }
         }
-        while let Some(index) = self.furthest_behind() {
-            let BoundPipeline {
-                pipeline,
-                chunking,
-                round,
-                ..
-            } = self.pipelines[index];
-            for (number, stage) in pipeline.stages.iter().enumerate() {
-                if let Some(chunk) = chunking.chunk_in_round(stage, round) {
-                    self.queue_stage(index, number, stage, chunk)?;
-                }
+    }
+
+    /// Queues one chunk for each stage of one pipeline. Returns `false` if none was left.
+    #[inline]
+    pub(super) fn queue_round(&mut self) -> Result<bool> {
+        let Some(index) = self.furthest_behind() else {
+            return Ok(false);
+        };
+        let BoundPipeline {
+            pipeline,
+            chunking,
+            round,
+            ..
+        } = self.pipelines[index];
+        for (number, stage) in pipeline.stages.iter().enumerate() {
+            if let Some(chunk) = chunking.chunk_in_round(stage, round) {
+                self.queue_stage(index, number, stage, chunk)
+                    .inspect_err(|error| self.note_failure(error))?;
             }
-            self.pipelines[index].round += 1;
         }
-        self.join()
+        self.pipelines[index].round += 1;
+        Ok(true)
     }
 
     /// The pipeline to queue a round of next, so that all of them stay fed.
@@ -275,7 +325,7 @@ impl<'a> Cursor<'a> {
         let Buffer::Ring(ring) = stage.hop.to else {
             return Ok(());
         };
-        let ring = &bound.rings[ring].memory;
+        let ring = bound.rings[ring].memory();
         // A window waits slot by slot, so that it overlaps the end of the one before it.
         let bytes = match self.job.window {
             Some(_) if chunk < bound.chunking.slots => bound.chunking.whole_slot_of(chunk),
@@ -391,7 +441,7 @@ impl<'a> Cursor<'a> {
         for bound in &self.pipelines {
             let chunking = &bound.chunking;
             for (index, ring) in bound.rings.iter().enumerate() {
-                let memory = &ring.memory;
+                let memory = ring.memory();
                 let note = |bytes, fence| {
                     memory
                         .uses
@@ -409,8 +459,10 @@ impl<'a> Cursor<'a> {
                 }
                 // A use of no bytes makes nothing wait. If the window times out, it marks the ring as hung.
                 note(0..0, fence);
-                ring.next_slot
-                    .store(chunking.slot_of(chunking.chunks), Ordering::Relaxed);
+                if let BoundRing::Lent(ring) = ring {
+                    ring.next_slot
+                        .store(chunking.slot_of(chunking.chunks), Ordering::Relaxed);
+                }
             }
         }
     }
@@ -441,8 +493,8 @@ impl<'a> Cursor<'a> {
                     buffers.guard_after_failure(self.scope, queue, &cause, self.job.timeout)
                 {
                     for ring in &bound.rings {
-                        ring.memory.uses.add_unordered(
-                            ring.memory.footprint(),
+                        ring.memory().uses.add_unordered(
+                            ring.memory().footprint(),
                             Access::Write,
                             &fence,
                         );

@@ -4,11 +4,13 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::ordering::Buffers;
+use super::parts::Parts;
 use crate::device::{Blockers, Fence, Queue};
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::memory::{CallerStream, Region};
 use crate::plan::path::Path;
+use crate::plan::request::End;
 
 /// Fills or empties a slot, given where its bytes lie in the whole copy.
 pub(crate) type HostSide<'a> = dyn Fn(usize, &Region) -> Result<()> + 'a;
@@ -28,12 +30,10 @@ pub(crate) struct Moment<'a> {
     pub is_start: bool,
 }
 
-/// One copy, which has been validated and is not empty.
+/// Moves that have been validated, and that all go between the same kinds of memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Job<'a> {
-    pub src: &'a Region<'a>,
-    pub dsts: &'a [Region<'a>],
-    pub layout: Layout<'a>,
+    pub parts: Parts<'a>,
     /// The caller's streams that it comes after.
     pub streams: &'a [CallerStream],
     /// Whether those streams, and the buffers' own, are made to wait for it.
@@ -48,7 +48,7 @@ pub(crate) struct Job<'a> {
 
 /// Part of a copy that is queued bit by bit. Between two windows the copy holds no ring or stream.
 pub(crate) struct Window<'a> {
-    /// As offsets into all that the copy moves, with its blocks laid end to end.
+    /// As its [`Parts`] number them.
     pub bytes: Range<usize>,
     /// The same for every window, so that they all get the same streams and rings.
     pub blockers: Blockers,
@@ -67,10 +67,13 @@ impl<'a> Job<'a> {
         layout: Layout<'a>,
         timeout: Duration,
     ) -> Self {
+        Self::of(Parts::one(src, dsts, layout), timeout)
+    }
+
+    #[inline]
+    pub fn of(parts: Parts<'a>, timeout: Duration) -> Self {
         Self {
-            src,
-            dsts,
-            layout,
+            parts,
             streams: &[],
             makes_streams_wait: true,
             timeout,
@@ -82,18 +85,30 @@ impl<'a> Job<'a> {
 
     /// One of the GPUs at its ends.
     pub fn gpu(&self) -> usize {
-        let mut ends = self.dsts.iter().chain([self.src]);
+        let mut ends = self.parts.first.dsts.iter().chain([self.parts.first.src]);
         ends.find_map(|region| region.end.gpu())
             .expect("a copy has a GPU at one end")
+    }
+
+    /// Whether the CPU takes part in it.
+    pub fn is_pageable(&self) -> bool {
+        [self.parts.first.src.end, self.parts.first.dsts[0].end].contains(&End::Pageable)
+    }
+
+    /// The size of the whole, also if only a window of it is to be queued now.
+    #[inline]
+    pub fn total_bytes(&self) -> usize {
+        self.parts.bytes().len()
     }
 
     /// The part that is to be queued now. See [`Window::bytes`].
     pub fn bytes(&self) -> Range<usize> {
         self.window
-            .map_or(0..self.layout.bytes(), |window| window.bytes.clone())
+            .map_or(self.parts.bytes(), |window| window.bytes.clone())
     }
 
-    pub fn buffers(&self) -> Buffers<'a> {
-        Buffers::new(Some(self.src), self.dsts, self.streams).only(self.layout, self.bytes())
+    #[inline]
+    pub fn buffers(&self) -> Buffers<'_> {
+        Buffers::of_parts(&self.parts, self.bytes(), self.streams)
     }
 }

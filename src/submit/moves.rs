@@ -3,17 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
+use super::cursor::BoundRing;
 use super::job::Job;
+use super::parts::Part;
 use crate::device::{Communicator, Device, Queue};
-use crate::driver::kernel::{KernelArguments, MOVES_A_LAUNCH};
-use crate::driver::{ContextScope, LONGEST_BATCH, Message, Piece};
+use crate::driver::{ContextScope, Message, Piece};
 use crate::error::{Error, Result};
 use crate::layout::{Layout, Span};
-use crate::lifetime::{Ring, Runtime};
+use crate::lifetime::Runtime;
 use crate::memory::Region;
-use crate::plan::path::{BlockMethod, Buffer, Hop, Location, Method, Path};
+use crate::plan::path::{Buffer, Hop, Method, Path};
 
 pub(super) struct Move<'a> {
     pub scope: &'a ContextScope<'a>,
@@ -21,7 +20,7 @@ pub(super) struct Move<'a> {
     pub job: &'a Job<'a>,
     pub path: &'a Path,
     pub hop: Hop,
-    pub rings: &'a [Ring<'a>],
+    pub rings: &'a [BoundRing<'a>],
     pub communicator: Option<&'a Arc<Communicator>>,
     /// The chunk, among the gathered bytes.
     pub bytes: Range<usize>,
@@ -30,25 +29,31 @@ pub(super) struct Move<'a> {
 }
 
 impl Move<'_> {
+    /// The address of the chunk's slot in a ring.
+    fn slot_in(&self, ring: usize) -> u64 {
+        self.rings[ring].memory().address + self.slot as u64
+    }
+
     /// The address from which this buffer's offsets count.
-    fn base(&self, buffer: Buffer) -> u64 {
+    pub fn base(&self, buffer: Buffer, part: &Part) -> u64 {
         match buffer {
-            Buffer::Source => self.job.src.address,
-            Buffer::Destination(index) => self.job.dsts[index].address,
-            Buffer::Ring(ring) => self.rings[ring].memory.address + self.slot as u64,
+            Buffer::Source => part.src.address,
+            Buffer::Destination(index) => part.dsts[index].address,
+            Buffer::Ring(ring) => self.slot_in(ring),
         }
     }
 
-    fn offset(&self, buffer: Buffer, span: &Span) -> usize {
+    pub fn offset(&self, buffer: Buffer, part: &Part, span: &Span) -> usize {
         match buffer {
             Buffer::Source => span.src,
             Buffer::Destination(_) => span.dst,
-            Buffer::Ring(_) => span.gathered - self.bytes.start,
+            Buffer::Ring(_) => part.start + span.gathered - self.bytes.start,
         }
     }
 
-    fn piece(&self, span: Span) -> Piece {
-        let address = |buffer| self.base(buffer) + self.offset(buffer, &span) as u64;
+    #[inline]
+    pub fn piece(&self, part: &Part, span: Span) -> Piece {
+        let address = |buffer| self.base(buffer, part) + self.offset(buffer, part, &span) as u64;
         Piece {
             dst: address(self.hop.to),
             src: address(self.hop.from),
@@ -68,7 +73,7 @@ impl Move<'_> {
             unreachable!("the CPU fills or empties a ring")
         };
         let slot =
-            Region::of(&self.rings[ring].memory).part(self.slot..self.slot + self.bytes.len());
+            Region::of(self.rings[ring].memory()).part(self.slot..self.slot + self.bytes.len());
         let host = self
             .job
             .host
@@ -78,120 +83,52 @@ impl Move<'_> {
 
     #[inline]
     pub fn queue_on(&self, queue: &Queue) -> Result<()> {
-        if let Layout::Blocks { block_bytes, .. } = self.job.layout
-            && self.hop.touches_an_end()
-        {
-            return self.queue_blocks(queue, block_bytes);
+        let first = &self.job.parts.first;
+        let bytes = self.bytes.len();
+        if let (Buffer::Ring(from), Buffer::Ring(to)) = (self.hop.from, self.hop.to) {
+            self.queue_piece(
+                queue,
+                Piece {
+                    dst: self.slot_in(to),
+                    src: self.slot_in(from),
+                    bytes,
+                },
+            )
+        } else if matches!(first.layout, Layout::Contiguous(_)) && self.bytes.end <= first.end() {
+            let start = self.bytes.start - first.start;
+            self.queue_piece(
+                queue,
+                self.piece(
+                    first,
+                    Span {
+                        src: start,
+                        dst: start,
+                        gathered: start,
+                        bytes,
+                    },
+                ),
+            )
+        } else {
+            self.queue_scattered(queue)
         }
-        // Between two rings, even blocks are contiguous.
-        let Range { start, end } = self.bytes;
-        self.queue_piece(
-            queue,
-            self.piece(Span {
-                src: start,
-                dst: start,
-                gathered: start,
-                bytes: end - start,
-            }),
-        )
     }
 
     #[inline]
-    fn queue_piece(&self, queue: &Queue, piece: Piece) -> Result<()> {
+    pub fn queue_piece(&self, queue: &Queue, piece: Piece) -> Result<()> {
         match self.hop.method {
             Method::Nccl(_) => self.queue_message(queue, piece),
-            Method::Peer | Method::Driver => {
+            // The peer call would break a capture, and in a graph the plain one does the same.
+            Method::Peer | Method::Driver if !self.path.is_captured => {
                 let src = self.device_of(self.hop.from)?.handle;
                 let dst = self.device_of(self.hop.to)?.handle;
                 queue.enqueue(self.scope, self.job.timeout, |driver, stream| {
                     driver.copy_peer(piece, dst, src, stream)
                 })
             }
-            Method::Copy | Method::Cpu => {
-                queue.enqueue(self.scope, self.job.timeout, |driver, stream| {
-                    driver.copy(piece, stream)
-                })
-            }
+            _ => queue.enqueue(self.scope, self.job.timeout, |driver, stream| {
+                driver.copy(piece, stream)
+            }),
         }
-    }
-
-    fn queue_blocks(&self, queue: &Queue, block_bytes: usize) -> Result<()> {
-        let has_whole_blocks = self.bytes.start.is_multiple_of(block_bytes)
-            && self.bytes.end.is_multiple_of(block_bytes);
-        match self.path.block_method {
-            BlockMethod::Batch => self.queue_batches(queue),
-            BlockMethod::Kernel if has_whole_blocks && self.kernel_can_reach(queue)? => {
-                self.queue_kernels(queue, block_bytes)
-            }
-            _ => {
-                for span in self.job.layout.spans(self.bytes.clone()) {
-                    self.queue_piece(queue, self.piece(span))?;
-                }
-                Ok(())
-            }
-        }
-    }
-
-    fn queue_batches(&self, queue: &Queue) -> Result<()> {
-        let mut spans = self.job.layout.spans(self.bytes.clone());
-        let mut batch = SmallVec::<[Piece; LONGEST_BATCH]>::new();
-        loop {
-            batch.clear();
-            batch.extend(
-                spans
-                    .by_ref()
-                    .take(LONGEST_BATCH)
-                    .map(|span| self.piece(span)),
-            );
-            if batch.is_empty() {
-                return Ok(());
-            }
-            queue.enqueue(self.scope, self.job.timeout, |driver, stream| {
-                driver.copy_batch(&batch, stream)
-            })?;
-        }
-    }
-
-    fn queue_kernels(&self, queue: &Queue, block_bytes: usize) -> Result<()> {
-        let kernel = queue.device.kernel(self.scope)?;
-        let launch = |arguments: &KernelArguments| {
-            queue.enqueue(self.scope, self.job.timeout, |driver, stream| {
-                driver.launch_kernel(kernel, arguments, stream)
-            })
-        };
-        let mut arguments = KernelArguments {
-            dst: self.base(self.hop.to),
-            src: self.base(self.hop.from),
-            block_bytes: block_bytes as u64,
-            count: 0,
-            moves: [[0; 2]; MOVES_A_LAUNCH],
-        };
-        for span in self.job.layout.spans(self.bytes.clone()) {
-            let from = self.offset(self.hop.from, &span) / block_bytes;
-            let to = self.offset(self.hop.to, &span) / block_bytes;
-            for block in 0..span.bytes / block_bytes {
-                if arguments.count == MOVES_A_LAUNCH as u64 {
-                    launch(&arguments)?;
-                    arguments.count = 0;
-                }
-                arguments.moves[arguments.count as usize] =
-                    [(from + block) as u32, (to + block) as u32];
-                arguments.count += 1;
-            }
-        }
-        launch(&arguments)
-    }
-
-    /// On some systems a GPU sees registered host memory at another address, and a kernel that
-    /// used the host's would be fatal.
-    fn kernel_can_reach(&self, queue: &Queue) -> Result<bool> {
-        let is_on_host = |buffer: &Buffer| matches!(self.path.location(*buffer), Location::Host(_));
-        let mut on_host = [self.hop.from, self.hop.to].into_iter().filter(is_on_host);
-        queue
-            .device
-            .call(self.scope, "looking up a pointer", |driver| {
-                Ok(on_host.all(|buffer| driver.kernels_can_address(self.base(buffer))))
-            })
     }
 
     /// The hop's stream forks to the two GPUs' NCCL streams, and joins them again.

@@ -6,23 +6,40 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use super::parts::Parts;
 use crate::device::{Blockers, Communicators, Device, Fence, Queue};
 use crate::driver::{ContextScope, StreamHandle, Wait};
 use crate::error::{Error, Result};
-use crate::layout::{Footprint, Layout, Side};
-use crate::lifetime::{Access, Uses};
+use crate::layout::{Footprint, Layout};
+use crate::lifetime::{Access, Allocation, Uses};
 use crate::memory::{CallerStream, Region};
 use crate::plan::path::{Buffer, Hop};
+use crate::plan::request::Side;
 use crate::route::Priority;
+
+/// With more earlier users than this, as in a batch, it pays to look for those that others imply.
+const FEW_FENCES: usize = 8;
 
 /// The ends of one operation, and the caller's streams that it is to be ordered with.
 #[derive(Clone, Copy)]
 pub(crate) struct Buffers<'a> {
-    src: Option<&'a Region<'a>>,
-    dsts: &'a [Region<'a>],
+    ends: Ends<'a>,
     streams: &'a [CallerStream],
-    /// A layout, and the start and end of the gathered bytes that are touched. By default, all are.
-    part: Option<(Layout<'a>, usize, usize)>,
+}
+
+#[derive(Clone, Copy)]
+enum Ends<'a> {
+    /// All of each is touched.
+    Whole {
+        src: Option<&'a Region<'a>>,
+        dsts: &'a [Region<'a>],
+    },
+    /// Only the bytes from `start` to `end` are.
+    Parts {
+        parts: &'a Parts<'a>,
+        start: usize,
+        end: usize,
+    },
 }
 
 /// What must pass before an operation touches its buffers.
@@ -52,12 +69,31 @@ impl EarlierUsers {
         self.fences.push((buffer, fence));
     }
 
+    /// Drops each fence that a later one on the same stream stands for, since every wait is a call.
+    #[cold]
+    fn keep_the_latest(&mut self) {
+        let implies = |later: &Fence, earlier: &Fence| {
+            later.is_same(earlier) || later.follows_on_stream(earlier)
+        };
+        for (buffer, fence) in std::mem::take(&mut self.fences) {
+            // There are few streams, so looking only at the last few keeps this linear.
+            let mut recent = self.fences.iter_mut().rev().take(4 * FEW_FENCES);
+            match recent.find(|(theirs, other)| {
+                *theirs == buffer && (implies(other, &fence) || implies(&fence, other))
+            }) {
+                Some((_, other)) if implies(&fence, other) => *other = fence,
+                Some(_) => {}
+                None => self.fences.push((buffer, fence)),
+            }
+        }
+    }
+
     pub fn into_fences(self) -> Vec<Fence> {
         self.fences.into_iter().map(|(_, fence)| fence).collect()
     }
 }
 
-type CallersStreams<'a> = SmallVec<[(Option<Buffer>, &'a Arc<Device>, StreamHandle); 2]>;
+pub(super) type CallersStreams<'a> = SmallVec<[(Option<Buffer>, &'a Arc<Device>, StreamHandle); 2]>;
 
 impl<'a> Buffers<'a> {
     pub fn new(
@@ -66,69 +102,115 @@ impl<'a> Buffers<'a> {
         streams: &'a [CallerStream],
     ) -> Self {
         Self {
-            src,
-            dsts,
+            ends: Ends::Whole { src, dsts },
             streams,
-            part: None,
         }
     }
 
-    /// For an operation that touches only these of a layout's gathered bytes.
-    pub(super) fn only(self, layout: Layout<'a>, bytes: Range<usize>) -> Self {
+    #[inline]
+    pub fn of_parts(
+        parts: &'a Parts<'a>,
+        bytes: Range<usize>,
+        streams: &'a [CallerStream],
+    ) -> Self {
         Self {
-            part: Some((layout, bytes.start, bytes.end)),
-            ..self
+            ends: Ends::Parts {
+                parts,
+                start: bytes.start,
+                end: bytes.end,
+            },
+            streams,
         }
     }
 
-    fn regions(&self) -> impl Iterator<Item = (Buffer, &'a Region<'a>)> {
-        let dsts = self
-            .dsts
-            .iter()
-            .enumerate()
-            .map(|(index, dst)| (Buffer::Destination(index), dst));
-        self.src
-            .map(|src| (Buffer::Source, src))
-            .into_iter()
-            .chain(dsts)
+    /// Visits each end, with the layout and the gathered bytes that say which of it is touched.
+    #[inline]
+    fn for_each_region(&self, mut visit: impl FnMut(Buffer, &'a Region<'a>, Layout, Range<usize>)) {
+        match self.ends {
+            Ends::Whole { src, dsts } => {
+                let mut whole = |buffer, region: &'a Region<'a>| {
+                    visit(
+                        buffer,
+                        region,
+                        Layout::Contiguous(region.bytes),
+                        0..region.bytes,
+                    )
+                };
+                if let Some(src) = src {
+                    whole(Buffer::Source, src);
+                }
+                for (index, dst) in dsts.iter().enumerate() {
+                    whole(Buffer::Destination(index), dst);
+                }
+            }
+            Ends::Parts { parts, start, end } => {
+                for (part, bytes) in parts.within(start..end) {
+                    visit(Buffer::Source, part.src, part.layout, bytes.clone());
+                    for (index, dst) in part.dsts.iter().enumerate() {
+                        visit(Buffer::Destination(index), dst, part.layout, bytes.clone());
+                    }
+                }
+            }
+        }
     }
 
     /// Visits each buffer whose uses we track, with what the operation does to it.
     #[inline]
     fn for_each_tracked(&self, mut visit: impl FnMut(Buffer, &Uses, Footprint, Access)) {
-        for (buffer, region) in self.regions() {
+        self.for_each_region(|buffer, region, layout, bytes| {
             let Some(allocation) = region.allocation else {
-                continue;
+                return;
             };
             let (side, access) = match buffer {
                 Buffer::Source => (Side::Source, Access::Read),
                 _ => (Side::Destination, Access::Write),
             };
-            let footprint = match self.part {
-                Some((layout, start, end)) => {
-                    Footprint::new(layout, start..end, side, region.address)
-                }
-                None => region.range().into(),
-            };
-            visit(buffer, &allocation.uses, footprint, access);
-        }
+            visit(
+                buffer,
+                &allocation.uses,
+                Footprint::new(layout, bytes, side, region.address),
+                access,
+            );
+        });
+    }
+
+    /// Those whose uses we track.
+    pub fn allocations(&self) -> Vec<Arc<Allocation>> {
+        let mut allocations = Vec::new();
+        self.for_each_region(|_, region, _, _| allocations.extend(region.allocation.cloned()));
+        allocations
+    }
+
+    /// The unfinished work of ours that the operation must come after.
+    pub(super) fn conflicting_fences(&self) -> Vec<Fence> {
+        let mut fences = Vec::new();
+        self.for_each_tracked(|_, uses, footprint, access| {
+            fences.extend(uses.conflicting_fences(&footprint, access))
+        });
+        fences
+    }
+
+    pub(super) fn names(&self, gpu: usize, stream: StreamHandle) -> bool {
+        self.streams
+            .iter()
+            .any(|named| (named.device.gpu, named.handle) == (gpu, stream))
     }
 
     /// Each of the caller's streams once, whether it is named or is a buffer's own.
-    fn callers_streams(&self) -> CallersStreams<'a> {
+    pub(super) fn callers_streams(&self) -> CallersStreams<'a> {
         let mut streams = CallersStreams::new();
         let mut add = |buffer, device: &'a Arc<Device>, stream| match streams
             .iter_mut()
             .find(|known| (known.1.gpu, known.2) == (device.gpu, stream))
         {
-            Some(known) => known.0 = None,
+            Some(known) => known.0 = known.0.filter(|_| known.0 == buffer),
             None => streams.push((buffer, device, stream)),
         };
-        for (buffer, region) in self.regions() {
+        self.for_each_region(|buffer, region, _, _| {
             if let Some((device, stream)) = region.owners_stream {
                 add(Some(buffer), device, stream);
             }
-        }
+        });
         for named in self.streams {
             add(None, &named.device, named.handle);
         }
@@ -136,10 +218,9 @@ impl<'a> Buffers<'a> {
     }
 
     fn has_callers_streams(&self) -> bool {
-        !self.streams.is_empty()
-            || self
-                .regions()
-                .any(|(_, region)| region.owners_stream.is_some())
+        let mut has_any = !self.streams.is_empty();
+        self.for_each_region(|_, region, _, _| has_any |= region.owners_stream.is_some());
+        has_any
     }
 
     /// Queues nothing but events, so an error here leaves no trace.
@@ -177,6 +258,9 @@ impl<'a> Buffers<'a> {
             if blockers != users.blockers && !fence.has_passed(scope, Wait::Never)? {
                 users.blockers = blockers;
             }
+        }
+        if tracked > FEW_FENCES {
+            users.keep_the_latest();
         }
         Ok(())
     }

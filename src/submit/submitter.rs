@@ -3,19 +3,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cursor::{BoundPipeline, Cursor};
+use super::cursor::{BoundPipeline, BoundRing, Cursor};
 use super::job::Job;
 use super::ordering::EarlierUsers;
 use crate::device::{Blockers, Claim, Communicator, Fence, SLOWEST_SETUP, with_deadline};
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 use crate::lifetime::{RingClaim, RingPool, Runtime};
-use crate::plan::path::{BlockMethod, Location, Method, Path};
+use crate::plan::path::{Location, Method, Path};
 use crate::program::{Chunking, MOST_SLOTS, Pipeline, Program, Step};
 use crate::route::Priority;
 
 /// A stream's events in one copy: one for each slot, and a few for its buffers and its receipt.
 const EVENTS_A_STREAM: usize = 2 * MOST_SLOTS + 4;
+
+/// A job holds its rings while it is queued, so one call takes no more than this many at once.
+pub(crate) const MOST_JOBS_AT_ONCE: usize = 8;
 
 /// A program, with the communicators that it needs. Its kernels are loaded.
 pub(crate) struct Executable {
@@ -47,6 +50,23 @@ fn mix(key: u64, more: u64) -> u64 {
         .rotate_left(29)
 }
 
+/// Takes each cursor off the list as it finishes.
+fn run_in_turn(cursors: &mut Vec<Cursor>, fences: &mut Vec<Fence>) -> Result<()> {
+    for cursor in cursors.iter_mut() {
+        cursor.begin();
+    }
+    let mut index = 0;
+    while !cursors.is_empty() {
+        index %= cursors.len();
+        if cursors[index].queue_round()? {
+            index += 1;
+        } else {
+            fences.extend(cursors.remove(index).finish()?);
+        }
+    }
+    Ok(())
+}
+
 impl Submitter {
     pub fn new(runtime: Arc<Runtime>, pinned_limit: usize) -> Self {
         Self {
@@ -61,9 +81,9 @@ impl Submitter {
             communicators.push(self.communicator(scope, &pipeline.path)?);
             for stage in &pipeline.stages {
                 let gpu = stage.hop.by;
-                if pipeline.path.block_method == BlockMethod::Kernel {
+                if pipeline.path.scatter_method.is_a_kernel() {
                     let device = self.runtime.device(gpu)?;
-                    self.runtime.as_setup(|| device.kernel(scope))?;
+                    self.runtime.as_setup(|| device.kernels(scope))?;
                 } else if stage
                     .steps
                     .iter()
@@ -82,12 +102,12 @@ impl Submitter {
 
     fn load_kernel(&self, gpu: usize) -> Result<()> {
         let context = self.runtime.device(gpu)?.context.clone();
-        if context.loaded_kernel().is_some() {
+        if context.loaded_kernels().is_some() {
             return Ok(());
         }
         let load = move || {
             context
-                .kernel(&ContextScope::new(&*context.driver))
+                .kernels(&ContextScope::new(&*context.driver))
                 .map(drop)
         };
         let deadline = self.runtime.timeout.max(SLOWEST_SETUP);
@@ -211,6 +231,40 @@ impl Submitter {
         cursor.run()
     }
 
+    /// Queues jobs that do not conflict, a round of each in turn, so that none waits for the host to
+    /// queue another. `fences` gets those of the jobs that are queued whole, also after an error.
+    pub fn submit_all(
+        &self,
+        scope: &ContextScope,
+        mut jobs: &[(&Executable, Job)],
+        fences: &mut Vec<Fence>,
+    ) -> Result<()> {
+        while !jobs.is_empty() {
+            let mut cursors: Vec<Cursor> = Vec::new();
+            while let Some(((executable, job), rest)) = jobs.split_first()
+                && cursors.len() < MOST_JOBS_AT_ONCE
+            {
+                let mut cursor =
+                    Cursor::new(scope, &self.runtime, job, executable.program.priority);
+                // The ring that it would wait for may be one that this thread holds.
+                cursor.may_wait = cursors.is_empty();
+                match self.bind(&mut cursor, executable, Blockers::default()) {
+                    Err(error) if error.is_retryable() && !cursors.is_empty() => break,
+                    bound => bound?,
+                }
+                cursors.push(cursor);
+                jobs = rest;
+            }
+            if let Err(error) = run_in_turn(&mut cursors, fences) {
+                for cursor in &mut cursors {
+                    cursor.note_failure(&error);
+                }
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
     /// Finds what the job must wait for, and the streams and rings for it. Nothing that touches
     /// memory is queued yet, so an error here leaves no trace.
     #[inline]
@@ -225,20 +279,21 @@ impl Submitter {
         let users: &mut EarlierUsers = &mut cursor.earlier_users;
         job.buffers()
             .find_earlier_users(scope, program.priority, users)?;
-        let mut ring_timeout = self.runtime.timeout;
+        let ring_timeout = if cursor.may_wait {
+            self.runtime.timeout
+        } else {
+            Duration::ZERO
+        };
         users.blockers |= extra;
         if let Some(window) = job.window {
             for fence in window.after {
                 users.add(None, fence.clone());
             }
             users.blockers = window.blockers;
-            if !window.may_wait {
-                ring_timeout = Duration::ZERO;
-            }
         }
 
         let blockers = users.blockers;
-        for (index, bytes) in program.split(job.bytes(), job.layout.unit()) {
+        for (index, bytes) in program.split(job.bytes(), job.parts.unit()) {
             let pipeline = &program.pipelines[index];
             let communicator = executable.communicators[index].as_ref();
             cursor
@@ -248,15 +303,17 @@ impl Submitter {
             let mut bound = BoundPipeline::new(index, pipeline, communicator);
             // Every window of a large copy takes the same ring, however short the last one is.
             let size = if job.window.is_some() {
-                job.layout.bytes()
+                job.total_bytes()
             } else {
                 bytes.len()
             };
             for ring in 0..pipeline.path.rings.len() {
                 let claim = self.ring_claim(program, pipeline, ring, size, blockers);
-                bound
-                    .rings
-                    .push(self.rings.lend(scope, claim, ring_timeout)?);
+                bound.rings.push(BoundRing::Lent(self.rings.lend(
+                    scope,
+                    claim,
+                    ring_timeout,
+                )?));
             }
             for (number, stage) in pipeline.stages.iter().enumerate() {
                 let Some(role) = stage.role else {
@@ -276,9 +333,9 @@ impl Submitter {
                         .shared_queue(scope, claim)?,
                 ));
             }
-            let room = bound.rings.iter().map(|ring| ring.memory.bytes).min();
+            let room = bound.rings.iter().map(|ring| ring.memory().bytes).min();
             bound.set_chunking(
-                Chunking::new(pipeline, bytes, room, job.layout.unit()),
+                Chunking::new(pipeline, bytes, room, job.parts.unit()),
                 job.window.is_some(),
             );
             cursor.pipelines.push(bound);

@@ -236,30 +236,6 @@ fn a_forced_route_never_falls_back() {
 }
 
 #[test]
-fn a_captured_stream_is_refused_before_the_capture_is_disturbed() {
-    let rig = Rig::new(NVLINK);
-    let (stream, src, mut dst) = (
-        rig.stream(0).unwrap(),
-        rig.alloc::<u8>(0, 9).unwrap(),
-        rig.alloc(1, 9).unwrap(),
-    );
-    let ordered = rig.with_stream(&stream).unwrap();
-    rig.sim
-        .driver()
-        .set_capturing(stream.as_raw() as u64, true)
-        .unwrap();
-    assert!(matches!(
-        ordered.copy(&src, &mut dst),
-        Err(Error::Capturing { gpu: 0, .. })
-    ));
-    rig.sim
-        .driver()
-        .set_capturing(stream.as_raw() as u64, false)
-        .unwrap();
-    ordered.copy(&src, &mut dst).unwrap();
-}
-
-#[test]
 fn settings_that_make_no_sense_are_refused() {
     let builder = Ferry::builder().simulator(&Simulator::new(&machine(NVLINK)));
     assert!(matches!(

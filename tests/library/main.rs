@@ -1,11 +1,14 @@
 //! The library on the simulator, through its public API.
 
 mod bad_input;
+mod batches;
+mod capture_rules;
 mod checker;
 mod conformance;
 mod discovery;
 mod errors;
 mod failures;
+mod graphs;
 mod groups;
 mod hangs;
 mod isolation;
@@ -13,10 +16,12 @@ mod many;
 mod memory;
 mod ordering;
 mod peers;
+mod pinning;
 mod pools;
 mod profiles;
 mod real_hosts;
 mod slow_links;
+mod strided;
 #[path = "../support/mod.rs"]
 mod support;
 mod transfers;

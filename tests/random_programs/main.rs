@@ -20,18 +20,25 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 /// Plays a program on each of so many threads, and adds up what they did.
-fn play_together(ferry: &Ferry, threads: usize, random: &mut Rng, story: &str) -> Record {
+fn play_together(
+    ferry: &Ferry,
+    sim: Option<&Simulator>,
+    threads: usize,
+    random: &mut Rng,
+    story: &str,
+) -> Record {
     let seeds: Vec<u64> = (0..threads).map(|_| random.u64(..)).collect();
     let mut total = Record::default();
     std::thread::scope(|scope| {
         let threads: Vec<_> = seeds
             .iter()
-            .map(|&seed| scope.spawn(move || play(ferry, seed)))
+            .map(|&seed| scope.spawn(move || play(ferry, sim, seed)))
             .collect();
         for thread in threads {
             let record = thread.join().expect(story);
             total.bytes_compared += record.bytes_compared;
             total.cut_short += record.cut_short;
+            total.launches += record.launches;
             total.errors.extend(record.errors);
             total.forgot_something |= record.forgot_something;
         }
@@ -70,7 +77,13 @@ fn simulate(seed: u64) -> Record {
         return Record::default();
     };
     let threads = random.choice([1, 1, 1, 2, 3]).unwrap();
-    let record = play_together(&ferry, threads, &mut random, &story);
+    let record = play_together(
+        &ferry,
+        faults.is_empty().then_some(&sim),
+        threads,
+        &mut random,
+        &story,
+    );
     drop(ferry);
 
     assert!(
@@ -93,12 +106,13 @@ fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
         setting("GPUFERRY_FIRST_SEED", 0),
         setting("GPUFERRY_PROGRAMS", 1500),
     );
-    let (mut bytes, mut with_errors, mut cut_short) = (0, 0, 0);
+    let (mut bytes, mut with_errors, mut cut_short, mut launches) = (0, 0, 0, 0);
     let mut failed = Vec::new();
     for seed in first..first + count {
         match std::panic::catch_unwind(|| simulate(seed)) {
             Ok(record) => {
                 bytes += record.bytes_compared;
+                launches += record.launches;
                 cut_short += record.cut_short;
                 with_errors += u64::from(!record.errors.is_empty());
             }
@@ -107,11 +121,14 @@ fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
         }
     }
     println!(
-        "simulated: {count} programs: {bytes} bytes compared and right; {cut_short} transfers cut short; {with_errors} programs met an error, each after a fault"
+        "simulated: {count} programs: {bytes} bytes compared and right; {cut_short} transfers cut short; {launches} graphs launched; {with_errors} programs met an error, each after a fault"
     );
     assert_eq!(failed, [0; 0], "these seeds failed");
     assert!(
-        with_errors < count / 2 && bytes > count * 10_000 && cut_short > count / 100,
+        with_errors < count / 2
+            && bytes > count * 10_000
+            && cut_short > count / 100
+            && launches > count / 10,
         "the programs hardly did anything"
     );
 }
@@ -139,7 +156,7 @@ fn several_threads_give_the_right_bytes_on_the_stand_in() {
         let (mut random, story) = (Rng::with_seed(seed), format!("seed {seed}"));
         let held = inside::counts().device_bytes;
         let ferry = Ferry::builder().pinned_limit(64 * KIB).build().unwrap();
-        let record = play_together(&ferry, random.usize(2..=4), &mut random, &story);
+        let record = play_together(&ferry, None, random.usize(2..=4), &mut random, &story);
         ferry.synchronize().unwrap();
         drop(ferry);
         assert!(record.errors.is_empty(), "{story}: {:?}", record.errors);

@@ -3,9 +3,12 @@
 use std::ops::Range;
 
 use fastrand::Rng;
+use gpuferry::sim::Simulator;
 use gpuferry::{BlockMap, DeviceBuffer, Error, Ferry, Priority, Receipt, Result, Route};
 
 use crate::support::*;
+
+mod batches;
 
 /// Rings have 4 KiB slots here, so that this is many chunks.
 const LONGEST: usize = 48 * KIB;
@@ -18,6 +21,8 @@ pub struct Record {
     pub errors: Vec<Error>,
     /// How many transfers were cancelled before their end.
     pub cut_short: u64,
+    /// How many graphs were launched: recordings, and the program's own.
+    pub launches: u64,
     pub forgot_something: bool,
 }
 
@@ -37,14 +42,17 @@ fn expect(dst: &mut [Option<u8>], src: &[Option<u8>], succeeded: bool) {
 
 struct Program {
     ferry: Ferry,
+    /// If the program may capture graphs on it. A call that fails there would leave a capture open.
+    sim: Option<Simulator>,
     random: Rng,
     buffers: Vec<Modelled>,
     record: Record,
 }
 
-pub fn play(ferry: &Ferry, seed: u64) -> Record {
+pub fn play(ferry: &Ferry, sim: Option<&Simulator>, seed: u64) -> Record {
     let mut program = Program {
         ferry: ferry.clone(),
+        sim: sim.cloned(),
         random: Rng::with_seed(seed),
         buffers: Vec::new(),
         record: Record::default(),
@@ -181,10 +189,12 @@ impl Program {
             self.range(src.bytes.len(), len),
             self.range(dst.bytes.len(), len),
         );
-        match self.random.u8(..14) {
+        match self.random.u8(..18) {
             0 => self.copy_blocks(&src, &mut dst)?,
             1 => self.broadcast(&src, read, &mut dst, write)?,
             7 => self.long_transfer()?,
+            8 => self.copy_strided(&src, &mut dst)?,
+            9..=11 => return self.batch(src, dst),
             2 | 3 => match self.transfer(src)? {
                 Some(returned) => src = returned,
                 None => return Ok(()),

@@ -4,8 +4,9 @@
 
 use std::ops::Deref;
 
+use gpuferry::sim::raw::CaptureMode;
 use gpuferry::sim::{Fault, Hints, Machine, Options, Schedule, Simulator};
-use gpuferry::{Builder, DeviceBuffer, Ferry, Plan, Route};
+use gpuferry::{Builder, DeviceBuffer, Ferry, Plan, Route, Stream, StridedMap};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -131,13 +132,14 @@ pub fn assert_holds_nothing(sim: &Simulator) {
             usage.streams,
             usage.events,
             usage.communicators,
+            usage.graphs,
         )
     };
     eventually(|| held() == Default::default());
     assert_eq!(
         held(),
         Default::default(),
-        "contexts, device and pinned bytes, streams, events, communicators"
+        "contexts, device and pinned bytes, streams, events, communicators, graphs"
     );
 }
 
@@ -165,5 +167,101 @@ impl Drop for Rig {
         if !std::thread::panicking() {
             assert_eq!(self.sim.hazards(), []);
         }
+    }
+}
+
+/// A random view of up to four dimensions that fits buffers of these lengths, and for each of its
+/// elements where it is read and where it is written.
+pub fn random_view(
+    random: &mut fastrand::Rng,
+    src_len: usize,
+    dst_len: usize,
+) -> (StridedMap, Vec<(usize, usize)>) {
+    let mut shape = Vec::new();
+    let mut room = (src_len.min(dst_len) / 2).max(src_len.min(dst_len).min(1));
+    for _ in 0..random.usize(1..=4) {
+        let count = random
+            .usize(..=room.min(random.clone().choice([3, 40, 3000]).unwrap()))
+            .max(room.min(1));
+        room /= count.max(1);
+        shape.push(count);
+    }
+    // A dense tensor that is padded, has its dimensions swapped, and has some of them reversed.
+    let mut end = |len: usize, may_repeat: bool| {
+        let mut order: Vec<usize> = (0..shape.len()).rev().collect();
+        if random.u8(..4) == 0 {
+            random.shuffle(&mut order);
+        }
+        let mut spare = len / shape.iter().product::<usize>().max(1);
+        let (mut strides, mut offset, mut span) = (vec![0isize; shape.len()], 0, 1);
+        for (rank, index) in order.into_iter().enumerate() {
+            if spare >= 2 && (rank > 0 || random.u8(..6) == 0) && random.bool() {
+                span += random.usize(1..=span);
+                spare /= 2;
+            }
+            strides[index] = match random.u8(..10) {
+                0 => -(span as isize),
+                1 if may_repeat => 0,
+                _ => span as isize,
+            };
+            offset += shape[index].saturating_sub(1) * (-strides[index]).max(0) as usize;
+            span *= shape[index];
+        }
+        (offset + random.usize(..=len - span), strides)
+    };
+    let (src, dst) = (end(src_len, true), end(dst_len, false));
+    let mut elements = Vec::new();
+    for mut rest in 0..shape.iter().product() {
+        let (mut from, mut to) = (src.0 as isize, dst.0 as isize);
+        for (index, count) in shape.iter().enumerate() {
+            from += (rest % count) as isize * src.1[index];
+            to += (rest % count) as isize * dst.1[index];
+            rest /= count;
+        }
+        elements.push((from as usize, to as usize));
+    }
+    let map = StridedMap::new(&shape)
+        .and_then(|map| map.source(src.0, &src.1)?.destination(dst.0, &dst.1));
+    (map.unwrap(), elements)
+}
+
+/// A graph that a test has captured on the simulator, as a caller of CUDA would.
+pub struct CallersGraph {
+    sim: Simulator,
+    stream: Stream,
+    executable: u64,
+}
+
+impl CallersGraph {
+    /// In CUDA's default mode, which forbids the most. The capture must end well.
+    pub fn capture(sim: &Simulator, stream: &Stream, work: impl FnOnce()) -> Self {
+        let (driver, handle) = (sim.driver(), stream.as_raw() as u64);
+        driver.begin_capture(handle, CaptureMode::Global).unwrap();
+        work();
+        let graph = driver.end_capture(handle).expect("the capture was harmed");
+        let executable = driver.instantiate_graph(graph).unwrap();
+        driver.destroy_graph(graph).unwrap();
+        Self {
+            sim: sim.clone(),
+            stream: stream.clone(),
+            executable,
+        }
+    }
+
+    pub fn launch(&self) {
+        let (driver, handle) = (self.sim.driver(), self.stream.as_raw() as u64);
+        driver
+            .set_current_context(driver.stream_facts(handle).unwrap().context)
+            .unwrap();
+        driver.launch_graph(self.executable, handle).unwrap();
+    }
+}
+
+impl Drop for CallersGraph {
+    fn drop(&mut self) {
+        self.sim
+            .driver()
+            .destroy_executable(self.executable)
+            .unwrap();
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! `cargo test --test targets -- --nocapture --test-threads 1` prints each figure.
 
+mod batches;
 mod choice;
 mod load;
 mod model;

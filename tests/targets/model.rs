@@ -317,7 +317,8 @@ fn a_copy_engine_stays_with_a_stream_until_a_kernel_comes_between_its_copies() {
         let bare = Bare::new(&Options::default());
         let kernel = bare
             .driver
-            .load_kernel(".entry gpuferry_copy_blocks(", "gpuferry_copy_blocks")
+            .load_module(Some(".entry gpuferry_copy_blocks("))
+            .and_then(|module| bare.driver.find_kernel(module, "gpuferry_copy_blocks"))
             .unwrap();
         let (long, short, busy, other) = (bare.ends(), bare.ends(), bare.stream(), bare.stream());
         bare.copy(long, 4 * MIB, busy);

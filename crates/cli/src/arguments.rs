@@ -4,6 +4,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
+use gpuferry::diagnostics::Trial;
 use gpuferry::{Builder, Ferry, Place, Plan, Profile, Route, Topology};
 use serde_json::{Value, json};
 
@@ -141,6 +142,57 @@ impl Trip {
             .route
             .0
             .map_or_else(|| ferry.clone(), |route| ferry.with_route(route)))
+    }
+}
+
+/// How a copy's bytes lie, and how it is queued.
+#[derive(clap::Args)]
+pub struct Shape {
+    /// Split the size over this many pairs of buffers, and move them as one batch
+    #[arg(long, value_name = "N")]
+    buffers: Option<usize>,
+    /// Copy the size, or each buffer's part of it, as this many scattered blocks
+    #[arg(long, value_name = "N")]
+    blocks: Option<usize>,
+    /// The same as this many rows, from a source whose pitch is twice the row
+    #[arg(long, value_name = "N", conflicts_with = "blocks")]
+    rows: Option<usize>,
+    /// Record the copy once as a graph, and replay it
+    #[arg(long)]
+    pub replay: bool,
+}
+
+impl Shape {
+    pub fn is_plain(&self) -> bool {
+        self.buffers.or(self.blocks).or(self.rows).is_none() && !self.replay
+    }
+
+    pub fn apply(&self, mut trial: Trial) -> Trial {
+        if let Some(count) = self.buffers {
+            trial = trial.buffers(count);
+        }
+        if let Some(count) = self.blocks {
+            trial = trial.blocks(count);
+        }
+        if let Some(count) = self.rows {
+            trial = trial.rows(count);
+        }
+        if self.replay { trial.replay() } else { trial }
+    }
+
+    /// Words to follow the size, for a copy of `bytes`. Its counts have been checked.
+    pub fn describe(&self, bytes: usize) -> String {
+        let each = bytes / self.buffers.unwrap_or(1);
+        let pieces = match (self.blocks, self.rows) {
+            (Some(count), _) => format!("{count} blocks of {} bytes", each / count),
+            (_, Some(count)) => format!("{count} rows of {} bytes", each / count),
+            _ => format!("{each} bytes"),
+        };
+        match self.buffers {
+            Some(count) => format!(" in {count} buffers of {pieces}"),
+            None if self.blocks.or(self.rows).is_some() => format!(" in {pieces}"),
+            None => String::new(),
+        }
     }
 }
 

@@ -32,7 +32,10 @@ pub use simulator::{Options, Simulator, Usage};
 #[doc(hidden)]
 pub mod raw {
     pub use crate::driver::nvml::{NvLinkEnd, NvmlDevice};
-    pub use crate::driver::{Driver, PointerFacts, PointerKind, Status, StreamFacts};
+    pub use crate::driver::{
+        CaptureFacts, CaptureMode, CopyKernel, Driver, PointerFacts, PointerKind, Rectangle,
+        Status, StreamFacts, StridedCopy,
+    };
     pub use crate::machine::model::Model;
     pub use crate::machine::wiring::{Gpu, Level, PciAddress, Pcie, Switch, Wiring};
     pub use crate::standin::{STANDIN_FILE, STANDIN_NAMES, Variable};

@@ -202,6 +202,8 @@ pub struct Usage {
     pub streams_by_gpu: Vec<usize>,
     /// Events alive now.
     pub events: usize,
+    /// Graphs and their executables alive now.
+    pub graphs: usize,
     /// NCCL communicators alive now, counting each rank.
     pub communicators: usize,
     /// Calls made to CUDA, NCCL and NVML.

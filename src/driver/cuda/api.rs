@@ -8,7 +8,8 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use crate::driver::loader::{c_constants, c_functions, c_structs};
 use crate::driver::{
-    Code, ContextHandle, EventHandle, KernelHandle, PoolHandle, Status, StreamHandle,
+    Code, ContextHandle, EventHandle, ExecutableHandle, GraphHandle, KernelHandle, PoolHandle,
+    Status, StreamHandle,
 };
 
 pub(super) fn check(code: c_int) -> Status {
@@ -21,8 +22,11 @@ c_constants! {
     STREAM_NON_BLOCKING: c_uint = 1 as CUstream_flags::CU_STREAM_NON_BLOCKING;
     EVENT_DEFAULT: c_uint = 0 as CUevent_flags::CU_EVENT_DEFAULT;
     EVENT_DISABLE_TIMING: c_uint = 2 as CUevent_flags::CU_EVENT_DISABLE_TIMING;
-    CAPTURE_MODE_RELAXED: c_int = 2 as CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+
     CAPTURE_STATUS_NONE: c_int = 0 as CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    CAPTURE_STATUS_ACTIVE: c_int = 1 as CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1 as CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
+    USER_OBJECT_MOVE: c_uint = 1 as CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE;
     LOCATION_DEVICE: c_int = 1 as CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
     ACCESS_NONE: c_int = 0 as CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE;
     ACCESS_READ_WRITE: c_int = 3 as CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
@@ -31,6 +35,8 @@ c_constants! {
     HOST_ALLOC_DEVICE_MAP: c_uint = 2 as CU_MEMHOSTALLOC_DEVICEMAP;
     HOST_REGISTER_PORTABLE: c_uint = 1 as CU_MEMHOSTREGISTER_PORTABLE;
     HOST_REGISTER_DEVICE_MAP: c_uint = 2 as CU_MEMHOSTREGISTER_DEVICEMAP;
+    MEMORY_TYPE_HOST: u64 = 1 as CUmemorytype::CU_MEMORYTYPE_HOST;
+    MEMORY_TYPE_UNIFIED: c_int = 4 as CUmemorytype::CU_MEMORYTYPE_UNIFIED;
     MEMORY_TYPE_DEVICE: u64 = 2 as CUmemorytype::CU_MEMORYTYPE_DEVICE;
     POINTER_MEMORY_TYPE: c_int = 2 as CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
     POINTER_DEVICE_ORDINAL: c_int = 9 as CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
@@ -57,6 +63,24 @@ c_structs! {
         destination_hint: Location as dstLocHint,
         flags: c_uint as flags,
     }
+    Copy2D as CUDA_MEMCPY2D {
+        src_x: usize as srcXInBytes,
+        src_y: usize as srcY,
+        src_type: c_int as srcMemoryType,
+        src_host: *const c_void as srcHost,
+        src: u64 as srcDevice,
+        src_array: *mut c_void as srcArray,
+        src_pitch: usize as srcPitch,
+        dst_x: usize as dstXInBytes,
+        dst_y: usize as dstY,
+        dst_type: c_int as dstMemoryType,
+        dst_host: *mut c_void as dstHost,
+        dst: u64 as dstDevice,
+        dst_array: *mut c_void as dstArray,
+        dst_pitch: usize as dstPitch,
+        width: usize as WidthInBytes,
+        height: usize as Height,
+    }
 }
 
 c_functions! {
@@ -82,6 +106,16 @@ c_functions! {
         cuStreamCreateWithPriority(*mut StreamHandle, c_uint, c_int);
         cuStreamDestroy_v2(StreamHandle);
         cuStreamIsCapturing(StreamHandle, *mut c_int);
+        cuStreamGetCaptureInfo_v2(StreamHandle, *mut c_int, *mut u64, *mut GraphHandle, *mut *const *mut c_void, *mut usize);
+        cuStreamBeginCapture_v2(StreamHandle, c_int);
+        cuStreamEndCapture(StreamHandle, *mut GraphHandle);
+        cuGraphInstantiateWithFlags(*mut ExecutableHandle, GraphHandle, u64);
+        cuGraphLaunch(ExecutableHandle, StreamHandle);
+        cuGraphDestroy(GraphHandle);
+        cuGraphExecDestroy(ExecutableHandle);
+        cuUserObjectCreate(*mut *mut c_void, *mut c_void, Option<unsafe extern "C" fn(*mut c_void)>, c_uint, c_uint);
+        cuUserObjectRelease(*mut c_void, c_uint);
+        cuGraphRetainUserObject(GraphHandle, *mut c_void, c_uint, c_uint);
         cuStreamQuery(StreamHandle);
         cuStreamWaitEvent(StreamHandle, EventHandle, c_uint);
         cuEventCreate(*mut EventHandle, c_uint);
@@ -101,6 +135,7 @@ c_functions! {
         cuMemHostGetDevicePointer_v2(*mut u64, *mut c_void, c_uint);
         cuPointerGetAttributes(c_uint, *mut c_int, *mut *mut c_void, u64);
         cuMemcpyAsync(u64, u64, usize, StreamHandle);
+        cuMemcpy2DAsync_v2(*const Copy2D, StreamHandle);
         cuMemcpyPeerAsync(u64, ContextHandle, u64, ContextHandle, usize, StreamHandle);
         cuMemsetD8Async(u64, u8, usize, StreamHandle);
         cuMemsetD32Async(u64, c_uint, usize, StreamHandle);
@@ -113,4 +148,19 @@ c_functions! {
         cuMemcpyBatchAsync(*mut u64, *mut u64, *mut usize, usize, *mut CopyAttributes, *mut usize, usize, *mut usize, StreamHandle) -> c_int;
         cuMemcpyBatchAsync_v2(*mut u64, *mut u64, *mut usize, usize, *mut CopyAttributes, *mut usize, usize, StreamHandle) -> c_int;
     }
+}
+
+#[test]
+fn the_capture_modes_are_cudarcs() {
+    use cudarc::driver::sys::CUstreamCaptureMode::*;
+
+    use crate::driver::CaptureMode;
+    assert_eq!(
+        CaptureMode::GLOBAL.0,
+        CU_STREAM_CAPTURE_MODE_GLOBAL as c_int
+    );
+    assert_eq!(
+        CaptureMode::RELAXED.0,
+        CU_STREAM_CAPTURE_MODE_RELAXED as c_int
+    );
 }

@@ -6,17 +6,18 @@ mod open;
 mod pinned;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
 
-use super::kernel::{self, KernelArguments};
+use super::kernel::{self, Kernels, Launch};
 use super::linux::Linux;
 use super::polling::{self, PromptTimers};
 use super::{
-    Code, ContextHandle, DeviceFacts, Driver, EventHandle, KernelHandle, LaunchGate, Nccl, Piece,
-    Pinned, PointerFacts, PoolHandle, Status, StreamHandle, System, Wait,
+    Capture, CaptureMode, Code, ContextHandle, DeviceFacts, Driver, EventHandle, ExecutableHandle,
+    GraphHandle, KernelHandle, LaunchGate, Nccl, Piece, Pinned, PinnedOrigin, PointerFacts,
+    PoolHandle, Rows, Status, StreamHandle, System, Wait,
 };
-use api::{Access, Api, CopyAttributes, Location, check};
+use api::{Access, Api, Copy2D, CopyAttributes, Location, check};
 
 pub(crate) struct Cuda {
     api: &'static Api,
@@ -60,6 +61,18 @@ fn text(fill: impl FnOnce(*mut c_char, c_int) -> Status) -> Status<String> {
         .unwrap_or_default()
         .to_string_lossy()
         .into_owned())
+}
+
+type Release = Box<dyn FnOnce() + Send>;
+
+/// A user object's destructor.
+///
+/// # Safety
+/// `release` came from `Box::into_raw`, and is not used again.
+unsafe extern "C" fn run_release(release: *mut c_void) {
+    // SAFETY: as the caller promises.
+    let release = unsafe { Box::from_raw(release.cast::<Release>()) };
+    release();
 }
 
 impl Cuda {
@@ -159,10 +172,11 @@ impl Driver for Cuda {
     }
 
     fn ignore_captures_on_this_thread(&self) {
-        _ = ask!(
-            api::CAPTURE_MODE_RELAXED,
-            self.cuThreadExchangeStreamCaptureMode()
-        );
+        _ = self.exchange_capture_mode(CaptureMode::RELAXED);
+    }
+
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> Status<CaptureMode> {
+        ask!(mode.0, self.cuThreadExchangeStreamCaptureMode()).map(CaptureMode)
     }
 
     fn enable_peer_access(&self, peer: ContextHandle) -> Status {
@@ -198,6 +212,68 @@ impl Driver for Cuda {
 
     fn stream_is_idle(&self, stream: StreamHandle, wait: Wait) -> Status<bool> {
         poll(wait, || call!(self.cuStreamQuery(stream)))
+    }
+
+    fn capture_of(&self, stream: StreamHandle) -> Status<Option<Capture>> {
+        let (mut status, mut id, mut graph) = (0, 0, GraphHandle(0));
+        call!(self.cuStreamGetCaptureInfo_v2(
+            stream,
+            &mut status,
+            &mut id,
+            &mut graph,
+            null_mut(),
+            null_mut()
+        ))?;
+        let is_broken = status != api::CAPTURE_STATUS_ACTIVE;
+        Ok((status != api::CAPTURE_STATUS_NONE).then_some(Capture {
+            id,
+            graph,
+            is_broken,
+        }))
+    }
+
+    fn begin_capture(&self, stream: StreamHandle, mode: CaptureMode) -> Status {
+        call!(self.cuStreamBeginCapture_v2(stream, mode.0))
+    }
+
+    fn end_capture(&self, stream: StreamHandle) -> Status<GraphHandle> {
+        let mut graph = GraphHandle(0);
+        call!(self.cuStreamEndCapture(stream, &mut graph)).map(|()| graph)
+    }
+
+    fn release_with_graph(&self, graph: GraphHandle, release: Release) -> Status {
+        let release = Box::into_raw(Box::new(release)).cast::<c_void>();
+        let flags = api::USER_OBJECT_NO_DESTRUCTOR_SYNC;
+        let object = ask!(
+            null_mut(),
+            self.cuUserObjectCreate(release, Some(run_release), 1, flags)
+        )
+        // SAFETY: the driver has refused it, so it is still ours alone.
+        .inspect_err(|_| unsafe { run_release(release) })?;
+        let retained = call!(self.cuGraphRetainUserObject(graph, object, 1, api::USER_OBJECT_MOVE));
+        if retained.is_err() {
+            _ = call!(self.cuUserObjectRelease(object, 1));
+        }
+        retained
+    }
+
+    fn instantiate(&self, graph: GraphHandle) -> Status<ExecutableHandle> {
+        ask!(
+            ExecutableHandle(0),
+            self.cuGraphInstantiateWithFlags(graph, 0)
+        )
+    }
+
+    fn destroy_graph(&self, graph: GraphHandle) -> Status {
+        call!(self.cuGraphDestroy(graph))
+    }
+
+    fn launch_graph(&self, executable: ExecutableHandle, stream: StreamHandle) -> Status {
+        call!(self.cuGraphLaunch(executable, stream))
+    }
+
+    fn destroy_executable(&self, executable: ExecutableHandle) -> Status {
+        call!(self.cuGraphExecDestroy(executable))
     }
 
     fn create_event(&self, timing: bool) -> Status<EventHandle> {
@@ -271,6 +347,23 @@ impl Driver for Cuda {
 
     fn allocate_pinned(&self, bytes: usize, node: Option<u32>) -> Status<Pinned> {
         pinned::allocate(self.api, bytes, node)
+    }
+
+    fn register(&self, address: u64, bytes: usize) -> Status<Pinned> {
+        call!(self.cuMemHostRegister_v2(address as *mut c_void, bytes, pinned::REGISTER_FLAGS))?;
+        Ok(Pinned {
+            address,
+            bytes,
+            origin: PinnedOrigin::Caller,
+        })
+    }
+
+    fn is_pinned(&self, address: u64) -> Status<bool> {
+        let mut attribute = api::POINTER_MEMORY_TYPE;
+        let mut memory_type = 0u64;
+        let mut slot = std::ptr::from_mut(&mut memory_type).cast::<c_void>();
+        call!(self.cuPointerGetAttributes(1, &mut attribute, &mut slot, address))?;
+        Ok(memory_type == api::MEMORY_TYPE_HOST)
     }
 
     fn free_pinned(&self, memory: Pinned) -> Status {
@@ -379,27 +472,52 @@ impl Driver for Cuda {
         })
     }
 
-    fn load_kernel(&self) -> Status<KernelHandle> {
+    fn copy_rows(&self, rows: Rows, stream: StreamHandle) -> Status {
+        // The offsets are in the pointers, since drivers have miscomputed them for pool memory.
+        let copy = Copy2D {
+            src_x: 0,
+            src_y: 0,
+            src_type: api::MEMORY_TYPE_UNIFIED,
+            src_host: null(),
+            src: rows.first.src,
+            src_array: null_mut(),
+            src_pitch: rows.src_pitch,
+            dst_x: 0,
+            dst_y: 0,
+            dst_type: api::MEMORY_TYPE_UNIFIED,
+            dst_host: null_mut(),
+            dst: rows.first.dst,
+            dst_array: null_mut(),
+            dst_pitch: rows.dst_pitch,
+            width: rows.first.bytes,
+            height: rows.count,
+        };
+        call!(self.cuMemcpy2DAsync_v2(&copy, stream))
+    }
+
+    fn load_kernels(&self) -> Status<Kernels> {
         let module = ask!(
             null_mut(),
             self.cuModuleLoadData(kernel::PTX.as_ptr().cast())
         )?;
-        ask!(
-            KernelHandle(0),
-            self.cuModuleGetFunction(module, kernel::NAME.as_ptr())
-        )
+        Kernels::find(|name| {
+            ask!(
+                KernelHandle(0),
+                self.cuModuleGetFunction(module, name.as_ptr())
+            )
+        })
     }
 
-    fn launch_kernel(
-        &self,
-        kernel: KernelHandle,
-        arguments: &KernelArguments,
-        stream: StreamHandle,
-    ) -> Status {
-        let mut list = [std::ptr::from_ref(arguments).cast_mut().cast::<c_void>()];
+    fn launch_kernel(&self, kernels: &Kernels, launch: Launch, stream: StreamHandle) -> Status {
+        let argument: *const c_void = match launch {
+            Launch::Blocks(arguments) => std::ptr::from_ref(arguments).cast(),
+            Launch::Pieces(arguments) => std::ptr::from_ref(arguments).cast(),
+            Launch::Strided(arguments) => std::ptr::from_ref(arguments).cast(),
+        };
+        let mut list = [argument.cast_mut()];
         call!(self.cuLaunchKernel(
-            kernel,
-            arguments.count as u32,
+            kernels.handle_for(launch),
+            launch.thread_blocks(),
             1,
             1,
             kernel::THREADS,

@@ -4,10 +4,11 @@ use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 
 use super::api::{self, Api, check};
-use crate::driver::{Code, Pinned, Status};
+use crate::driver::{Code, Pinned, PinnedOrigin, Status};
 
 const ALLOC_FLAGS: c_uint = api::HOST_ALLOC_PORTABLE | api::HOST_ALLOC_DEVICE_MAP;
-const REGISTER_FLAGS: c_uint = api::HOST_REGISTER_PORTABLE | api::HOST_REGISTER_DEVICE_MAP;
+pub(super) const REGISTER_FLAGS: c_uint =
+    api::HOST_REGISTER_PORTABLE | api::HOST_REGISTER_DEVICE_MAP;
 const SMALLEST_PAGE: usize = 4096;
 
 pub(super) fn allocate(api: &Api, bytes: usize, node: Option<u32>) -> Status<Pinned> {
@@ -24,7 +25,7 @@ pub(super) fn allocate(api: &Api, bytes: usize, node: Option<u32>) -> Status<Pin
     Ok(Pinned {
         address: pointer as u64,
         bytes,
-        registered: false,
+        origin: PinnedOrigin::Driver,
     })
 }
 
@@ -71,21 +72,23 @@ fn register_on(api: &Api, bytes: usize, node: u32) -> Status<Pinned> {
         Ok(Pinned {
             address: pointer as u64,
             bytes,
-            registered: true,
+            origin: PinnedOrigin::OurMapping,
         })
     }
 }
 
 pub(super) fn free(api: &Api, memory: Pinned) -> Status {
     let pointer = memory.address as *mut c_void;
-    // SAFETY: it came from `allocate`, and nothing uses it any more. If the driver will not let
+    // SAFETY: it is pinned, and nothing uses it any more. If the driver will not let
     // go of it, it stays mapped.
     unsafe {
-        if !memory.registered {
+        if memory.origin == PinnedOrigin::Driver {
             return check((api.cuMemFreeHost)(pointer));
         }
         check((api.cuMemHostUnregister)(pointer))?;
-        libc::munmap(pointer, memory.bytes);
+        if memory.origin == PinnedOrigin::OurMapping {
+            libc::munmap(pointer, memory.bytes);
+        }
     }
     Ok(())
 }

@@ -9,11 +9,12 @@ use gpuferry_sim::raw::{self, NvLinkEnd};
 use gpuferry_sim::{Part, Simulator};
 
 use super::codes::NCCL_IN_PROGRESS;
-use super::kernel::{self, KernelArguments};
+use super::kernel::{self, Kernels, Launch};
 use super::{
-    Code, ContextHandle, DeviceFacts, DeviceOrder, Driver, EventHandle, KernelHandle, LaunchGate,
-    Message, Nccl, NcclFailure, NcclStatus, NvmlFacts, NvmlGpu, Piece, Pinned, PointerFacts,
-    PoolHandle, RankHandle, Status, StreamHandle, System, Timer, UniqueId, Wait,
+    Capture, CaptureMode, Code, ContextHandle, DeviceFacts, DeviceOrder, Driver, EventHandle,
+    ExecutableHandle, GraphHandle, KernelHandle, LaunchGate, Message, Nccl, NcclFailure,
+    NcclStatus, NvmlFacts, NvmlGpu, Piece, Pinned, PinnedOrigin, PointerFacts, PoolHandle,
+    RankHandle, Rows, Status, StreamHandle, System, Timer, UniqueId, Wait,
 };
 
 const NVML_NO_PERMISSION: i32 = 4;
@@ -246,6 +247,15 @@ impl Driver for Sim {
 
     fn ignore_captures_on_this_thread(&self) {
         self.0.set_background_thread();
+        _ = self.exchange_capture_mode(CaptureMode::RELAXED);
+    }
+
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> Status<CaptureMode> {
+        let earlier = mode
+            .0
+            .try_into()
+            .and_then(|mode| self.0.exchange_capture_mode(mode));
+        earlier.map(|mode| CaptureMode(mode as i32)).map_err(Code)
     }
 
     fn host_touches(&self, address: u64, bytes: usize, write: bool, cores: usize) {
@@ -302,7 +312,7 @@ impl Driver for Sim {
     }
 
     fn is_capturing(&self, stream: StreamHandle) -> Status<bool> {
-        self.0.is_capturing(stream.0).map_err(Code)
+        Ok(self.capture_of(stream)?.is_some())
     }
 
     fn stream_wait(&self, stream: StreamHandle, event: EventHandle) -> Status {
@@ -320,6 +330,53 @@ impl Driver for Sim {
             }
         }
         .map_err(Code)
+    }
+
+    fn capture_of(&self, stream: StreamHandle) -> Status<Option<Capture>> {
+        let facts = self.0.capture_facts(stream.0).map_err(Code)?;
+        Ok(facts.map(|facts| Capture {
+            id: facts.graph,
+            graph: GraphHandle(facts.graph),
+            is_broken: facts.is_broken,
+        }))
+    }
+
+    fn begin_capture(&self, stream: StreamHandle, mode: CaptureMode) -> Status {
+        self.0
+            .begin_capture(stream.0, mode.0.try_into().map_err(Code)?)
+            .map_err(Code)
+    }
+
+    fn end_capture(&self, stream: StreamHandle) -> Status<GraphHandle> {
+        self.0.end_capture(stream.0).map(GraphHandle).map_err(Code)
+    }
+
+    fn release_with_graph(&self, graph: GraphHandle, release: Box<dyn FnOnce() + Send>) -> Status {
+        let object = self.0.create_user_object(release, 1).map_err(Code)?;
+        let retained = self.0.retain_user_object(graph.0, object, 1);
+        if retained.is_err() {
+            _ = self.0.release_user_object(object, 1);
+        }
+        retained.map_err(Code)
+    }
+
+    fn instantiate(&self, graph: GraphHandle) -> Status<ExecutableHandle> {
+        self.0
+            .instantiate_graph(graph.0)
+            .map(ExecutableHandle)
+            .map_err(Code)
+    }
+
+    fn destroy_graph(&self, graph: GraphHandle) -> Status {
+        self.0.destroy_graph(graph.0).map_err(Code)
+    }
+
+    fn launch_graph(&self, executable: ExecutableHandle, stream: StreamHandle) -> Status {
+        self.0.launch_graph(executable.0, stream.0).map_err(Code)
+    }
+
+    fn destroy_executable(&self, executable: ExecutableHandle) -> Status {
+        self.0.destroy_executable(executable.0).map_err(Code)
     }
 
     fn create_event(&self, timing: bool) -> Status<EventHandle> {
@@ -386,16 +443,31 @@ impl Driver for Sim {
         Ok(Pinned {
             address,
             bytes,
-            registered: false,
+            origin: PinnedOrigin::Driver,
         })
+    }
+
+    fn register(&self, address: u64, bytes: usize) -> Status<Pinned> {
+        // SAFETY: the layers above the seam keep it allocated, as they must for a real GPU.
+        unsafe { self.0.register(address, bytes as u64, true) }.map_err(Code)?;
+        Ok(Pinned {
+            address,
+            bytes,
+            origin: PinnedOrigin::Caller,
+        })
+    }
+
+    fn is_pinned(&self, address: u64) -> Status<bool> {
+        let facts = self.0.describe_pointer(address).map_err(Code)?;
+        Ok(facts.is_some_and(|facts| facts.kind == raw::PointerKind::Pinned))
     }
 
     fn free_pinned(&self, memory: Pinned) -> Status {
         self.0.unpin(memory.address).map_err(Code)
     }
 
-    fn kernels_can_address(&self, _: u64) -> bool {
-        true
+    fn kernels_can_address(&self, memory: u64) -> bool {
+        self.0.maps_pinned(memory) == Ok(true)
     }
 
     fn pointer_facts(&self, address: u64) -> Status<Option<PointerFacts>> {
@@ -452,36 +524,65 @@ impl Driver for Sim {
             .map_err(Code)
     }
 
-    fn load_kernel(&self) -> Status<KernelHandle> {
-        self.0
-            .load_kernel(kernel::PTX, &kernel::NAME.to_string_lossy())
-            .map(KernelHandle)
-            .map_err(Code)
+    fn copy_rows(&self, rows: Rows, stream: StreamHandle) -> Status {
+        let rectangle = raw::Rectangle {
+            dst: rows.first.dst,
+            dst_pitch: rows.dst_pitch as u64,
+            src: rows.first.src,
+            src_pitch: rows.src_pitch as u64,
+            width: rows.first.bytes as u64,
+            rows: rows.count as u64,
+        };
+        // SAFETY: the layers above the seam keep both ends alive, as they must for a real GPU.
+        unsafe { self.0.copy_2d(rectangle, stream.0) }.map_err(Code)
     }
 
-    fn launch_kernel(
-        &self,
-        kernel: KernelHandle,
-        arguments: &KernelArguments,
-        stream: StreamHandle,
-    ) -> Status {
-        let KernelArguments {
-            dst,
-            src,
-            block_bytes,
-            count,
-            ref moves,
-        } = *arguments;
-        self.0
-            .launch_block_copy(
-                kernel.0,
-                dst,
-                src,
-                block_bytes,
-                &moves[..count as usize],
-                stream.0,
-            )
-            .map_err(Code)
+    fn load_kernels(&self) -> Status<Kernels> {
+        let module = self.0.load_module(Some(kernel::PTX)).map_err(Code)?;
+        Kernels::find(|name| {
+            self.0
+                .find_kernel(module, &name.to_string_lossy())
+                .map(KernelHandle)
+        })
+        .map_err(Code)
+    }
+
+    fn launch_kernel(&self, kernels: &Kernels, launch: Launch, stream: StreamHandle) -> Status {
+        let kernel = kernels.handle_for(launch).0;
+        match launch {
+            Launch::Blocks(copy) => {
+                let moves = &copy.moves[..copy.count as usize];
+                self.0.launch_block_copy(
+                    kernel,
+                    copy.dst,
+                    copy.src,
+                    copy.block_bytes,
+                    moves,
+                    stream.0,
+                )
+            }
+            Launch::Pieces(copy) => {
+                let piece =
+                    |index: usize| (copy.dsts[index], copy.srcs[index], copy.sizes[index].into());
+                self.0
+                    .launch_piece_copy(kernel, (0..copy.count as usize).map(piece), stream.0)
+            }
+            Launch::Strided(copy) => {
+                let copy = raw::StridedCopy {
+                    dst: copy.dst,
+                    src: copy.src,
+                    start: copy.start,
+                    end: copy.end,
+                    run_bytes: copy.run_bytes,
+                    counts: copy.counts,
+                    dst_strides: copy.dst_strides,
+                    src_strides: copy.src_strides,
+                    threads_a_segment: copy.threads_a_segment,
+                };
+                self.0.launch_strided_copy(kernel, &copy, stream.0)
+            }
+        }
+        .map_err(Code)
     }
 
     fn fill(&self, address: u64, bytes: usize, word: [u8; 4], stream: StreamHandle) -> Status {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use gpuferry::diagnostics::Trial;
 use gpuferry::{Place, Topology};
 
-use crate::arguments::{self, Trip, show_size};
+use crate::arguments::{self, Shape, Trip, show_size};
 use crate::failure::Failure;
 use crate::files::{check_writable, write_file};
 use crate::pictures;
@@ -19,9 +19,8 @@ pub struct Args {
     /// Copy in both directions at once, and add the two speeds
     #[arg(long)]
     both_ways: bool,
-    /// Copy the size as this many scattered blocks
-    #[arg(long, value_name = "N")]
-    blocks: Option<usize>,
+    #[command(flatten)]
+    shape: Shape,
     /// Time the copy while a transfer of this size, between the same ends, is in flight
     #[arg(long, value_name = "SIZE", value_parser = arguments::size)]
     behind: Option<usize>,
@@ -36,19 +35,14 @@ fn trial(args: &Args, topology: &Topology) -> Result<(Trial, String), Failure> {
         return broadcast(args, topology);
     }
     let (src, dst) = arguments::ends(topology, &args.trip.src, &args.trip.dst)?;
-    if args.blocks.is_some() && [src, dst].contains(&Place::Pageable) {
-        return Err(Failure::usage(
-            "--blocks needs pinned memory; give host in place of pageable",
-        ));
-    }
-    let mut trial = Trial::new(src, dst, args.trip.size);
+    let mut trial = args.shape.apply(Trial::new(src, dst, args.trip.size));
     let mut journey = format!("from {src} to {dst}");
     if args.both_ways {
         trial = trial.alongside(dst, src);
         journey += ", and back at the same time";
     }
-    if let Some(count) = args.blocks {
-        trial = trial.blocks(count);
+    if args.shape.replay {
+        journey += ", replayed";
     }
     if let Some(bytes) = args.behind {
         trial = trial.behind(bytes);
@@ -59,9 +53,9 @@ fn trial(args: &Args, topology: &Topology) -> Result<(Trial, String), Failure> {
 
 fn broadcast(args: &Args, topology: &Topology) -> Result<(Trial, String), Failure> {
     let Trip { src, dst, size, .. } = &args.trip;
-    if args.both_ways || args.blocks.is_some() || args.behind.is_some() {
+    if args.both_ways || !args.shape.is_plain() || args.behind.is_some() {
         return Err(Failure::usage(
-            "--both-ways, --blocks and --behind are for one destination, not a list",
+            "--both-ways, --buffers, --blocks, --rows, --replay and --behind are for one destination, not a list",
         ));
     }
     let (src, mut gpus) = (
@@ -115,11 +109,9 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     json["setup_seconds"] = stats.setup_time.as_secs_f64().into();
     json["probe_seconds"] = stats.probe_time.as_secs_f64().into();
 
-    let blocks = args.blocks.map_or(String::new(), |count| {
-        format!(" in {count} blocks of {} bytes", measured.bytes / count)
-    });
+    let shape = args.shape.describe(measured.bytes);
     let mut text = format!(
-        "{}{blocks} {journey}: {:.2} GB/s ({:.1?}), {}\n{plan}\nContexts on GPUs {:?}; {} pinned. Setting up took {:.1?}, and probing {:.1?}.",
+        "{}{shape} {journey}: {:.2} GB/s ({:.1?}), {}\n{plan}\nContexts on GPUs {:?}; {} pinned. Setting up took {:.1?}, and probing {:.1?}.",
         show_size(measured.bytes),
         measured.gbs(),
         measured.time,
@@ -133,6 +125,19 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         stats.setup_time,
         stats.probe_time,
     );
+    if let Some(is_graph) = measured.is_graph {
+        json["graph"] = is_graph.into();
+        let how = if is_graph {
+            "launched one graph"
+        } else {
+            "queued every step, since this copy cannot be a graph"
+        };
+        _ = write!(
+            text,
+            "\nEach replay {how}, and took the host {:.1?}.",
+            measured.queuing_time
+        );
+    }
     if let Some((bytes, time)) = args.behind.zip(measured.behind_time) {
         let gbs = bytes as f64 / time.as_nanos().max(1) as f64;
         json["behind_seconds"] = time.as_secs_f64().into();

@@ -1,6 +1,8 @@
 //! `gpuferry plan`.
 
-use crate::arguments::{self, Trip};
+use gpuferry::diagnostics::Trial;
+
+use crate::arguments::{self, Shape, Trip};
 use crate::failure::Failure;
 use crate::session::Session;
 
@@ -8,6 +10,8 @@ use crate::session::Session;
 pub struct Args {
     #[command(flatten)]
     trip: Trip,
+    #[command(flatten)]
+    shape: Shape,
     /// Probe the route first, which creates contexts and sends test bytes
     #[arg(long)]
     probe: bool,
@@ -16,7 +20,15 @@ pub struct Args {
     steps: bool,
 }
 
-pub fn run(Args { trip, probe, steps }: &Args, session: &Session) -> Result<(), Failure> {
+pub fn run(
+    Args {
+        trip,
+        shape,
+        probe,
+        steps,
+    }: &Args,
+    session: &Session,
+) -> Result<(), Failure> {
     if trip.is_broadcast() {
         return Err(Failure::usage(
             "plan takes one destination; `copy` explains a broadcast",
@@ -24,10 +36,11 @@ pub fn run(Args { trip, probe, steps }: &Args, session: &Session) -> Result<(), 
     }
     let ferry = trip.open(session.builder())?;
     let (src, dst) = arguments::ends(ferry.topology(), &trip.src, &trip.dst)?;
+    let trial = shape.apply(Trial::new(src, dst, trip.size));
     let plan = if *probe {
-        ferry.prepare(src, dst, trip.size)
+        trial.prepare(&ferry)
     } else {
-        ferry.plan(src, dst, trip.size)
+        trial.plan(&ferry)
     }?;
     let caveat = if *probe {
         ""
@@ -37,8 +50,9 @@ pub fn run(Args { trip, probe, steps }: &Args, session: &Session) -> Result<(), 
     let mut json = arguments::plan_json(&plan);
     json["bytes"] = trip.size.into();
     let mut text = format!(
-        "{} from {src} to {dst}\n{plan}{caveat}",
-        arguments::show_size(trip.size)
+        "{}{} from {src} to {dst}\n{plan}{caveat}",
+        arguments::show_size(trip.size),
+        shape.describe(trip.size)
     );
     if *steps {
         json["steps"] = plan.steps().lines().collect();

@@ -1,17 +1,51 @@
-//! Copies, fills and the block-copy kernel: checks them, and queues them.
+//! Copies and fills: checks them, and queues or captures them.
 
 use parking_lot::MutexGuard;
 
+use super::capture::CAPTURE_UNSUPPORTED;
 use super::effects::Effect;
+use super::graphs::Step;
+use super::kernels::access_efficiency;
 use super::traffic::{CopyRoute, Method, Traffic};
 use super::waiting::{drain, finish};
-use super::{Driver, ILLEGAL_ADDRESS, INVALID_HANDLE, INVALID_VALUE, Kind, State, Status};
+use super::{Driver, ILLEGAL_ADDRESS, INVALID_VALUE, Kind, State, Status};
 use crate::Call;
 use crate::fault::Action;
 use crate::fault::set::Operation;
 use crate::model::costs::{self, GB};
-use crate::model::memory::{Home, Segment, is_device_address};
+use crate::model::memory::{Allocator, Home, Segment, is_device_address};
 use crate::model::scheduler::{Scheduler, Stuck, Transit, Work};
+
+/// The most that a 2D copy's pitch may be.
+const MAX_PITCH: u64 = i32::MAX as u64;
+/// What `cuMemAllocPitch` rounds a pitch up to.
+const PITCH_ALIGNMENT: u64 = 512;
+
+/// Work that a stream can run now, or a graph at each of its launches.
+#[derive(Clone)]
+pub(super) enum Command {
+    Copy {
+        segments: Vec<Segment>,
+        method: Method,
+    },
+    Fill {
+        address: u64,
+        len: u64,
+        word: [u8; 4],
+    },
+    EmptyKernel,
+}
+
+/// A 2D copy: `rows` of `width` bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Rectangle {
+    pub dst: u64,
+    pub dst_pitch: u64,
+    pub src: u64,
+    pub src_pitch: u64,
+    pub width: u64,
+    pub rows: u64,
+}
 
 /// One copy. Pageable ends count as pinned while it runs, which makes the call block.
 fn copy_anywhere(state: &mut MutexGuard<State>, stream: usize, segment: Segment) -> Status {
@@ -21,8 +55,23 @@ fn copy_anywhere(state: &mut MutexGuard<State>, stream: usize, segment: Segment)
         .filter(|&end| len > 0 && state.is_pageable(end))
         .collect();
     if pageable.is_empty() {
-        return state.transfer(stream, vec![segment], Method::Copy, f64::INFINITY);
+        // In a graph, a plain copy between GPUs goes through the host if it must.
+        let is_peer_copy =
+            state.branch_of(stream).is_some() && state.is_plain(dst) && state.is_plain(src);
+        let method = if is_peer_copy {
+            Method::PeerCopy
+        } else {
+            Method::Copy
+        };
+        return state.submit(
+            stream,
+            Command::Copy {
+                segments: vec![segment],
+                method,
+            },
+        );
     }
+    state.check_not_captured(stream, "a copy with pageable memory")?;
     if state.hardware.awaits_a_peer() {
         // Waiting for a peer lets other threads in, which must not find these ends pinned.
         state.begin_work(stream);
@@ -75,7 +124,8 @@ impl Driver {
         };
         let mut state = self.cuda_for(Call::MemcpyPeer, costs::COPY_CALL, operation)?;
         // This one call does not need its stream's context to be current.
-        let stream = state.uncaptured_stream(stream)?;
+        let stream = state.stream(stream)?;
+        state.check_not_captured(stream, "a peer copy")?;
         for (address, context) in [dst, src].into_iter().filter(|_| len > 0) {
             let named = state.context(context)?;
             let home = state.home_of(address, len)?;
@@ -116,6 +166,13 @@ impl Driver {
             );
         }
         let stream = state.stream_for_work(stream)?;
+        // The real call leaves the capture valid, and so the graph without these copies.
+        if state.branch_of(stream).is_some() {
+            return state.misuse(
+                CAPTURE_UNSUPPORTED,
+                "a batch was queued on a stream that is being captured",
+            );
+        }
         let segments: Vec<_> = copies
             .map(|(dst, src, len)| Segment { dst, src, len })
             .collect();
@@ -128,37 +185,65 @@ impl Driver {
         state.transfer(stream, segments, Method::Batch, f64::INFINITY)
     }
 
-    /// Each move is the source's block number, then the destination's.
-    pub fn launch_block_copy(
-        &self,
-        kernel: u64,
-        dst: u64,
-        src: u64,
-        len: u64,
-        moves: &[[u32; 2]],
-        stream: u64,
-    ) -> Status {
-        let mut state = self.cuda(Call::LaunchKernel, costs::COPY_CALL * costs::LAUNCH_FACTOR)?;
+    /// Only the lenient model takes pageable memory, or any pitch within one GPU.
+    ///
+    /// # Safety
+    /// An end that is neither device memory nor pinned is valid for all of its rows.
+    pub unsafe fn copy_2d(&self, rectangle: Rectangle, stream: u64) -> Status {
+        let Rectangle {
+            dst,
+            dst_pitch,
+            src,
+            src_pitch,
+            width,
+            rows,
+        } = rectangle;
+        let mut state = self.cuda_for(
+            Call::Memcpy2D,
+            costs::COPY_CALL,
+            super::memory::sized(width.saturating_mul(rows)),
+        )?;
         let stream = state.stream_for_work(stream)?;
-        if Kind::Kernel.index(kernel) != Some(state.streams[stream].gpu) {
+        if width == 0 || rows == 0 {
+            return Ok(());
+        } else if width > dst_pitch.min(src_pitch) || dst_pitch.max(src_pitch) > MAX_PITCH {
             return state.misuse(
-                INVALID_HANDLE,
-                "a kernel was launched outside the context that loaded it",
+                INVALID_VALUE,
+                "a 2D copy's pitch was less than its width, or more than MAX_PITCH",
             );
         }
-        if len == 0 {
-            return state.launch_empty_kernel(stream);
-        }
-        let segment = |&[from, to]: &[u32; 2]| Segment {
-            dst: dst + u64::from(to) * len,
-            src: src + u64::from(from) * len,
-            len,
+        let row = |row| Segment {
+            dst: dst + row * dst_pitch,
+            src: src + row * src_pitch,
+            len: width,
         };
-        state.transfer(
+        if state.lenient && (state.is_pageable(dst) || state.is_pageable(src)) {
+            for index in 0..rows {
+                copy_anywhere(&mut state, stream, row(index))?;
+            }
+            return Ok(());
+        }
+        let extent = |pitch: u64| pitch.saturating_mul(rows - 1).saturating_add(width);
+        let homes = (
+            state.home_of(src, extent(src_pitch))?,
+            state.home_of(dst, extent(dst_pitch))?,
+        );
+        if let (Home::Device { gpu: from, .. }, Home::Device { gpu: to, .. }) = homes
+            && from == to
+            && !state.lenient
+            && !(src_pitch | dst_pitch).is_multiple_of(PITCH_ALIGNMENT)
+        {
+            return state.misuse(
+                INVALID_VALUE,
+                "a 2D copy within a GPU had a pitch that cuMemAllocPitch would not give",
+            );
+        }
+        state.submit(
             stream,
-            moves.iter().map(segment).collect(),
-            Method::Kernel,
-            f64::INFINITY,
+            Command::Copy {
+                segments: (0..rows).map(row).collect(),
+                method: Method::Rows,
+            },
         )
     }
 
@@ -166,37 +251,62 @@ impl Driver {
     pub fn fill(&self, address: u64, len: u64, word: [u8; 4], stream: u64) -> Status {
         let mut state = self.cuda(Call::Memset, costs::COPY_CALL)?;
         let stream = state.stream_for_work(stream)?;
-        let gpu = state.streams[stream].gpu;
+        state.submit(stream, Command::Fill { address, len, word })
+    }
+}
+
+impl State {
+    /// Runs a command, or adds it to the graph if the stream is being captured.
+    pub(super) fn submit(&mut self, stream: usize, command: Command) -> Status {
+        if self.branch_of(stream).is_some() {
+            self.capture_step(stream, Step::Run(command)).map(drop)
+        } else {
+            self.run(stream, command)
+        }
+    }
+
+    pub(super) fn run(&mut self, stream: usize, command: Command) -> Status {
+        match command {
+            Command::Copy { segments, method } => {
+                self.transfer(stream, segments, method, f64::INFINITY)
+            }
+            Command::Fill { address, len, word } => self.fill(stream, address, len, word),
+            Command::EmptyKernel => self.launch_empty_kernel(stream),
+        }
+    }
+
+    fn fill(&mut self, stream: usize, address: u64, len: u64, word: [u8; 4]) -> Status {
+        let gpu = self.streams[stream].gpu;
         let period = [1, 2]
             .into_iter()
             .find(|&period| word[period..] == word[..4 - period]);
         if len == 0 {
             return Ok(());
         } else if !(address | len).is_multiple_of(period.unwrap_or(4) as u64) {
-            return state.misuse(INVALID_VALUE, "a 16-bit or 32-bit fill was not aligned");
+            return self.misuse(INVALID_VALUE, "a 16-bit or 32-bit fill was not aligned");
         }
-        let home = state.home_of(address, len)?;
+        let home = self.home_of(address, len)?;
         let is_local = matches!(home, Home::Device { gpu: owner, .. } if owner == gpu);
-        if !is_local && !state.lenient {
-            return state.misuse(
+        if !is_local && !self.lenient {
+            return self.misuse(
                 INVALID_VALUE,
                 "a fill was queued on another GPU than its memory's",
             );
-        } else if !state.maps(gpu, home) {
-            return state.unmapped(Method::Copy);
+        } else if !self.maps(gpu, home) {
+            return self.unmapped(Method::Copy);
         }
-        state.make_room(stream)?;
-        let access = state.next_access(stream, "a fill");
-        state.touch(address, len, true, Some(access));
-        let effect = if state.moves_bytes {
+        self.make_room(stream)?;
+        let access = self.next_access(stream, "a fill");
+        self.touch(address, len, true, Some(access));
+        let effect = if self.moves_bytes {
             Effect::Fill { address, len, word }
         } else {
             Effect::Nothing
         };
         // A fill only writes, so it is half of a copy's traffic.
-        let (path, bytes) = (state.fabric.within(state.visible[gpu]), len as f64 / 2.0);
-        let startup = costs::COPY_STARTUP * state.scales.copy_startup;
-        state.push(
+        let (path, bytes) = (self.fabric.within(self.visible[gpu]), len as f64 / 2.0);
+        let startup = costs::COPY_STARTUP * self.scales.copy_startup;
+        self.push(
             stream,
             Work::Transit(Transit {
                 path,
@@ -209,9 +319,7 @@ impl Driver {
         );
         Ok(())
     }
-}
 
-impl State {
     /// Blocks while the stream's queue is full, and then starts its next operation.
     pub(super) fn make_room(&mut self, stream: usize) -> Status {
         let has_room = |scheduler: &Scheduler<Effect>| {
@@ -219,6 +327,7 @@ impl State {
         };
         // A peer cannot be waited for here, with the machine locked, so the queue grows instead.
         if !has_room(&self.scheduler)
+            && !self.streams[stream].is_a_graphs()
             && !self.block_until(&[stream], has_room)
             && !self.hardware.awaits_a_peer()
         {
@@ -229,7 +338,7 @@ impl State {
     }
 
     /// A kernel that touches no memory. It takes a launch's time, and holds no copy engine.
-    pub(super) fn launch_empty_kernel(&mut self, stream: usize) -> Status {
+    fn launch_empty_kernel(&mut self, stream: usize) -> Status {
         self.make_room(stream)?;
         let transit = Transit {
             path: self.fabric.within(self.visible[self.streams[stream].gpu]),
@@ -245,6 +354,21 @@ impl State {
 
     fn is_pageable(&mut self, address: u64) -> bool {
         !is_device_address(address) && self.hardware.memory.find(address).is_none()
+    }
+
+    fn is_plain(&mut self, address: u64) -> bool {
+        let home = self
+            .hardware
+            .memory
+            .find(address)
+            .map(|(allocation, _)| allocation.home);
+        matches!(
+            home,
+            Some(Home::Device {
+                allocator: Allocator::Plain,
+                ..
+            })
+        )
     }
 
     fn is_between_two_places(&mut self, segments: &[Segment]) -> bool {
@@ -297,13 +421,23 @@ impl State {
         let Some(traffic) = self.traffic(by, src, dst, method)? else {
             return self.unmapped(method);
         };
-        let mut route = self.route(by, traffic, [src, dst], bytes, method);
+        let mut route = self.route(
+            by,
+            traffic,
+            [src, dst],
+            bytes,
+            method,
+            self.streams[stream].is_a_graphs(),
+        );
         route.path = route.path.limited_to(limit);
         if let Traffic::Download { node } = traffic {
             route.path = route.path.limited_to(self.download_limit(node, &segments));
         }
-        if method == Method::Batch {
-            route.startup += segments.len() as f64 * costs::BATCH_STARTUP_EACH;
+        match method {
+            Method::Batch => route.startup += segments.len() as f64 * costs::BATCH_STARTUP_EACH,
+            Method::Rows => route.startup += segments.len() as f64 * costs::ROW,
+            Method::Kernel => route.path = route.path.at(access_efficiency(&segments)),
+            Method::Copy | Method::PeerCopy => {}
         }
         // A batch's copies run in any order, which the checker sees as one not following another.
         let access = self.next_access(
@@ -314,10 +448,16 @@ impl State {
                 "a copy"
             },
         );
-        for segment in &segments {
-            self.touch(segment.src, segment.len, false, Some(access));
-            self.touch(segment.dst, segment.len, true, Some(access));
-        }
+        self.touch_all(
+            segments.iter().map(|segment| (segment.src, segment.len)),
+            false,
+            access,
+        );
+        self.touch_all(
+            segments.iter().map(|segment| (segment.dst, segment.len)),
+            true,
+            access,
+        );
         self.send(stream, route, segments, Vec::new());
         if matches!(traffic, Traffic::ThroughHost { .. }) {
             // The first half is under way while the call goes on to queue the second.

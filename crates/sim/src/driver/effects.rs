@@ -1,5 +1,8 @@
 //! What queued work does when it runs.
 
+use std::sync::Arc;
+
+use super::graphs::UserObject;
 use super::rank::Rank;
 use super::remote::Exchange;
 use crate::fault::Action;
@@ -19,6 +22,8 @@ pub(super) enum Effect {
         word: [u8; 4],
     },
     Free(u64),
+    /// Lets go of what a destroyed graph kept alive.
+    Release(Vec<Arc<UserObject>>),
     /// Sends to, and receives from, other processes.
     Remote(Exchange),
 }
@@ -118,6 +123,7 @@ impl World<Effect> for Hardware {
                 self.copy(segments, injected);
             }
             Effect::Fill { address, len, word } => self.fill(*address, *len, *word),
+            Effect::Release(objects) => objects.clear(),
             Effect::Free(address) => self.memory.remove(*address),
             Effect::Remote(exchange) => {
                 return exchange.advance(&mut self.communicators, &mut self.memory);

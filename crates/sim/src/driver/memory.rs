@@ -8,7 +8,7 @@ use super::{Driver, INVALID_VALUE, OUT_OF_MEMORY, State, Status};
 use crate::fault::set::Operation;
 use crate::model::costs;
 use crate::model::hazard::Access;
-use crate::model::memory::{Allocator, Home};
+use crate::model::memory::{Allocator, Home, is_device_address};
 use crate::model::scheduler::Work;
 use crate::{Call, HazardKind, MemoryKind, Part};
 
@@ -80,6 +80,7 @@ impl Driver {
             return Ok(());
         }
         let stream = state.stream(stream)?;
+        state.check_not_captured(stream, "a free")?;
         let (_, len) = state.whole_allocation(address)?;
         state.begin_work(stream);
         let access = state.next_access(stream, "a free");
@@ -127,7 +128,7 @@ impl Driver {
     /// The range stays valid until it is unpinned, and the caller treats it as a GPU's to access.
     pub unsafe fn register(&self, address: u64, bytes: u64, portable: bool) -> Status {
         let mut state = self.pinning(bytes)?;
-        if state.hardware.memory.find(address).is_some() {
+        if state.hardware.memory.has_any_of(address, bytes) {
             return Err(ALREADY_REGISTERED);
         }
         state.pin(address, bytes, None, portable)
@@ -172,6 +173,18 @@ impl Driver {
         state.hardware.memory.remove(address);
         state.host_blocks.remove(&address);
         Ok(())
+    }
+
+    /// Whether the current context has a mapping of this pinned memory, as a kernel needs.
+    pub fn maps_pinned(&self, address: u64) -> Status<bool> {
+        let mut state = self.bookkeeping()?;
+        let gpu = state.current_gpu()?;
+        let home = state
+            .hardware
+            .memory
+            .find(address)
+            .map(|(allocation, _)| allocation.home);
+        Ok(home.is_some_and(|home| matches!(home, Home::Pinned { .. }) && state.maps(gpu, home)))
     }
 
     /// Tells the checker that the CPU is reading or writing pinned memory, and the clock that it
@@ -344,6 +357,25 @@ impl State {
             len -= within;
         }
         self.touch_allocation(address, len, write, access);
+    }
+
+    /// Checks accesses to these addresses and lengths. Neighbours on a GPU are checked as one,
+    /// which is quicker. Only there does a gap lie between any two allocations.
+    pub(super) fn touch_all(
+        &mut self,
+        ranges: impl Iterator<Item = (u64, u64)>,
+        write: bool,
+        access: Access,
+    ) {
+        let mut ranges = ranges.peekable();
+        while let Some((address, mut len)) = ranges.next() {
+            while let Some((_, more)) =
+                ranges.next_if(|next| next.0 == address + len && is_device_address(address))
+            {
+                len += more;
+            }
+            self.touch(address, len, write, Some(access));
+        }
     }
 
     fn touch_allocation(&mut self, address: u64, len: u64, write: bool, access: Option<Access>) {

@@ -4,9 +4,12 @@
 
 #![allow(missing_docs)]
 
+mod capture;
 mod contexts;
 mod copies;
 mod effects;
+mod graphs;
+mod kernels;
 mod memory;
 mod modules;
 mod nccl;
@@ -43,7 +46,10 @@ use crate::model::scales::Scales;
 use crate::model::scheduler::Scheduler;
 use crate::model::write_cache::WriteCache;
 use crate::{Call, Options, Part, Target, Usage, visible};
+pub use capture::{CaptureFacts, CaptureMode};
+pub use copies::Rectangle;
 use effects::{Effect, Hardware};
+pub use kernels::{CopyKernel, StridedCopy};
 pub use pointers::{PointerFacts, PointerKind};
 pub use streams::StreamFacts;
 
@@ -72,6 +78,9 @@ enum Kind {
     Module,
     EmptyKernel,
     PhysicalMemory,
+    Graph,
+    Executable,
+    UserObject,
 }
 
 impl Kind {
@@ -150,6 +159,13 @@ pub(crate) struct State {
     streams: Vec<streams::Stream>,
     default_streams: HashMap<(usize, Option<ThreadId>), usize>,
     events: Vec<Option<streams::Event>>,
+    /// Those in progress.
+    captures: Vec<capture::Capture>,
+    capture_modes: HashMap<ThreadId, CaptureMode>,
+    graphs: Vec<Option<graphs::Graph>>,
+    executables: Vec<Option<graphs::Executable>>,
+    /// Each with how many references the program holds, apart from its graphs'.
+    user_objects: Vec<Option<(Arc<graphs::UserObject>, u32)>>,
     /// Host memory that the simulator allocated, by address.
     host_blocks: BTreeMap<u64, memory::HostBlock>,
     nccl: nccl::Calls,
@@ -201,6 +217,11 @@ impl Driver {
             streams: Vec::new(),
             default_streams: HashMap::new(),
             events: Vec::new(),
+            captures: Vec::new(),
+            capture_modes: HashMap::new(),
+            graphs: Vec::new(),
+            executables: Vec::new(),
+            user_objects: Vec::new(),
             host_blocks: BTreeMap::new(),
             nccl: nccl::Calls::default(),
             totals: Usage {
@@ -331,6 +352,7 @@ impl Driver {
     ) -> Status<MutexGuard<'_, State>> {
         let mut state = self.enter(call, cost, operation)?;
         state.check_healthy()?;
+        state.check_capture_mode(call)?;
         if call.may_wait_for_kernels() && state.has_half_launched_group() {
             let message = format!(
                 "{} may deadlock: NCCL has launched only some ranks of a group",
@@ -434,6 +456,8 @@ impl State {
             streams: streams_by_gpu.iter().sum(),
             streams_by_gpu,
             events: self.events.iter().flatten().count(),
+            graphs: self.graphs.iter().flatten().count()
+                + self.executables.iter().flatten().count(),
             communicators: self
                 .hardware
                 .communicators

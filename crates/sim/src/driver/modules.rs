@@ -1,13 +1,14 @@
-//! Modules and their kernels. No code is run: gpuferry's block copy is modelled, and every other
+//! Modules and their kernels. No code is run: gpuferry's own are modelled, and every other
 //! kernel takes its place in a stream and does nothing.
 
+use super::copies::Command;
+use super::kernels::CopyKernel;
 use super::{Driver, INVALID_HANDLE, Kind, State, Status};
 use crate::Call;
 use crate::model::costs;
 
 const INVALID_PTX: i32 = 218;
 const NOT_FOUND: i32 = 500;
-const BLOCK_COPY: &str = "gpuferry_copy_blocks";
 
 pub(super) struct Module {
     /// `None` for a library, which every context shares.
@@ -63,23 +64,13 @@ impl Driver {
         {
             return Err(NOT_FOUND);
         }
-        Ok(match module.gpu {
-            Some(gpu) if name == BLOCK_COPY => Kind::Kernel.handle(gpu),
+        Ok(match (module.gpu, CopyKernel::named(name)) {
+            (Some(gpu), Some(kernel)) => kernel.handle(gpu),
             _ => Kind::EmptyKernel.handle(index),
         })
     }
 
-    /// Loads a module, and finds one kernel in it.
-    pub fn load_kernel(&self, ptx: &str, name: &str) -> Status<u64> {
-        self.find_kernel(self.load_module(Some(ptx))?, name)
-    }
-
-    /// Whether the kernel is one for [`Driver::launch_block_copy`].
-    pub fn is_block_copy(kernel: u64) -> bool {
-        Kind::Kernel.index(kernel).is_some()
-    }
-
-    /// Launches any other kernel.
+    /// Launches a kernel that is not one of gpuferry's.
     pub fn launch_empty(&self, kernel: u64, stream: u64) -> Status {
         let mut state = self.cuda(Call::LaunchKernel, costs::COPY_CALL * costs::LAUNCH_FACTOR)?;
         let stream = state.stream_for_work(stream)?;
@@ -98,7 +89,7 @@ impl Driver {
                 "a kernel was launched outside the context that loaded it",
             );
         }
-        state.launch_empty_kernel(stream)
+        state.submit(stream, Command::EmptyKernel)
     }
 }
 

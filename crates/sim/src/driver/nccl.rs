@@ -293,6 +293,9 @@ impl Driver {
                 return Err(code);
             }
             let stream = state.stream_of(gpu, stream).map_err(|_| INVALID_ARGUMENT)?;
+            state
+                .check_not_captured(stream, "NCCL, whose capture is not modelled,")
+                .map_err(|_| INVALID_ARGUMENT)?;
             state.add_message(Message {
                 rank,
                 peer,

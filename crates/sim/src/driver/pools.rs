@@ -41,6 +41,7 @@ impl Driver {
     pub fn allocate_from_pool(&self, bytes: u64, pool: Option<u64>, stream: u64) -> Status<u64> {
         let mut state = self.cuda_for(Call::MemAllocAsync, costs::COPY_CALL, sized(bytes))?;
         let stream = state.stream_for_work(stream)?;
+        state.check_not_captured(stream, "an allocation")?;
         let gpu = match pool {
             Some(pool) => state.pool_owner(pool)?,
             None => state.streams[stream].gpu,

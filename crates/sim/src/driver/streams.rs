@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::capture::CapturedRecord;
 use super::effects::Effect;
 use super::{Driver, INVALID_CONTEXT, INVALID_HANDLE, Kind, State, Status};
 use crate::Call;
@@ -12,14 +13,16 @@ use crate::model::scheduler::{Mark, Work};
 
 const PER_THREAD: u64 = 2;
 const NOT_READY: i32 = 600;
-const CAPTURE_UNSUPPORTED: i32 = 900;
-const CAPTURE_IMPLICIT: i32 = 906;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Legacy,
     PerThread,
-    Created { blocking: bool },
+    Created {
+        blocking: bool,
+    },
+    /// Runs one branch of a graph. The program cannot name it.
+    Graph,
 }
 
 pub(super) struct Stream {
@@ -31,7 +34,6 @@ pub(super) struct Stream {
     /// Only reported: it does not change when work runs.
     priority: i32,
     destroyed: bool,
-    capturing: bool,
     /// Its latest operation that the program asked for, as opposed to implicit synchronisation.
     last_explicit: u64,
 }
@@ -41,7 +43,15 @@ impl Stream {
         matches!(self.role, Role::Created { .. }) && !self.destroyed
     }
 
-    fn synchronises_with(&self, other: &Stream) -> bool {
+    pub fn is_legacy(&self) -> bool {
+        self.role == Role::Legacy
+    }
+
+    pub fn is_a_graphs(&self) -> bool {
+        self.role == Role::Graph
+    }
+
+    pub fn synchronises_with(&self, other: &Stream) -> bool {
         let blocking = |stream: &Stream| {
             matches!(
                 stream.role,
@@ -70,6 +80,8 @@ pub(super) struct Event {
     gpu: usize,
     timing: bool,
     pub mark: Option<Mark>,
+    /// In place of a mark, if it was last recorded in a capture.
+    pub captured: Option<CapturedRecord>,
     /// How often it has been found pending since it was recorded.
     pub polls: u32,
 }
@@ -111,36 +123,10 @@ impl Driver {
         if !state.streams[stream].is_created_and_alive() {
             return state.misuse(INVALID_HANDLE, "a default stream was destroyed");
         }
+        state.check_not_captured(stream, "destroying a stream")?;
         state.streams[stream].destroyed = true;
         state.scheduler.destroy_queue(stream);
         Ok(())
-    }
-
-    /// Starts or ends a capture. No graph is built: work queued meanwhile is refused.
-    pub fn set_capturing(&self, handle: u64, capturing: bool) -> Status {
-        let mut state = self.bookkeeping()?;
-        let stream = state.stream(handle)?;
-        if state.streams[stream].role == Role::Legacy {
-            return Err(CAPTURE_UNSUPPORTED);
-        }
-        state.streams[stream].capturing = capturing;
-        Ok(())
-    }
-
-    pub fn is_capturing(&self, handle: u64) -> Status<bool> {
-        let mut state = self.cuda(Call::StreamIsCapturing, costs::LIGHT_CALL)?;
-        let index = state.stream(handle)?;
-        let stream = &state.streams[index];
-        if state
-            .streams
-            .iter()
-            .any(|other| other.capturing && stream.synchronises_with(other))
-        {
-            return Err(CAPTURE_IMPLICIT);
-        }
-        Ok(state
-            .answer()
-            .map_or(stream.capturing, |answer| answer != 0))
     }
 
     pub fn create_event(&self, timing: bool) -> Status<u64> {
@@ -150,6 +136,7 @@ impl Driver {
             gpu,
             timing,
             mark: None,
+            captured: None,
             polls: 0,
         }));
         Ok(Kind::Event.handle(state.events.len() - 1))
@@ -171,10 +158,15 @@ impl Driver {
                 "an event was recorded on a stream of another context",
             );
         }
-        state.make_room(stream)?;
-        let mark = state.mark(stream);
+        let (mut mark, mut captured) = (None, None);
+        if state.branch_of(stream).is_some() {
+            captured = Some(state.capture_record(stream)?);
+        } else {
+            state.make_room(stream)?;
+            mark = Some(state.mark(stream));
+        }
         let event = state.event(event)?;
-        (event.mark, event.polls) = (Some(mark), 0);
+        (event.mark, event.captured, event.polls) = (mark, captured, 0);
         Ok(())
     }
 
@@ -183,12 +175,12 @@ impl Driver {
     pub fn stream_wait_event(&self, stream: u64, event: u64) -> Status {
         let mut state = self.cuda(Call::StreamWaitEvent, costs::EVENT_CALL)?;
         let stream = state.stream_for_work(stream)?;
-        if let Some(mark) = state
-            .event(event)?
-            .mark
-            .clone()
-            .filter(|_| !state.injected.contains(&Action::Drop))
-        {
+        let Event { mark, captured, .. } = state.event(event)?;
+        let (mark, captured) = (mark.clone(), captured.clone());
+        if captured.is_some() || (mark.is_some() && state.branch_of(stream).is_some()) {
+            return state.capture_wait(stream, captured);
+        }
+        if let Some(mark) = mark.filter(|_| !state.injected.contains(&Action::Drop)) {
             state.make_room(stream)?;
             state.follow(stream, &mark);
         }
@@ -223,11 +215,15 @@ impl State {
             role,
             priority: 0,
             destroyed: false,
-            capturing: false,
+
             last_explicit: 0,
         });
         self.scheduler.add_queue(gpu);
         self.streams.len() - 1
+    }
+
+    pub(super) fn add_graph_stream(&mut self, gpu: usize) -> usize {
+        self.add_stream(gpu, Role::Graph)
     }
 
     /// The handles 0, 1 and 2 mean a default stream of whichever context is current.
@@ -273,26 +269,15 @@ impl State {
         Ok(index)
     }
 
-    /// A stream that may be given work: it is not being captured, and in the strict model its
-    /// context is current.
+    /// A stream that may be given work: in the strict model, its context is current.
     pub(super) fn stream_for_work(&mut self, handle: u64) -> Status<usize> {
-        let stream = self.uncaptured_stream(handle)?;
+        let stream = self.stream(handle)?;
+        self.check_no_implicit_capture(stream)?;
         let gpu = self.streams[stream].gpu;
         if !self.lenient && self.current_gpu() != Ok(gpu) {
             return self.misuse(
                 INVALID_CONTEXT,
                 format!("work was queued on GPU {gpu} while its context was not current"),
-            );
-        }
-        Ok(stream)
-    }
-
-    pub(super) fn uncaptured_stream(&mut self, handle: u64) -> Status<usize> {
-        let stream = self.stream(handle)?;
-        if self.streams[stream].capturing {
-            return self.misuse(
-                CAPTURE_UNSUPPORTED,
-                "work was queued on a stream that is being captured",
             );
         }
         Ok(stream)
@@ -314,7 +299,10 @@ impl State {
     /// Orders a stream's next operation after all that implicitly comes first.
     pub(super) fn begin_work(&mut self, stream: usize) {
         self.streams[stream].clock.join(&self.seen);
-        if self.streams[stream].role != (Role::Created { blocking: false }) {
+        if !matches!(
+            self.streams[stream].role,
+            Role::Created { blocking: false } | Role::Graph
+        ) {
             for other in 0..self.streams.len() {
                 let (this, that) = (&self.streams[stream], &self.streams[other]);
                 if this.synchronises_with(that) && this.clock.get(other) < that.last_explicit {

@@ -15,6 +15,8 @@ pub(super) enum Method {
     /// In the strict model, the only one that goes through the host when there is no mapping.
     PeerCopy,
     Batch,
+    /// The 2D call.
+    Rows,
     Kernel,
 }
 
@@ -222,6 +224,7 @@ impl State {
         homes: [Home; 2],
         bytes: u64,
         method: Method,
+        is_in_a_graph: bool,
     ) -> CopyRoute {
         let (mut path, mut engines) = self.resources(by, traffic);
         let (from, to) = traffic.ends(by);
@@ -235,6 +238,9 @@ impl State {
             self.totals.sent_bytes[from] += bytes;
         }
         let mut targets = traffic.targets();
+        if is_in_a_graph {
+            targets.push(Target::Graph);
+        }
         let mut startup = match traffic {
             Traffic::ThroughHost { .. } => costs::BOUNCE_STARTUP * self.scales.driver_copy_startup,
             _ => costs::COPY_STARTUP * self.scales.copy_startup,
@@ -247,6 +253,7 @@ impl State {
                 engines.clear();
             }
             Method::Batch => targets.push(Target::Batch),
+            Method::Rows => targets.push(Target::Rows),
             Method::Copy | Method::PeerCopy => {}
         }
         let memory = homes.map(|home| self.memory_kind(home));

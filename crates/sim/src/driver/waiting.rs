@@ -51,6 +51,7 @@ impl Driver {
     /// and fails.
     pub fn synchronize_event(&self, event: u64) -> Status {
         let mut state = self.cuda(Call::EventQuery, costs::EVENT_CALL)?;
+        state.check_event_not_captured(event)?;
         let Some(mark) = state.event(event)?.mark.clone() else {
             return Ok(());
         };
@@ -71,6 +72,7 @@ impl Driver {
         allowed: impl FnOnce(&mut u32) -> Option<f64>,
     ) -> Status<bool> {
         let mut state = self.cuda(Call::EventQuery, costs::EVENT_CALL)?;
+        state.check_event_not_captured(event)?;
         let event = state.event(event)?;
         let Some(mark) = event.mark.clone() else {
             return Ok(true);
@@ -104,6 +106,7 @@ impl Driver {
     ) -> Status<bool> {
         let mut state = self.cuda(Call::StreamQuery, costs::EVENT_CALL)?;
         let stream = state.stream(stream)?;
+        state.check_not_captured(stream, "a query")?;
         let clock = state.streams[stream].clock.clone();
         let allowed = allowed(&mut state.streams[stream].polls);
         wait(&mut state, &clock, allowed, |scheduler| {
@@ -233,6 +236,7 @@ pub(super) fn drain(state: &mut MutexGuard<State>, streams: &[usize]) -> bool {
 pub(super) fn finish(state: &mut MutexGuard<State>, streams: &[usize], call: &str) -> Status {
     let mut marks = Vec::new();
     for &stream in streams {
+        state.check_not_captured(stream, call)?;
         state.begin_work(stream);
         let mark = state.mark(stream);
         state.scheduler.need(&mark.clock);

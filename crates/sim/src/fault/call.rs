@@ -57,9 +57,30 @@ calls! {
     NvmlQuery "nvmlDeviceGet" "Any query of a device.",
     NvmlCurrentWidth "nvmlDeviceGetCurrPcieLinkWidth" "Can be given an answer.",
     NcclGetAsyncError "ncclCommGetAsyncError" "A hang leaves a group half launched.",
+    Memcpy2D "cuMemcpy2DAsync",
+    StreamBeginCapture "cuStreamBeginCapture",
+    GraphInstantiate "cuGraphInstantiate",
+    GraphLaunch "cuGraphLaunch",
 }
 
 impl Call {
+    /// Whether a capture forbids the call to threads that are not in relaxed mode. Allocating and
+    /// querying are known to be forbidden, and the rest are assumed to be.
+    pub(crate) fn is_unsafe_during_capture(self) -> bool {
+        matches!(
+            self,
+            Self::EventQuery
+                | Self::StreamQuery
+                | Self::MemAlloc
+                | Self::MemFree
+                | Self::MemHostAlloc
+                | Self::MemPoolSetAccess
+                | Self::CtxEnablePeerAccess
+                | Self::CtxDisablePeerAccess
+                | Self::GraphInstantiate
+        )
+    }
+
     /// Whether the call may wait for running kernels, and so for ever behind one that spins.
     pub(crate) fn may_wait_for_kernels(self) -> bool {
         matches!(
@@ -70,6 +91,7 @@ impl Call {
                 | Self::MemPoolSetAccess
                 | Self::Memset
                 | Self::ModuleLoad
+                | Self::GraphInstantiate
                 | Self::StreamCreate
                 | Self::CtxEnablePeerAccess
                 | Self::CtxDisablePeerAccess

@@ -69,7 +69,7 @@ pub enum Target {
     Host,
     /// Copies within one GPU.
     Local,
-    /// Copies made by the block-copy kernel.
+    /// Copies made by gpuferry's kernels.
     Kernel,
     /// Copies made by the batch call.
     Batch,
@@ -84,6 +84,10 @@ pub enum Target {
     DuplexUpload,
     /// Only the downloads.
     DuplexDownload,
+    /// Copies made by the 2D call.
+    Rows,
+    /// Copies made by a graph's launch.
+    Graph,
 }
 
 impl Target {

@@ -13,13 +13,15 @@ pub struct ParseFaultError(String);
 
 type Parsed<T> = Result<T, ParseFaultError>;
 
-const TRAFFIC: [(Target, &str); 6] = [
+const TRAFFIC: [(Target, &str); 8] = [
     (Target::Direct, "direct"),
     (Target::Nccl, "nccl"),
     (Target::Host, "host"),
     (Target::Local, "local"),
     (Target::Kernel, "kernel"),
     (Target::Batch, "batch"),
+    (Target::Rows, "2d"),
+    (Target::Graph, "graph"),
 ];
 const DUPLEX: [(Target, &str); 3] = [
     (Target::Duplex, "duplex"),

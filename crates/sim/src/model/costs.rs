@@ -33,6 +33,16 @@ pub const LAUNCH_FACTOR: f64 = 2.0;
 pub const BATCH_CALL_EACH: f64 = 0.5 * MICROSECOND;
 /// Derived: a batch of 8 KiB copies runs at 13.5 GB/s on a link of 55.4 (H100).
 pub const BATCH_STARTUP_EACH: f64 = 8192.0 / (13.5 * GB) - 8192.0 / (55.4 * GB);
+/// Reported: each row of a 2D copy takes 2.5 ns. That it does not overlap the bytes is assumed.
+pub const ROW: f64 = 2.5e-9;
+/// Published: launching a graph of kernels takes the CPU 2.5 µs, and on older drivers 200 ns a node.
+/// Assumed: copies and edges between branches cost as much, and each GPU is a launch of its own.
+pub const GRAPH_LAUNCH: f64 = 2.5 * MICROSECOND;
+pub const GRAPH_NODE: f64 = 0.2 * MICROSECOND;
+/// Assumed: a kernel's accesses of fewer bytes than this are slower in proportion.
+pub const KERNEL_FULL_ACCESS: u64 = 4;
+/// Published: a GPU reads and writes memory in sectors of this many bytes.
+pub const MEMORY_SECTOR: u64 = 32;
 /// Published: a kernel reads host memory at 35 GB/s and writes it at 53, of 55 (H100).
 pub const KERNEL_HOST_READ: f64 = 35.0 / 55.4;
 pub const KERNEL_HOST_WRITE: f64 = 53.0 / 55.1;

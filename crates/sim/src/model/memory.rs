@@ -126,6 +126,15 @@ impl Memory {
         (address - base < allocation.len).then(|| (allocation, address - base))
     }
 
+    /// Whether any of these bytes lies in an allocation.
+    pub fn has_any_of(&self, address: u64, len: u64) -> bool {
+        let last = self
+            .allocations
+            .range(..address.saturating_add(len))
+            .next_back();
+        last.is_some_and(|(base, allocation)| base + allocation.len > address)
+    }
+
     pub fn bytes_where(&self, counts: impl Fn(Home) -> bool) -> u64 {
         self.allocations
             .values()

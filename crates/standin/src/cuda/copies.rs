@@ -3,12 +3,16 @@
 use std::ffi::{c_int, c_uint};
 
 use gpuferry_sim::Part;
-use gpuferry_sim::raw::{PointerKind, Status};
+use gpuferry_sim::raw::{PointerKind, Rectangle, Status};
 
-use super::{NOT_SUPPORTED, require, work};
+use super::{INVALID_VALUE, NOT_SUPPORTED, require, work};
 use crate::export::{driver, exports};
 
 const LEGACY_STREAM: u64 = 1;
+const MEMORY_TYPE_HOST: c_int = 1;
+const MEMORY_TYPE_DEVICE: c_int = 2;
+const MEMORY_TYPE_ARRAY: c_int = 3;
+const MEMORY_TYPE_UNIFIED: c_int = 4;
 const SOURCE_ACCESS_IN_STREAM_ORDER: c_int = 1;
 
 /// `CUmemcpyAttributes`.
@@ -63,6 +67,54 @@ unsafe fn batch(
     })
 }
 
+/// One end of a `CUDA_MEMCPY2D`.
+#[repr(C)]
+struct End2D {
+    x_bytes: u64,
+    y: u64,
+    memory_type: c_int,
+    host: u64,
+    device: u64,
+    array: u64,
+    pitch: u64,
+}
+
+impl End2D {
+    fn address(&self) -> Status<u64> {
+        let base = match self.memory_type {
+            MEMORY_TYPE_HOST => self.host,
+            MEMORY_TYPE_DEVICE | MEMORY_TYPE_UNIFIED => self.device,
+            MEMORY_TYPE_ARRAY => return Err(NOT_SUPPORTED),
+            _ => return Err(INVALID_VALUE),
+        };
+        Ok(base
+            .wrapping_add(self.y.wrapping_mul(self.pitch))
+            .wrapping_add(self.x_bytes))
+    }
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+struct Copy2D {
+    src: End2D,
+    dst: End2D,
+    width: u64,
+    rows: u64,
+}
+
+impl Copy2D {
+    fn rectangle(&self) -> Status<Rectangle> {
+        Ok(Rectangle {
+            dst: self.dst.address()?,
+            dst_pitch: self.dst.pitch,
+            src: self.src.address()?,
+            src_pitch: self.src.pitch,
+            width: self.width,
+            rows: self.rows,
+        })
+    }
+}
+
 fn is_pinned(address: u64) -> Status<bool> {
     let facts = driver().describe_pointer(address)?;
     Ok(facts.is_some_and(|facts| facts.kind == PointerKind::Pinned))
@@ -112,6 +164,7 @@ exports! {
     fn cuMemcpyHtoDAsync_v2(dst: u64, src: u64, bytes: u64, stream: u64) { work(|| driver().copy(dst, src, bytes, stream))? }
     fn cuMemcpyDtoHAsync_v2(dst: u64, src: u64, bytes: u64, stream: u64) { work(|| driver().copy(dst, src, bytes, stream))? }
     fn cuMemcpyDtoDAsync_v2(dst: u64, src: u64, bytes: u64, stream: u64) { work(|| driver().copy(dst, src, bytes, stream))? }
+    fn cuMemcpy2DAsync_v2(copy: *const Copy2D, stream: u64) { work(|| driver().copy_2d((*copy).rectangle()?, stream))? }
     fn cuMemcpyPeerAsync(dst: u64, dst_context: u64, src: u64, src_context: u64, bytes: u64, stream: u64) {
         work(|| driver().copy_peer((dst, dst_context), (src, src_context), bytes, stream))?
     }
@@ -129,6 +182,10 @@ exports! {
     fn cuMemcpyHtoD_v2(dst: u64, src: u64, bytes: u64) { blocking_copy(dst, src, bytes)? }
     fn cuMemcpyDtoH_v2(dst: u64, src: u64, bytes: u64) { blocking_copy(dst, src, bytes)? }
     fn cuMemcpyDtoD_v2(dst: u64, src: u64, bytes: u64) { blocking_copy(dst, src, bytes)? }
+    fn cuMemcpy2D_v2(copy: *const Copy2D) {
+        driver().copy_2d((*copy).rectangle()?, LEGACY_STREAM)?;
+        driver().synchronize(Some(LEGACY_STREAM))?
+    }
     // It takes its turn with all the work of the current context and of both that it names.
     fn cuMemcpyPeer(dst: u64, dst_context: u64, src: u64, src_context: u64, bytes: u64) {
         driver().synchronize(None)?;

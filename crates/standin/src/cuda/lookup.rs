@@ -20,12 +20,13 @@ fn second_version_since(name: &str) -> Option<c_int> {
         "cuMemAlloc" | "cuMemFree" | "cuMemAllocHost" | "cuMemHostGetDevicePointer" => 3020,
         "cuMemcpyHtoD" | "cuMemcpyDtoH" | "cuMemcpyDtoD" => 3020,
         "cuMemcpyHtoDAsync" | "cuMemcpyDtoHAsync" | "cuMemcpyDtoDAsync" => 3020,
-        "cuMemsetD8" | "cuMemsetD16" | "cuMemsetD32" => 3020,
+        "cuMemsetD8" | "cuMemsetD16" | "cuMemsetD32" | "cuMemcpy2D" | "cuMemcpy2DAsync" => 3020,
         "cuCtxDestroy" | "cuCtxPushCurrent" | "cuCtxPopCurrent" => 4000,
         "cuStreamDestroy" | "cuEventDestroy" => 4000,
         "cuMemHostRegister" => 6050,
         "cuStreamBeginCapture" => 10_010,
         "cuDevicePrimaryCtxRelease" => 11_000,
+        "cuStreamGetCaptureInfo" => 11_030,
         "cuDeviceGetUuid" => 11_040,
         "cuGetProcAddress" => 12_000,
         "cuStreamGetCtx" => 12_050,
@@ -68,7 +69,9 @@ fn find(name: &CStr, version: c_int) -> Option<*mut c_void> {
         return None;
     }
     let is_second = second_version_since(name).is_some_and(|since| version >= since);
-    let symbol = CString::new(if is_second {
+    let symbol = CString::new(if name == "cuStreamGetCaptureInfo" && version >= 12_030 {
+        format!("{name}_v3")
+    } else if is_second {
         format!("{name}_v2")
     } else {
         name.into()

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use super::{Access, Location, access_flags, require, work};
-use crate::export::{driver, exports};
+use crate::export::{does_nothing, driver, exports};
 
 const PORTABLE: c_uint = 1;
 /// Pool attributes before this one are `int`s, and the rest are 64 bits wide.
@@ -50,5 +50,8 @@ exports! {
     }
     fn cuMemHostRegister_v2(address: u64, bytes: u64, flags: c_uint) { driver().register(address, bytes, flags & PORTABLE != 0)? }
     fn cuMemHostUnregister(address: u64) { work(|| driver().unpin(address))? }
-    fn cuMemHostGetDevicePointer_v2(out: *mut u64, address: u64, flags: c_uint) { *out = require(flags == 0).map(|()| address)? }
+    fn cuMemHostGetDevicePointer_v2(out: *mut u64, address: u64, flags: c_uint) {
+        require(flags == 0 && (does_nothing() || driver().maps_pinned(address)?))?;
+        *out = address
+    }
 }

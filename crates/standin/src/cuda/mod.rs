@@ -4,6 +4,7 @@ mod contexts;
 mod copies;
 mod devices;
 mod errors;
+mod graphs;
 mod lookup;
 mod memory;
 mod modules;

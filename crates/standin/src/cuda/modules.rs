@@ -1,10 +1,10 @@
-//! Modules, libraries and launches. Only gpuferry's block copy has any effect.
+//! Modules, libraries and launches. Only gpuferry's copy kernels have any effect.
 
 use std::borrow::Cow;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
 use std::os::unix::ffi::OsStrExt;
 
-use gpuferry_sim::raw::{Driver, Status};
+use gpuferry_sim::raw::{CopyKernel, Status, StridedCopy};
 
 use super::{INVALID_VALUE, require, work};
 use crate::export::{driver, exports};
@@ -23,6 +23,15 @@ struct BlockCopy {
     block_bytes: u64,
     count: u64,
     moves: [[u32; 2]; 504],
+}
+
+/// The piece-copy kernel's one argument.
+#[repr(C)]
+struct PieceCopy {
+    count: u64,
+    dsts: [u64; 200],
+    srcs: [u64; 200],
+    sizes: [u32; 200],
 }
 
 /// How `CUlaunchConfig` begins.
@@ -71,7 +80,7 @@ fn kernel_attribute(kernel: u64, attribute: c_int) -> Status<c_int> {
 
 /// # Safety
 /// `arguments` are the kernel's.
-unsafe fn launch(kernel: u64, shape: Launch, arguments: *const *const BlockCopy) -> Status {
+unsafe fn launch(kernel: u64, shape: Launch, arguments: *const *const c_void) -> Status {
     let Launch {
         grid,
         block,
@@ -82,21 +91,42 @@ unsafe fn launch(kernel: u64, shape: Launch, arguments: *const *const BlockCopy)
         .iter()
         .fold(1u64, |threads, &side| threads.saturating_mul(side.into()));
     require(!grid.contains(&0) && (1..=MOST_THREADS).contains(&threads))?;
-    if !Driver::is_block_copy(kernel) {
+    let Some(which) = CopyKernel::of(kernel) else {
         return work(|| driver().launch_empty(kernel, stream));
+    };
+    require(!arguments.is_null() && [grid[1], grid[2], block[1], block[2]] == [1; 4])?;
+    match which {
+        CopyKernel::Blocks => {
+            // SAFETY: as the caller promises.
+            let copy = unsafe { &*(*arguments).cast::<BlockCopy>() };
+            require(u64::from(grid[0]) == copy.count)?;
+            let moves = copy.moves.get(..copy.count as usize).ok_or(INVALID_VALUE)?;
+            work(|| {
+                driver().launch_block_copy(
+                    kernel,
+                    copy.dst,
+                    copy.src,
+                    copy.block_bytes,
+                    moves,
+                    stream,
+                )
+            })
+        }
+        CopyKernel::Pieces => {
+            // SAFETY: as the caller promises.
+            let copy = unsafe { &*(*arguments).cast::<PieceCopy>() };
+            require(u64::from(grid[0]) == copy.count && grid[0] as usize <= copy.sizes.len())?;
+            let piece =
+                |index: usize| (copy.dsts[index], copy.srcs[index], copy.sizes[index].into());
+            work(|| driver().launch_piece_copy(kernel, (0..copy.count as usize).map(piece), stream))
+        }
+        CopyKernel::Strided => {
+            // SAFETY: as the caller promises.
+            let copy = unsafe { &*(*arguments).cast::<StridedCopy>() };
+            require(threads.is_multiple_of(copy.threads_a_segment))?;
+            work(|| driver().launch_strided_copy(kernel, copy, stream))
+        }
     }
-    require(!arguments.is_null())?;
-    // SAFETY: as the caller promises.
-    let &BlockCopy {
-        dst,
-        src,
-        block_bytes,
-        count,
-        ref moves,
-    } = unsafe { &**arguments };
-    require(u64::from(grid[0]) == count && [grid[1], grid[2], block[1], block[2]] == [1; 4])?;
-    let moves = moves.get(..count as usize).ok_or(INVALID_VALUE)?;
-    work(|| driver().launch_block_copy(kernel, dst, src, block_bytes, moves, stream))
 }
 
 exports! {
@@ -124,11 +154,11 @@ exports! {
     // No setting can change what a kernel does here.
     fn cuFuncSetAttribute(kernel: u64, _attribute: c_int, _value: c_int) { require(kernel != 0)? }
 
-    fn cuLaunchKernel(kernel: u64, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, x: c_uint, y: c_uint, z: c_uint, shared_bytes: c_uint, stream: u64, arguments: *const *const BlockCopy, extra: *const c_void) {
+    fn cuLaunchKernel(kernel: u64, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, x: c_uint, y: c_uint, z: c_uint, shared_bytes: c_uint, stream: u64, arguments: *const *const c_void, extra: *const c_void) {
         require(arguments.is_null() || extra.is_null())?;
         launch(kernel, Launch { grid: [grid_x, grid_y, grid_z], block: [x, y, z], shared_bytes, stream }, arguments)?
     }
-    fn cuLaunchKernelEx(shape: *const Launch, kernel: u64, arguments: *const *const BlockCopy, extra: *const c_void) {
+    fn cuLaunchKernelEx(shape: *const Launch, kernel: u64, arguments: *const *const c_void, extra: *const c_void) {
         require(arguments.is_null() || extra.is_null())?;
         launch(kernel, *shape, arguments)?
     }

@@ -26,7 +26,7 @@ fn create_stream(flags: c_uint, priority: c_int) -> Status<u64> {
 
 /// # Safety
 /// `out` is null, or may be written.
-unsafe fn write_if_wanted<T>(out: *mut T, value: T) {
+pub(super) unsafe fn write_if_wanted<T>(out: *mut T, value: T) {
     if !out.is_null() {
         // SAFETY: as the caller promises.
         unsafe { out.write(value) }
@@ -52,11 +52,6 @@ exports! {
         write_if_wanted(context, driver().stream_facts(stream)?.context);
         write_if_wanted(green_context, 0)
     }
-
-    fn cuThreadExchangeStreamCaptureMode(mode: *mut c_int) { require((0..3).contains(&mode.replace(0)))? }
-    fn cuStreamBeginCapture_v2(stream: u64, _mode: c_int) { driver().set_capturing(stream, true)? }
-    fn cuStreamEndCapture(stream: u64, graph: *mut u64) { *graph = driver().set_capturing(stream, false).map(|()| 0)? }
-    fn cuStreamIsCapturing(stream: u64, out: *mut c_int) { *out = (!does_nothing() && driver().is_capturing(stream)?).into() }
 
     fn cuStreamQuery(stream: u64) { work(|| ready(driver().poll_stream(stream)?))? }
     fn cuStreamSynchronize(stream: u64) { work(|| driver().synchronize(Some(stream)))? }

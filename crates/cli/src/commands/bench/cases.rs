@@ -8,6 +8,10 @@ use crate::arguments::place_json;
 
 pub const HOST_BYTES: usize = 64 << 20;
 const BLOCKS: usize = 8192;
+const BUFFER_BYTES: usize = 64 << 10;
+const ROW_BYTES: [usize; 2] = [256, 4096];
+const REPLAYED_COPIES: usize = 64;
+const REPLAYED_BYTES: usize = 4096;
 const LATENCY_BYTES: usize = 8;
 /// All pairs at once hold two buffers each, so they are kept few and small.
 const MOST_GPUS_AT_ONCE: usize = 8;
@@ -22,6 +26,10 @@ pub enum Work {
     Blocks,
     Broadcast,
     Latency,
+    Buffers,
+    NarrowRows,
+    WideRows,
+    Replay,
 }
 
 impl Work {
@@ -38,6 +46,8 @@ pub enum Method {
     Auto,
     Forced(Route),
     Plain(Baseline),
+    /// One of gpuferry's calls for each buffer.
+    OneByOne,
 }
 
 impl Method {
@@ -46,6 +56,7 @@ impl Method {
             Self::Auto => "auto".into(),
             Self::Forced(route) => route.to_string(),
             Self::Plain(baseline) => baseline.to_string(),
+            Self::OneByOne => "one-by-one".into(),
         }
     }
 }
@@ -69,7 +80,7 @@ pub struct Scope {
 
 /// The driver's own copy comes first: once peer access is enabled, it cannot be had.
 pub fn all(scope: &Scope) -> Vec<Case> {
-    use Method::{Auto, Forced, Plain};
+    use Method::{Auto, Forced, OneByOne, Plain};
     let mut cases = Vec::new();
     let mut add = |work, (src, dst): (Value, Value), bytes, methods: &[Method], trial: Trial| {
         cases.extend(methods.iter().map(|&method| {
@@ -167,6 +178,60 @@ pub fn all(scope: &Scope) -> Vec<Case> {
             Trial::new(from, dst, bytes).blocks(BLOCKS),
         );
     }
+
+    let one_by_one = |count: usize, each| {
+        (1..count).fold(Trial::new(src, dst, each), |trial, _| {
+            trial.alongside(src, dst)
+        })
+    };
+    let count = bytes / BUFFER_BYTES;
+    if count > 0 {
+        add(
+            Work::Buffers,
+            ends(src, dst),
+            bytes,
+            &[Auto],
+            Trial::new(src, dst, bytes).buffers(count),
+        );
+        add(
+            Work::Buffers,
+            ends(src, dst),
+            bytes,
+            &[OneByOne],
+            one_by_one(count, BUFFER_BYTES),
+        );
+    }
+    for (work, row_bytes) in [Work::NarrowRows, Work::WideRows]
+        .into_iter()
+        .zip(ROW_BYTES)
+    {
+        for from in [host, src].into_iter().filter(|_| bytes >= row_bytes) {
+            add(
+                work,
+                ends(from, dst),
+                bytes,
+                &[Auto],
+                Trial::new(from, dst, bytes).rows(bytes / row_bytes),
+            );
+        }
+    }
+    let replayed = REPLAYED_COPIES * REPLAYED_BYTES;
+    add(
+        Work::Replay,
+        ends(src, dst),
+        replayed,
+        &[Auto],
+        Trial::new(src, dst, replayed)
+            .buffers(REPLAYED_COPIES)
+            .replay(),
+    );
+    add(
+        Work::Replay,
+        ends(src, dst),
+        replayed,
+        &[OneByOne],
+        one_by_one(REPLAYED_COPIES, REPLAYED_BYTES),
+    );
 
     let crowd = scope.gpu_count.min(MOST_GPUS_AT_ONCE);
     if crowd > 1 {

@@ -185,7 +185,7 @@ fn methods<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<Method> {
     methods.sort_by_key(|method| match method {
         Method::Forced(_) => 0,
         Method::Auto => 1,
-        Method::Plain(_) => 2,
+        Method::Plain(_) | Method::OneByOne => 2,
     });
     methods
 }
@@ -209,10 +209,10 @@ fn row_json((case, measured): &Row) -> Value {
 fn section(rows: &[Row]) -> String {
     let (work, methods) = (rows[0].0.work, methods(rows));
     let cell = |(case, measured): &Row| {
-        let figure = if work == Work::Latency {
-            measured.time.as_secs_f64() * 1e6
-        } else {
-            measured.gbs()
+        let figure = match work {
+            Work::Latency => measured.time.as_secs_f64() * 1e6,
+            Work::Replay => measured.queuing_time.as_secs_f64() * 1e6,
+            _ => measured.gbs(),
         };
         match measured
             .plan
@@ -248,7 +248,11 @@ fn section(rows: &[Row]) -> String {
     let title = format!(
         "{}, {}",
         work.name(),
-        if work == Work::Latency { "µs" } else { "GB/s" }
+        match work {
+            Work::Latency => "µs",
+            Work::Replay => "µs of queuing",
+            _ => "GB/s",
+        }
     );
     let header: Vec<&str> = [title.as_str(), "size"]
         .into_iter()
@@ -277,6 +281,15 @@ fn ratios(rows: &[Row], gpu: usize) -> Vec<(&'static str, f64)> {
     };
     let (auto, raw) = (Method::Auto, Method::Plain(Baseline::Raw));
     let against_raw = |work, src, dst| (rate(work, src, dst, auto), rate(work, src, dst, raw));
+    let queuing = |method| {
+        let mut found = rows.iter().filter(|(case, measured)| {
+            (case.work, case.method) == (Work::Replay, method) && measured.verified
+        });
+        found
+            .next()
+            .map(|(_, measured)| measured.queuing_time.as_secs_f64())
+    };
+    let contiguous = rate(Work::Host, &host, &gpu, raw);
     let blocks = rate(Work::Blocks, &host, &gpu, auto);
     let each_way = rate(Work::BothWays, &host, &gpu, raw).map(|both| both / 2.0);
     [
@@ -312,7 +325,19 @@ fn ratios(rows: &[Row], gpu: usize) -> Vec<(&'static str, f64)> {
         ),
         (
             "scattered blocks to the GPU, against one contiguous copy",
-            (blocks, rate(Work::Host, &host, &gpu, raw)),
+            (blocks, contiguous),
+        ),
+        (
+            "rows of 256 bytes to the GPU, against one contiguous copy",
+            (rate(Work::NarrowRows, &host, &gpu, auto), contiguous),
+        ),
+        (
+            "rows of 4 KiB to the GPU, against one contiguous copy",
+            (rate(Work::WideRows, &host, &gpu, auto), contiguous),
+        ),
+        (
+            "queuing 64 small copies one by one, against queuing their replay",
+            (queuing(Method::OneByOne), queuing(auto)),
         ),
     ]
     .into_iter()

@@ -1,0 +1,199 @@
+//! Graphs that captures have built, their launches, and the objects that they keep alive.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use super::copies::Command;
+use super::effects::Effect;
+use super::{Driver, INVALID_VALUE, Kind, State, Status};
+use crate::Call;
+use crate::model::costs;
+use crate::model::scheduler::{Mark, Work};
+
+/// Runs its destructor when the last reference goes. The machine is locked then, so a destructor
+/// that calls CUDA, which is forbidden, deadlocks.
+pub(super) struct UserObject(parking_lot::Mutex<Option<Box<dyn FnOnce() + Send>>>);
+
+impl Drop for UserObject {
+    fn drop(&mut self) {
+        if let Some(destructor) = self.0.get_mut().take() {
+            destructor();
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) enum Step {
+    Run(Command),
+    Record,
+    /// For the node with this index.
+    Wait {
+        record: usize,
+    },
+}
+
+#[derive(Clone)]
+pub(super) struct Node {
+    pub branch: usize,
+    pub step: Step,
+}
+
+#[derive(Clone)]
+pub(super) struct Graph {
+    /// In the order that they were captured.
+    pub nodes: Vec<Node>,
+    /// The GPU of each stream that was in the capture.
+    pub branch_gpus: Vec<usize>,
+    objects: Vec<Arc<UserObject>>,
+}
+
+impl Graph {
+    pub fn starting_on(gpu: usize) -> Self {
+        Self {
+            nodes: Vec::new(),
+            branch_gpus: vec![gpu],
+            objects: Vec::new(),
+        }
+    }
+
+    /// What a launch costs the host. An edge between two branches counts as a node.
+    fn launch_seconds(&self) -> f64 {
+        let gpus: BTreeSet<_> = self.branch_gpus.iter().collect();
+        let nodes = self
+            .nodes
+            .iter()
+            .filter(|node| !matches!(node.step, Step::Record));
+        gpus.len() as f64 * costs::GRAPH_LAUNCH + nodes.count() as f64 * costs::GRAPH_NODE
+    }
+}
+
+pub(super) struct Executable {
+    graph: Graph,
+    /// The driver's own stream for each branch. Sharing them is what orders its launches.
+    streams: Vec<usize>,
+}
+
+fn slot<T>(items: &mut [Option<T>], kind: Kind, handle: u64) -> Status<&mut Option<T>> {
+    let slot = kind.index(handle).and_then(|index| items.get_mut(index));
+    slot.filter(|slot| slot.is_some()).ok_or(INVALID_VALUE)
+}
+
+impl Driver {
+    pub fn destroy_graph(&self, graph: u64) -> Status {
+        slot(&mut self.bookkeeping()?.graphs, Kind::Graph, graph)?.take();
+        Ok(())
+    }
+
+    pub fn instantiate_graph(&self, graph: u64) -> Status<u64> {
+        let mut state = self.cuda(Call::GraphInstantiate, costs::ALLOCATION)?;
+        let graph = slot(&mut state.graphs, Kind::Graph, graph)?
+            .clone()
+            .ok_or(INVALID_VALUE)?;
+        let streams = graph
+            .branch_gpus
+            .iter()
+            .map(|&gpu| state.add_graph_stream(gpu))
+            .collect();
+        state.executables.push(Some(Executable { graph, streams }));
+        Ok(Kind::Executable.handle(state.executables.len() - 1))
+    }
+
+    /// Its launches still run, and its objects last until they are over.
+    pub fn destroy_executable(&self, executable: u64) -> Status {
+        let mut state = self.bookkeeping()?;
+        let Executable { graph, streams } =
+            slot(&mut state.executables, Kind::Executable, executable)?
+                .take()
+                .ok_or(INVALID_VALUE)?;
+        if !state.scheduler.is_idle(streams[0]) {
+            state.push(streams[0], Work::Attempt(Effect::Release(graph.objects)));
+        }
+        for stream in streams {
+            state.scheduler.destroy_queue(stream);
+        }
+        Ok(())
+    }
+
+    /// Checks the handles. A modelled graph has nothing to upload.
+    pub fn upload_graph(&self, executable: u64, stream: u64) -> Status {
+        let mut state = self.bookkeeping()?;
+        state.stream(stream)?;
+        slot(&mut state.executables, Kind::Executable, executable).map(drop)
+    }
+
+    pub fn launch_graph(&self, executable: u64, stream: u64) -> Status {
+        let mut state = self.cuda(Call::GraphLaunch, 0.0)?;
+        let stream = state.stream_for_work(stream)?;
+        state.check_not_captured(stream, "a graph's launch")?;
+        let launched = slot(&mut state.executables, Kind::Executable, executable)?
+            .take()
+            .ok_or(INVALID_VALUE)?;
+        let outcome = state.launch_branches(&launched, stream);
+        state.executables[executable as u32 as usize] = Some(launched);
+        outcome
+    }
+
+    /// The caller starts with `references` of it.
+    pub fn create_user_object(
+        &self,
+        destructor: Box<dyn FnOnce() + Send>,
+        references: u32,
+    ) -> Status<u64> {
+        let mut state = self.bookkeeping()?;
+        let object = Arc::new(UserObject(parking_lot::Mutex::new(Some(destructor))));
+        state.user_objects.push(Some((object, references)));
+        Ok(Kind::UserObject.handle(state.user_objects.len() - 1))
+    }
+
+    pub fn release_user_object(&self, object: u64, references: u32) -> Status {
+        self.bookkeeping()?.release_user_object(object, references)
+    }
+
+    /// The graph takes over `moved` of the caller's references, which may be none.
+    pub fn retain_user_object(&self, graph: u64, object: u64, moved: u32) -> Status {
+        let mut state = self.bookkeeping()?;
+        let (shared, _) = slot(&mut state.user_objects, Kind::UserObject, object)?
+            .clone()
+            .ok_or(INVALID_VALUE)?;
+        let graph = slot(&mut state.graphs, Kind::Graph, graph)?
+            .as_mut()
+            .ok_or(INVALID_VALUE)?;
+        graph.objects.push(shared);
+        state.release_user_object(object, moved)
+    }
+}
+
+impl State {
+    fn release_user_object(&mut self, object: u64, references: u32) -> Status {
+        let slot = slot(&mut self.user_objects, Kind::UserObject, object)?;
+        if let Some((_, held)) = slot {
+            *held = held.checked_sub(references).ok_or(INVALID_VALUE)?;
+        }
+        slot.take_if(|(_, held)| *held == 0);
+        Ok(())
+    }
+
+    fn launch_branches(&mut self, executable: &Executable, stream: usize) -> Status {
+        let Executable { graph, streams } = executable;
+        if self.real_time.is_none() {
+            self.now += graph.launch_seconds() * self.scales.call_time;
+        }
+        self.make_room(stream)?;
+        let start = self.mark(stream);
+        self.follow_after(0.0, streams[0], &start);
+
+        let mut records: HashMap<usize, Mark> = HashMap::new();
+        let mut outcome = Ok(());
+        for (index, Node { branch, step }) in graph.nodes.iter().enumerate() {
+            let own = streams[*branch];
+            match step {
+                Step::Run(command) => outcome = outcome.and(self.run(own, command.clone())),
+                Step::Record => _ = records.insert(index, self.mark(own)),
+                Step::Wait { record } => self.follow(own, &records[record]),
+            }
+        }
+        let end = self.mark(streams[0]);
+        self.follow_after(0.0, stream, &end);
+        outcome
+    }
+}

@@ -1,0 +1,277 @@
+//! The calls that run a batch.
+
+use bytemuck::Pod;
+
+use super::check::Checked;
+use super::{Batch, Entry};
+use crate::api::{Ferry, Receipt, StartError, Transfer};
+use crate::engine::{Completion, Jobs, Recorded};
+use crate::error::{Error, Result};
+use crate::memory::{Destination, Lender, Region, Source};
+use crate::plan::Plan;
+use crate::route::Route;
+use crate::submit::{Job, MOST_JOBS_AT_ONCE, Parts};
+
+/// One region for each buffer. One that has been taken out is in no move, and gets an empty one.
+fn lend_all<'a>(buffers: &'a mut [Option<Entry>], lender: &Lender<'a>) -> Result<Vec<Region<'a>>> {
+    let mut regions = Vec::with_capacity(buffers.len());
+    for entry in buffers {
+        regions.push(match entry {
+            Some(entry) => entry.buffer.lend(lender)?,
+            None => Region::pageable(0),
+        });
+    }
+    Ok(regions)
+}
+
+impl Ferry {
+    /// Checks the batch, and gives `run` its jobs and its recording. `None` if it moves nothing.
+    fn with_jobs<'a, R>(
+        &self,
+        lender: &Lender<'a>,
+        batch: &'a mut Batch,
+        run: impl FnOnce(Jobs, &mut Option<Recorded>) -> Result<R>,
+    ) -> Result<Option<R>> {
+        let regions = lend_all(&mut batch.buffers, lender)?;
+        let checked = match batch.checked.take() {
+            Some(checked) if checked.holds_for(&self.engine, &regions) => checked,
+            _ => Checked::new(&self.engine, &batch.moves, &regions)?,
+        };
+        let checked = batch.checked.insert(checked);
+        let parts = checked.parts(&batch.moves, &regions)?;
+        if parts.is_empty() {
+            return Ok(None);
+        }
+        let each: Vec<Job> = checked
+            .jobs
+            .iter()
+            .map(|job| self.job_of(Parts::of(&parts[job.clone()])))
+            .collect();
+        run(
+            Jobs {
+                parts: &Parts::of(&parts),
+                each: &each,
+            },
+            &mut checked.recorded,
+        )
+        .map(Some)
+    }
+
+    fn receipt_of(&self, queued: Option<(Route, Completion)>) -> Receipt {
+        match queued {
+            Some((route, completion)) => self.receipt(Some(route), completion),
+            None => self.receipt(None, Completion::Over),
+        }
+    }
+
+    /// Makes every move of the batch, and is otherwise as [`Ferry::copy`]. Moves between the same
+    /// kinds of memory on the same GPUs share their chunks and launches, and the others run beside
+    /// them. The receipt's route is the one that carries the most bytes.
+    ///
+    /// With ordinary host memory in the batch, it blocks until the CPU has done its part.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let weights = ferry.alloc_from::<f32>(0, &[0.5, 1.5])?;
+    /// let tokens = ferry.alloc_from::<u32>(1, &[7, 8, 9])?;
+    /// let (mut on_1, mut on_host) = (ferry.alloc(1, 2)?, [0; 3]);
+    ///
+    /// let mut batch = Batch::new();
+    /// let (src, dst) = (batch.source(&weights), batch.destination(&mut on_1));
+    /// batch.copy(src, dst)?;
+    /// let (src, dst) = (batch.source(&tokens), batch.host_destination(&mut on_host));
+    /// batch.copy(src, dst)?;
+    /// ferry.run_batch(&mut batch)?.wait()?;
+    /// drop(batch);
+    /// assert_eq!((ferry.to_vec(&on_1)?, on_host), (vec![0.5, 1.5], [7, 8, 9]));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Ferry::copy`]. An [`Error::Overlap`] names the two moves, counting from 0.
+    pub fn run_batch(&self, batch: &mut Batch) -> Result<Receipt> {
+        let lender = self.lender_for_captures();
+        let queued = self.with_jobs(&lender, batch, |jobs, _| {
+            match self.capture(&lender, jobs)? {
+                Some(captured) => Ok(captured),
+                None => self.engine.run_batch(&lender.scope, &self.options, jobs),
+            }
+        })?;
+        Ok(self.receipt_of(queued))
+    }
+
+    /// Copies each source to its destination, as one batch.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let layers = [ferry.alloc_from::<u32>(0, &[1])?, ferry.alloc_from(0, &[2, 3])?];
+    /// let mut copies = [ferry.alloc(1, 1)?, ferry.alloc(1, 2)?];
+    /// ferry.copy_many(layers.iter().zip(&mut copies))?;
+    /// assert_eq!(ferry.to_vec(&copies[1])?, [2, 3]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Ferry::run_batch`].
+    pub fn copy_many<T: Pod, S, D>(
+        &self,
+        pairs: impl IntoIterator<Item = (S, D)>,
+    ) -> Result<Receipt>
+    where
+        S: Source<T> + Send,
+        D: Destination<T> + Send,
+    {
+        let mut batch = Batch::new();
+        for (src, dst) in pairs {
+            let (src, dst) = (batch.source(src), batch.destination(dst));
+            batch.copy(src, dst)?;
+        }
+        self.run_batch(&mut batch)
+    }
+
+    /// [`Ferry::run_batch`] in the manner of [`Ferry::start`]. If it is cancelled, the count is of
+    /// all its moves together, and any of them may be incomplete.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut batch = Batch::new();
+    /// let src = batch.source(ferry.alloc_from::<u32>(0, &[1, 2])?);
+    /// let dst = batch.destination(ferry.alloc(1, 2)?);
+    /// batch.copy(src, dst)?;
+    /// let mut batch = ferry.start_batch(batch).map_err(gpuferry::Error::from)?.wait()?; // or `.await`
+    /// assert_eq!(ferry.to_vec(&batch.take(dst)?)?, [1, 2]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Ferry::run_batch`], and [`Error::Invalid`] for ordinary host memory, which would block.
+    /// The error gives the batch back.
+    pub fn start_batch(
+        &self,
+        mut batch: Batch<'static>,
+    ) -> Result<Transfer<Batch<'static>>, StartError<Batch<'static>>> {
+        let lender = self.lender();
+        let mut bytes = 0;
+        let started = self.with_jobs(&lender, &mut batch, |jobs, _| {
+            if jobs.pageable().is_some() {
+                return Err(Error::invalid(
+                    "a batch with ordinary host memory cannot be started, since the CPU must copy that; pin the memory, or use `run_batch`",
+                ));
+            }
+            bytes = jobs.parts.bytes().len();
+            self.engine.start_batch(&lender.scope, &self.options.without_progress(), jobs)
+        });
+        drop(lender);
+        match started {
+            Ok(started) => {
+                let receipt = self.receipt_of(started);
+                Ok(Transfer::running(
+                    self,
+                    receipt,
+                    bytes,
+                    batch,
+                    |batch, lender| lend_all(&mut batch.buffers, lender),
+                    false,
+                ))
+            }
+            Err(error) => Err(StartError::new(error, batch)),
+        }
+    }
+
+    /// [`Ferry::prepare`] for this batch. It returns a plan for each set of moves that share their ends.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut batch = Batch::new();
+    /// let (src, dst) = (batch.source(ferry.alloc::<u8>(0, 4)?), batch.destination(ferry.alloc(1, 4)?));
+    /// batch.copy(src, dst)?;
+    /// assert_eq!(ferry.prepare_batch(&mut batch)?[0].route(), gpuferry::Route::Direct);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Ferry::run_batch`] and [`Ferry::prepare`].
+    pub fn prepare_batch(&self, batch: &mut Batch) -> Result<Vec<Plan>> {
+        let plans = self.with_jobs(&self.lender(), batch, |jobs, _| {
+            let at_once = jobs.each.len().min(MOST_JOBS_AT_ONCE);
+            let ferry =
+                self.with_concurrency(self.options.concurrency.max(1).saturating_mul(at_once));
+            let make_ready =
+                |job: &Job| ferry.make_ready(&self.options.request_for(job), job.total_bytes());
+            jobs.each.iter().map(make_ready).collect()
+        })?;
+        Ok(plans.unwrap_or_default())
+    }
+
+    /// Records the batch as a CUDA graph ahead of its first [replay](Ferry::replay_batch), and runs
+    /// nothing. The batch keeps the graph, and rings of its own for it.
+    ///
+    /// It returns `false` if the batch cannot be a graph, and replays will queue it as
+    /// [`Ferry::run_batch`] does: with ordinary host memory, with the `nccl` route forced, where
+    /// copies are verified, or where graphs have failed their probe.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut batch = Batch::new();
+    /// let (src, dst) = (batch.source(ferry.alloc::<u8>(0, 4)?), batch.destination(ferry.alloc(1, 4)?));
+    /// batch.copy(src, dst)?;
+    /// assert!(ferry.record_batch(&mut batch)?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Ferry::prepare_batch`].
+    pub fn record_batch(&self, batch: &mut Batch) -> Result<bool> {
+        let lender = self.lender();
+        let is_a_graph = self.with_jobs(&lender, batch, |jobs, recorded| {
+            self.engine
+                .record(&lender.scope, &self.options, jobs, recorded)?;
+            Ok(recorded.is_some())
+        })?;
+        Ok(is_a_graph.unwrap_or(true))
+    }
+
+    /// [`Ferry::run_batch`] with one launch, and ordered in just the same way. The batch is
+    /// [recorded](Ferry::record_batch) first if it has not been, or if its moves, its buffers or
+    /// their routes have changed since. A handle that reports progress runs it as usual.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut batch = Batch::new();
+    /// let (src, dst) = (batch.source(ferry.alloc::<u32>(0, 1)?), batch.destination(ferry.alloc(1, 1)?));
+    /// batch.copy(src, dst)?;
+    /// for token in 0..3 {
+    ///     ferry.upload(&[token], batch.get_mut(src)?)?;
+    ///     ferry.replay_batch(&mut batch)?;
+    ///     assert_eq!(ferry.to_vec(batch.get(dst)?)?, [token]);
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Ferry::run_batch`].
+    pub fn replay_batch(&self, batch: &mut Batch) -> Result<Receipt> {
+        if self.options.progress.is_some() {
+            return self.run_batch(batch);
+        }
+        let lender = self.lender_for_captures();
+        let queued = self.with_jobs(&lender, batch, |jobs, recorded| {
+            if let Some(captured) = self.capture(&lender, jobs)? {
+                return Ok(captured);
+            }
+            self.engine
+                .record(&lender.scope, &self.options, jobs, recorded)?;
+            match recorded {
+                Some(recorded) => self.engine.replay(&lender.scope, jobs, recorded),
+                None => self.engine.run_batch(&lender.scope, &self.options, jobs),
+            }
+        })?;
+        Ok(self.receipt_of(queued))
+    }
+}

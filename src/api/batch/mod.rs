@@ -1,0 +1,404 @@
+//! A list of moves, with the buffers that they go between.
+
+mod calls;
+mod check;
+mod held;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytemuck::Pod;
+
+use crate::error::{Error, Result};
+use crate::layout::{BlockMap, Selection, StridedMap};
+use crate::memory::{Destination, Source};
+use check::Checked;
+use held::{Held, Holder};
+
+/// Any number of moves between any buffers, to be made as one operation, once or many times.
+///
+/// Add each buffer once, and name it in moves by its [`BufferKey`]. A buffer may be borrowed or
+/// owned. A batch that owns all of its buffers can be [started](crate::Ferry::start_batch), and
+/// gives [access](Batch::get_mut) to them between runs. The moves run in any order, so none may
+/// write what another reads or writes.
+///
+/// ```
+/// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+/// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+/// let left = ferry.alloc_from::<u32>(0, &[1, 2])?;
+/// let right = [3, 4];
+/// let mut matrix = ferry.alloc::<u32>(1, 4)?;
+///
+/// // Each source becomes one column of the matrix.
+/// let column = |index| gpuferry::StridedMap::new(&[2])?.destination(index, &[2]);
+/// let mut batch = Batch::new();
+/// let (left, right) = (batch.source(&left), batch.host_source(&right));
+/// let whole = batch.destination(&mut matrix);
+/// batch.copy_strided(left, whole, &column(0)?)?;
+/// batch.copy_strided(right, whole, &column(1)?)?;
+/// ferry.run_batch(&mut batch)?;
+/// drop(batch);
+/// assert_eq!(ferry.to_vec(&matrix)?, [1, 3, 2, 4]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Batch<'a> {
+    /// Tells its keys from another batch's.
+    id: u64,
+    /// `None` once it has been taken out.
+    buffers: Vec<Option<Entry<'a>>>,
+    moves: Vec<Move>,
+    /// What the last run found, which holds until the moves or the buffers change.
+    checked: Option<Checked>,
+}
+
+struct Entry<'a> {
+    buffer: Box<dyn Held + 'a>,
+    is_writable: bool,
+}
+
+struct Move {
+    /// Indices of buffers.
+    src: usize,
+    dst: usize,
+    selection: Selection,
+    element_bytes: usize,
+}
+
+/// Names a buffer of type `B`, with elements of type `T`, within the [`Batch`] that it was added to.
+pub struct BufferKey<T, B> {
+    batch: u64,
+    index: usize,
+    types: PhantomData<fn() -> (T, B)>,
+}
+
+fn unknown_key() -> Error {
+    Error::invalid(
+        "this key is from another batch, or its buffer has been taken out; add the buffer to this batch",
+    )
+}
+
+impl<'a> Batch<'a> {
+    /// One with no moves.
+    ///
+    /// ```
+    /// assert!(gpuferry::Batch::new().is_empty());
+    /// ```
+    pub fn new() -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            buffers: Vec::new(),
+            moves: Vec::new(),
+            checked: None,
+        }
+    }
+
+    /// How many moves it has.
+    ///
+    /// ```
+    /// assert_eq!(gpuferry::Batch::new().len(), 0);
+    /// ```
+    pub fn len(&self) -> usize {
+        self.moves.len()
+    }
+
+    /// Whether it has none.
+    ///
+    /// ```
+    /// assert!(gpuferry::Batch::new().is_empty());
+    /// ```
+    pub fn is_empty(&self) -> bool {
+        self.moves.is_empty()
+    }
+
+    fn add<T, B: Send + 'a>(&mut self, holder: Holder<B>, is_writable: bool) -> BufferKey<T, B> {
+        self.buffers.push(Some(Entry {
+            buffer: Box::new(holder),
+            is_writable,
+        }));
+        BufferKey {
+            batch: self.id,
+            index: self.buffers.len() - 1,
+            types: PhantomData,
+        }
+    }
+
+    /// Adds a buffer that moves may read.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let buffer = ferry.alloc::<f32>(0, 8)?;
+    /// let mut batch = Batch::new();
+    /// let (whole, half) = (batch.source(&buffer), batch.source(buffer.view(..4)?));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn source<T: Pod, S: Source<T> + Send + 'a>(&mut self, buffer: S) -> BufferKey<T, S> {
+        self.add(Holder::source(buffer), false)
+    }
+
+    /// Adds a buffer that moves may write, and read.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut batch = Batch::new();
+    /// let pool = batch.destination(ferry.alloc_from::<u32>(0, &[0, 7])?);
+    /// batch.copy_blocks(pool, pool, &gpuferry::BlockMap::new(1, [(1, 0)])?)?;
+    /// ferry.run_batch(&mut batch)?;
+    /// assert_eq!(ferry.to_vec(batch.get(pool)?)?, [7, 7]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn destination<T: Pod, D: Destination<T> + Send + 'a>(
+        &mut self,
+        buffer: D,
+    ) -> BufferKey<T, D> {
+        self.add(Holder::destination(buffer), true)
+    }
+
+    /// Adds ordinary host memory that moves may read. The CPU copies it during each run.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut batch = Batch::new();
+    /// let (src, dst) = (batch.host_source(vec![1u32, 2]), batch.destination(ferry.alloc(0, 2)?));
+    /// batch.copy(src, dst)?;
+    /// ferry.run_batch(&mut batch)?;
+    /// assert_eq!(ferry.to_vec(batch.get(dst)?)?, [1, 2]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn host_source<T: Pod, H: AsRef<[T]> + Send + 'a>(
+        &mut self,
+        elements: H,
+    ) -> BufferKey<T, H> {
+        self.add(Holder::host_source(elements), false)
+    }
+
+    /// Adds ordinary host memory that moves may write, and read. A run blocks until it is written.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut batch = Batch::new();
+    /// let src = batch.source(ferry.alloc_from::<u32>(0, &[1, 2])?);
+    /// let dst = batch.host_destination(vec![0; 2]);
+    /// batch.copy(src, dst)?;
+    /// ferry.run_batch(&mut batch)?;
+    /// assert_eq!(batch.take(dst)?, [1, 2]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn host_destination<T: Pod, H: AsMut<[T]> + Send + 'a>(
+        &mut self,
+        elements: H,
+    ) -> BufferKey<T, H> {
+        self.add(Holder::host_destination(elements), true)
+    }
+
+    /// Adds a move of all of `src` to `dst`.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut batch = Batch::new();
+    /// let (src, dst) = (batch.source(ferry.alloc::<u8>(0, 4)?), batch.destination(ferry.alloc(1, 4)?));
+    /// batch.copy(src, dst)?;
+    /// assert_eq!(batch.len(), 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::LengthMismatch`], and [`Error::Invalid`] for another batch's key, or a `dst` that was
+    /// added as a source. The batch is then as it was.
+    pub fn copy<T, S, D>(&mut self, src: BufferKey<T, S>, dst: BufferKey<T, D>) -> Result<()> {
+        self.add_move(src, dst, Selection::All)
+    }
+
+    /// Adds a move of the blocks that `map` lists.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let map = gpuferry::BlockMap::new(1024, [(3, 0), (1, 2)])?;
+    /// let mut batch = Batch::new();
+    /// for _layer in 0..80 {
+    ///     let src = batch.source(ferry.alloc::<u16>(0, 4096)?);
+    ///     let dst = batch.destination(ferry.alloc(1, 4096)?);
+    ///     batch.copy_blocks(src, dst, &map)?;
+    /// }
+    /// ferry.run_batch(&mut batch)?.wait()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Batch::copy`], with [`Error::OutOfRange`] in place of a mismatch of lengths.
+    pub fn copy_blocks<T, S, D>(
+        &mut self,
+        src: BufferKey<T, S>,
+        dst: BufferKey<T, D>,
+        map: &BlockMap,
+    ) -> Result<()> {
+        self.add_move(src, dst, Selection::Blocks(map.clone()))
+    }
+
+    /// Adds a move of the elements that `map` describes.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut batch = Batch::new();
+    /// let (src, dst) = (batch.host_source([1u8, 2, 3]), batch.destination(ferry.alloc(0, 3)?));
+    /// batch.copy_strided(src, dst, &gpuferry::StridedMap::new(&[3])?.source(2, &[-1])?)?;
+    /// ferry.run_batch(&mut batch)?;
+    /// assert_eq!(ferry.to_vec(batch.get(dst)?)?, [3, 2, 1]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Batch::copy_blocks`].
+    pub fn copy_strided<T, S, D>(
+        &mut self,
+        src: BufferKey<T, S>,
+        dst: BufferKey<T, D>,
+        map: &StridedMap,
+    ) -> Result<()> {
+        self.add_move(src, dst, Selection::Strided(map.clone()))
+    }
+
+    fn add_move<T, S, D>(
+        &mut self,
+        src: BufferKey<T, S>,
+        dst: BufferKey<T, D>,
+        selection: Selection,
+    ) -> Result<()> {
+        let src_bytes = self.entry_mut(src)?.buffer.bytes();
+        let destination = self.entry_mut(dst)?;
+        if !destination.is_writable {
+            return Err(Error::invalid(
+                "this move writes a buffer that was added as a source; add it as a destination",
+            ));
+        }
+        selection.layout(size_of::<T>(), src_bytes, destination.buffer.bytes())?;
+        self.moves.push(Move {
+            src: src.index,
+            dst: dst.index,
+            selection,
+            element_bytes: size_of::<T>(),
+        });
+        self.checked = None;
+        Ok(())
+    }
+
+    fn entry_mut<T, B>(&mut self, key: BufferKey<T, B>) -> Result<&mut Entry<'a>> {
+        let entry = self
+            .buffers
+            .get_mut(key.index)
+            .filter(|_| key.batch == self.id);
+        entry.and_then(Option::as_mut).ok_or_else(unknown_key)
+    }
+}
+
+impl Batch<'static> {
+    /// One of its buffers.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut batch = Batch::new();
+    /// let key = batch.source(ferry.alloc::<u8>(1, 4)?);
+    /// assert_eq!(batch.get(key)?.gpu(), 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for another batch's key, or a buffer that has been taken out.
+    pub fn get<T, B: 'static>(&self, key: BufferKey<T, B>) -> Result<&B> {
+        let entry = self.buffers.get(key.index).filter(|_| key.batch == self.id);
+        let buffer = entry
+            .and_then(Option::as_ref)
+            .and_then(|entry| entry.buffer.as_any().downcast_ref());
+        buffer.ok_or_else(unknown_key)
+    }
+
+    /// One of its buffers, to change between runs. Other calls on it are ordered with the runs. It
+    /// may even be replaced: the next run notices, and checks the batch again.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut batch = Batch::new();
+    /// let (src, dst) = (batch.source(ferry.alloc::<u32>(0, 1)?), batch.destination(ferry.alloc(1, 1)?));
+    /// batch.copy(src, dst)?;
+    /// for step in 0..3 {
+    ///     ferry.fill(batch.get_mut(src)?, step)?;
+    ///     ferry.run_batch(&mut batch)?;
+    ///     assert_eq!(ferry.to_vec(batch.get(dst)?)?, [step]);
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Batch::get`].
+    pub fn get_mut<T, B: 'static>(&mut self, key: BufferKey<T, B>) -> Result<&mut B> {
+        self.entry_mut(key)?
+            .buffer
+            .as_any_mut()
+            .downcast_mut()
+            .ok_or_else(unknown_key)
+    }
+
+    /// Takes a buffer out, and removes the moves that use it.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut batch = Batch::new();
+    /// let (src, dst) = (batch.source(ferry.alloc::<u8>(0, 4)?), batch.destination(ferry.alloc(1, 4)?));
+    /// batch.copy(src, dst)?;
+    /// assert_eq!(batch.take(dst)?.gpu(), 1);
+    /// assert!(batch.is_empty());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Batch::get`].
+    pub fn take<T, B: 'static>(&mut self, key: BufferKey<T, B>) -> Result<B> {
+        self.get(key)?;
+        self.moves
+            .retain(|each| each.src != key.index && each.dst != key.index);
+        self.checked = None;
+        let buffer = self.buffers[key.index]
+            .take()
+            .and_then(|entry| entry.buffer.into_any().downcast().ok());
+        buffer.map(|buffer| *buffer).ok_or_else(unknown_key)
+    }
+}
+
+impl Default for Batch<'_> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Batch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch")
+            .field("moves", &self.len())
+            .finish_non_exhaustive()
+    }
+}
+
+impl<T, B> Clone for BufferKey<T, B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T, B> Copy for BufferKey<T, B> {}
+
+impl<T, B> fmt::Debug for BufferKey<T, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("BufferKey").field(&self.index).finish()
+    }
+}

@@ -1,0 +1,196 @@
+//! Asks the driver about the rules of capture that gpuferry relies on. One GPU can settle each.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use super::conformance::{Verdict, filled, holds};
+use super::experiments::{Bench, Experiment, contrary, inconclusive};
+use crate::api::Ferry;
+use crate::device::Graph;
+use crate::driver::{Capture, CaptureMode, Piece, StreamHandle, Wait};
+use crate::error::{Error, Result};
+use crate::memory::Stream;
+
+/// Each fails if the driver does otherwise.
+pub(super) const RULES: [(&str, Experiment); 5] = [
+    (
+        "a relaxed thread's queries, allocations and frees leave a capture whole",
+        relaxed_calls,
+    ),
+    (
+        "a stream that has joined a capture leaves it when it ends",
+        helper_streams,
+    ),
+    (
+        "a graph keeps its objects until its last launch is over",
+        user_objects,
+    ),
+    ("launches of one graph run one after another", launch_order),
+    (
+        "asking about the legacy stream leaves a capture whole",
+        legacy_stream,
+    ),
+];
+
+const OPERATION: &str = "an experiment";
+
+/// Captures what `work` queues on a new stream, in CUDA's default mode, as a caller would.
+pub(super) fn capture_as_a_caller(
+    ferry: &Ferry,
+    gpu: usize,
+    work: impl FnOnce(&Stream) -> Result<()>,
+) -> Result<(Graph, Stream)> {
+    let runtime = ferry.engine.runtime();
+    let stream = ferry.stream(gpu)?;
+    let handle = StreamHandle(stream.as_raw() as u64);
+    let graph = Graph::capture(
+        &runtime.scope(),
+        runtime.device(gpu)?,
+        handle,
+        CaptureMode::GLOBAL,
+        |_| work(&stream),
+    )?;
+    Ok((graph, stream))
+}
+
+fn launch(bench: &Bench, graph: &Graph, stream: StreamHandle) -> Result<()> {
+    bench.device.call(&bench.scope, OPERATION, |driver| {
+        driver.launch_graph(graph.executable, stream)
+    })
+}
+
+/// A graph of one small copy within the busywork.
+fn small_graph(bench: &Bench, more: impl FnOnce(Capture) -> Result<()>) -> Result<Graph> {
+    let address = bench.busywork.region().address;
+    Graph::record(&bench.scope, bench.device, |capture, stream| {
+        let piece = Piece {
+            dst: address + 8,
+            src: address,
+            bytes: 8,
+        };
+        bench
+            .device
+            .call(&bench.scope, OPERATION, |driver| driver.copy(piece, stream))?;
+        more(capture)
+    })
+}
+
+fn relaxed_calls(ferry: &Ferry) -> Verdict {
+    let work = || -> Result<()> {
+        let (buffer, sent) = filled(ferry, 0, 4099)?;
+        holds(ferry, &buffer, &sent)?;
+        drop((buffer, ferry.alloc_pinned::<u8>(0, 4099)?));
+        ferry.synchronize()
+    };
+    work()?;
+    capture_as_a_caller(ferry, 0, |_| {
+        work()?;
+        let elsewhere = std::thread::scope(|threads| threads.spawn(work).join());
+        elsewhere.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })?;
+    Ok("it ended well, after such calls on its own thread and on another".into())
+}
+
+fn helper_streams(ferry: &Ferry) -> Verdict {
+    let bench = Bench::new(ferry)?;
+    let (scope, device) = (&bench.scope, bench.device);
+    let helper = device.capture_queue(scope, None)?;
+    let mut has_joined = false;
+    Graph::record(scope, device, |capture, stream| {
+        helper.wait_for(scope, &bench.fence(stream)?)?;
+        let theirs = device.capture_to_join(scope, helper.stream().handle)?;
+        has_joined = theirs.is_some_and(|(theirs, _)| theirs.id == capture.id);
+        helper
+            .fence(scope, &[])?
+            .order_before(scope, device, stream)
+    })?;
+    if !has_joined {
+        return contrary("a stream that waited for a captured event did not report that capture");
+    } else if device.is_capturing(scope, helper.stream().handle)? {
+        return contrary("a stream was still in a capture that had ended");
+    }
+    // This takes an event that the capture recorded.
+    bench
+        .fence(bench.stream()?.handle())?
+        .wait(scope, OPERATION, device.timeout)?;
+    Ok("it did, and the capture's events could be used again".into())
+}
+
+fn user_objects(ferry: &Ferry) -> Verdict {
+    let bench = Bench::new(ferry)?;
+    let is_released = Arc::new(AtomicBool::new(false));
+    let flag = is_released.clone();
+    let graph = small_graph(&bench, |capture| {
+        let release = Box::new(move || flag.store(true, Ordering::SeqCst));
+        bench.device.call(&bench.scope, OPERATION, |driver| {
+            driver.release_with_graph(capture.graph, release)
+        })
+    })?;
+    let stream = bench.stream()?;
+    let gate = bench.occupy(stream.handle())?;
+    launch(&bench, &graph, stream.handle())?;
+    drop(graph);
+    let was_released = is_released.load(Ordering::SeqCst);
+    if !bench.is_pending(&gate)? {
+        return inconclusive();
+    } else if was_released {
+        return contrary("an object was released while a launch of its graph was still queued");
+    }
+    bench
+        .fence(stream.handle())?
+        .wait(&bench.scope, OPERATION, bench.device.timeout)?;
+    let started = Instant::now();
+    while !is_released.load(Ordering::SeqCst) {
+        if started.elapsed() > Duration::from_secs(2) {
+            // That leaks memory, but corrupts none.
+            return Err(Error::Unavailable {
+                reason: "the object was kept, and the driver has not released it yet".into(),
+            });
+        }
+        std::thread::sleep(Duration::from_millis(1));
+        stream.queue().stream().is_idle(&bench.scope, Wait::Poll)?;
+    }
+    Ok("an object outlived its destroyed graph's queued launch, and was then released".into())
+}
+
+fn launch_order(ferry: &Ferry) -> Verdict {
+    let bench = Bench::new(ferry)?;
+    let graph = small_graph(&bench, |_| Ok(()))?;
+    let (busy, idle) = (bench.stream()?, bench.stream()?);
+    let gate = bench.occupy(busy.handle())?;
+    launch(&bench, &graph, busy.handle())?;
+    bench.streams.borrow_mut().push(idle.handle());
+    launch(&bench, &graph, idle.handle())?;
+    let follower = bench.fence(idle.handle())?;
+    if !bench.is_pending(&gate)? {
+        return inconclusive();
+    }
+    follower.wait(&bench.scope, OPERATION, bench.device.timeout)?;
+    if bench.is_pending(&gate)? {
+        return contrary("a launch on an idle stream overtook an earlier one of the same graph");
+    }
+    Ok("a launch on an idle stream waited for an earlier one on a busy stream".into())
+}
+
+fn legacy_stream(ferry: &Ferry) -> Verdict {
+    let runtime = ferry.engine.runtime();
+    let (scope, device) = (&runtime.scope(), runtime.device(0)?);
+    let mut found = None;
+    Graph::capture(
+        scope,
+        device,
+        StreamHandle::PER_THREAD,
+        CaptureMode::GLOBAL,
+        |_| {
+            found = device.capture_to_join(scope, StreamHandle::LEGACY)?;
+            Ok(())
+        },
+    )?;
+    match found {
+        Some((_, StreamHandle::PER_THREAD)) => {
+            Ok("it showed a capture of the per-thread stream, which then ended well".into())
+        }
+        _ => contrary("the legacy stream did not show a capture of the per-thread stream"),
+    }
+}

@@ -1,0 +1,297 @@
+//! Several jobs as one call: queued side by side, started, or reported on.
+
+use std::sync::Arc;
+
+use super::completion::Completion;
+use super::copy::{Engine, FEWEST_REPORTS, PROGRESS_INTERVAL, wait};
+use super::cpu_copy::exchange_parts;
+use super::options::{Options, Progress};
+use crate::device::{Blockers, Fence};
+use crate::driver::ContextScope;
+use crate::error::Result;
+use crate::layout::CONTIGUOUS_UNIT;
+use crate::memory::Region;
+use crate::plan::request::Request;
+use crate::route::Route;
+use crate::routes::{PairTurn, Prepared};
+use crate::submit::{Buffers, Job, Parts, Window};
+
+/// Moves that do not conflict, sorted into jobs by the kinds of memory at their ends.
+#[derive(Clone, Copy)]
+pub(crate) struct Jobs<'a> {
+    /// The parts of every job.
+    pub parts: &'a Parts<'a>,
+    /// At least one.
+    pub each: &'a [Job<'a>],
+}
+
+/// A job's request, and how that is to be run.
+pub(super) type Planned = (Request, Arc<Prepared>);
+
+impl<'a> Jobs<'a> {
+    pub fn one(job: &'a Job<'a>) -> Self {
+        Self {
+            parts: &job.parts,
+            each: std::slice::from_ref(job),
+        }
+    }
+
+    pub fn buffers(&self) -> Buffers<'a> {
+        Buffers::of_parts(self.parts, self.parts.bytes(), self.each[0].streams)
+    }
+
+    /// A job that the CPU takes part in, if there is one.
+    pub fn pageable(&self) -> Option<&'a Job<'a>> {
+        self.each.iter().find(|job| job.is_pageable())
+    }
+}
+
+/// The route that carries the most bytes, for a receipt.
+pub(super) fn main_route(planned: &[Planned]) -> Route {
+    let largest = planned.iter().max_by_key(|(request, _)| request.bytes);
+    largest.expect("a batch has a job").1.plan.route()
+}
+
+/// Makes the caller's streams wait for what has been queued, also after an error or a panic. It
+/// is done last, or one job would make the next wait for it through those streams.
+struct Queued<'a> {
+    scope: &'a ContextScope<'a>,
+    jobs: Jobs<'a>,
+    fences: Vec<Fence>,
+}
+
+impl Queued<'_> {
+    fn hold_streams(&mut self) -> Result<Vec<Fence>> {
+        let fences = std::mem::take(&mut self.fences);
+        let mut outcome = Ok(());
+        for fence in &fences {
+            outcome = outcome.and(self.jobs.buffers().hold_streams(
+                self.scope,
+                fence,
+                self.jobs.each[0].timeout,
+            ));
+        }
+        outcome.map(|()| fences)
+    }
+}
+
+impl Drop for Queued<'_> {
+    fn drop(&mut self) {
+        _ = self.hold_streams();
+    }
+}
+
+impl Engine {
+    /// Finds every job's route before any is queued.
+    pub(super) fn plan_all(&self, requests: impl Iterator<Item = Request>) -> Result<Vec<Planned>> {
+        let mut planned = Vec::new();
+        for request in requests {
+            let prepared = self.routes.prepare(&request)?;
+            planned.push((request, prepared));
+        }
+        Ok(planned)
+    }
+
+    /// This holds nothing unless the `driver` route is forced. A pair can be taken only once.
+    pub(super) fn hold_off_peer_probes(&self, planned: &[Planned]) -> Result<Vec<PairTurn<'_>>> {
+        let mut pairs: Vec<_> = planned
+            .iter()
+            .filter(|(request, _)| request.route == Some(Route::Driver))
+            .collect();
+        let pair = |(request, _): &&Planned| (request.end_gpus().min(), request.end_gpus().max());
+        pairs.sort_by_key(pair);
+        pairs.dedup_by_key(|planned| pair(planned));
+        let mut turns = Vec::new();
+        for (request, prepared) in pairs {
+            turns.extend(self.routes.hold_off_peer_probes(
+                request,
+                prepared,
+                self.runtime().timeout,
+            )?);
+        }
+        Ok(turns)
+    }
+
+    /// Queues every job. Pageable memory is no longer touched when it returns.
+    pub fn run_batch(
+        &self,
+        scope: &ContextScope,
+        options: &Options,
+        jobs: Jobs,
+    ) -> Result<(Route, Completion)> {
+        let planned = self.plan_all(jobs.each.iter().map(|job| options.request_for(job)))?;
+        let route = main_route(&planned);
+        let host = |start, slot: &Region| {
+            exchange_parts(jobs.parts, start, slot, self.routes.topology.cpu_count);
+            Ok(())
+        };
+        let with_host: Vec<Job> = jobs
+            .each
+            .iter()
+            .map(|job| Job {
+                host: Some(&host),
+                ..*job
+            })
+            .collect();
+        let jobs = Jobs {
+            each: &with_host,
+            ..jobs
+        };
+        if self.verifies {
+            return self
+                .run_in_order(scope, options, jobs)
+                .map(|()| (route, Completion::Over));
+        }
+
+        let mut queued = Queued {
+            scope,
+            jobs,
+            fences: Vec::new(),
+        };
+        let outcome = match options.progress.as_deref() {
+            None => self.submit_all(&planned, jobs.each.iter().copied().map(Some), &mut queued),
+            Some(progress) => self.submit_all_and_report(&planned, &mut queued, progress),
+        };
+        let fences = outcome
+            .and_then(|()| queued.hold_streams())
+            .map_err(|error| error.on_route(Some(route)))?;
+        Ok((
+            route,
+            fences
+                .into_iter()
+                .map(Completion::Queued)
+                .collect::<Vec<_>>()
+                .into(),
+        ))
+    }
+
+    /// `jobs` has an entry for each that was planned.
+    fn submit_all<'a>(
+        &self,
+        planned: &[Planned],
+        jobs: impl Iterator<Item = Option<Job<'a>>>,
+        queued: &mut Queued,
+    ) -> Result<()> {
+        let mut work = Vec::new();
+        for ((_, prepared), job) in planned.iter().zip(jobs) {
+            work.extend(job.map(|job| {
+                (
+                    &prepared.executable,
+                    Job {
+                        makes_streams_wait: false,
+                        ..job
+                    },
+                )
+            }));
+        }
+        // The CPU's part blocks the thread, so the GPUs get the other jobs first.
+        let (blocking, others): (Vec<_>, Vec<_>) =
+            work.into_iter().partition(|(_, job)| job.is_pageable());
+        let submitter = &self.routes.submitter;
+        let turns = self.hold_off_peer_probes(planned)?;
+        submitter.submit_all(queued.scope, &others, &mut queued.fences)?;
+        drop(turns);
+        submitter.submit_all(queued.scope, &blocking, &mut queued.fences)
+    }
+
+    /// Runs the same fraction of every job at a time, so that `progress` is called with nothing held.
+    fn submit_all_and_report(
+        &self,
+        planned: &[Planned],
+        queued: &mut Queued,
+        progress: &Progress,
+    ) -> Result<()> {
+        let Queued { scope, jobs, .. } = *queued;
+        let longest = planned
+            .iter()
+            .map(|(_, prepared)| prepared.plan.predicted_time())
+            .max()
+            .unwrap_or_default();
+        let steps = FEWEST_REPORTS.max(longest.div_duration_f64(PROGRESS_INTERVAL) as usize);
+        let blockers: Blockers = jobs
+            .buffers()
+            .earlier_users(scope, planned[0].0.priority)?
+            .blockers;
+        let cut = |job: &Job, step: usize| {
+            let before = (job.total_bytes() as u128 * step as u128 / steps as u128) as usize;
+            job.bytes().start
+                + before
+                    .next_multiple_of(CONTIGUOUS_UNIT)
+                    .min(job.total_bytes())
+        };
+        let mut reported = 0;
+        // One step is queued while the one before it is waited for.
+        for step in 0..=steps {
+            let earlier = queued.fences.len();
+            let window = |job| Window {
+                bytes: cut(job, step)..cut(job, step + 1),
+                blockers,
+                after: &[],
+                previous: None,
+                may_wait: true,
+            };
+            let windows: Vec<Window> = jobs.each.iter().map(window).collect();
+            let parts = jobs.each.iter().zip(&windows);
+            let parts = parts.map(|(job, window)| {
+                (!window.bytes.is_empty()).then_some(Job {
+                    window: Some(window),
+                    ..*job
+                })
+            });
+            self.submit_all(planned, parts, queued)?;
+            for fence in &queued.fences[..earlier] {
+                wait(scope, &jobs.each[0], Some(fence))?;
+            }
+            queued.fences.drain(..earlier);
+            let arrived: usize = jobs
+                .each
+                .iter()
+                .map(|job| cut(job, step) - job.bytes().start)
+                .sum();
+            if arrived > reported {
+                reported = arrived;
+                scope.call_out(|| progress(arrived as u64, jobs.parts.bytes().len() as u64));
+            }
+        }
+        Ok(())
+    }
+
+    /// For an instance that checks every copy, and waits for each anyway.
+    fn run_in_order(&self, scope: &ContextScope, options: &Options, jobs: Jobs) -> Result<()> {
+        let silent = options.without_progress();
+        for job in jobs.each {
+            self.copy(scope, &silent, job)?;
+            if let Some(progress) = &options.progress {
+                scope.call_out(|| progress(job.bytes().end as u64, jobs.parts.bytes().end as u64));
+            }
+        }
+        Ok(())
+    }
+
+    /// [`Engine::start`] for every job. None may be pageable.
+    pub fn start_batch(
+        &self,
+        scope: &ContextScope,
+        options: &Options,
+        jobs: Jobs,
+    ) -> Result<(Route, Completion)> {
+        let planned = self.plan_all(jobs.each.iter().map(|job| options.request_for(job)))?;
+        let mut started = Vec::new();
+        for job in jobs.each {
+            match self.start(scope, options, job) {
+                Ok((_, completion)) => started.push(completion),
+                Err(error) => {
+                    // The buffers go back at once, so what has been started must not go on.
+                    let in_flight = Completion::from(started).stop(self.runtime())?;
+                    drop(Queued {
+                        scope,
+                        jobs,
+                        fences: in_flight.into_vec(),
+                    });
+                    return Err(error);
+                }
+            }
+        }
+        Ok((main_route(&planned), started.into()))
+    }
+}

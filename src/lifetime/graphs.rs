@@ -1,0 +1,147 @@
+//! What a graph needs: rings of its own, and memory that lasts as long as the graph does.
+
+use std::sync::{Arc, OnceLock, Weak, mpsc};
+
+use super::allocation::Allocation;
+use super::runtime::Runtime;
+use crate::device::{Device, spawn};
+use crate::driver::{Capture, ContextScope, StreamHandle};
+use crate::error::Result;
+use crate::plan::path::Location;
+use crate::sync::{Mutex, Rank};
+
+/// A capture's id, and one of its streams with that stream's GPU.
+type Branch = (u64, usize, StreamHandle);
+
+/// The runtime is there for its contexts and kernels.
+type Kept = (Vec<Arc<Allocation>>, Arc<Runtime>);
+
+pub(super) struct CallersGraphs {
+    /// The rings that they have. Copies that are captured on one stream run one after another, so
+    /// they can share.
+    rings: Mutex<Vec<(Branch, Location, Weak<Allocation>)>>,
+    /// To the thread that drops what a graph has let go of. The driver's own thread may not, since
+    /// dropping calls the driver.
+    released: OnceLock<mpsc::Sender<Kept>>,
+}
+
+impl CallersGraphs {
+    pub fn new() -> Self {
+        Self {
+            rings: Mutex::new(Rank::Leaf, Vec::new()),
+            released: OnceLock::new(),
+        }
+    }
+}
+
+/// Hands out the rings of one captured call.
+pub(crate) struct GraphRings<'a> {
+    runtime: &'a Arc<Runtime>,
+    branch: Option<Branch>,
+    /// Earlier calls' that this one has not taken.
+    spare: Vec<(Location, Arc<Allocation>)>,
+    taken: Vec<Arc<Allocation>>,
+}
+
+impl<'a> GraphRings<'a> {
+    pub fn unshared(runtime: &'a Arc<Runtime>) -> Self {
+        Self {
+            runtime,
+            branch: None,
+            spare: Vec::new(),
+            taken: Vec::new(),
+        }
+    }
+
+    /// A ring of at least `bytes`. `gpu` has a context already, to pin memory under.
+    pub fn take(
+        &mut self,
+        scope: &ContextScope,
+        location: Location,
+        gpu: usize,
+        bytes: usize,
+    ) -> Result<Arc<Allocation>> {
+        let suits =
+            |(at, ring): &(Location, Arc<Allocation>)| *at == location && ring.bytes >= bytes;
+        let ring = match self.spare.iter().position(suits) {
+            Some(index) => self.spare.swap_remove(index).1,
+            None => self.make(scope, location, gpu, bytes)?,
+        };
+        self.taken.push(ring.clone());
+        Ok(ring)
+    }
+
+    fn make(
+        &self,
+        scope: &ContextScope,
+        location: Location,
+        gpu: usize,
+        bytes: usize,
+    ) -> Result<Arc<Allocation>> {
+        let runtime = self.runtime;
+        let ring = Arc::new(runtime.as_setup(|| match location {
+            Location::Gpu(gpu) => Allocation::on_gpu(runtime, scope, gpu, bytes),
+            Location::Host(node) => Allocation::pinned(runtime, scope, gpu, node, bytes),
+        })?);
+        if let Some(branch) = self.branch {
+            runtime
+                .callers_graphs
+                .rings
+                .lock()
+                .push((branch, location, Arc::downgrade(&ring)));
+        }
+        Ok(ring)
+    }
+
+    pub fn into_taken(self) -> Vec<Arc<Allocation>> {
+        self.taken
+    }
+}
+
+impl Runtime {
+    /// For a call that is being captured on a caller's `stream`.
+    pub fn rings_for_graph(
+        self: &Arc<Self>,
+        capture: Capture,
+        gpu: usize,
+        stream: StreamHandle,
+    ) -> GraphRings<'_> {
+        let branch = (capture.id, gpu, stream);
+        let mut rings = self.callers_graphs.rings.lock();
+        rings.retain(|(.., ring)| ring.strong_count() > 0);
+        let mut spare = Vec::new();
+        for (_, location, ring) in rings.iter().filter(|(theirs, ..)| *theirs == branch) {
+            spare.extend(ring.upgrade().map(|ring| (*location, ring)));
+        }
+        GraphRings {
+            runtime: self,
+            branch: Some(branch),
+            spare,
+            taken: Vec::new(),
+        }
+    }
+
+    /// Keeps this memory until the graph is gone and its launches are over.
+    pub fn keep_for_graph(
+        self: &Arc<Self>,
+        scope: &ContextScope,
+        device: &Device,
+        capture: Capture,
+        memory: Vec<Arc<Allocation>>,
+    ) -> Result<()> {
+        let released = &self.callers_graphs.released;
+        let sender = match released.get() {
+            Some(sender) => sender.clone(),
+            None => {
+                let (sender, receiver) = mpsc::channel();
+                spawn(&self.driver, move || while receiver.recv().is_ok() {})?;
+                released.get_or_init(|| sender).clone()
+            }
+        };
+        let kept = (memory, self.clone());
+        let release = Box::new(move || _ = sender.send(kept));
+        device.call(scope, "keeping memory alive for a graph", |driver| {
+            driver.release_with_graph(capture.graph, release)
+        })
+    }
+}

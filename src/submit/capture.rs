@@ -1,0 +1,286 @@
+//! Runs programs into a graph: a caller's that is being captured, or a recording of our own.
+
+use std::sync::Arc;
+
+use super::cursor::{BoundPipeline, BoundRing, Cursor};
+use super::job::Job;
+use super::ordering::Buffers;
+use super::submitter::{Executable, Submitter};
+use crate::device::{Blockers, Claim, Device, Fence, Graph, Queue};
+use crate::driver::{Capture, ContextScope, StreamHandle};
+use crate::error::{Error, Result};
+use crate::lifetime::{Access, Allocation, GraphRings};
+use crate::program::{Chunking, MOST_SLOTS, Role};
+use crate::route::Priority;
+
+/// The caller's streams of one call that are in a capture.
+pub(crate) struct CapturedStreams<'a> {
+    capture: Capture,
+    /// At least one.
+    streams: Vec<(&'a Arc<Device>, StreamHandle)>,
+    /// Buffers' own streams that are not in it.
+    outside: Vec<(&'a Arc<Device>, StreamHandle)>,
+}
+
+/// Jobs as a graph of our own, with the rings that it passes through.
+pub(crate) struct Recording {
+    graph: Graph,
+    rings: Vec<Arc<Allocation>>,
+    /// Its launches keep to one stream.
+    claim: Claim,
+}
+
+impl CapturedStreams<'_> {
+    pub fn gpu(&self) -> usize {
+        self.streams[0].0.gpu
+    }
+}
+
+impl<'a> Buffers<'a> {
+    /// `None` if none of their streams is in a capture. Asking harms no capture.
+    pub fn captured_streams(&self, scope: &ContextScope) -> Result<Option<CapturedStreams<'a>>> {
+        let mut found: Option<Capture> = None;
+        let (mut streams, mut outside) = (Vec::new(), Vec::new());
+        for (_, device, stream) in self.callers_streams() {
+            let Some((capture, handle)) = device.capture_to_join(scope, stream)? else {
+                outside.push((device, stream));
+                continue;
+            };
+            if found.get_or_insert(capture).id != capture.id {
+                return Err(Error::capturing(
+                    device.gpu,
+                    "another stream of this copy is in a different capture; keep a copy's streams in one",
+                ));
+            }
+            streams.push((device, handle));
+        }
+        let Some(capture) = found else {
+            return Ok(None);
+        };
+        if outside
+            .iter()
+            .any(|&(device, stream)| self.names(device.gpu, stream))
+        {
+            return Err(Error::capturing(
+                streams[0].0.gpu,
+                "another stream that was named is not, so replays could not be ordered with it; make it join the capture, or do not name it",
+            ));
+        }
+        Ok(Some(CapturedStreams {
+            capture,
+            streams,
+            outside,
+        }))
+    }
+}
+
+impl Submitter {
+    /// Adds the jobs to a caller's graph, which then keeps all that they touch alive. `buffers` are
+    /// those of all the jobs.
+    pub fn add_to_capture(
+        &self,
+        scope: &ContextScope,
+        captured: &CapturedStreams,
+        jobs: &[(&Executable, Job)],
+        buffers: Buffers,
+    ) -> Result<()> {
+        // A capture cannot wait for anything outside it, so the host does.
+        let mut earlier = buffers.conflicting_fences();
+        for &(device, stream) in &captured.outside {
+            earlier.push(device.record(scope, stream, &[])?);
+        }
+        for fence in earlier {
+            fence.wait(
+                scope,
+                "earlier work on the buffers of a captured copy",
+                self.runtime.timeout,
+            )?;
+        }
+
+        let (device, stream) = captured.streams[0];
+        let mut rings = self
+            .runtime
+            .rings_for_graph(captured.capture, device.gpu, stream);
+        let mut cursors = self.bind_for_graph(scope, captured.capture, jobs, &mut rings)?;
+        let mut kept = buffers.allocations();
+        kept.extend(rings.into_taken());
+        self.runtime
+            .keep_for_graph(scope, device, captured.capture, kept)?;
+        fork_and_join(scope, &captured.streams, &mut cursors)
+    }
+
+    pub fn record(&self, scope: &ContextScope, jobs: &[(&Executable, Job)]) -> Result<Recording> {
+        let first = &jobs[0].0.program.pipelines[0];
+        let device = self.runtime.device(first.stages[0].hop.by)?;
+        let mut rings = GraphRings::unshared(&self.runtime);
+        let graph = Graph::record(scope, device, |capture, stream| {
+            let mut cursors = self.bind_for_graph(scope, capture, jobs, &mut rings)?;
+            fork_and_join(scope, &[(device, stream)], &mut cursors)
+        })?;
+        let is_bulk = jobs
+            .iter()
+            .any(|(executable, _)| executable.program.priority == Priority::Bulk);
+        let claim = Claim {
+            key: fastrand::u64(..),
+            priority: if is_bulk {
+                Priority::Bulk
+            } else {
+                Priority::Urgent
+            },
+            role: first.stages[0].role.unwrap_or(Role::Local),
+            blockers: 0,
+        };
+        Ok(Recording {
+            graph,
+            rings: rings.into_taken(),
+            claim,
+        })
+    }
+
+    /// Launches a recording, ordered as a copy of its `buffers` is. The caller's streams are still to
+    /// be made to wait for it.
+    pub fn replay(
+        &self,
+        scope: &ContextScope,
+        recording: &Recording,
+        buffers: Buffers,
+        extra: Blockers,
+    ) -> Result<Fence> {
+        let priority = recording.claim.priority;
+        let mut users = buffers.earlier_users(scope, priority)?;
+        users.blockers |= extra;
+        let Blockers(blockers) = users.blockers;
+        let claim = Claim {
+            key: recording.claim.key ^ blockers,
+            blockers,
+            ..recording.claim
+        };
+        let queue = recording.graph.device.shared_queue(scope, claim)?;
+        if priority == Priority::Bulk {
+            users.blockers |= Blockers::bulk_stream(queue.stream());
+        }
+        let timeout = self.runtime.timeout;
+        // The driver orders the launches of one graph, so the rings need only outlive them.
+        match buffers.run_on(scope, &queue, users, || {
+            recording.graph.launch(scope, &queue, timeout)
+        }) {
+            Ok(fence) => {
+                for ring in &recording.rings {
+                    ring.uses
+                        .add(scope, ring.footprint(), Access::Write, &fence);
+                }
+                Ok(fence)
+            }
+            Err(error) => {
+                if let Some(fence) = queue.fence_after_failure(scope, &error, timeout) {
+                    for ring in &recording.rings {
+                        ring.uses
+                            .add_unordered(ring.footprint(), Access::Write, &fence);
+                    }
+                }
+                Err(error)
+            }
+        }
+    }
+
+    /// Finds streams and rings for the jobs. It adds nothing to the graph, so an error harms nothing.
+    fn bind_for_graph<'a>(
+        &'a self,
+        scope: &'a ContextScope<'a>,
+        capture: Capture,
+        jobs: &'a [(&'a Executable, Job<'a>)],
+        rings: &mut GraphRings,
+    ) -> Result<Vec<Cursor<'a>>> {
+        let mut cursors = Vec::new();
+        for (executable, job) in jobs {
+            let program = &executable.program;
+            let mut cursor = Cursor::new(scope, &self.runtime, job, program.priority);
+            for (index, bytes) in program.split(job.bytes(), job.parts.unit()) {
+                let pipeline = &program.pipelines[index];
+                let mut bound = BoundPipeline::new(index, pipeline, None);
+                let chunk_bytes = pipeline.chunk_bytes.min(bytes.len());
+                let wanted = bytes
+                    .len()
+                    .next_multiple_of(chunk_bytes)
+                    .min(chunk_bytes * MOST_SLOTS);
+                for &location in &pipeline.path.rings {
+                    let ring_bytes = wanted.min(location.ring_bytes(self.rings.slot_bytes()));
+                    let ring =
+                        rings.take(scope, location, pipeline.stages[0].hop.by, ring_bytes)?;
+                    bound.rings.push(BoundRing::OfGraph(ring));
+                }
+                for stage in &pipeline.stages {
+                    let device = self.runtime.device(stage.hop.by)?;
+                    bound
+                        .queues
+                        .push(Some(device.capture_queue(scope, Some(capture.id))?));
+                }
+                let room = bound.rings.iter().map(|ring| ring.memory().bytes).min();
+                bound.set_chunking(
+                    Chunking::new(pipeline, bytes, room, job.parts.unit()),
+                    false,
+                );
+                cursor.pipelines.push(bound);
+            }
+            cursors.push(cursor);
+        }
+        Ok(cursors)
+    }
+}
+
+/// Puts the cursors' steps in the graph, after what `origins` have captured so far, and before what
+/// they capture next.
+fn fork_and_join(
+    scope: &ContextScope,
+    origins: &[(&Arc<Device>, StreamHandle)],
+    cursors: &mut [Cursor],
+) -> Result<()> {
+    let join = |end: &Fence| {
+        for &(device, stream) in origins {
+            end.order_before(scope, device, stream)?;
+        }
+        Ok(())
+    };
+    let mut forks = Vec::new();
+    for &(device, stream) in origins {
+        forks.push(device.record(scope, stream, &[])?);
+    }
+    let mut ends = Vec::new();
+    let mut outcome = Ok(());
+    for cursor in cursors {
+        if let Err(error) = fork(scope, &forks, cursor.queues()) {
+            outcome = Err(error);
+            break;
+        }
+        match cursor.capture() {
+            Ok(end) => ends.extend(end),
+            Err(error) => {
+                // A capture cannot end while a stream of it is not joined back.
+                ends.extend(
+                    cursor
+                        .queues()
+                        .filter_map(|queue| queue.fence(scope, &[]).ok()),
+                );
+                outcome = Err(error);
+                break;
+            }
+        }
+    }
+    for end in &ends {
+        outcome = outcome.and(join(end));
+    }
+    outcome
+}
+
+fn fork<'q, 'd: 'q>(
+    scope: &ContextScope,
+    forks: &[Fence],
+    queues: impl Iterator<Item = &'q Queue<'d>>,
+) -> Result<()> {
+    for queue in queues {
+        for fence in forks {
+            queue.wait_for(scope, fence)?;
+        }
+    }
+    Ok(())
+}
