@@ -99,6 +99,7 @@ mod manual {
     }
     pages! {
         readme "../README.md"
+        batches "../docs/batches.md"
         machines "../docs/machines.md"
         ownership "../docs/ownership.md"
         processes "../docs/processes.md"

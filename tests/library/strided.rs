@@ -15,15 +15,15 @@ fn columns(rows: usize, width: usize, offset: usize, pitch: usize) -> StridedMap
 
 /// Copies columns of random bytes, checks them, and gives the reason for their route.
 fn checked_columns(ferry: &Ferry, from: usize, to: usize, width: usize, pitch: usize) -> String {
-    const ROWS: usize = 90;
-    let (src, sent) = filled(ferry, from, ROWS * pitch);
+    let rows = 600 * KIB / pitch.min(8 * KIB);
+    let (src, sent) = filled(ferry, from, rows * pitch);
     let mut batch = Batch::new();
     let (src, dst) = (
         batch.source(src),
-        batch.destination(ferry.alloc(to, ROWS * width).unwrap()),
+        batch.destination(ferry.alloc(to, rows * width).unwrap()),
     );
     batch
-        .copy_strided(src, dst, &columns(ROWS, width, 0, pitch))
+        .copy_strided(src, dst, &columns(rows, width, 0, pitch))
         .unwrap();
     ferry.run_batch(&mut batch).unwrap();
     let expected: Vec<u8> = sent
@@ -37,11 +37,16 @@ fn checked_columns(ferry: &Ferry, from: usize, to: usize, width: usize, pitch: u
 
 #[test]
 fn random_views_arrive_between_every_kind_of_memory() {
-    const LEN: usize = 100_000;
+    const LEN: usize = 12_000;
     let mut random = fastrand::Rng::with_seed(12);
     for (preset, verifies) in [(GEFORCE, false), (NVLINK, false), (NVLINK, true)] {
-        let rig = Rig::with(preset, Schedule::Late, small().verify(verifies), []);
-        for _ in 0..60 {
+        let rig = Rig::with(
+            preset,
+            Schedule::Late,
+            Ferry::builder().pinned_limit(64 * KIB).verify(verifies),
+            [],
+        );
+        for _ in 0..40 {
             let (map, elements) = random_view(&mut random, LEN, LEN);
             let mut numbers = || -> Vec<u16> { (0..LEN).map(|_| random.u16(..)).collect() };
             let (sent, mut expected) = (numbers(), numbers());

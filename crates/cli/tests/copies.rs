@@ -177,3 +177,39 @@ fn a_slow_link_is_gone_round_with_a_warning() {
     assert_eq!(copied["route"], "staged");
     assert!(text(&items(&copied["warnings"])[0]).contains("0.50 GB/s"));
 }
+
+#[test]
+fn batches_rows_and_replays_verify_on_every_route() {
+    for (ends, routes) in [
+        (
+            "0 1 --machine 4xa100-mesh --via all",
+            &["driver", "direct", "staged", "nccl", "relay", "multipath"][..],
+        ),
+        ("0 0 --machine 1xh100", &["local"]),
+        ("host 7 --machine dual-socket-8x3090", &["auto"]),
+        ("7 pageable --machine dual-socket-8x3090", &["auto"]),
+    ] {
+        for route in routes {
+            for shape in [
+                "--buffers 9 --blocks 3",
+                "--rows 301",
+                "--buffers 5 --replay",
+            ] {
+                let copied = sound_copy(&format!("{ends} --route {route} --size 1MiB {shape}"));
+                if shape.ends_with("--replay") {
+                    assert_eq!(
+                        copied["graph"],
+                        *route != "nccl" && !ends.contains("pageable")
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn plan_says_how_rows_and_replays_go() {
+    let plan = report(&format!("plan 7 0 --rows 4096 --replay {EIGHT}"));
+    assert!(text(&plan["reason"]).contains("with 2D copies, in a graph"));
+    assert!(why_not(&plan, "nccl").contains("graph"));
+}

@@ -22,7 +22,7 @@ pub(super) enum Effect {
         word: [u8; 4],
     },
     Free(u64),
-    /// Lets go of what a destroyed graph kept alive.
+    /// Ends a launch, which until then keeps its graph's objects alive.
     Release(Vec<Arc<UserObject>>),
     /// Sends to, and receives from, other processes.
     Remote(Exchange),

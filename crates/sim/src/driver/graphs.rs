@@ -101,13 +101,10 @@ impl Driver {
     /// Its launches still run, and its objects last until they are over.
     pub fn destroy_executable(&self, executable: u64) -> Status {
         let mut state = self.bookkeeping()?;
-        let Executable { graph, streams } =
+        let Executable { streams, .. } =
             slot(&mut state.executables, Kind::Executable, executable)?
                 .take()
                 .ok_or(INVALID_VALUE)?;
-        if !state.scheduler.is_idle(streams[0]) {
-            state.push(streams[0], Work::Attempt(Effect::Release(graph.objects)));
-        }
         for stream in streams {
             state.scheduler.destroy_queue(stream);
         }
@@ -192,6 +189,10 @@ impl State {
                 Step::Wait { record } => self.follow(own, &records[record]),
             }
         }
+        self.push(
+            streams[0],
+            Work::Attempt(Effect::Release(graph.objects.clone())),
+        );
         let end = self.mark(streams[0]);
         self.follow_after(0.0, stream, &end);
         outcome

@@ -8,7 +8,7 @@ use super::{Driver, INVALID_VALUE, OUT_OF_MEMORY, State, Status};
 use crate::fault::set::Operation;
 use crate::model::costs;
 use crate::model::hazard::Access;
-use crate::model::memory::{Allocator, Home, is_device_address};
+use crate::model::memory::{Allocator, Home};
 use crate::model::scheduler::Work;
 use crate::{Call, HazardKind, MemoryKind, Part};
 
@@ -359,18 +359,25 @@ impl State {
         self.touch_allocation(address, len, write, access);
     }
 
-    /// Checks accesses to these addresses and lengths. Neighbours on a GPU are checked as one,
-    /// which is quicker. Only there does a gap lie between any two allocations.
+    /// Checks accesses to these addresses and lengths. Neighbours in one allocation are checked as
+    /// one, which is much quicker for short rows.
     pub(super) fn touch_all(
         &mut self,
         ranges: impl Iterator<Item = (u64, u64)>,
         write: bool,
         access: Access,
     ) {
-        let mut ranges = ranges.peekable();
+        let mut ranges: Vec<_> = ranges.collect();
+        ranges.sort_unstable();
+        if !write {
+            ranges.dedup();
+        }
+        let mut ranges = ranges.into_iter().peekable();
         while let Some((address, mut len)) = ranges.next() {
+            let found = self.hardware.memory.find(address);
+            let room = found.map_or(0, |(allocation, offset)| allocation.len - offset);
             while let Some((_, more)) =
-                ranges.next_if(|next| next.0 == address + len && is_device_address(address))
+                ranges.next_if(|next| next.0 == address + len && len + next.1 <= room)
             {
                 len += more;
             }

@@ -160,9 +160,9 @@ impl Shadow {
         self.split(bytes.start);
         self.split(bytes.end);
         let mut conflict: Option<(Access, Range<u64>)> = None;
-        let mut updated: Vec<(u64, Span)> = Vec::new();
-        while let Some((&start, _)) = self.spans.range(bytes.clone()).next() {
-            let mut span = self.spans.remove(&start).expect("it was just found");
+        let mut merged = Vec::new();
+        let mut last: Option<&mut Span> = None;
+        for (&start, span) in self.spans.range_mut(bytes) {
             let reads = span.reads.iter().filter(|_| write);
             let unordered = span
                 .write
@@ -184,14 +184,17 @@ impl Shadow {
                 span.reads.extend(access);
             }
             // Alike neighbours merge, or every length that was ever copied would leave a span.
-            match updated.last_mut() {
-                Some((_, last)) if last.write == span.write && last.reads == span.reads => {
+            match &mut last {
+                Some(last) if last.write == span.write && last.reads == span.reads => {
                     last.end = span.end;
+                    merged.push(start);
                 }
-                _ => updated.push((start, span)),
+                _ => last = Some(span),
             }
         }
-        self.spans.extend(updated);
+        for start in merged {
+            self.spans.remove(&start);
+        }
         conflict
     }
 }
