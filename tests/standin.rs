@@ -283,6 +283,14 @@ on! { StandIn::new(NVLINK), fn a_cudarc_stream_that_is_being_captured_is_refused
         unsafe { gpuferry::cudarc::driver::result::stream::end_capture(stream.cu_stream()) }.unwrap();
         ferry.copy(&src, &mut dst).unwrap();
     }
+    // The graph would outlive a slice of another stream just the same.
+    let (captured, own) = (context.new_stream().unwrap(), context.new_stream().unwrap());
+    let (src, mut dst) = (own.alloc_zeros::<u8>(9).unwrap(), ferry.alloc::<u8>(1, 9).unwrap());
+    captured.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+    let error = ferry.with_stream(&captured).unwrap().copy(&src, &mut dst).unwrap_err();
+    assert!(error.to_string().contains("disable_event_tracking"));
+    // SAFETY: the stream is being captured.
+    unsafe { gpuferry::cudarc::driver::result::stream::end_capture(captured.cu_stream()) }.unwrap();
     assert_eq!(inside::hazards(), "");
     assert!(matches!(Rig::new(NVLINK).with_stream(&context.default_stream()), Err(Error::WrongInstance { .. })));
 }}
@@ -291,7 +299,7 @@ on! { StandIn::new(GEFORCE), fn cudarc_slices_are_copied_in_cudarcs_graph() {
     let ferry = small().build().unwrap();
     let [here, there] = [0, 7].map(|gpu| CudaContext::new(gpu).unwrap());
     // SAFETY: each slice is used on its own stream, or after the host has waited.
-    unsafe { here.disable_event_tracking() };
+    unsafe { (here.disable_event_tracking(), there.disable_event_tracking()) };
     for stream in [here.new_stream().unwrap(), here.per_thread_stream()] {
         let receiving = there.new_stream().unwrap();
         let (mut src, mut dst) = (stream.alloc_zeros::<u8>(300 * KIB).unwrap(), receiving.alloc_zeros::<u8>(300 * KIB).unwrap());

@@ -103,6 +103,7 @@ impl Ferry {
         if lender.meets_a_capture(&self.options.streams)?
             && let Some(captured) = jobs.buffers().captured_streams(&lender.scope)?
         {
+            lender.check_slices_may_be_captured()?;
             return self
                 .engine
                 .capture(&lender.scope, &self.options, jobs, &captured)

@@ -74,6 +74,9 @@ impl Graph {
 /// The driver lets launches that are in flight finish.
 impl Drop for Graph {
     fn drop(&mut self) {
+        // It frees memory, which a capture on any thread may forbid.
+        let scope = ContextScope::new(&*self.device.driver);
+        scope.relax_capture_mode();
         self.device
             .destroy(|driver| _ = driver.destroy_executable(self.executable));
     }

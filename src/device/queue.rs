@@ -325,9 +325,11 @@ impl OwnedStream {
 
 impl Drop for OwnedStream {
     fn drop(&mut self) {
-        self.stream.has_caller.store(false, Ordering::Release);
-        self.device
-            .streams
-            .destroy_if_idle(&ContextScope::new(&*self.device.driver), &self.stream);
+        let scope = ContextScope::new(&*self.device.driver);
+        // One that has joined a capture stays in it until that ends, and must not be queried meanwhile.
+        if self.device.may_query(&scope, &self.stream) {
+            self.stream.has_caller.store(false, Ordering::Release);
+            self.device.streams.destroy_if_idle(&scope, &self.stream);
+        }
     }
 }

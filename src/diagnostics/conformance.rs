@@ -50,7 +50,7 @@ pub(super) const ON_A_GPU: [(&str, GpuCheck); 9] = [
         scatter_method(ferry, gpu, ScatterMethod::Rows)
     }),
     ("the batch call", |ferry, gpu| {
-        scatter_method(ferry, gpu, ScatterMethod::Batch)
+        scatter_method(ferry, gpu, ScatterMethod::DriverBatch)
     }),
 ];
 
@@ -286,7 +286,9 @@ fn fills(ferry: &Ferry, gpu: usize) -> Verdict {
 
 /// A method that fails its probe is quietly passed over, so each is probed here by name.
 fn scatter_method(ferry: &Ferry, gpu: usize, scatter_method: ScatterMethod) -> Verdict {
-    if scatter_method == ScatterMethod::Batch && !ferry.engine.runtime().driver.has_batch_copy() {
+    if scatter_method == ScatterMethod::DriverBatch
+        && !ferry.engine.runtime().driver.has_batch_copy()
+    {
         return Err(Error::Unavailable {
             reason: "the driver is older than CUDA 12.8".into(),
         });
@@ -298,7 +300,7 @@ fn scatter_method(ferry: &Ferry, gpu: usize, scatter_method: ScatterMethod) -> V
             scatter_method,
             ..Path::straight(src, dst, Method::Copy)
         };
-        if scatter_method != ScatterMethod::Batch {
+        if scatter_method != ScatterMethod::DriverBatch {
             paths.push(Path {
                 is_captured: true,
                 ..path.clone()

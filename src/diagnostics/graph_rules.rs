@@ -80,7 +80,14 @@ fn relaxed_calls(ferry: &Ferry) -> Verdict {
     let work = || -> Result<()> {
         let (buffer, sent) = filled(ferry, 0, 4099)?;
         holds(ferry, &buffer, &sent)?;
-        drop((buffer, ferry.alloc_pinned::<u8>(0, 4099)?));
+        let mut batch = crate::Batch::new();
+        let (src, dst) = (
+            batch.source(buffer),
+            batch.destination(ferry.alloc_pinned::<u8>(0, 4099)?),
+        );
+        batch.copy(src, dst)?;
+        ferry.replay_batch(&mut batch)?.wait()?;
+        drop(batch);
         ferry.synchronize()
     };
     work()?;

@@ -9,7 +9,7 @@ use super::options::{Options, Progress};
 use crate::device::{Blockers, Fence};
 use crate::driver::ContextScope;
 use crate::error::Result;
-use crate::layout::CONTIGUOUS_UNIT;
+
 use crate::memory::Region;
 use crate::plan::request::Request;
 use crate::route::Route;
@@ -92,13 +92,14 @@ impl Engine {
         Ok(planned)
     }
 
-    /// This holds nothing unless the `driver` route is forced. A pair can be taken only once.
+    /// This holds nothing unless the `driver` route is forced.
     pub(super) fn hold_off_peer_probes(&self, planned: &[Planned]) -> Result<Vec<PairTurn<'_>>> {
         let mut pairs: Vec<_> = planned
             .iter()
             .filter(|(request, _)| request.route == Some(Route::Driver))
             .collect();
         let pair = |(request, _): &&Planned| (request.end_gpus().min(), request.end_gpus().max());
+        // Taking a pair twice would wait for ourselves.
         pairs.sort_by_key(pair);
         pairs.dedup_by_key(|planned| pair(planned));
         let mut turns = Vec::new();
@@ -216,7 +217,7 @@ impl Engine {
             let before = (job.total_bytes() as u128 * step as u128 / steps as u128) as usize;
             job.bytes().start
                 + before
-                    .next_multiple_of(CONTIGUOUS_UNIT)
+                    .next_multiple_of(job.parts.unit())
                     .min(job.total_bytes())
         };
         let mut reported = 0;
@@ -282,7 +283,12 @@ impl Engine {
                 Ok((_, completion)) => started.push(completion),
                 Err(error) => {
                     // The buffers go back at once, so what has been started must not go on.
-                    let in_flight = Completion::from(started).stop(self.runtime())?;
+                    let Ok(in_flight) = Completion::from(started.clone()).stop(self.runtime())
+                    else {
+                        // A thread is still queuing some of it, so a transfer must keep the buffers.
+                        started.insert(0, Completion::NotStarted(Box::new(error)));
+                        break;
+                    };
                     drop(Queued {
                         scope,
                         jobs,

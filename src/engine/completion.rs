@@ -28,6 +28,8 @@ pub(crate) enum Completion {
     All(Arc<[Completion]>),
     /// It is part of a caller's graph, on a stream of this GPU, and runs when that is launched.
     Captured(usize),
+    /// A job that could not be started, in a batch whose other jobs could not be stopped.
+    NotStarted(Box<Error>),
 }
 
 impl From<Option<Fence>> for Completion {
@@ -150,10 +152,10 @@ fn wait_until_queued(
 impl Completion {
     pub fn gpu(&self) -> Option<usize> {
         match self {
-            Self::Over => None,
+            Self::Over | Self::NotStarted(_) => None,
             Self::Queued(fence) => Some(fence.context().gpu),
             Self::InBackground(copy) => Some(copy.gpu),
-            Self::All(all) => all[0].gpu(),
+            Self::All(all) => all.iter().find_map(Self::gpu),
             Self::Captured(gpu) => Some(*gpu),
         }
     }
@@ -184,6 +186,7 @@ impl Completion {
                 Ok(is_done)
             }
             Self::Captured(gpu) => Err(part_of_a_graph(*gpu)),
+            Self::NotStarted(error) => Err(Error::clone(error)),
             Self::InBackground(copy) => match copy.end() {
                 Some(end) => end?.check(scope, Wait::Poll),
                 None => {
@@ -212,6 +215,7 @@ impl Completion {
                 Ok(true)
             }
             Self::Captured(gpu) => Err(part_of_a_graph(*gpu)),
+            Self::NotStarted(error) => Err(Error::clone(error)),
             Self::InBackground(copy) => {
                 let started = runtime.driver.now();
                 let Some(end) = wait_until_queued(runtime, copy, timeout, false) else {
@@ -238,6 +242,7 @@ impl Completion {
                 Ok(())
             }
             Self::Captured(gpu) => Err(part_of_a_graph(*gpu)),
+            Self::NotStarted(error) => Err(Error::clone(error)),
             Self::InBackground(copy) => match wait_until_queued(runtime, copy, timeout, true) {
                 Some(end) => end?.wait(&runtime.scope(), OPERATION, timeout),
                 None => Err(copy.give_up(timeout)),
@@ -249,6 +254,7 @@ impl Completion {
     pub fn give_up(&self, after: Duration) -> Error {
         match self {
             Self::Over | Self::Captured(_) => Error::timeout(None, OPERATION, after),
+            Self::NotStarted(error) => Error::clone(error),
             Self::Queued(fence) => fence.give_up(OPERATION, after),
             Self::InBackground(copy) => copy.give_up(after),
             Self::All(all) => {
@@ -284,6 +290,7 @@ impl Completion {
                 }
             }
             Self::Captured(gpu) => return Err(part_of_a_graph(*gpu)),
+            Self::NotStarted(error) => return Err(Error::clone(error)),
         }
         Ok(fences)
     }
@@ -292,7 +299,7 @@ impl Completion {
     pub(super) fn stop(&self, runtime: &Runtime) -> Result<Fences> {
         let mut fences = Fences::new();
         match self {
-            Self::Over | Self::Captured(_) => {}
+            Self::Over | Self::Captured(_) | Self::NotStarted(_) => {}
             Self::Queued(fence) => fences.push(fence.clone()),
             Self::InBackground(copy) => {
                 copy.stop(runtime)?;
@@ -342,7 +349,7 @@ impl Completion {
                     each.drop_after(runtime, Box::new(shared.clone()), are_tracked);
                 }
             }
-            Self::Over | Self::Queued(_) | Self::Captured(_) => {}
+            Self::Over | Self::Queued(_) | Self::Captured(_) | Self::NotStarted(_) => {}
         }
     }
 }

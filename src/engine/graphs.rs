@@ -116,6 +116,12 @@ impl Engine {
         if self.verifies || jobs.pageable().is_some() {
             return Ok(());
         }
+        // Preparing would probe unproven paths again at once, and so on every replay.
+        if earlier.is_none()
+            && !captured_requests(options, jobs).all(|request| self.routes.has_route(&request))
+        {
+            return Ok(());
+        }
         let planned = match self.plan_all(captured_requests(options, jobs)) {
             Err(Error::NoRoute { .. }) => return Ok(()),
             planned => planned?,

@@ -25,7 +25,7 @@ struct Scattered {
 }
 
 /// One side of a map, at its addresses.
-struct Blocks<'a> {
+struct BlockAddresses<'a> {
     map: &'a BlockMap,
     side: Side,
     base: u64,
@@ -34,7 +34,7 @@ struct Blocks<'a> {
 
 /// A footprint, in the form in which it is compared with another.
 enum Addresses<'a> {
-    Blocks(Blocks<'a>),
+    Blocks(BlockAddresses<'a>),
     Lattice(Lattice),
 }
 
@@ -130,7 +130,7 @@ impl Footprint {
             return Addresses::Lattice(Lattice::of_range(&self.bounds));
         };
         match layout.get() {
-            Layout::Blocks { map, block_bytes } => Addresses::Blocks(Blocks {
+            Layout::Blocks { map, block_bytes } => Addresses::Blocks(BlockAddresses {
                 map,
                 side,
                 base,
@@ -160,7 +160,7 @@ impl Scattered {
     }
 }
 
-impl Blocks<'_> {
+impl BlockAddresses<'_> {
     fn addresses(&self, blocks: &Range<usize>) -> Range<u64> {
         let address = |block: usize| self.base + block as u64 * self.block_bytes;
         address(blocks.start)..address(blocks.end)

@@ -21,7 +21,7 @@ pub(super) struct Lattice {
 
 /// A lattice, or one step of its outer dimensions.
 #[derive(Clone, Copy)]
-struct Part<'a> {
+struct Sublattice<'a> {
     start: i128,
     run_bytes: i128,
     dimensions: &'a [(i128, i128)],
@@ -67,8 +67,8 @@ impl Lattice {
         meet(self.whole(), other.whole(), &mut comparisons)
     }
 
-    fn whole(&self) -> Part<'_> {
-        Part {
+    fn whole(&self) -> Sublattice<'_> {
+        Sublattice {
             start: self.start,
             run_bytes: self.run_bytes,
             dimensions: &self.dimensions,
@@ -76,7 +76,7 @@ impl Lattice {
     }
 }
 
-impl Part<'_> {
+impl Sublattice<'_> {
     fn end(&self) -> i128 {
         let reach: i128 = self
             .dimensions
@@ -91,7 +91,7 @@ impl Part<'_> {
     }
 }
 
-fn meet(a: Part, b: Part, comparisons: &mut usize) -> bool {
+fn meet(a: Sublattice, b: Sublattice, comparisons: &mut usize) -> bool {
     *comparisons += 1;
     if a.outer_stride() < b.outer_stride() {
         return meet(b, a, comparisons);
@@ -101,14 +101,14 @@ fn meet(a: Part, b: Part, comparisons: &mut usize) -> bool {
     let Some((&(count, stride), inner)) = a.dimensions.split_last() else {
         return true;
     };
-    let step = Part {
+    let step = Sublattice {
         dimensions: inner,
         ..a
     };
     // With equal strides only the difference between the two indices matters, so `b` stands still.
     let (b, lowest) = match b.dimensions.split_last() {
         Some((&(others, theirs), inner)) if theirs == stride => (
-            Part {
+            Sublattice {
                 dimensions: inner,
                 ..b
             },
@@ -119,7 +119,7 @@ fn meet(a: Part, b: Part, comparisons: &mut usize) -> bool {
     let first = ((b.start - step.end()).div_euclid(stride) + 1).max(lowest);
     let last = (b.end() - 1 - step.start).div_euclid(stride).min(count - 1);
     for index in first..=last {
-        let step = Part {
+        let step = Sublattice {
             start: step.start + index * stride,
             ..step
         };

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::block_cache::{Block, Kind, Segment};
 use super::deferred_frees::Owned;
+use super::graphs::GraphUses;
 use super::runtime::Runtime;
 use super::uses::{Access, Uses};
 use crate::device::{Device, OwnedStream};
@@ -22,13 +23,18 @@ pub(crate) const ALIGNMENT: usize = 256;
 /// once all of its buffers are, so this is the most that one buffer can keep from being freed.
 const LARGEST_SHARED_SEGMENT: usize = 64 << 20;
 
+static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+
 pub(crate) struct Allocation {
+    /// Unlike the address, it is never used again.
+    pub id: u64,
     pub address: u64,
     pub bytes: usize,
     pub end: End,
     /// The stream on which the owner of foreign memory uses it.
     pub owners_stream: Option<StreamHandle>,
     pub uses: Uses,
+    pub(super) graph_uses: GraphUses,
     /// What is freed or dropped after it. The lock only makes a keep-alive `Sync`.
     pub(super) owned: Mutex<Option<Owned>>,
     pub device: Arc<Device>,
@@ -46,11 +52,13 @@ impl Allocation {
         end: End,
     ) -> Self {
         Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             address,
             bytes,
             end,
             owners_stream: None,
             uses: Uses::new(),
+            graph_uses: GraphUses::default(),
             owned: Mutex::new(Rank::Leaf, None),
             device: device.clone(),
             runtime: runtime.clone(),

@@ -1,12 +1,15 @@
 //! What a graph needs: rings of its own, and memory that lasts as long as the graph does.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::time::Duration;
 
 use super::allocation::Allocation;
 use super::runtime::Runtime;
+use super::uses::Access;
 use crate::device::{Device, spawn};
 use crate::driver::{Capture, ContextScope, StreamHandle};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::plan::path::Location;
 use crate::sync::{Mutex, Rank};
 
@@ -14,7 +17,72 @@ use crate::sync::{Mutex, Rank};
 type Branch = (u64, usize, StreamHandle);
 
 /// The runtime is there for its contexts and kernels.
-type Kept = (Vec<Arc<Allocation>>, Arc<Runtime>);
+type Kept = (Vec<GraphUse>, Arc<Runtime>);
+
+/// The driver lets go of what a graph keeps on a thread of its own, soon after the graph is destroyed.
+const LONGEST_RELEASE: Duration = Duration::from_millis(200);
+
+/// How many callers' graphs read an allocation, and how many write it.
+#[derive(Default)]
+pub(super) struct GraphUses {
+    reads: AtomicUsize,
+    writes: AtomicUsize,
+}
+
+impl GraphUses {
+    fn count(&self, access: Access) -> &AtomicUsize {
+        match access {
+            Access::Read => &self.reads,
+            Access::Write => &self.writes,
+        }
+    }
+
+    fn conflict_with(&self, access: Access) -> bool {
+        self.writes.load(Ordering::Acquire) > 0
+            || (access == Access::Write && self.reads.load(Ordering::Acquire) > 0)
+    }
+}
+
+/// Keeps an allocation alive for a graph, and counts as one of its [`GraphUses`].
+struct GraphUse(Arc<Allocation>, Access);
+
+impl GraphUse {
+    fn new(allocation: Arc<Allocation>, access: Access) -> Self {
+        allocation
+            .graph_uses
+            .count(access)
+            .fetch_add(1, Ordering::AcqRel);
+        Self(allocation, access)
+    }
+}
+
+impl Drop for GraphUse {
+    fn drop(&mut self) {
+        self.0
+            .graph_uses
+            .count(self.1)
+            .fetch_sub(1, Ordering::AcqRel);
+    }
+}
+
+impl Allocation {
+    /// Refuses an access by the CPU that a launch of a caller's graph could race with.
+    pub fn check_no_graph_conflicts(&self, access: Access) -> Result<()> {
+        if !self.graph_uses.conflict_with(access) {
+            return Ok(());
+        }
+        let started = std::time::Instant::now();
+        while self.graph_uses.conflict_with(access) {
+            if started.elapsed() > LONGEST_RELEASE {
+                return Err(Error::invalid(
+                    "a graph of yours uses this pinned memory, and could be launched while the slice is in use; destroy the graph and wait for its launches, or use `as_mut_slice_unchecked`",
+                ));
+            }
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        Ok(())
+    }
+}
 
 pub(super) struct CallersGraphs {
     /// The rings that they have. Copies that are captured on one stream run one after another, so
@@ -127,7 +195,7 @@ impl Runtime {
         scope: &ContextScope,
         device: &Device,
         capture: Capture,
-        memory: Vec<Arc<Allocation>>,
+        memory: Vec<(Arc<Allocation>, Access)>,
     ) -> Result<()> {
         let released = &self.callers_graphs.released;
         let sender = match released.get() {
@@ -138,7 +206,10 @@ impl Runtime {
                 released.get_or_init(|| sender).clone()
             }
         };
-        let kept = (memory, self.clone());
+        let uses = memory
+            .into_iter()
+            .map(|(allocation, access)| GraphUse::new(allocation, access));
+        let kept = (uses.collect(), self.clone());
         let release = Box::new(move || _ = sender.send(kept));
         device.call(scope, "keeping memory alive for a graph", |driver| {
             driver.release_with_graph(capture.graph, release)

@@ -16,4 +16,4 @@ pub(crate) use allocation::{ALIGNMENT, Allocation};
 pub(crate) use graphs::GraphRings;
 pub(crate) use rings::{Ring, RingClaim, RingPool};
 pub(crate) use runtime::Runtime;
-pub(crate) use uses::{Access, Fences, Uses};
+pub(crate) use uses::{Access, Fences};

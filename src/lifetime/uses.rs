@@ -93,11 +93,36 @@ impl Uses {
     /// Adds a use that was ordered after all of its conflicts, and forgets those that it hides.
     #[inline]
     pub fn add(&self, scope: &ContextScope, footprint: Footprint, access: Access, fence: &Fence) {
-        let is_hidden = |earlier: &Use| {
-            let follows = access == Access::Write
-                || (earlier.access == Access::Read && fence.follows_on_stream(&earlier.fence));
-            follows && footprint.covers(&earlier.footprint)
-        };
+        self.add_hiding(scope, footprint, access, fence, |earlier| {
+            access == Access::Write
+                || (earlier.access == Access::Read && fence.follows_on_stream(&earlier.fence))
+        });
+    }
+
+    /// Adds a use of only some of the bytes within `bounds`. Another job of its batch may be using
+    /// others, so it is known to follow only what is on its own stream.
+    pub fn add_bounds(
+        &self,
+        scope: &ContextScope,
+        bounds: Footprint,
+        access: Access,
+        fence: &Fence,
+    ) {
+        self.add_hiding(scope, bounds, access, fence, |earlier| {
+            earlier.access == access && fence.follows_on_stream(&earlier.fence)
+        });
+    }
+
+    #[inline]
+    fn add_hiding(
+        &self,
+        scope: &ContextScope,
+        footprint: Footprint,
+        access: Access,
+        fence: &Fence,
+        follows: impl Fn(&Use) -> bool,
+    ) {
+        let is_hidden = |earlier: &Use| follows(earlier) && footprint.covers(&earlier.footprint);
         let mut list = self.0.lock();
         list.uses
             .retain(|earlier| !is_hidden(earlier) && !earlier.fence.is_known_to_have_succeeded());

@@ -232,7 +232,7 @@ impl<T: Pod> DeviceBuffer<T> {
                 scope,
                 &stream.device,
                 capture,
-                vec![self.allocation.clone()],
+                vec![(self.allocation.clone(), Access::Write)],
             )?;
             stream.device.make_current(scope)?;
             return Ok(scope.call_out(|| queue_work(allocation.address)));
@@ -301,8 +301,10 @@ impl<T: Pod> PinnedBuffer<T> {
     /// ```
     ///
     /// # Errors
-    /// If such a copy fails, or does not finish in time.
+    /// If such a copy fails, or does not finish in time; or if one has been captured into a graph
+    /// that still exists.
     pub fn as_slice(&self) -> Result<&[T]> {
+        self.allocation.check_no_graph_conflicts(Access::Read)?;
         // SAFETY: the memory is initialised, aligned (checked when the buffer is made) and ours; any
         // bytes are a valid `T`; no copy is writing it, and none can start while it is borrowed.
         self.wait_for_copies(Access::Read)
@@ -324,16 +326,40 @@ impl<T: Pod> PinnedBuffer<T> {
     /// ```
     ///
     /// # Errors
-    /// If such a copy does not finish in time.
+    /// If such a copy does not finish in time, or has been captured into a graph that still exists.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
-        // SAFETY: as for `as_slice`, and no copy is reading it either.
+        self.allocation.check_no_graph_conflicts(Access::Write)?;
+        // SAFETY: no graph uses the memory, and none can begin to while it is borrowed.
+        unsafe { self.as_mut_slice_unchecked() }
+    }
+
+    /// [`PinnedBuffer::as_mut_slice`] for a buffer that a graph of yours copies from or into.
+    /// gpuferry does not see that graph's launches, so it cannot wait for them.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (mut tokens, stream) = (ferry.alloc_pinned::<u32>(0, 4)?, ferry.stream(0)?);
+    /// ferry.record(&stream)?.wait()?; // the stream on which the graph is launched
+    /// // SAFETY: the last launch is over, and the next comes after this line.
+    /// unsafe { tokens.as_mut_slice_unchecked()?[0] = 7 };
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Safety
+    /// No launch of such a graph may run while the slice is in use.
+    ///
+    /// # Errors
+    /// If a copy that was not captured does not finish in time.
+    pub unsafe fn as_mut_slice_unchecked(&mut self) -> Result<&mut [T]> {
+        // SAFETY: as for `as_slice`; no copy is reading it either; and the caller answers for graphs.
         self.wait_for_copies(Access::Write)
             .map(|mut elements| unsafe { elements.as_mut() })
     }
 
     /// Its elements, once every copy has finished. A vector that was given to
     /// [`Ferry::pin`](crate::Ferry::pin) is unpinned, which may wait for the GPUs' other work, and
-    /// comes back as it is. Any other memory, or memory that a graph still keeps, is copied.
+    /// comes back as it is. Any other memory is copied.
     ///
     /// ```
     /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};

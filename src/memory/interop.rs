@@ -50,6 +50,18 @@ fn memory_of(facts: &PointerFacts) -> Memory {
 }
 
 impl<'a> Lender<'a> {
+    /// A graph does not keep cudarc's slices alive. Whoever turns event tracking off, which is
+    /// `unsafe`, answers for that. The events would also break a capture of the slice's own stream.
+    pub(crate) fn check_slices_may_be_captured(&self) -> Result<()> {
+        match self.gpu_with_event_tracking.get() {
+            None => Ok(()),
+            Some(gpu) => Err(Error::capturing(
+                gpu,
+                "cudarc's events cannot follow a slice into one; call `disable_event_tracking` on the context of each slice before allocating",
+            )),
+        }
+    }
+
     /// `take` must get cudarc's guard on the slice's own stream, which then waits for the slice's
     /// users on other streams. On any other context's stream the guard's record would fail.
     fn cudarc(
@@ -60,13 +72,11 @@ impl<'a> Lender<'a> {
     ) -> Result<Region<'a>> {
         let device = shared_device(self.runtime, stream.context())?;
         let owners_stream = fenced_through(stream.cu_stream() as u64);
-        if self.check_stream(device, owners_stream)?
-            && stream.context().is_managing_stream_synchronization()
-        {
-            return Err(Error::capturing(
-                device.gpu,
-                "cudarc's own events would break the capture; call `disable_event_tracking` on the context before allocating",
-            ));
+        if stream.context().is_event_tracking() {
+            self.gpu_with_event_tracking.set(Some(device.gpu));
+        }
+        if self.check_stream(device, owners_stream)? {
+            self.check_slices_may_be_captured()?;
         }
         // cudarc switches to the context that is current already, if at all.
         let (address, guard) = take();

@@ -83,6 +83,8 @@ pub struct Lender<'a> {
     pub(crate) scope: ContextScope<'a>,
     /// For a call that can be part of a graph: whether a stream of its buffers is being captured.
     has_met_a_capture: Option<Cell<bool>>,
+    /// The GPU of a cudarc slice that has been lent while its context has event tracking on.
+    pub(super) gpu_with_event_tracking: Cell<Option<usize>>,
 }
 
 impl<'a> Lender<'a> {
@@ -91,6 +93,7 @@ impl<'a> Lender<'a> {
             runtime,
             scope: runtime.scope(),
             has_met_a_capture: None,
+            gpu_with_event_tracking: Cell::new(None),
         }
     }
 

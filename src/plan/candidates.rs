@@ -133,12 +133,12 @@ impl Planner<'_> {
             } => {
                 let fits_a_slot = path.rings.is_empty() || block_bytes <= self.knowledge.slot_bytes;
                 [
-                    (ScatterMethod::Batch, has_batch),
+                    (ScatterMethod::DriverBatch, has_batch),
                     (ScatterMethod::BlockKernel, fits_kernel && fits_a_slot),
                 ]
             }
             ScatterShape::Pieces => [
-                (ScatterMethod::Batch, has_batch),
+                (ScatterMethod::DriverBatch, has_batch),
                 (ScatterMethod::PieceKernel, true),
             ],
             ScatterShape::Strided { kind, .. } => {

@@ -94,7 +94,7 @@ impl Planner<'_> {
             (Method::Cpu, ..) => return (chunk / rate, chunk / rate),
             (Method::Driver, ..) => (runs * DRIVER_STARTUP / 2.0, runs * DRIVER_STARTUP, rate),
             (Method::Nccl(_), ..) => (NCCL_STARTUP, NCCL_STARTUP, rate),
-            (_, ScatterMethod::Batch, Some(_)) => {
+            (_, ScatterMethod::DriverBatch, Some(_)) => {
                 (COPY + runs * BATCH_ENTRY, COPY + runs * BATCH_ENTRY, rate)
             }
             (

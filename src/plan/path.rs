@@ -55,7 +55,7 @@ pub(crate) enum ScatterMethod {
     /// A copy for each run.
     Loop,
     /// The driver's batch call.
-    Batch,
+    DriverBatch,
     /// The driver's 2D copy.
     Rows,
     BlockKernel,
@@ -316,7 +316,7 @@ impl Path {
         }
         text + match self.scatter_method {
             ScatterMethod::Loop => "",
-            ScatterMethod::Batch => ", with the batch call",
+            ScatterMethod::DriverBatch => ", with the batch call",
             ScatterMethod::Rows => ", with 2D copies",
             ScatterMethod::BlockKernel | ScatterMethod::PieceKernel => ", with the copy kernel",
             ScatterMethod::StridedKernel => ", with the strided kernel",

@@ -84,7 +84,7 @@ impl Routes {
         Ok(runtime.driver.now() - started)
     }
 
-    /// As [`Routes::run_alone`], as a graph. It is launched twice, since a graph is there to be.
+    /// As [`Routes::run_alone`], as a graph. It is launched twice, to try a later launch too.
     pub(super) fn replay_alone(
         &self,
         scope: &ContextScope,

@@ -83,6 +83,15 @@ impl Routes {
         Ok(probes.all(|probe| knowledge.passed.contains(&probe)))
     }
 
+    /// Whether some route is left, counting unproven ones that are due for another probe.
+    pub fn has_route(self: &Arc<Self>, request: &Request) -> bool {
+        self.retry_what_is_due(request);
+        !matches!(
+            self.plan(request, request.bytes),
+            Err(Error::NoRoute { .. })
+        )
+    }
+
     /// It blocks the first time that a kind of request is seen.
     #[inline]
     pub fn prepare(self: &Arc<Self>, request: &Request) -> Result<Arc<Prepared>> {

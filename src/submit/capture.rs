@@ -103,7 +103,9 @@ impl Submitter {
             .rings_for_graph(captured.capture, device.gpu, stream);
         let mut cursors = self.bind_for_graph(scope, captured.capture, jobs, &mut rings)?;
         let mut kept = buffers.allocations();
-        kept.extend(rings.into_taken());
+        for ring in rings.into_taken() {
+            kept.push((ring, Access::Write));
+        }
         self.runtime
             .keep_for_graph(scope, device, captured.capture, kept)?;
         fork_and_join(scope, &captured.streams, &mut cursors)

@@ -11,7 +11,7 @@ use crate::device::{Blockers, Communicators, Device, Fence, Queue};
 use crate::driver::{ContextScope, StreamHandle, Wait};
 use crate::error::{Error, Result};
 use crate::layout::{Footprint, Layout};
-use crate::lifetime::{Access, Allocation, Uses};
+use crate::lifetime::{Access, Allocation};
 use crate::memory::{CallerStream, Region};
 use crate::plan::path::{Buffer, Hop};
 use crate::plan::request::Side;
@@ -19,6 +19,19 @@ use crate::route::Priority;
 
 /// With more earlier users than this, as in a batch, it pays to look for those that others imply.
 const FEW_FENCES: usize = 8;
+/// So many moves of one operation to one allocation, or from it, are tracked one by one.
+const MOST_TOUCHES: usize = 64;
+
+/// What an operation does to an allocation.
+#[derive(Clone)]
+struct Touch<'a> {
+    buffer: Buffer,
+    allocation: &'a Arc<Allocation>,
+    footprint: Footprint,
+    access: Access,
+    /// False if the footprint takes in bytes that are not touched.
+    is_exact: bool,
+}
 
 /// The ends of one operation, and the caller's streams that it is to be ordered with.
 #[derive(Clone, Copy)]
@@ -154,9 +167,9 @@ impl<'a> Buffers<'a> {
         }
     }
 
-    /// Visits each buffer whose uses we track, with what the operation does to it.
+    /// Visits each end whose uses we track, with what the operation does to it.
     #[inline]
-    fn for_each_tracked(&self, mut visit: impl FnMut(Buffer, &Uses, Footprint, Access)) {
+    fn for_each_touch(&self, mut visit: impl FnMut(Touch<'a>)) {
         self.for_each_region(|buffer, region, layout, bytes| {
             let Some(allocation) = region.allocation else {
                 return;
@@ -165,27 +178,62 @@ impl<'a> Buffers<'a> {
                 Buffer::Source => (Side::Source, Access::Read),
                 _ => (Side::Destination, Access::Write),
             };
-            visit(
+            visit(Touch {
                 buffer,
-                &allocation.uses,
-                Footprint::new(layout, bytes, side, region.address),
+                allocation,
+                footprint: Footprint::new(layout, bytes, side, region.address),
                 access,
-            );
+                is_exact: true,
+            });
         });
     }
 
+    /// The same, but very many touches of one allocation become one that spans them all. Otherwise
+    /// tracking them would take quadratic time.
+    #[inline]
+    fn for_each_tracked(&self, mut visit: impl FnMut(Touch<'a>)) {
+        if !matches!(self.ends, Ends::Parts { parts, .. } if parts.count() > MOST_TOUCHES) {
+            return self.for_each_touch(visit);
+        }
+        let mut touches = Vec::new();
+        self.for_each_touch(|touch| touches.push(touch));
+        let key = |touch: &Touch| (touch.allocation.id, touch.access == Access::Write);
+        touches.sort_by_key(key);
+        for alike in touches.chunk_by(|a, b| key(a) == key(b)) {
+            if alike.len() <= MOST_TOUCHES {
+                alike.iter().cloned().for_each(&mut visit);
+                continue;
+            }
+            let mut bounds = alike[0].footprint.bounds.clone();
+            for touch in alike {
+                bounds.start = bounds.start.min(touch.footprint.bounds.start);
+                bounds.end = bounds.end.max(touch.footprint.bounds.end);
+            }
+            visit(Touch {
+                footprint: bounds.into(),
+                is_exact: false,
+                ..alike[0]
+            });
+        }
+    }
+
     /// Those whose uses we track.
-    pub fn allocations(&self) -> Vec<Arc<Allocation>> {
+    pub fn allocations(&self) -> Vec<(Arc<Allocation>, Access)> {
         let mut allocations = Vec::new();
-        self.for_each_region(|_, region, _, _| allocations.extend(region.allocation.cloned()));
+        self.for_each_tracked(|touch| allocations.push((touch.allocation.clone(), touch.access)));
         allocations
     }
 
     /// The unfinished work of ours that the operation must come after.
     pub(super) fn conflicting_fences(&self) -> Vec<Fence> {
         let mut fences = Vec::new();
-        self.for_each_tracked(|_, uses, footprint, access| {
-            fences.extend(uses.conflicting_fences(&footprint, access))
+        self.for_each_tracked(|touch| {
+            fences.extend(
+                touch
+                    .allocation
+                    .uses
+                    .conflicting_fences(&touch.footprint, touch.access),
+            )
         });
         fences
     }
@@ -231,13 +279,16 @@ impl<'a> Buffers<'a> {
         priority: Priority,
         users: &mut EarlierUsers,
     ) -> Result<()> {
-        self.for_each_tracked(|buffer, uses, footprint, access| {
-            uses.conflicts(&footprint, access, |fence, earlier| {
-                if access == Access::Read && earlier == Access::Write {
-                    fence.pass_on_communicators(&mut users.communicators);
-                }
-                users.add(Some(buffer), fence.clone());
-            });
+        self.for_each_tracked(|touch| {
+            touch
+                .allocation
+                .uses
+                .conflicts(&touch.footprint, touch.access, |fence, earlier| {
+                    if touch.access == Access::Read && earlier == Access::Write {
+                        fence.pass_on_communicators(&mut users.communicators);
+                    }
+                    users.add(Some(touch.buffer), fence.clone());
+                });
         });
         let tracked = users.fences.len();
         if self.has_callers_streams() {
@@ -274,8 +325,13 @@ impl<'a> Buffers<'a> {
     /// Notes that `fence` ends the operation, for our own later copies and for frees.
     #[inline]
     pub fn note_use(&self, scope: &ContextScope, fence: &Fence) {
-        self.for_each_tracked(|_, uses, footprint, access| {
-            uses.add(scope, footprint, access, fence)
+        self.for_each_tracked(|touch| {
+            let uses = &touch.allocation.uses;
+            if touch.is_exact {
+                uses.add(scope, touch.footprint, touch.access, fence);
+            } else {
+                uses.add_bounds(scope, touch.footprint, touch.access, fence);
+            }
         });
     }
 
@@ -310,8 +366,11 @@ impl<'a> Buffers<'a> {
         timeout: Duration,
     ) -> Option<Fence> {
         let fence = queue.fence_after_failure(scope, cause, timeout)?;
-        self.for_each_tracked(|_, uses, footprint, access| {
-            uses.add_unordered(footprint, access, &fence)
+        self.for_each_tracked(|touch| {
+            touch
+                .allocation
+                .uses
+                .add_unordered(touch.footprint, touch.access, &fence)
         });
         _ = self.hold_streams(scope, &fence, timeout);
         Some(fence)

@@ -55,6 +55,11 @@ impl<'a> Parts<'a> {
         std::iter::once(&self.first).chain(self.rest)
     }
 
+    #[inline]
+    pub fn count(&self) -> usize {
+        1 + self.rest.len()
+    }
+
     /// The numbers of all their bytes.
     #[inline]
     pub fn bytes(&self) -> Range<usize> {

@@ -44,7 +44,7 @@ impl Move<'_> {
             method = ScatterMethod::Loop;
         }
         match method {
-            ScatterMethod::Batch => return self.queue_batches(queue),
+            ScatterMethod::DriverBatch => return self.queue_driver_batches(queue),
             ScatterMethod::PieceKernel => return self.queue_piece_kernels(queue),
             _ => {}
         }
@@ -93,7 +93,7 @@ impl Move<'_> {
         })
     }
 
-    fn queue_batches(&self, queue: &Queue) -> Result<()> {
+    fn queue_driver_batches(&self, queue: &Queue) -> Result<()> {
         let mut pieces = self.pieces();
         let mut batch = SmallVec::<[Piece; LONGEST_BATCH]>::new();
         loop {
@@ -171,6 +171,7 @@ impl Move<'_> {
         element_bytes: usize,
     ) -> Result<()> {
         let row_bytes = map.runs().run_len * element_bytes;
+        // A plane is the rows that are evenly spaced, which one call can take.
         let rows_a_plane = map.runs().dimensions[0].count;
         let pitch = |buffer| strides_in(buffer, map, element_bytes)[0] as usize;
         while !bytes.is_empty() {
@@ -212,7 +213,7 @@ impl Move<'_> {
             let offset = match buffer {
                 Buffer::Source => runs.offsets[Side::Source as usize] * element_bytes,
                 Buffer::Destination(_) => runs.offsets[Side::Destination as usize] * element_bytes,
-                // Where it would be if the slot reached back that far.
+                // The part may start before the slot, so this wraps. The kernel adds the offset back.
                 Buffer::Ring(_) => part.start.wrapping_sub(self.bytes.start),
             };
             self.base(buffer, part).wrapping_add(offset as u64)

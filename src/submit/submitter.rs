@@ -50,7 +50,7 @@ fn mix(key: u64, more: u64) -> u64 {
         .rotate_left(29)
 }
 
-/// Takes each cursor off the list as it finishes.
+/// Each cursor in turn queues a round: one chunk for each stage. It leaves the list as it finishes.
 fn run_in_turn(cursors: &mut Vec<Cursor>, fences: &mut Vec<Fence>) -> Result<()> {
     for cursor in cursors.iter_mut() {
         cursor.begin();

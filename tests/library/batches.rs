@@ -369,3 +369,27 @@ fn tensors_are_loaded_with_progress_and_freed_with_their_neighbours() {
     rig.synchronize().unwrap();
     assert_eq!(rig.sim.usage().device_bytes, 0);
 }
+
+#[test]
+fn very_many_moves_into_one_buffer_are_all_waited_for() {
+    const MOVES: usize = 400;
+    const LEN: usize = 1000;
+    let rig = Rig::new(GEFORCE);
+    let sources = [7, 0].map(|gpu| filled(&rig, gpu, MOVES * LEN));
+    let mut dst = rig.alloc::<u8>(0, MOVES * LEN).unwrap();
+    let mut batch = Batch::new();
+    let to = batch.destination(&mut dst);
+    let from = [0, 1].map(|index| batch.source(&sources[index].0));
+    // The second source's moves lie on both sides of all the first's, and are quicker.
+    let source_of = |index: usize| usize::from(index.is_multiple_of(2) || index == MOVES - 1);
+    let mut expected: Vec<u8> = Vec::new();
+    for index in 0..MOVES {
+        let map = BlockMap::new(LEN, [(index, index)]).unwrap();
+        batch.copy_blocks(from[source_of(index)], to, &map).unwrap();
+        expected.extend(&sources[source_of(index)].1[index * LEN..][..LEN]);
+    }
+    let ferry = rig.with_priority(gpuferry::Priority::Urgent);
+    ferry.run_batch(&mut batch).unwrap();
+    drop(batch);
+    assert!(rig.to_vec(&dst).unwrap() == expected);
+}

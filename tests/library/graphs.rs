@@ -194,6 +194,9 @@ fn no_thread_of_ours_or_of_the_callers_breaks_a_capture() {
                 rig.alloc_pinned::<u8>(0, 9).unwrap(),
                 rig.stream(0).unwrap(),
             ));
+            let mut copies = Copies::new(&rig, [(0, 7, 99)]);
+            rig.replay_batch(&mut copies.batch).unwrap();
+            drop(copies);
             rig.sim.driver().sleep(std::time::Duration::from_secs(2));
             rig.synchronize().unwrap();
         };
@@ -291,4 +294,90 @@ fn a_replay_that_hangs_times_out() {
     checked_copy(&rig, 2, 3, 300 * KIB).unwrap();
     rig.sim.repair();
     receipt.wait().unwrap();
+}
+
+#[test]
+fn slices_of_pinned_memory_are_refused_while_a_launch_could_race_with_them() {
+    let rig = Rig::new(GEFORCE);
+    let stream = rig.stream(0).unwrap();
+    let on_stream = rig.with_stream(&stream).unwrap();
+    let [mut input, mut output] = [0, 0].map(|gpu| rig.alloc_pinned::<u8>(gpu, 99).unwrap());
+    let mut on_gpu = rig.alloc::<u8>(0, 99).unwrap();
+    let mut there_and_back = || {
+        on_stream.copy(&input, &mut on_gpu).unwrap();
+        on_stream.copy(&on_gpu, &mut output).unwrap();
+    };
+    there_and_back();
+    let graph = CallersGraph::capture(&rig.sim, &stream, there_and_back);
+    input.as_slice().unwrap();
+    for error in [
+        input.as_mut_slice().unwrap_err(),
+        output.as_slice().unwrap_err(),
+    ] {
+        assert!(
+            error.to_string().contains("as_mut_slice_unchecked"),
+            "{error}"
+        );
+    }
+
+    let sent = random(99);
+    // SAFETY: the graph has not been launched.
+    unsafe { input.as_mut_slice_unchecked() }
+        .unwrap()
+        .copy_from_slice(&sent);
+    graph.launch();
+    rig.record(&stream).unwrap().wait().unwrap();
+    drop(graph);
+    assert!(eventually(|| output.as_slice().is_ok()));
+    assert_eq!(output.into_vec().unwrap(), sent);
+}
+
+#[test]
+fn a_stream_that_is_dropped_within_a_capture_is_not_queried() {
+    let rig = Rig::new(GEFORCE);
+    let (stream, branch) = (rig.stream(0).unwrap(), rig.stream(0).unwrap());
+    let buffer = rig.alloc::<u8>(0, 99).unwrap();
+    rig.synchronize().unwrap();
+    CallersGraph::capture(&rig.sim, &stream, || {
+        let driver = rig.sim.driver();
+        let context = driver.stream_facts(stream.as_raw() as u64).unwrap().context;
+        driver.set_current_context(context).unwrap();
+        let event = driver.create_event(false).unwrap();
+        for (from, to) in [(&stream, &branch), (&branch, &stream)] {
+            driver.record_event(event, from.as_raw() as u64).unwrap();
+            driver.stream_wait_event(to.as_raw() as u64, event).unwrap();
+        }
+        drop((branch, buffer));
+        assert!(eventually(|| {
+            driver.sleep(std::time::Duration::from_millis(1));
+            rig.sim.usage().device_bytes == 0
+        }));
+    });
+}
+
+#[test]
+fn a_batch_is_recorded_again_for_a_new_buffer_at_an_old_address() {
+    let rig = Rig::new(GEFORCE);
+    let mut copies = Copies::new(&rig, [(0, 7, 70 * KIB)]);
+    rig.replay_batch(&mut copies.batch).unwrap().wait().unwrap();
+    let stream = rig.stream(7).unwrap();
+    let dst = copies.batch.get_mut(copies.pairs[0].1).unwrap();
+    let mut old = std::mem::replace(dst, rig.alloc(7, 0).unwrap());
+    let address = old.use_on(&stream, |address| address).unwrap();
+    // SAFETY: `old` keeps the memory, and nothing else uses it.
+    *dst = unsafe { rig.adopt(7, address, 70 * KIB, None, old) }.unwrap();
+    rig.sim.inject(Fault::fail(Call::GraphInstantiate, 2));
+    assert!(rig.record_batch(&mut copies.batch).is_err());
+}
+
+#[test]
+fn replays_do_not_probe_again_for_a_graph_that_timed_out() {
+    let rig = Rig::faulty(NVLINK, [Fault::hang(Target::Graph)]);
+    let mut copies = Copies::new(&rig, [(0, 0, 70 * KIB)]);
+    rig.replay_batch(&mut copies.batch).unwrap();
+    let started = rig.sim.now();
+    rig.replay_batch(&mut copies.batch).unwrap().wait().unwrap();
+    assert!(rig.sim.now() - started < std::time::Duration::from_millis(1));
+    rig.sim.repair();
+    copies.check(&rig);
 }

@@ -195,7 +195,7 @@ pub fn random_view(
         let mut spare = len / shape.iter().product::<usize>().max(1);
         let (mut strides, mut offset, mut span) = (vec![0isize; shape.len()], 0, 1);
         for (rank, index) in order.into_iter().enumerate() {
-            if spare >= 2 && (rank > 0 || random.u8(..6) == 0) && random.bool() {
+            if spare >= 2 && span > 0 && (rank > 0 || random.u8(..6) == 0) && random.bool() {
                 span += random.usize(1..=span);
                 spare /= 2;
             }
@@ -232,6 +232,17 @@ pub struct CallersGraph {
     executable: u64,
 }
 
+/// Makes a call that would otherwise break another thread's capture.
+fn relaxed<R>(sim: &Simulator, call: impl FnOnce() -> R) -> R {
+    let mode = sim
+        .driver()
+        .exchange_capture_mode(CaptureMode::Relaxed)
+        .unwrap();
+    let outcome = call();
+    sim.driver().exchange_capture_mode(mode).unwrap();
+    outcome
+}
+
 impl CallersGraph {
     /// In CUDA's default mode, which forbids the most. The capture must end well.
     pub fn capture(sim: &Simulator, stream: &Stream, work: impl FnOnce()) -> Self {
@@ -239,7 +250,7 @@ impl CallersGraph {
         driver.begin_capture(handle, CaptureMode::Global).unwrap();
         work();
         let graph = driver.end_capture(handle).expect("the capture was harmed");
-        let executable = driver.instantiate_graph(graph).unwrap();
+        let executable = relaxed(sim, || driver.instantiate_graph(graph)).unwrap();
         driver.destroy_graph(graph).unwrap();
         Self {
             sim: sim.clone(),
@@ -259,9 +270,7 @@ impl CallersGraph {
 
 impl Drop for CallersGraph {
     fn drop(&mut self) {
-        self.sim
-            .driver()
-            .destroy_executable(self.executable)
-            .unwrap();
+        let driver = self.sim.driver();
+        relaxed(&self.sim, || driver.destroy_executable(self.executable)).unwrap();
     }
 }

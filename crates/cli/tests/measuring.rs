@@ -40,7 +40,17 @@ fn bench_has_a_row_for_each_route_and_size() {
 
 #[test]
 fn bench_covers_the_work_that_the_machine_can_do() {
-    let alone = ["blocks", "both-ways", "host", "latency", "one-way"];
+    let alone = [
+        "blocks",
+        "both-ways",
+        "buffers",
+        "host",
+        "latency",
+        "narrow-rows",
+        "one-way",
+        "replay",
+        "wide-rows",
+    ];
     for (machine, more) in [
         ("1xh100", &[][..]),
         ("cloud-4xl4", &["all-pairs", "broadcast"]),

@@ -155,6 +155,7 @@ impl Ferry {
     ) -> Result<Transfer<Batch<'static>>, StartError<Batch<'static>>> {
         let lender = self.lender();
         let mut bytes = 0;
+        let mut are_tracked = true;
         let started = self.with_jobs(&lender, &mut batch, |jobs, _| {
             if jobs.pageable().is_some() {
                 return Err(Error::invalid(
@@ -162,6 +163,7 @@ impl Ferry {
                 ));
             }
             bytes = jobs.parts.bytes().len();
+            are_tracked = jobs.parts.iter().all(|part| part.src.allocation.and(part.dsts[0].allocation).is_some());
             self.engine.start_batch(&lender.scope, &self.options.without_progress(), jobs)
         });
         drop(lender);
@@ -174,7 +176,7 @@ impl Ferry {
                     bytes,
                     batch,
                     |batch, lender| lend_all(&mut batch.buffers, lender),
-                    false,
+                    are_tracked,
                 ))
             }
             Err(error) => Err(StartError::new(error, batch)),

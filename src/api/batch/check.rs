@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 
-use super::Move;
+use super::BatchMove;
 use crate::api::ferry::both_on_the_host;
 use crate::engine::{Engine, Recorded};
 use crate::error::{Error, Result};
@@ -18,9 +18,9 @@ use crate::submit::Part;
 const WIDEST_ACCESS: usize = 16;
 
 pub(super) struct Checked {
-    /// What it was checked with: the instance, and each buffer's address, size and kind.
+    /// What it was checked with.
     engine: Weak<Engine>,
-    buffers: Vec<(u64, usize, End)>,
+    buffers: Vec<Identity>,
     /// The indices of the moves that are not empty, job by job.
     order: Vec<usize>,
     /// Each job's part of `order`.
@@ -28,11 +28,15 @@ pub(super) struct Checked {
     pub recorded: Option<Recorded>,
 }
 
-fn identity(region: &Region) -> (u64, usize, End) {
-    (region.address, region.bytes, region.end)
+/// A buffer's address, size and kind, and its allocation's id if it is ours.
+type Identity = (u64, usize, End, Option<u64>);
+
+fn identity(region: &Region) -> Identity {
+    let id = region.allocation.map(|allocation| allocation.id);
+    (region.address, region.bytes, region.end, id)
 }
 
-impl Move {
+impl BatchMove {
     fn layout(&self, regions: &[Region]) -> Result<Layout<'_>> {
         self.selection.layout(
             self.element_bytes,
@@ -44,7 +48,7 @@ impl Move {
 
 impl Checked {
     /// `regions` has one for each of the batch's buffers.
-    pub fn new(engine: &Arc<Engine>, moves: &[Move], regions: &[Region]) -> Result<Self> {
+    pub fn new(engine: &Arc<Engine>, moves: &[BatchMove], regions: &[Region]) -> Result<Self> {
         let mut touches = Vec::new();
         let mut job_numbers = HashMap::default();
         let mut sorted = Vec::new();
@@ -97,7 +101,11 @@ impl Checked {
     }
 
     /// The moves in the order of their jobs, laid end to end.
-    pub fn parts<'a>(&self, moves: &'a [Move], regions: &'a [Region<'a>]) -> Result<Vec<Part<'a>>> {
+    pub fn parts<'a>(
+        &self,
+        moves: &'a [BatchMove],
+        regions: &'a [Region<'a>],
+    ) -> Result<Vec<Part<'a>>> {
         let mut parts: Vec<Part> = Vec::with_capacity(self.order.len());
         for &index in &self.order {
             let each = &moves[index];

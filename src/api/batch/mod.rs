@@ -47,7 +47,7 @@ pub struct Batch<'a> {
     id: u64,
     /// `None` once it has been taken out.
     buffers: Vec<Option<Entry<'a>>>,
-    moves: Vec<Move>,
+    moves: Vec<BatchMove>,
     /// What the last run found, which holds until the moves or the buffers change.
     checked: Option<Checked>,
 }
@@ -57,7 +57,7 @@ struct Entry<'a> {
     is_writable: bool,
 }
 
-struct Move {
+struct BatchMove {
     /// Indices of buffers.
     src: usize,
     dst: usize,
@@ -280,7 +280,7 @@ impl<'a> Batch<'a> {
             ));
         }
         selection.layout(size_of::<T>(), src_bytes, destination.buffer.bytes())?;
-        self.moves.push(Move {
+        self.moves.push(BatchMove {
             src: src.index,
             dst: dst.index,
             selection,

@@ -101,6 +101,8 @@ impl Driver {
     /// Its launches still run, and its objects last until they are over.
     pub fn destroy_executable(&self, executable: u64) -> Status {
         let mut state = self.bookkeeping()?;
+        // It is not documented whether a capture allows this, so it counts as the free that it is.
+        state.check_capture_mode(Call::MemFree)?;
         let Executable { streams, .. } =
             slot(&mut state.executables, Kind::Executable, executable)?
                 .take()
