@@ -75,11 +75,11 @@ fn share_within_5_percent(cells: &[f64]) -> f64 {
     cells.iter().filter(|&&cell| cell >= 0.95).count() as f64 / cells.len() as f64
 }
 
-/// `GPUFERRY_MACHINES=10` tries ten machines for each setting.
+/// It tries a third of the settings. `GPUFERRY_MACHINES=10` tries all, with ten machines for each.
 #[test]
 fn a_profile_finds_the_best_route_on_machines_with_random_speeds() {
-    let machines: u64 =
-        std::env::var("GPUFERRY_MACHINES").map_or(1, |count| count.parse().unwrap());
+    let asked = std::env::var("GPUFERRY_MACHINES").ok();
+    let machines: u64 = asked.as_ref().map_or(1, |count| count.parse().unwrap());
     let (mut guessed, mut tuned, mut seed) = (Vec::new(), Vec::new(), 0);
     for name in Machine::presets() {
         let topology = Rig::timed(name).topology().clone();
@@ -91,6 +91,9 @@ fn a_profile_finds_the_best_route_on_machines_with_random_speeds() {
                 (0..machines).flat_map(|_| [0, count].into_iter().take(1 + usize::from(has_relays)))
             {
                 seed += 1;
+                if asked.is_none() && seed % 3 != 0 {
+                    continue;
+                }
                 let setting = Setting {
                     via: (0..via).collect(),
                     ..Setting::new(name, &Options::default().random_costs(seed), pair)
@@ -103,7 +106,7 @@ fn a_profile_finds_the_best_route_on_machines_with_random_speeds() {
     }
     for (what, cells) in [("without", &guessed), ("with", &tuned)] {
         println!(
-            "simulated: {seed} machines, {} cells, {what} a profile: {:.3} within 5% of the best, {:.3} of it on average, {:.3} at worst",
+            "simulated: {} cells, {what} a profile: {:.3} within 5% of the best, {:.3} of it on average, {:.3} at worst",
             cells.len(),
             share_within_5_percent(cells),
             cells.iter().sum::<f64>() / cells.len() as f64,

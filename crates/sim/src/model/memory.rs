@@ -203,8 +203,12 @@ impl Memory {
         if let Some(out) = self.pinned(address, left) {
             return out.fill(byte);
         }
-        while let Some((pages, offset, len @ 1..)) = self.pages(address, left) {
-            pages.fill(offset, len, byte);
+        while let Some((pages, offset, mut len @ 1..)) = self.pages(address, left) {
+            if len == PAGE {
+                len = pages.fill_whole_pages(offset, left as usize, byte);
+            } else {
+                pages.fill(offset, len, byte);
+            }
             (address, left) = (address + len as u64, left - len as u64);
         }
     }

@@ -19,7 +19,7 @@ pub(crate) struct Pages {
     len: usize,
 }
 
-/// No access may cross from one page into the next.
+/// No other access than `fill_whole_pages` may cross from one page into the next.
 impl Pages {
     pub fn new(len: usize) -> Self {
         Self {
@@ -60,6 +60,14 @@ impl Pages {
         } else {
             self.bytes_mut(offset, bytes.len()).copy_from_slice(bytes);
         }
+    }
+
+    /// Fills as many pages as lie within `len` from the start of one, and says how many bytes that is.
+    pub fn fill_whole_pages(&mut self, offset: usize, len: usize, byte: u8) -> usize {
+        let pages = &mut self.pages[offset / PAGE..];
+        let count = pages.len().min(len / PAGE);
+        pages[..count].fill(Page::Uniform(byte));
+        count * PAGE
     }
 
     pub fn fill(&mut self, offset: usize, len: usize, byte: u8) {
