@@ -1,4 +1,4 @@
-//! Stamps the build for reports, and embeds the kernel's PTX. Needs no CUDA toolkit.
+//! Stamps the build for reports, and embeds the kernels' PTX. Needs no CUDA toolkit.
 
 use std::env;
 use std::path::Path;
@@ -12,8 +12,12 @@ fn main() {
         variable("PROFILE")
     );
 
-    const PTX: &str = "kernels/copy.ptx";
-    println!("cargo::rerun-if-changed={PTX}");
-    std::fs::copy(PTX, Path::new(&variable("OUT_DIR")).join("copy.ptx"))
+    for name in ["copy.ptx", "reduce.ptx"] {
+        println!("cargo::rerun-if-changed=kernels/{name}");
+        std::fs::copy(
+            Path::new("kernels").join(name),
+            Path::new(&variable("OUT_DIR")).join(name),
+        )
         .expect("the PTX is part of the package");
+    }
 }

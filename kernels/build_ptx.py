@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compile copy.cu to PTX with NVRTC 12.0, so that every CUDA 12 driver can load it.
+"""Compile each kernel file to PTX with NVRTC 12.0, so that every CUDA 12 driver can load it.
 
 Needs no GPU, only `pip install 'nvidia-cuda-nvrtc-cu12==12.0.*'`.
 With --check, fails if the committed PTX is not what the source gives.
@@ -11,8 +11,6 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-SOURCE = HERE / "copy.cu"
-PTX = HERE / "copy.ptx"
 OLDEST_GPU = b"--gpu-architecture=compute_50"
 
 
@@ -33,11 +31,11 @@ def output(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> str:
     return text.value.decode()
 
 
-def compile_source() -> str:
+def compile_source(source: Path) -> str:
     nvrtc = load_nvrtc()
     program = ctypes.c_void_p()
     nvrtc.nvrtcCreateProgram(
-        ctypes.byref(program), SOURCE.read_bytes(), SOURCE.name.encode(), 0, None, None
+        ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None
     )
     if nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(OLDEST_GPU)) != 0:
         sys.exit(output(nvrtc, program, "ProgramLog"))
@@ -45,11 +43,12 @@ def compile_source() -> str:
 
 
 def main() -> None:
-    ptx = compile_source()
-    if "--check" not in sys.argv:
-        PTX.write_text(ptx)
-    elif PTX.read_text() != ptx:
-        sys.exit(f"{PTX.name} is out of date: run {Path(__file__).name} and commit the result")
+    for source in sorted(HERE.glob("*.cu")):
+        ptx, committed = compile_source(source), source.with_suffix(".ptx")
+        if "--check" not in sys.argv:
+            committed.write_text(ptx)
+        elif committed.read_text() != ptx:
+            sys.exit(f"{committed.name} is out of date: run {Path(__file__).name} and commit it")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@
 //! | move many buffers as one operation | [`Batch`], [`Ferry::copy_many`], [`Ferry::alloc_many_from`] |
 //! | copy inside a CUDA graph | [`Ferry::with_stream`], [`Ferry::replay_batch`] |
 //! | send one buffer to many GPUs | [`Ferry::broadcast`], [`Ferry::broadcast_from_host`] |
+//! | all-reduce, all-gather and the like | [`Ferry::all_reduce`], [`Collective`] |
 //! | read from, or write to, the host | [`Ferry::upload`], [`Ferry::download`], [`Ferry::upload_from`] |
 //! | see or choose the route | [`Ferry::plan`], [`Ferry::with_route`], [`Ferry::with_via`] |
 //! | reach another process or host | [`Ferry::join_group`], [`placement`] |
@@ -65,6 +66,7 @@ mod peers;
 pub mod placement;
 mod plan;
 mod program;
+mod reduce;
 mod route;
 mod routes;
 mod submit;
@@ -72,7 +74,8 @@ mod sync;
 mod topology;
 
 pub use api::{
-    Batch, BufferKey, Builder, Ferry, Group, Receipt, StartError, Stats, Ticket, Transfer,
+    Batch, BufferKey, Builder, Collective, Ferry, Group, Receipt, StartError, Stats, Ticket,
+    Transfer,
 };
 #[cfg(feature = "cudarc-nccl")]
 pub use comm::CommGroup;
@@ -84,9 +87,10 @@ pub use memory::{
     AsStream, Destination, DeviceBuffer, PinnedBuffer, Source, Stream, View, ViewMut,
 };
 pub use plan::{Plan, Profile};
+pub use reduce::{Reducible, Reduction};
 pub use route::{Place, Priority, Rejection, Route};
 pub use topology::{Gpu, GpuUuid, Link, PciAddress, PcieLink, Topology};
-pub use {bytemuck, cudarc};
+pub use {bytemuck, cudarc, half};
 
 /// Compiles the manual's snippets, and runs those that need no GPU.
 #[cfg(all(doctest, feature = "sim"))]

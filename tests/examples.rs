@@ -38,6 +38,7 @@ fn with_fewer_than_two_gpus_they_say_that_they_are_simulated() {
         ("streams", "in order"),
         ("tokio_copies", "Task 3"),
         ("tcp_feed", "every byte"),
+        ("tensor_parallel", "Every sum is right"),
         ("kv_handoff", "Every block is right"),
         ("load_safetensors", "Every tensor is right"),
     ] {

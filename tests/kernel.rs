@@ -1,4 +1,4 @@
-//! Runs the copy kernels' own source on the CPU, compiled as C by the compiler that links Rust.
+//! Runs the kernels' own source on the CPU, compiled as C by the compiler that links Rust.
 
 #[path = "../src/driver/kernel_arguments.rs"]
 mod kernel_arguments;
@@ -7,34 +7,50 @@ mod support;
 use std::process::Command;
 use std::sync::Mutex;
 
+use gpuferry::half::{bf16, f16};
 use kernel_arguments::*;
+use support::reductions::*;
 
-const HARNESS: &str = r#"
+const LAUNCHER: &str = r#"
 static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
-#include "copy.cu"
 
-#define LAUNCHER(name, Arguments)                                                  \
+#define LAUNCHER(name, kernel, Arguments)                                          \
     unsigned long name(const struct Arguments *arguments, unsigned thread_blocks) { \
         blockDim.x = 256;                                                          \
         gridDim.x = thread_blocks;                                                 \
         for (blockIdx.x = 0; blockIdx.x < thread_blocks; blockIdx.x++)             \
             for (threadIdx.x = 0; threadIdx.x < blockDim.x; threadIdx.x++)         \
-                gpuferry_copy_##name(*arguments);                                  \
+                kernel(*arguments);                                                \
         return sizeof(struct Arguments);                                           \
     }
-
-LAUNCHER(blocks, BlockArguments)
-LAUNCHER(pieces, PieceArguments)
-LAUNCHER(strided, StridedArguments)
 "#;
 
-fn compile() -> libloading::Library {
+const COPY_HARNESS: &str = r#"
+#include "copy.cu"
+LAUNCHER(blocks, gpuferry_copy_blocks, BlockArguments)
+LAUNCHER(pieces, gpuferry_copy_pieces, PieceArguments)
+LAUNCHER(strided, gpuferry_copy_strided, StridedArguments)
+"#;
+
+/// A GPU converts with instructions of its own, for which the compiler's `_Float16` stands here.
+const REDUCE_HARNESS: &str = r#"
+union Single { unsigned bits; float value; };
+union Half { unsigned short bits; _Float16 value; };
+static float as_float(unsigned bits) { return (union Single){.bits = bits}.value; }
+static unsigned as_bits(float value) { return (union Single){.value = value}.bits; }
+static float from_f16(unsigned short bits) { return (union Half){.bits = bits}.value; }
+static unsigned short to_f16(float value) { return (union Half){.value = value}.bits; }
+#include "reduce.cu"
+LAUNCHER(launch_reduce, gpuferry_reduce, ReduceArguments)
+"#;
+
+fn compile(harness: &str) -> libloading::Library {
     let folder = tempfile::tempdir().unwrap();
     let (source, library) = (
         folder.path().join("harness.c"),
         folder.path().join("harness.so"),
     );
-    std::fs::write(&source, HARNESS).unwrap();
+    std::fs::write(&source, [LAUNCHER, harness].concat()).unwrap();
     // A GPU faults on a misaligned access, so this build traps on one too.
     let flags = [
         "-shared",
@@ -63,12 +79,13 @@ fn compile() -> libloading::Library {
 /// The arguments are that kernel's, and all that they name is allocated.
 unsafe fn launch<A>(name: &str, arguments: &A, thread_blocks: usize) {
     // The harness keeps its thread's index in a global.
-    static LIBRARY: Mutex<Option<libloading::Library>> = Mutex::new(None);
-    let mut library = LIBRARY.lock().unwrap();
+    static LIBRARIES: Mutex<[Option<libloading::Library>; 2]> = Mutex::new([None, None]);
+    let which = usize::from(name == "launch_reduce");
+    let library = &mut LIBRARIES.lock().unwrap()[which];
     // SAFETY: this is the launchers' signature, and the caller vouches for the rest.
     let size = unsafe {
         let launcher = library
-            .get_or_insert_with(compile)
+            .get_or_insert_with(|| compile([COPY_HARNESS, REDUCE_HARNESS][which]))
             .get::<unsafe extern "C" fn(&A, u32) -> usize>(name);
         launcher.unwrap()(arguments, thread_blocks as u32)
     };
@@ -196,4 +213,59 @@ fn the_strided_kernel_copies_its_part_of_a_view_and_nothing_else() {
             "bytes {start}..{end} of {counts:?} runs of {run}"
         );
     }
+}
+
+fn check_the_reduce_kernel<T: Element>() {
+    let mut random = fastrand::Rng::with_seed(6);
+    for _ in 0..150 {
+        let (count, len, reduction) = (
+            random.usize(1..=MOST_INPUTS),
+            random.usize(1..6000),
+            random.usize(..3),
+        );
+        // Half are aligned for wide accesses, as the allocator's vectors are.
+        let start = if random.bool() { 0 } else { random.usize(..9) };
+        let mut buffers: Vec<Vec<T>> = (0..=count)
+            .map(|_| random_elements(&mut random, start + len + 9))
+            .collect();
+        let inputs: Vec<Vec<T>> = buffers[..count]
+            .iter()
+            .map(|buffer| buffer[start..][..len].to_vec())
+            .collect();
+        let output = if random.bool() {
+            count
+        } else {
+            random.usize(..count)
+        };
+        let mut expected = buffers[output].clone();
+        expected[start..][..len].copy_from_slice(&reduced(&inputs, REDUCTIONS[reduction]));
+
+        let addresses: Vec<u64> = buffers
+            .iter_mut()
+            .map(|buffer| buffer[start..].as_mut_ptr() as u64)
+            .collect();
+        let arguments = ReduceArguments {
+            dst: addresses[output],
+            bytes: (len * size_of::<T>()) as u64,
+            number: T::NUMBER,
+            reduction: reduction as u32,
+            count: count as u64,
+            srcs: std::array::from_fn(|input| if input < count { addresses[input] } else { 1 }),
+        };
+        // SAFETY: each input, and the output, lies within its vector.
+        unsafe { launch("launch_reduce", &arguments, random.usize(1..4)) };
+        assert!(
+            have_the_same_bits(&buffers[output], &expected),
+            "{count} inputs of {len}, {:?}",
+            REDUCTIONS[reduction]
+        );
+    }
+}
+
+#[test]
+fn the_reduce_kernel_gives_the_bits_that_half_does_and_writes_nothing_else() {
+    check_the_reduce_kernel::<f32>();
+    check_the_reduce_kernel::<f16>();
+    check_the_reduce_kernel::<bf16>();
+    check_the_reduce_kernel::<i32>();
 }

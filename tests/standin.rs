@@ -319,6 +319,21 @@ on! { StandIn::new(GEFORCE), fn cudarc_slices_are_copied_in_cudarcs_graph() {
     assert_eq!(inside::hazards(), "");
 }}
 
+on! { StandIn::new("dgx1-v100"), fn cudarc_slices_are_all_reduced_in_order_with_their_streams() {
+    use support::reductions::*;
+    let (ferry, mut random) = (small().build().unwrap(), fastrand::Rng::with_seed(1));
+    let streams = [0, 1, 5].map(|gpu| CudaContext::new(gpu).unwrap().new_stream().unwrap());
+    for len in [7, 100_003] {
+        let inputs = [(); 3].map(|()| random_elements::<f32>(&mut random, len));
+        let mut slices: Vec<_> = streams.iter().zip(&inputs).map(|(stream, input)| stream.clone_htod(input).unwrap()).collect();
+        ferry.all_reduce(&mut slices, gpuferry::Reduction::Sum).unwrap();
+        for (stream, slice) in streams.iter().zip(&slices) {
+            assert!(have_the_same_bits(&stream.clone_dtoh(slice).unwrap(), &reduced(&inputs, gpuferry::Reduction::Sum)));
+        }
+    }
+    assert_eq!(inside::hazards(), "");
+}}
+
 on! { StandIn::new(NVLINK), fn a_checked_transfer_that_times_out_still_guards_its_slices() {
     let ([here, there], ferry) = (created_streams(), small().verify(true).timeout(std::time::Duration::from_secs(1)).build().unwrap());
     let ferry = ferry.with_route(Route::Direct);

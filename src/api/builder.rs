@@ -13,7 +13,7 @@ use crate::plan::Profile;
 use crate::plan::knowledge::Knowledge;
 use crate::route::Route;
 use crate::routes::Routes;
-use crate::submit::Submitter;
+use crate::submit::{ReduceThreads, Submitter};
 use crate::topology::Topology;
 
 /// Long enough to mean "for ever", and short enough to add to any clock.
@@ -33,6 +33,7 @@ pub struct Builder {
     verify: bool,
     disabled: Vec<Route>,
     grant_pool_access: bool,
+    cpu_threads: usize,
     profile: Option<Profile>,
     #[cfg(feature = "sim")]
     simulator: Option<crate::sim::Simulator>,
@@ -48,6 +49,7 @@ impl Default for Builder {
             verify: false,
             disabled: Vec::new(),
             grant_pool_access: false,
+            cpu_threads: 0,
             profile: None,
             #[cfg(feature = "sim")]
             simulator: None,
@@ -227,6 +229,21 @@ impl Builder {
         }
     }
 
+    /// Lets collectives reduce on up to so many threads of the CPU, where that is quicker than on the
+    /// GPUs: for large ones, when several GPUs share an uplink. Such a call blocks until the CPU has
+    /// done its part. The threads run near the memory, and sleep when they have no work. The default
+    /// is none, and there are never more than the process has cores.
+    ///
+    /// ```
+    /// let settings = gpuferry::Ferry::builder().cpu_threads(16);
+    /// ```
+    pub fn cpu_threads(self, threads: usize) -> Self {
+        Self {
+            cpu_threads: threads,
+            ..self
+        }
+    }
+
     /// Follows measured times in place of guesses.
     ///
     /// ```
@@ -314,13 +331,20 @@ impl Builder {
             memory_limits[topology.gpu(gpu)?.ordinal()] = Some(bytes);
         }
         let runtime = Runtime::new(driver.clone(), self.timeout, memory_limits);
-        let submitter = Submitter::new(runtime, self.pinned_limit);
+        let cpu_threads = self.cpu_threads.min(topology.cpu_count);
+        let submitter = Submitter::new(
+            runtime,
+            self.pinned_limit,
+            ReduceThreads::new(cpu_threads, &topology),
+        );
         let knowledge = Knowledge {
             disabled,
             launches_block: driver.launches_block(),
             has_batch_copy: driver.has_batch_copy(),
             may_grant_pools: self.grant_pool_access,
             slot_bytes: submitter.rings.slot_bytes(),
+            collective_host_rings: submitter.rings.most_for_a_collective(),
+            cpu_threads,
             measurements: self
                 .profile
                 .as_ref()

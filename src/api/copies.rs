@@ -124,11 +124,15 @@ impl Ferry {
         if layout.bytes() == 0 {
             return Ok(self.receipt(None, Completion::Over));
         }
-        let job = self.job(src, dsts, layout);
-        if let Some((route, completion)) = self.capture(lender, Jobs::one(&job))? {
+        self.queue_job(lender, &self.job(src, dsts, layout))
+    }
+
+    #[inline]
+    pub(super) fn queue_job(&self, lender: &Lender, job: &Job) -> Result<Receipt> {
+        if let Some((route, completion)) = self.capture(lender, Jobs::one(job))? {
             return Ok(self.receipt(Some(route), completion));
         }
-        let (route, fence) = self.engine.copy(&lender.scope, &self.options, &job)?;
+        let (route, fence) = self.engine.copy(&lender.scope, &self.options, job)?;
         Ok(self.receipt(Some(route), fence.into()))
     }
 

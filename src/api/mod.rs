@@ -3,6 +3,7 @@
 mod batch;
 mod buffers;
 mod builder;
+mod collective;
 mod copies;
 mod ferry;
 mod group;
@@ -13,6 +14,7 @@ mod transfer;
 
 pub use batch::{Batch, BufferKey};
 pub use builder::Builder;
+pub use collective::Collective;
 pub use ferry::{Ferry, Stats};
 pub use group::{Group, Ticket};
 pub use receipt::Receipt;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::program::Role;
+use crate::plan::path::Role;
 use crate::route::Priority;
 
 /// A GPU has eight hardware queues by default, and streams that share one take turns on it. These

@@ -2,7 +2,9 @@
 
 use cudarc::driver::CudaContext;
 
+use super::collective_trial::CollectiveTrial;
 use super::conformance_batches::{batch, callers_graph, callers_memory, replays, strided_views};
+use crate::api::Collective;
 use crate::api::Ferry;
 use crate::error::{Error, Result};
 use crate::layout::BlockMap;
@@ -11,6 +13,8 @@ use crate::pattern::{Pattern, first_difference};
 use crate::plan::path::{Method, Path, ScatterMethod};
 use crate::plan::request::End;
 use crate::program::MOST_SLOTS;
+use crate::reduce::Reduction;
+use half::bf16;
 
 /// What was seen. [`Error::Unavailable`] means that the check is skipped.
 pub(super) type Verdict = Result<String>;
@@ -32,7 +36,7 @@ pub(super) const ON_A_ROUTE: [(&str, RouteCheck); 12] = [
     ("offsets past 4 GiB", far_offsets),
 ];
 
-pub(super) const ON_A_GPU: [(&str, GpuCheck); 9] = [
+pub(super) const ON_A_GPU: [(&str, GpuCheck); 10] = [
     ("pinned and ordinary memory", host_memory),
     ("readers and writers", readers_and_writers),
     ("a caller's memory, pinned", callers_memory),
@@ -46,6 +50,7 @@ pub(super) const ON_A_GPU: [(&str, GpuCheck); 9] = [
     ("the strided kernel", |ferry, gpu| {
         scatter_method(ferry, gpu, ScatterMethod::StridedKernel)
     }),
+    ("the reduce kernel", super::reduce_kernel::check),
     ("2D copies", |ferry, gpu| {
         scatter_method(ferry, gpu, ScatterMethod::Rows)
     }),
@@ -310,6 +315,37 @@ fn scatter_method(ferry: &Ferry, gpu: usize, scatter_method: ScatterMethod) -> V
     }
     ferry.engine.routes.require_sound(&paths)?;
     Ok("every byte is right, to and from the host and within the GPU".into())
+}
+
+/// Among the first few GPUs: small and large, in place and not, and replayed.
+pub(super) fn collectives(ferry: &Ferry) -> Verdict {
+    let gpus: Vec<usize> = (0..ferry.topology().gpus().len().min(8)).collect();
+    let all = [
+        Collective::<bf16>::all_gather(),
+        Collective::all_to_all(),
+        Collective::reduce_scatter(Reduction::Max),
+        Collective::all_reduce(Reduction::Sum),
+    ];
+    for collective in &all {
+        let trial = |elements: usize| CollectiveTrial::new(collective, &gpus, 2 * elements);
+        for trial in [
+            trial(1001),
+            trial(gpus.len() * 99).in_place().replay(),
+            trial(gpus.len() * (slot_bytes(ferry) / 4 + 3)).in_place(),
+        ] {
+            let measured = trial.run(ferry)?;
+            if measured.wrong_elements > 0 {
+                return Err(Error::Corrupted {
+                    src: format!("the inputs of {collective:?}"),
+                    dst: format!("outputs with {} wrong elements", measured.wrong_elements),
+                    offset: 0,
+                    gpu: None,
+                    route: measured.routes.first().copied(),
+                });
+            }
+        }
+    }
+    Ok(format!("every bit is right, on GPUs {gpus:?}"))
 }
 
 pub(super) fn broadcast(ferry: &Ferry) -> Verdict {

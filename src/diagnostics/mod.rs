@@ -1,12 +1,16 @@
 //! Checking and measuring a machine. The `gpuferry` command is built on this.
 
 mod baseline;
+mod collective_buffers;
+mod collective_trial;
 mod conformance;
 mod conformance_batches;
 mod doctor;
 mod experiments;
 mod graph_rules;
 mod load;
+mod numbers;
+mod reduce_kernel;
 mod selftest;
 mod timeline;
 mod trial;
@@ -16,7 +20,9 @@ mod trial_shape;
 mod tune;
 
 pub use baseline::Baseline;
+pub use collective_trial::{CollectiveMeasurement, CollectiveTrial};
 pub use doctor::{Finding, Severity, doctor};
+pub use reduce_kernel::time_reduce_kernel;
 pub use selftest::{Check, Outcome, selftest};
 pub use timeline::TimelineSpan;
 pub use trial::{Measurement, Trial};

@@ -137,6 +137,7 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
         }
     }
     conclude("broadcast".into(), conformance::broadcast(&ferry));
+    conclude("collectives".into(), conformance::collectives(&ferry));
     conclude(
         "cudarc slices".into(),
         conformance::cudarc_slices(&ferry, far.0, far.1),
@@ -147,6 +148,7 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
             "a real link's bytes and speed",
             "ordering between two GPUs",
             "a graph that spans two GPUs",
+            "a collective of several members",
             "NCCL's transports",
         ] {
             conclude(

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::trial_copy::TrialCopy;
-use crate::api::Ferry;
+use crate::api::{Ferry, Receipt};
 use crate::device::{OwnedStream, Queue};
 use crate::driver::EventHandle;
 use crate::error::Result;
@@ -74,9 +73,9 @@ impl Recorder {
 
     fn note(&mut self, moment: Moment) -> Result<()> {
         let Moment {
-            path,
+            name,
             pipeline,
-            hop,
+            number,
             chunk,
             bytes,
             queue,
@@ -89,14 +88,10 @@ impl Recorder {
         }
         let next_track = self.tracks.len();
         let span = TimelineSpan {
-            hop: format!(
-                "{} -> {}",
-                path.name(path.hops[hop].from),
-                path.name(path.hops[hop].to)
-            ),
+            hop: name,
             track: *self
                 .tracks
-                .entry((self.copy, pipeline, hop))
+                .entry((self.copy, pipeline, number))
                 .or_insert(next_track),
             chunk,
             bytes,
@@ -169,7 +164,12 @@ impl Drop for Recorder {
     }
 }
 
-pub(super) fn record(ferry: &Ferry, copies: &mut [TrialCopy]) -> Result<Vec<TimelineSpan>> {
+/// `queue` queues the copy of that number through the handle that it is given.
+pub(super) fn record(
+    ferry: &Ferry,
+    copies: usize,
+    mut queue: impl FnMut(&Ferry, usize) -> Result<Option<Receipt>>,
+) -> Result<Vec<TimelineSpan>> {
     let recorder = Arc::new(Mutex::new(Recorder {
         runtime: ferry.engine.runtime().clone(),
         spare_events: BTreeMap::new(),
@@ -184,9 +184,9 @@ pub(super) fn record(ferry: &Ferry, copies: &mut [TrialCopy]) -> Result<Vec<Time
     });
     let mut run = || -> Result<()> {
         let mut receipts = Vec::new();
-        for (index, copy) in copies.iter_mut().enumerate() {
+        for index in 0..copies {
             recorder.lock().copy = index;
-            receipts.extend(copy.queue(&traced)?);
+            receipts.extend(queue(&traced, index)?);
         }
         receipts.iter().try_for_each(|receipt| receipt.wait())
     };

@@ -510,7 +510,11 @@ impl Trial {
     /// # Errors
     /// As [`Trial::run`].
     pub fn timeline(&self, ferry: &Ferry) -> Result<Vec<TimelineSpan>> {
-        timeline::record(ferry, &mut self.set_up(ferry, &self.shape()?)?)
+        let shape = self.shape()?;
+        let mut copies = self.set_up(ferry, &shape)?;
+        timeline::record(ferry, copies.len(), |traced, index| {
+            copies[index].queue(traced)
+        })
     }
 }
 
@@ -551,14 +555,14 @@ fn run_once(
     })
 }
 
-fn median(times: impl Iterator<Item = Duration>) -> Duration {
+pub(super) fn median(times: impl Iterator<Item = Duration>) -> Duration {
     let mut times: Vec<Duration> = times.collect();
     times.sort_unstable();
     times[times.len() / 2]
 }
 
 /// Linux hands out memory that it does not have, and kills the process when it is touched.
-fn check_host_has_room(bytes: usize) -> Result<()> {
+pub(super) fn check_host_has_room(bytes: usize) -> Result<()> {
     let info = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let available = info.lines().find_map(|line| {
         line.strip_prefix("MemAvailable:")?

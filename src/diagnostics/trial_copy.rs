@@ -22,7 +22,7 @@ pub(super) enum Buffers {
         pattern: Pattern,
     },
     Batched {
-        batch: Batch<'static>,
+        batch: Box<Batch<'static>>,
         pairs: Vec<Pair>,
         replays: bool,
     },
@@ -86,7 +86,7 @@ impl<'a> TrialCopy<'a> {
         Ok(Self {
             shape,
             buffers: Buffers::Batched {
-                batch,
+                batch: Box::new(batch),
                 pairs,
                 replays,
             },

@@ -1,18 +1,20 @@
-//! The copy kernels, as the driver needs them. `kernels/copy.cu` is their source.
+//! The kernels, as the driver needs them. Their source is in `kernels/`.
 
 use std::ffi::CStr;
 
 use super::KernelHandle;
 pub(crate) use super::kernel_arguments::{
-    BlockArguments, DIMENSIONS, MOVES_A_LAUNCH, PIECES_A_LAUNCH, PieceArguments, SEGMENT_BYTES,
-    StridedArguments,
+    BlockArguments, DIMENSIONS, MOST_INPUTS, MOVES_A_LAUNCH, PIECES_A_LAUNCH, PieceArguments,
+    ReduceArguments, SEGMENT_BYTES, StridedArguments,
 };
+use crate::reduce::Operator;
 
-pub(crate) const PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/copy.ptx")), "\0");
+const COPY_PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/copy.ptx")), "\0");
+const REDUCE_PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/reduce.ptx")), "\0");
 pub(crate) const THREADS: u32 = 256;
 /// One thread block copies a piece, so longer ones are cut up.
 pub(crate) const LONGEST_PIECE: usize = 32 << 10;
-/// Enough to fill the largest GPU. The strided kernel's threads loop over what is left.
+/// Enough to fill the largest GPU. The strided and reduce kernels' threads loop over what is left.
 const MOST_THREAD_BLOCKS: u64 = 1024;
 
 /// The kernels, as one context has loaded them.
@@ -21,6 +23,7 @@ pub(crate) struct Kernels {
     blocks: KernelHandle,
     pieces: KernelHandle,
     strided: KernelHandle,
+    reduce: KernelHandle,
 }
 
 #[derive(Clone, Copy)]
@@ -28,14 +31,21 @@ pub(crate) enum Launch<'a> {
     Blocks(&'a BlockArguments),
     Pieces(&'a PieceArguments),
     Strided(&'a StridedArguments),
+    Reduce(&'a ReduceArguments),
 }
 
 impl Kernels {
-    pub fn find<E>(find: impl Fn(&CStr) -> Result<KernelHandle, E>) -> Result<Self, E> {
+    /// `load` takes PTX that ends in a NUL, and gives a module for `find`.
+    pub fn load<M, E>(
+        load: impl Fn(&str) -> Result<M, E>,
+        find: impl Fn(&M, &CStr) -> Result<KernelHandle, E>,
+    ) -> Result<Self, E> {
+        let copy = load(COPY_PTX)?;
         Ok(Self {
-            blocks: find(c"gpuferry_copy_blocks")?,
-            pieces: find(c"gpuferry_copy_pieces")?,
-            strided: find(c"gpuferry_copy_strided")?,
+            blocks: find(&copy, c"gpuferry_copy_blocks")?,
+            pieces: find(&copy, c"gpuferry_copy_pieces")?,
+            strided: find(&copy, c"gpuferry_copy_strided")?,
+            reduce: find(&load(REDUCE_PTX)?, c"gpuferry_reduce")?,
         })
     }
 
@@ -44,6 +54,7 @@ impl Kernels {
             Launch::Blocks(_) => self.blocks,
             Launch::Pieces(_) => self.pieces,
             Launch::Strided(_) => self.strided,
+            Launch::Reduce(_) => self.reduce,
         }
     }
 }
@@ -53,12 +64,32 @@ impl Launch<'_> {
         match self {
             Self::Blocks(arguments) => arguments.count as u32,
             Self::Pieces(arguments) => arguments.count as u32,
+            Self::Reduce(arguments) => {
+                let threads = arguments.bytes.div_ceil(16);
+                threads.div_ceil(THREADS.into()).min(MOST_THREAD_BLOCKS) as u32
+            }
             Self::Strided(arguments) => {
                 let segment_bytes = arguments.run_bytes.min(SEGMENT_BYTES as u64);
                 let segments = (arguments.end - arguments.start).div_ceil(segment_bytes);
                 let threads = segments * arguments.threads_a_segment;
                 threads.div_ceil(THREADS.into()).min(MOST_THREAD_BLOCKS) as u32
             }
+        }
+    }
+}
+
+impl ReduceArguments {
+    /// There are from 1 to [`MOST_INPUTS`] inputs.
+    pub fn new(operator: Operator, inputs: &[u64], dst: u64, bytes: usize) -> Self {
+        let mut srcs = [0; MOST_INPUTS];
+        srcs[..inputs.len()].copy_from_slice(inputs);
+        Self {
+            dst,
+            bytes: bytes as u64,
+            number: operator.number as u32,
+            reduction: operator.reduction as u32,
+            count: inputs.len() as u64,
+            srcs,
         }
     }
 }

@@ -1,10 +1,11 @@
-//! Each copy kernel's one argument. The kernels' test builds this file too.
+//! Each kernel's one argument. The kernels' test builds this file too.
 
 /// As many as fit in the 4 KiB that every driver allows for a kernel's arguments. Passing a list
 /// that way leaves no table to upload or keep alive.
 pub(crate) const MOVES_A_LAUNCH: usize = 504;
 pub(crate) const PIECES_A_LAUNCH: usize = 200;
 pub(crate) const DIMENSIONS: usize = 4;
+pub(crate) const MOST_INPUTS: usize = 16;
 /// The strided kernel cuts longer runs into segments of this many bytes.
 pub(crate) const SEGMENT_BYTES: usize = 2048;
 
@@ -42,6 +43,18 @@ pub(crate) struct StridedArguments {
     pub src_strides: [i64; DIMENSIONS],
     /// A power of two, up to 32.
     pub threads_a_segment: u64,
+}
+
+#[repr(C)]
+pub(crate) struct ReduceArguments {
+    pub dst: u64,
+    /// Of each input.
+    pub bytes: u64,
+    /// A `Number` and a `Reduction`, cast to integers.
+    pub number: u32,
+    pub reduction: u32,
+    pub count: u64,
+    pub srcs: [u64; MOST_INPUTS],
 }
 
 const _: () = assert!(size_of::<BlockArguments>() <= 4096 && size_of::<PieceArguments>() <= 4096);

@@ -227,6 +227,8 @@ pub(crate) trait Driver: Send + Sync {
     fn polls_background_work(&self) {}
     /// Tells a simulator that the CPU is accessing pinned memory, copying it on `cores` if any.
     fn host_touches(&self, _address: u64, _bytes: usize, _write: bool, _cores: usize) {}
+    /// Tells a simulator that so many cores of one NUMA node have combined so many bytes.
+    fn host_reduces(&self, _input_bytes: usize, _cores: usize) {}
 
     fn version(&self) -> Status<u32>;
     fn devices(&self) -> Status<Vec<DeviceFacts>>;
@@ -309,7 +311,7 @@ pub(crate) trait Driver: Send + Sync {
     fn copy_batch(&self, pieces: &[Piece], stream: StreamHandle) -> Status;
     /// Both ends are mapped on the stream's GPU.
     fn copy_rows(&self, rows: Rows, stream: StreamHandle) -> Status;
-    /// Loads the copy kernels into the current context, for as long as that lives.
+    /// Loads the kernels into the current context, for as long as that lives.
     fn load_kernels(&self) -> Status<Kernels>;
     fn launch_kernel(&self, kernels: &Kernels, launch: Launch, stream: StreamHandle) -> Status;
     /// Repeats `word`. Unless its bytes are all the same, the range must be aligned to it.

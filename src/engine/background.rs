@@ -40,7 +40,7 @@ impl Background {
 
     /// Starts the thread that such a copy needs, if that has not been done.
     pub(super) fn start_thread(&self, prepared: &Prepared) -> Result<&Worker> {
-        let gpu = &self.gpus[prepared.executable.program.pipelines[0].stages[0].hop.by];
+        let gpu = &self.gpus[prepared.executable.program.pipelines[0].streams[0].gpu];
         if let Some(thread) = gpu.thread.get() {
             return Ok(thread);
         }

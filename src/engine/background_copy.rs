@@ -93,7 +93,7 @@ impl BackgroundCopy {
         let users = job.buffers().earlier_users(scope, request.priority)?;
         let blockers = users.blockers | Blockers::WINDOWED;
         let first = &prepared.executable.program.pipelines[0];
-        let (key, gpu) = (first.key, first.stages[0].hop.by);
+        let (key, gpu) = (first.key, first.streams[0].gpu);
         let remainder = Remainder {
             parts: OwnedParts::new(runtime, &job.parts, gpu)?,
             after: users.into_fences(),
@@ -192,7 +192,7 @@ impl BackgroundCopy {
         let executable = &remainder.prepared.executable;
         let mut steps = Cursor::new(scope, runtime, &job, executable.program.priority);
         let bound = routes
-            .hold_off_peer_probes(&remainder.request, &remainder.prepared, longest_wait)
+            .hold_off_peer_probes([(&remainder.request, &*remainder.prepared)], longest_wait)
             .and_then(|turn| {
                 routes
                     .submitter

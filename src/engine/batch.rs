@@ -14,13 +14,11 @@ use crate::memory::Region;
 use crate::plan::request::Request;
 use crate::route::Route;
 use crate::routes::{PairTurn, Prepared};
-use crate::submit::{Buffers, Job, Parts, Window};
+use crate::submit::{Buffers, Job, Window};
 
-/// Moves that do not conflict, sorted into jobs by the kinds of memory at their ends.
+/// Collectives, and moves that are sorted into jobs by the kinds of memory at their ends. None conflict.
 #[derive(Clone, Copy)]
 pub(crate) struct Jobs<'a> {
-    /// The parts of every job.
-    pub parts: &'a Parts<'a>,
     /// At least one.
     pub each: &'a [Job<'a>],
 }
@@ -31,13 +29,20 @@ pub(super) type Planned = (Request, Arc<Prepared>);
 impl<'a> Jobs<'a> {
     pub fn one(job: &'a Job<'a>) -> Self {
         Self {
-            parts: &job.parts,
             each: std::slice::from_ref(job),
         }
     }
 
     pub fn buffers(&self) -> Buffers<'a> {
-        Buffers::of_parts(self.parts, self.parts.bytes(), self.each[0].streams)
+        Buffers::of_jobs(self.each)
+    }
+
+    pub fn total_bytes(&self) -> usize {
+        self.each.iter().map(Job::total_bytes).sum()
+    }
+
+    pub fn have_a_collective(&self) -> bool {
+        self.each.iter().any(|job| job.collective.is_some())
     }
 
     /// A job that the CPU takes part in, if there is one.
@@ -93,51 +98,39 @@ impl Engine {
     }
 
     /// This holds nothing unless the `driver` route is forced.
-    pub(super) fn hold_off_peer_probes(&self, planned: &[Planned]) -> Result<Vec<PairTurn<'_>>> {
-        let mut pairs: Vec<_> = planned
+    pub(super) fn hold_off_peer_probes(&self, planned: &[Planned]) -> Result<Option<PairTurn<'_>>> {
+        let all = planned
             .iter()
-            .filter(|(request, _)| request.route == Some(Route::Driver))
-            .collect();
-        let pair = |(request, _): &&Planned| (request.end_gpus().min(), request.end_gpus().max());
-        // Taking a pair twice would wait for ourselves.
-        pairs.sort_by_key(pair);
-        pairs.dedup_by_key(|planned| pair(planned));
-        let mut turns = Vec::new();
-        for (request, prepared) in pairs {
-            turns.extend(self.routes.hold_off_peer_probes(
-                request,
-                prepared,
-                self.runtime().timeout,
-            )?);
-        }
-        Ok(turns)
+            .map(|(request, prepared)| (request, &**prepared));
+        self.routes
+            .hold_off_peer_probes(all, self.runtime().timeout)
     }
 
     /// Queues every job. Pageable memory is no longer touched when it returns.
-    pub fn run_batch(
+    pub fn run_batch<'a>(
         &self,
         scope: &ContextScope,
         options: &Options,
-        jobs: Jobs,
+        jobs: Jobs<'a>,
     ) -> Result<(Route, Completion)> {
         let planned = self.plan_all(jobs.each.iter().map(|job| options.request_for(job)))?;
         let route = main_route(&planned);
-        let host = |start, slot: &Region| {
-            exchange_parts(jobs.parts, start, slot, self.routes.topology.cpu_count);
-            Ok(())
+        let cpu_count = self.routes.topology.cpu_count;
+        let host_side = |job: &'a Job<'a>| {
+            move |start, slot: &Region| {
+                exchange_parts(&job.parts, start, slot, cpu_count);
+                Ok(())
+            }
         };
-        let with_host: Vec<Job> = jobs
-            .each
-            .iter()
-            .map(|job| Job {
-                host: Some(&host),
+        let hosts: Vec<_> = jobs.each.iter().map(host_side).collect();
+        let mut with_host = Vec::new();
+        for (job, host) in jobs.each.iter().zip(&hosts) {
+            with_host.push(Job {
+                host: Some(host),
                 ..*job
-            })
-            .collect();
-        let jobs = Jobs {
-            each: &with_host,
-            ..jobs
-        };
+            });
+        }
+        let jobs = Jobs { each: &with_host };
         if self.verifies {
             return self
                 .run_in_order(scope, options, jobs)
@@ -149,7 +142,11 @@ impl Engine {
             jobs,
             fences: Vec::new(),
         };
-        let outcome = match options.progress.as_deref() {
+        let outcome = match options
+            .progress
+            .as_deref()
+            .filter(|_| !jobs.have_a_collective())
+        {
             None => self.submit_all(&planned, jobs.each.iter().copied().map(Some), &mut queued),
             Some(progress) => self.submit_all_and_report(&planned, &mut queued, progress),
         };
@@ -251,7 +248,7 @@ impl Engine {
                 .sum();
             if arrived > reported {
                 reported = arrived;
-                scope.call_out(|| progress(arrived as u64, jobs.parts.bytes().len() as u64));
+                scope.call_out(|| progress(arrived as u64, jobs.total_bytes() as u64));
             }
         }
         Ok(())
@@ -260,16 +257,18 @@ impl Engine {
     /// For an instance that checks every copy, and waits for each anyway.
     fn run_in_order(&self, scope: &ContextScope, options: &Options, jobs: Jobs) -> Result<()> {
         let silent = options.without_progress();
+        let mut done = 0;
         for job in jobs.each {
             self.copy(scope, &silent, job)?;
+            done += job.total_bytes();
             if let Some(progress) = &options.progress {
-                scope.call_out(|| progress(job.bytes().end as u64, jobs.parts.bytes().end as u64));
+                scope.call_out(|| progress(done as u64, jobs.total_bytes() as u64));
             }
         }
         Ok(())
     }
 
-    /// [`Engine::start`] for every job. None may be pageable.
+    /// [`Engine::start`] for every job. None may be pageable, or a collective.
     pub fn start_batch(
         &self,
         scope: &ContextScope,

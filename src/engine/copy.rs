@@ -14,7 +14,7 @@ use crate::lifetime::Runtime;
 use crate::plan::request::Request;
 use crate::route::{Priority, Route};
 use crate::routes::{Prepared, Routes};
-use crate::submit::{Job, Window};
+use crate::submit::{Job, Operands, Window};
 
 const OPERATION: &str = "a copy";
 /// How often a copy reports its progress, and the fewest reports that it makes.
@@ -56,7 +56,7 @@ impl Engine {
         self.routes
             .submitter
             .reserve(&scope, &prepared.executable, request.bytes, copies)?;
-        if request.priority == Priority::Bulk {
+        if request.priority == Priority::Bulk && request.collective.is_none() {
             self.background.start_thread(&prepared)?;
         }
         Ok(())
@@ -71,6 +71,9 @@ impl Engine {
         job: &Job,
     ) -> Result<(Route, Option<Fence>)> {
         let request = options.request_for(job);
+        if let Some(operands) = job.collective {
+            return self.collective(scope, &request, job, operands);
+        }
         // It goes round again only if verifying finds wrong bytes, and then takes another route.
         loop {
             let prepared = self.routes.prepare(&request)?;
@@ -87,6 +90,34 @@ impl Engine {
         }
     }
 
+    /// One in place has overwritten its inputs, so a wrong result is an error and is not made again.
+    fn collective(
+        &self,
+        scope: &ContextScope,
+        request: &Request,
+        job: &Job,
+        operands: &Operands,
+    ) -> Result<(Route, Option<Fence>)> {
+        let prepared = self.routes.prepare(request)?;
+        let route = prepared.plan.route();
+        let _span = tracing::debug_span!("collective", %route, bytes = job.total_bytes(), why = prepared.plan.reason()).entered();
+        let run = || {
+            if !self.verifies {
+                return self.submit(scope, request, &prepared, job);
+            }
+            let expected = self.routes.work_out_result(scope, job, operands)?;
+            let fence = self.submit(scope, request, &prepared, job)?;
+            wait(scope, job, fence.as_ref())?;
+            let checked = self.routes.check_result(scope, job, operands, &expected);
+            if matches!(checked, Err(Error::Corrupted { .. })) {
+                self.routes.probe_again(&prepared.plan);
+            }
+            checked.map(|()| fence)
+        };
+        let fence = run().map_err(|error| error.on_route(Some(route)))?;
+        Ok((route, fence))
+    }
+
     #[inline]
     fn submit(
         &self,
@@ -98,7 +129,7 @@ impl Engine {
         // This holds nothing unless the `driver` route is forced.
         let _turn = self
             .routes
-            .hold_off_peer_probes(request, prepared, job.timeout)?;
+            .hold_off_peer_probes([(request, prepared)], job.timeout)?;
         self.routes
             .submitter
             .submit(scope, &prepared.executable, job)

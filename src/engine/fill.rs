@@ -8,7 +8,7 @@ use crate::driver::ContextScope;
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::memory::Region;
-use crate::program::Role;
+use crate::plan::path::Role;
 use crate::route::Priority;
 use crate::submit::{Buffers, Job};
 

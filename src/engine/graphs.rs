@@ -42,12 +42,7 @@ impl Recorded {
     /// Whether it does what these plans would. A route may have been ruled out since it was made.
     fn follows(&self, planned: &[Planned]) -> bool {
         let is_alike = |(old, new): (&Planned, &Planned)| {
-            let (old_shares, new_shares) = (&old.1.plan.shares, &new.1.plan.shares);
-            old.0 == new.0
-                && old_shares
-                    .iter()
-                    .map(|share| &share.path)
-                    .eq(new_shares.iter().map(|share| &share.path))
+            old.0 == new.0 && old.1.plan.paths().eq(new.1.plan.paths())
         };
         self.planned.len() == planned.len() && self.planned.iter().zip(planned).all(is_alike)
     }

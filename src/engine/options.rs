@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::memory::CallerStream;
+use crate::plan::collective::Shape;
 use crate::plan::request::{End, Request, size_class};
 use crate::route::{Priority, Route};
 use crate::submit::{Job, Tracer};
@@ -45,6 +46,7 @@ impl Options {
             dsts: dsts.into_iter().collect(),
             bytes: size_class(bytes),
             scatter: None,
+            collective: None,
             is_captured: false,
             route: self.route,
             priority: self.priority_for(bytes),
@@ -52,8 +54,22 @@ impl Options {
         }
     }
 
+    pub fn request_of_collective(&self, shape: &Arc<Shape>, bytes: usize) -> Request {
+        Request {
+            collective: Some(shape.clone()),
+            ..self.request(
+                shape.inputs[0],
+                shape.gpus().into_iter().map(End::plain),
+                bytes,
+            )
+        }
+    }
+
     #[inline]
     pub fn request_for(&self, job: &Job) -> Request {
+        if let Some(operands) = job.collective {
+            return self.request_of_collective(&operands.shape, job.total_bytes());
+        }
         let first = &job.parts.first;
         let mut request = self.request(
             first.src.end,

@@ -139,6 +139,11 @@ impl RingPool {
         self.host_ring_bytes() / SMALL_RINGS
     }
 
+    /// How many host rings one collective may hold. The rest stay for other copies.
+    pub fn most_for_a_collective(&self) -> usize {
+        (self.pinned_limit / self.host_ring_bytes() * 3 / 8).clamp(2, 16)
+    }
+
     pub fn pinned_bytes(&self) -> usize {
         self.budget.lock().pinned_bytes.iter().sum()
     }

@@ -33,10 +33,15 @@ impl Path {
 }
 
 impl Planner<'_> {
-    pub(super) fn candidate(&self, route: Route) -> Result<Candidate, Refusal> {
+    pub(super) fn check_enabled(&self, route: Route) -> Result<(), Refusal> {
         if self.knowledge.disabled.contains(&route) {
             return Err("it is disabled, by an option or by GPUFERRY_DISABLE".into());
         }
+        Ok(())
+    }
+
+    pub(super) fn candidate(&self, route: Route) -> Result<Candidate, Refusal> {
+        self.check_enabled(route)?;
         let mut candidate = match route {
             _ if self.request.dsts.len() > 1 => self.best_of(vec![self.broadcast(route)?])?,
             Route::Multipath => self.multipath()?,

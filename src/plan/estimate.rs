@@ -11,23 +11,24 @@ use crate::driver::kernel::{LONGEST_PIECE, MOVES_A_LAUNCH, PIECES_A_LAUNCH};
 
 const MICROSECOND: f64 = 1e-6;
 /// What a copy costs the CPU to queue, and the GPU to start.
-const COPY: f64 = 1.5 * MICROSECOND;
-/// What the events around a chunk's hop cost the CPU.
-const EVENTS: f64 = 1.5 * MICROSECOND;
+pub(super) const COPY: f64 = 1.5 * MICROSECOND;
+/// What a record or a wait costs the CPU, and all those around a chunk's hop.
+pub(super) const EVENT: f64 = 0.5 * MICROSECOND;
+const EVENTS: f64 = 3.0 * EVENT;
 /// From one stream's finishing to another's starting.
-const HANDOVER_BETWEEN_GPUS: f64 = 7.0 * MICROSECOND;
-const HANDOVER_WITHIN_GPU: f64 = 1.5 * MICROSECOND;
-const DRIVER_STARTUP: f64 = 10.0 * MICROSECOND;
-const NCCL_STARTUP: f64 = 30.0 * MICROSECOND;
+pub(super) const HANDOVER_BETWEEN_GPUS: f64 = 7.0 * MICROSECOND;
+pub(super) const HANDOVER_WITHIN_GPU: f64 = 1.5 * MICROSECOND;
+pub(super) const DRIVER_STARTUP: f64 = 10.0 * MICROSECOND;
+pub(super) const NCCL_STARTUP: f64 = 30.0 * MICROSECOND;
 /// Entering the library, and noticing that the copy has finished.
-const ROUND_TRIP: f64 = 6.0 * MICROSECOND;
+pub(super) const ROUND_TRIP: f64 = 6.0 * MICROSECOND;
 const BATCH_ENTRY: f64 = 0.5 * MICROSECOND;
 /// What each row adds to a 2D copy.
 const ROW: f64 = 2.5e-9;
-const LAUNCH: f64 = 3.0 * MICROSECOND;
+pub(super) const LAUNCH: f64 = 3.0 * MICROSECOND;
 /// A kernel's reads across a link are its weak point.
-const KERNEL_READING_HOST: f64 = 0.6;
-const KERNEL_OTHERWISE: f64 = 0.85;
+pub(super) const KERNEL_READING_HOST: f64 = 0.6;
+pub(super) const KERNEL_OTHERWISE: f64 = 0.85;
 /// With fewer thread blocks than this, a kernel cannot fill a link.
 const BLOCKS_TO_FILL_A_LINK: f64 = 64.0;
 

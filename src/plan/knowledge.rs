@@ -53,6 +53,10 @@ pub(crate) struct Knowledge {
     pub may_grant_pools: bool,
     /// The largest chunk that a host ring takes.
     pub slot_bytes: usize,
+    /// The most host rings that one collective takes.
+    pub collective_host_rings: usize,
+    /// How many threads may reduce on the CPU.
+    pub cpu_threads: usize,
     pub measurements: Option<Measurements>,
 }
 

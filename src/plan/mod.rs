@@ -2,6 +2,7 @@
 
 mod broadcast;
 mod candidates;
+pub(crate) mod collective;
 mod estimate;
 pub(crate) mod knowledge;
 mod multipath;
@@ -21,6 +22,7 @@ pub use profile::Profile;
 use crate::error::{Error, Result};
 use crate::route::{Priority, Rejection, Route};
 use crate::topology::Topology;
+use collective::Schedule;
 use knowledge::{Knowledge, Refusal};
 use path::Path;
 use planner::{Candidate, Planner};
@@ -48,7 +50,9 @@ pub struct Plan {
     pub(crate) priority: Priority,
     /// The largest chunk that a host ring takes.
     pub(crate) slot_bytes: usize,
+    /// A copy has shares, and a collective has a schedule.
     pub(crate) shares: Vec<Share>,
+    pub(crate) schedule: Option<Arc<Schedule>>,
 }
 
 /// Each route's way of carrying a request, or why it has none.
@@ -66,6 +70,9 @@ pub(crate) fn plan(
         knowledge,
         request,
     };
+    if let Some(shape) = &request.collective {
+        return planner.plan_collective(shape, bytes);
+    }
     let mut candidates: Candidates = Route::ALL
         .iter()
         .map(|&route| (route, planner.candidate(route)))
@@ -87,6 +94,7 @@ pub(crate) fn plan(
         priority: request.priority,
         slot_bytes: knowledge.slot_bytes,
         shares: chosen.shares,
+        schedule: None,
     })
 }
 
@@ -102,6 +110,7 @@ pub(crate) fn expected_seconds(
         dsts: path.dsts.clone(),
         bytes,
         scatter: None,
+        collective: None,
         is_captured: false,
         route: None,
         priority: Priority::Urgent,
@@ -220,7 +229,7 @@ impl Planner<'_> {
         rejections
     }
 
-    fn warnings(&self, route: Route, chosen: &Candidate) -> Vec<String> {
+    fn slow_path_warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         for (path, slowness) in &self.knowledge.slow {
             if path.gpus().all(|gpu| self.request.names(gpu)) {
@@ -228,6 +237,11 @@ impl Planner<'_> {
             }
         }
         warnings.sort();
+        warnings
+    }
+
+    fn warnings(&self, route: Route, chosen: &Candidate) -> Vec<String> {
+        let mut warnings = self.slow_path_warnings();
         if self.request.route.is_none()
             && let Some(seconds) = self.knowledge.measured_seconds(self.request, Route::Driver)
             && let Some((from, to)) = self.request.src.gpu().zip(self.request.dsts[0].gpu())
@@ -292,7 +306,8 @@ impl Plan {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn predicted_gbs(&self) -> f64 {
-        self.bytes as f64 * self.shares[0].path.dsts.len() as f64 / self.seconds / 1e9
+        let destinations = self.shares.first().map_or(1, |share| share.path.dsts.len());
+        self.bytes as f64 * destinations as f64 / self.seconds / 1e9
     }
 
     /// Every other route, and why it was turned down.
@@ -335,6 +350,15 @@ impl Plan {
     /// ```
     pub fn priority(&self) -> Priority {
         self.priority
+    }
+
+    /// All that must be proven before it runs.
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> + Clone {
+        let of_a_collective = self.schedule.iter().flat_map(|schedule| &schedule.paths);
+        self.shares
+            .iter()
+            .map(|share| &share.path)
+            .chain(of_a_collective)
     }
 
     /// The predicted rate to one destination, in bytes a second.

@@ -9,6 +9,7 @@ use crate::topology::{Link, Topology};
 pub(crate) const FEWEST_SLOTS: usize = 4;
 /// Rings on a GPU are this much larger than the host's, since NVLink is that much faster.
 const GPU_RING_FACTOR: usize = 2;
+const GPU_RINGS_FOR_A_COLLECTIVE: usize = 2;
 
 /// Where a hop reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,6 +17,8 @@ pub(crate) enum Buffer {
     Source,
     Destination(usize),
     Ring(usize),
+    /// One of the inputs of a collective, whose outputs are destinations. No hop has it.
+    Input(usize),
 }
 
 /// Where some memory is: on a GPU, or on a NUMA node of the host.
@@ -33,6 +36,22 @@ impl Location {
             Self::Host(_) => slot_bytes * FEWEST_SLOTS,
         }
     }
+
+    /// How many rings a collective may take here, if it may take `host_rings` over so many `nodes`.
+    pub fn rings_for_a_collective(self, host_rings: usize, nodes: usize) -> usize {
+        match self {
+            Self::Gpu(_) => GPU_RINGS_FOR_A_COLLECTIVE,
+            Self::Host(_) => (host_rings / nodes).max(1),
+        }
+    }
+
+    pub fn ring_name(self) -> String {
+        match self {
+            Self::Gpu(gpu) => format!("a ring on GPU {gpu}"),
+            Self::Host(Some(node)) => format!("a pinned ring on NUMA node {node}"),
+            Self::Host(None) => "a pinned ring".into(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,6 +66,17 @@ pub(crate) enum Method {
     Nccl(Option<usize>),
     /// The CPU fills or empties a ring.
     Cpu,
+    /// The reduce kernel of the destination's GPU reads the source as its one input. Only probes do this.
+    Reduce,
+}
+
+/// Which of a GPU's copy engines a stream keeps busy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Role {
+    ToHost,
+    FromHost,
+    ToPeer,
+    Local,
 }
 
 /// How a hop copies bytes that are scattered.
@@ -137,6 +167,13 @@ impl Path {
         Self::straight(End::plain(from), End::plain(to), Method::Peer)
     }
 
+    /// The path whose probe proves that the reduce kernel of `gpu` can read `src`.
+    pub fn read_by_kernel(src: End, gpu: usize) -> Self {
+        let mut path = Self::straight(src, End::plain(gpu), Method::Reduce);
+        path.hops[0].by = gpu;
+        path
+    }
+
     pub fn ring(&mut self, location: Location) -> Buffer {
         self.rings.push(location);
         Buffer::Ring(self.rings.len() - 1)
@@ -170,7 +207,7 @@ impl Path {
         match buffer {
             Buffer::Source => Some(self.src),
             Buffer::Destination(index) => Some(self.dsts[index]),
-            Buffer::Ring(_) => None,
+            Buffer::Ring(_) | Buffer::Input(_) => None,
         }
     }
 
@@ -199,6 +236,23 @@ impl Path {
         }
     }
 
+    /// `None` if the CPU runs the hop.
+    pub fn role(&self, hop: Hop) -> Option<Role> {
+        Some(
+            match (hop.method, self.location(hop.from), self.location(hop.to)) {
+                (Method::Cpu, ..) => return None,
+                (_, Location::Host(_), _) => Role::FromHost,
+                (Method::Driver, ..) | (_, _, Location::Host(_)) => Role::ToHost,
+                (_, from, to) if from == to => Role::Local,
+                _ => Role::ToPeer,
+            },
+        )
+    }
+
+    pub fn needs_kernels(&self) -> bool {
+        self.scatter_method.is_a_kernel() || self.hops[0].method == Method::Reduce
+    }
+
     /// The two different GPUs that a hop joins.
     pub fn pair(&self, hop: &Hop) -> Option<(usize, usize)> {
         self.gpu_at(hop.from)
@@ -206,7 +260,8 @@ impl Path {
             .filter(|(from, to)| from != to)
     }
 
-    /// The peer links that a hop may send bytes over. NCCL also signals in the other direction.
+    /// The peer links that a hop may send bytes over. NCCL also signals in the other direction,
+    /// and a kernel that reads a peer needs access in that direction.
     pub fn peer_links(&self, hop: &Hop, topology: &Topology) -> SmallVec<[(usize, usize); 4]> {
         let Some((from, to)) = self.pair(hop) else {
             return smallvec![];
@@ -216,7 +271,7 @@ impl Path {
             Method::Nccl(Some(bridge)) => {
                 smallvec![(from, bridge), (bridge, to), (to, bridge), (bridge, from)]
             }
-            Method::Nccl(None) => smallvec![],
+            Method::Nccl(None) | Method::Reduce => smallvec![],
             _ => return smallvec![],
         };
         links.extend([(from, to), (to, from)]);
@@ -278,11 +333,9 @@ impl Path {
     }
 
     pub fn name(&self, buffer: Buffer) -> String {
-        match (self.end(buffer), self.location(buffer)) {
-            (Some(end), _) => end.to_string(),
-            (None, Location::Gpu(gpu)) => format!("a ring on GPU {gpu}"),
-            (None, Location::Host(Some(node))) => format!("a pinned ring on NUMA node {node}"),
-            (None, Location::Host(None)) => "a pinned ring".into(),
+        match self.end(buffer) {
+            Some(end) => end.to_string(),
+            None => self.location(buffer).ring_name(),
         }
     }
 
@@ -309,6 +362,7 @@ impl Path {
                     format!(" by NCCL, over NVLink through GPU {bridge}")
                 }
                 (Method::Nccl(None), _) => " by NCCL".into(),
+                (Method::Reduce, _) => " by the reduce kernel".into(),
                 _ => String::new(),
             };
             text += &format!(" -> {}{how}", self.name(hop.to));

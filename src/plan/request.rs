@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::collective::Shape;
 use crate::route::{Place, Priority, Route};
 
 /// How device memory was allocated, which decides whether a peer can reach it.
@@ -122,6 +123,8 @@ pub(crate) struct Request {
     /// A size class.
     pub bytes: usize,
     pub scatter: Option<Scatter>,
+    /// For a collective, whose first input is then `src`, and whose GPUs are `dsts`.
+    pub collective: Option<Arc<Shape>>,
     /// Whether the copy is to be part of a graph.
     pub is_captured: bool,
     pub route: Option<Route>,

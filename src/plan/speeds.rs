@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::path::{Hop, Location, Method, Path};
 use super::planner::Planner;
 use crate::route::Place;
-use crate::topology::{Gpu, Link};
+use crate::topology::{Gpu, Link, Topology};
 
 const GB: f64 = 1e9;
 /// Far above any link, which is all that matters of it.
@@ -83,6 +83,24 @@ pub(crate) fn host_link_rate(gpu: &Gpu) -> f64 {
     pcie_links(gpu)
         .map(|link| link.1)
         .fold(f64::INFINITY, f64::min)
+}
+
+/// The shares of their rates that copies to the host and from it keep while both use this link.
+/// They are those of published machines, and differ most by generation.
+pub(super) fn duplex_shares(topology: &Topology, link: usize) -> (f64, f64) {
+    for gpu in topology.gpus() {
+        let Some(found) = gpu.pcie_path().iter().find(|each| each.id() == link) else {
+            continue;
+        };
+        return match found.generation().unwrap_or(gpu.usual_generation()) {
+            _ if gpu.c2c_gbs().is_some() => (0.5, 0.5),
+            ..=3 => (0.86, 0.93),
+            4 => (0.96, 0.45),
+            _ if gpu.compute_capability().0 >= 12 => (0.89, 0.91),
+            _ => (0.63, 0.96),
+        };
+    }
+    (1.0, 1.0)
 }
 
 /// One NVLink, whose version goes with the architecture.

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use super::chunking::Chunking;
 use super::steps::{Pipeline, Program, Step};
-use crate::plan::path::Buffer;
+use crate::plan::path::{Buffer, Path};
 
 const UNIT: usize = 256;
 
@@ -27,6 +27,7 @@ struct Contents {
 
 struct Checker<'a> {
     pipeline: &'a Pipeline,
+    path: &'a Path,
     chunking: Chunking,
     /// For each move so far, all that are known to finish before it.
     follows: HashMap<Move, BTreeSet<Move>>,
@@ -47,7 +48,7 @@ impl Checker<'_> {
                 }
             }
         }
-        for dst in 0..self.pipeline.path.dsts.len() {
+        for dst in 0..self.path.dsts.len() {
             for chunk in 0..self.chunking.chunks {
                 if !self
                     .contents
@@ -74,7 +75,8 @@ impl Checker<'_> {
                         self.wait(&mut earlier, Move { stage, chunk })?;
                     }
                 }
-                Step::Move => self.copy(this, &earlier)?,
+                Step::Move(_) => self.copy(this, &earlier)?,
+                Step::ReduceOnCpu => return Err("a copy reduces".into()),
                 Step::Record if self.chunking.is_awaited(stage, this.chunk) => {
                     self.recorded.insert(this);
                 }
@@ -82,7 +84,7 @@ impl Checker<'_> {
             }
         }
         // The CPU's move is over before anything else is queued, so it needs no event.
-        if stage.role.is_none() {
+        if stage.stream.is_none() {
             self.recorded.insert(this);
         }
         self.follows.insert(this, earlier);
@@ -105,7 +107,7 @@ impl Checker<'_> {
     }
 
     fn copy(&mut self, this: Move, earlier: &BTreeSet<Move>) -> Result<(), String> {
-        let hop = self.pipeline.stages[this.stage].hop;
+        let hop = self.path.hops[this.stage];
         let place = |buffer| match buffer {
             Buffer::Ring(_) => (buffer, self.chunking.slot_of(this.chunk)),
             _ => (buffer, this.chunk),
@@ -139,8 +141,8 @@ fn check(program: &Program, bytes: usize, slot_bytes: usize) -> Result<(), Strin
     let mut covered = 0;
     for (index, part) in program.split(0..bytes, UNIT) {
         let pipeline = &program.pipelines[index];
-        let room = pipeline
-            .path
+        let path = pipeline.path().ok_or("it is a collective")?;
+        let room = path
             .rings
             .iter()
             .map(|ring| ring.ring_bytes(slot_bytes))
@@ -159,6 +161,7 @@ fn check(program: &Program, bytes: usize, slot_bytes: usize) -> Result<(), Strin
         let (follows, recorded, contents) = Default::default();
         Checker {
             pipeline,
+            path,
             chunking,
             follows,
             recorded,

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::steps::{Pipeline, Program, Stage};
-use crate::plan::path::{Buffer, FEWEST_SLOTS};
+use super::steps::{Lag, Pipeline, Program, Stage};
+use crate::plan::path::FEWEST_SLOTS;
 
 /// The most chunks that a pipeline has under way, and so the most slots that a ring is cut into.
 pub(crate) const MOST_SLOTS: usize = 8;
@@ -49,9 +49,11 @@ impl Program {
 }
 
 impl Stage {
-    /// The CPU empties a ring as late as it can, so that the GPU has the other slots to fill.
-    fn lags(&self) -> bool {
-        self.role.is_none() && self.hop.from != Buffer::Source
+    fn lag(&self, slots: usize) -> usize {
+        match self.lag {
+            Lag::Rounds(rounds) => rounds,
+            Lag::AllOtherSlots => slots - 1,
+        }
     }
 }
 
@@ -76,11 +78,40 @@ impl Chunking {
             len.div_ceil(chunk_bytes)
         };
         let slots = room.map_or(1, |room| (room / chunk_bytes).min(MOST_SLOTS));
-        let lag = if pipeline.stages.iter().any(Stage::lags) {
-            slots - 1
-        } else {
-            0
-        };
+        Self::of(pipeline, bytes, chunk_bytes, chunks, slots)
+    }
+
+    /// For a collective whose longest part has `part_bytes`, and whose lanes have up to so many slots.
+    pub fn of_lanes(
+        pipeline: &Pipeline,
+        part_bytes: usize,
+        chunk_bytes: usize,
+        slots: usize,
+    ) -> Self {
+        let chunks = part_bytes.div_ceil(chunk_bytes);
+        Self::of(
+            pipeline,
+            0..part_bytes,
+            chunk_bytes,
+            chunks,
+            slots.min(chunks),
+        )
+    }
+
+    #[inline]
+    fn of(
+        pipeline: &Pipeline,
+        bytes: Range<usize>,
+        chunk_bytes: usize,
+        chunks: usize,
+        slots: usize,
+    ) -> Self {
+        let lag = pipeline
+            .stages
+            .iter()
+            .map(|stage| stage.lag(slots))
+            .max()
+            .unwrap_or(0);
         Self {
             start: bytes.start,
             end: bytes.end,
@@ -94,11 +125,7 @@ impl Chunking {
 
     /// The chunk that a stage takes in a round, if any.
     pub fn chunk_in_round(&self, stage: &Stage, round: usize) -> Option<usize> {
-        let chunk = if stage.lags() {
-            round.checked_sub(self.slots - 1)?
-        } else {
-            round
-        };
+        let chunk = round.checked_sub(stage.lag(self.slots))?;
         (chunk < self.chunks).then_some(chunk)
     }
 
@@ -131,8 +158,6 @@ impl Chunking {
 
     /// Whether a later step of the pipeline waits for this stage's event of this chunk.
     pub fn is_awaited(&self, stage: &Stage, chunk: usize) -> bool {
-        let frees_a_slot =
-            matches!(stage.hop.from, Buffer::Ring(_)) && chunk + self.slots < self.chunks;
-        frees_a_slot || !stage.is_last
+        stage.is_awaited || (stage.frees_a_slot && chunk + self.slots < self.chunks)
     }
 }

@@ -3,28 +3,41 @@
 use std::hash::BuildHasher;
 use std::time::Duration;
 
-use super::steps::{Pipeline, Program, Role, Stage, Step};
+use super::steps::{Lag, Moves, Pipeline, Program, Stage, Step, StreamUse};
 use crate::plan::Plan;
-use crate::plan::path::{Buffer, Hop, Location, Method, Path};
+use crate::plan::path::{Buffer, Hop, Method, Path, Role};
 use crate::route::Priority;
 
 /// How long a bulk copy may hold a copy engine. An urgent copy can wait this long at each hop, and
 /// each yield costs the bulk copy a launch: 3 µs, or 13 where the driver must restart its own copy.
 const LONGEST_RUN_OF_ONE_HOP: Duration = Duration::from_micros(650);
-const LONGEST_RUN_OF_SEVERAL_HOPS: Duration = Duration::from_micros(350);
+pub(super) const LONGEST_RUN_OF_SEVERAL_HOPS: Duration = Duration::from_micros(350);
 /// Chunks that are cut only in order to yield are a multiple of this.
 const CHUNK_ALIGNMENT: usize = 64 << 10;
+
+/// The longest chunk that takes no longer than `every`.
+pub(super) fn longest_chunk(every: Duration, seconds_per_byte: f64) -> usize {
+    let bytes = (every.as_secs_f64() / seconds_per_byte) as usize;
+    (bytes / CHUNK_ALIGNMENT).max(1) * CHUNK_ALIGNMENT
+}
+
+pub(super) fn gpu_bits(gpus: impl Iterator<Item = usize>) -> u64 {
+    gpus.fold(0, |bits, gpu| bits | 1 << (gpu % 64))
+}
 
 impl Program {
     pub fn compile(plan: &Plan) -> Self {
         let mut pipelines = Vec::new();
+        if let Some(schedule) = &plan.schedule {
+            pipelines.push(Pipeline::of_collective(schedule, plan.priority));
+        }
         for share in &plan.shares {
             let estimate = &share.estimate;
             let mut pipeline = Pipeline::new(&share.path, plan.priority, estimate.chunk);
             pipeline.fraction = share.fraction;
             pipeline.ring_limit = estimate.ring_limit;
             if plan.priority == Priority::Bulk {
-                pipeline.add_yields(&estimate.hop_seconds_per_byte);
+                pipeline.add_yields(&share.path, &estimate.hop_seconds_per_byte);
             }
             pipelines.push(pipeline);
         }
@@ -49,43 +62,46 @@ impl Program {
 
 impl Pipeline {
     fn new(path: &Path, priority: Priority, chunk_bytes: usize) -> Self {
+        let (mut streams, mut stages) = (Vec::new(), Vec::new());
+        for (number, &hop) in path.hops.iter().enumerate() {
+            let role = path.role(hop);
+            stages.push(stage(path, number, role.map(|_| streams.len())));
+            streams.extend(role.map(|role| StreamUse {
+                gpu: hop.by,
+                role,
+                key: number as u64,
+            }));
+        }
         Self {
-            path: path.clone(),
+            moves: Moves::Hops(path.clone()),
             key: foldhash::quality::FixedState::default().hash_one((path, priority)),
-            gpu_bits: path.gpus().fold(0, |bits, gpu| bits | 1 << (gpu % 64)),
+            gpu_bits: gpu_bits(path.gpus()),
             fraction: 1.0,
             chunk_bytes,
             ring_limit: usize::MAX,
-            stages: path.hops.iter().map(|&hop| stage(path, hop)).collect(),
+            streams,
+            stages,
         }
     }
 
-    fn add_yields(&mut self, hop_seconds_per_byte: &[f64]) {
-        let every = match self
-            .stages
-            .iter()
-            .filter(|stage| stage.role.is_some())
-            .count()
-        {
+    fn add_yields(&mut self, path: &Path, hop_seconds_per_byte: &[f64]) {
+        let every = match self.streams[..] {
             // A GPU's own memory can be much slower than the planner's one guess for all.
-            1 if self.stages[0].role == Some(Role::Local) => LONGEST_RUN_OF_SEVERAL_HOPS,
-            1 => LONGEST_RUN_OF_ONE_HOP,
+            [only] if only.role != Role::Local => LONGEST_RUN_OF_ONE_HOP,
             _ => LONGEST_RUN_OF_SEVERAL_HOPS,
         };
-        for (stage, &seconds_per_byte) in self.stages.iter_mut().zip(hop_seconds_per_byte) {
-            let uses_a_kernel = matches!(stage.hop.method, Method::Nccl(_))
-                || (self.path.scatter_method.is_a_kernel()
-                    && stage.hop.is_scattered(self.path.dense_end));
-            if uses_a_kernel || stage.role.is_none() {
+        for (number, stage) in self.stages.iter_mut().enumerate() {
+            let (hop, seconds_per_byte) = (path.hops[number], hop_seconds_per_byte[number]);
+            let uses_a_kernel = matches!(hop.method, Method::Nccl(_))
+                || (path.scatter_method.is_a_kernel() && hop.is_scattered(path.dense_end));
+            if uses_a_kernel || stage.stream.is_none() {
                 continue;
             }
-            let bytes = (every.as_secs_f64() / seconds_per_byte) as usize;
-            let longest_chunk = (bytes / CHUNK_ALIGNMENT).max(1) * CHUNK_ALIGNMENT;
-            self.chunk_bytes = self.chunk_bytes.min(longest_chunk);
+            self.chunk_bytes = self.chunk_bytes.min(longest_chunk(every, seconds_per_byte));
             let before_move = stage
                 .steps
                 .iter()
-                .take_while(|&&step| step != Step::Move)
+                .take_while(|&&step| step != Step::Move(number))
                 .count();
             stage.steps.insert(
                 before_move,
@@ -98,7 +114,8 @@ impl Pipeline {
     }
 }
 
-fn stage(path: &Path, hop: Hop) -> Stage {
+fn stage(path: &Path, number: usize, stream: Option<usize>) -> Stage {
+    let hop: Hop = path.hops[number];
     let mut steps = vec![Step::WaitForEarlierUsers];
     for (stage, other) in path.hops.iter().enumerate() {
         if other.to == hop.from {
@@ -107,28 +124,27 @@ fn stage(path: &Path, hop: Hop) -> Stage {
             steps.push(Step::WaitForSlot { stage });
         }
     }
-    steps.push(Step::Move);
-    let role = role(path, hop);
-    if role.is_some() {
+    steps.push(Step::Move(number));
+    if stream.is_some() {
         steps.push(Step::Record);
     }
     let is_last = path.hops.iter().all(|other| other.from != hop.to);
+    let reads_the_source = hop.from == Buffer::Source;
     Stage {
-        hop,
-        role,
+        stream,
+        lag: if stream.is_none() && !reads_the_source {
+            Lag::AllOtherSlots
+        } else {
+            Lag::Rounds(0)
+        },
+        buffers: reads_the_source
+            .then_some(hop.from)
+            .into_iter()
+            .chain([hop.to])
+            .collect(),
         is_last,
+        is_awaited: !is_last,
+        frees_a_slot: matches!(hop.from, Buffer::Ring(_)),
         steps,
     }
-}
-
-fn role(path: &Path, hop: Hop) -> Option<Role> {
-    Some(
-        match (hop.method, path.location(hop.from), path.location(hop.to)) {
-            (Method::Cpu, ..) => return None,
-            (_, Location::Host(_), _) => Role::FromHost,
-            (Method::Driver, ..) | (_, _, Location::Host(_)) => Role::ToHost,
-            (_, from, to) if from == to => Role::Local,
-            _ => Role::ToPeer,
-        },
-    )
 }

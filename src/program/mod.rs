@@ -5,10 +5,13 @@
 
 #[cfg(all(test, feature = "sim"))]
 mod check;
+#[cfg(all(test, feature = "sim"))]
+mod check_collective;
 mod chunking;
 mod compile;
+mod compile_collective;
 mod print;
 mod steps;
 
 pub(crate) use chunking::{Chunking, MOST_SLOTS};
-pub(crate) use steps::{Pipeline, Program, Role, Stage, Step};
+pub(crate) use steps::{Moves, Pipeline, Program, Stage, Step};

@@ -3,10 +3,10 @@
 use std::fmt::{self, Write};
 
 use super::chunking::Chunking;
-use super::steps::{Pipeline, Program, Stage, Step};
+use super::steps::{Moves, Pipeline, Program, Stage, Step};
 use crate::layout::CONTIGUOUS_UNIT;
 use crate::plan::Plan;
-use crate::plan::path::{Buffer, Method};
+use crate::plan::path::{Buffer, Method, Path};
 
 impl Plan {
     /// The program that this plan compiles to: for each path, the waits, moves and records that
@@ -33,13 +33,20 @@ impl Plan {
         let mut first_stream = 0;
         for (index, bytes) in program.split(0..self.bytes, unit) {
             let pipeline = &program.pipelines[index];
-            let room = pipeline
-                .path
-                .rings
-                .iter()
-                .map(|ring| ring.ring_bytes(self.slot_bytes))
-                .min();
-            let chunking = Chunking::new(pipeline, bytes.clone(), room, unit);
+            let chunking = match &pipeline.moves {
+                Moves::Hops(path) => {
+                    let room = path
+                        .rings
+                        .iter()
+                        .map(|ring| ring.ring_bytes(self.slot_bytes))
+                        .min();
+                    Chunking::new(pipeline, bytes.clone(), room, unit)
+                }
+                Moves::Operations(schedule) => {
+                    let part_bytes = self.bytes.div_ceil(schedule.parts_a_buffer());
+                    Chunking::of_lanes(pipeline, part_bytes, pipeline.chunk_bytes, schedule.slots)
+                }
+            };
             let Chunking {
                 chunks,
                 chunk_bytes,
@@ -66,7 +73,7 @@ impl Plan {
     }
 }
 
-/// Each stage has the stream and the event of its own number.
+/// Each stage has the event of its own number.
 struct Printer<'a> {
     pipeline: &'a Pipeline,
     slots: usize,
@@ -76,12 +83,18 @@ struct Printer<'a> {
 impl Printer<'_> {
     fn write_stage(&self, out: &mut String, index: usize) -> fmt::Result {
         let stage = &self.pipeline.stages[index];
-        match stage.role {
-            Some(_) => write!(
+        let stages = &self.pipeline.stages;
+        match stage.stream {
+            Some(stream) => write!(
                 out,
                 "\n  stream {} on GPU {}",
-                self.first_stream + index,
-                stage.hop.by
+                // A stream has the number of its first stage.
+                self.first_stream
+                    + stages
+                        .iter()
+                        .take_while(|other| other.stream != stage.stream)
+                        .count(),
+                self.pipeline.streams[stream].gpu
             )?,
             None => write!(out, "\n  the CPU")?,
         }
@@ -95,7 +108,7 @@ impl Printer<'_> {
 
     /// `None` for a step that does nothing here.
     fn step(&self, index: usize, stage: &Stage, step: Step) -> Option<String> {
-        let is_on_a_stream = |stage: usize| self.pipeline.stages[stage].role.is_some();
+        let is_on_a_stream = |stage: usize| self.pipeline.stages[stage].stream.is_some();
         Some(match step {
             Step::WaitForEarlierUsers => {
                 "wait    if i = 0, for earlier users of its buffers".into()
@@ -111,28 +124,42 @@ impl Printer<'_> {
                 )
             }
             Step::Yield { every, .. } => format!("yield   to urgent copies, every {every:?}"),
-            Step::Move => {
-                let how = match stage.hop.method {
-                    Method::Peer => ", over the peer link",
-                    Method::Driver => ", by the driver's own copy",
-                    Method::Nccl(_) => ", by NCCL",
-                    Method::Copy | Method::Cpu => "",
-                };
-                format!(
-                    "move    {} -> {}{how}",
-                    self.buffer(stage.hop.from),
-                    self.buffer(stage.hop.to)
-                )
-            }
-            Step::Record if !stage.is_last || matches!(stage.hop.from, Buffer::Ring(_)) => {
+            Step::Move(number) => match &self.pipeline.moves {
+                Moves::Hops(path) => self.hop(path, number),
+                Moves::Operations(schedule) => {
+                    let operation = &schedule.operations[number];
+                    format!(
+                        "move    part {}: {}",
+                        operation.part,
+                        schedule.describe(operation)
+                    )
+                }
+            },
+            Step::ReduceOnCpu => "reduce  every part".into(),
+            Step::Record if stage.is_awaited || stage.frees_a_slot => {
                 format!("record  event {} of chunk i", self.first_stream + index)
             }
             _ => return None,
         })
     }
 
-    fn buffer(&self, buffer: Buffer) -> String {
-        let name = self.pipeline.path.name(buffer);
+    fn hop(&self, path: &Path, number: usize) -> String {
+        let hop = path.hops[number];
+        let how = match hop.method {
+            Method::Peer => ", over the peer link",
+            Method::Driver => ", by the driver's own copy",
+            Method::Nccl(_) => ", by NCCL",
+            Method::Copy | Method::Cpu | Method::Reduce => "",
+        };
+        format!(
+            "move    {} -> {}{how}",
+            self.buffer(path, hop.from),
+            self.buffer(path, hop.to)
+        )
+    }
+
+    fn buffer(&self, path: &Path, buffer: Buffer) -> String {
+        let name = path.name(buffer);
         match buffer {
             Buffer::Ring(_) => format!("slot i % {} of {name}", self.slots),
             _ => name,

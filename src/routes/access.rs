@@ -28,20 +28,24 @@ pub(super) enum Opened {
 pub(crate) type PairTurn<'a> = Turn<'a, (usize, usize)>;
 
 impl Routes {
-    /// Keeps other threads from probing the pairs of GPUs that this path joins.
-    pub(super) fn take_pairs(&self, path: &Path, timeout: Duration) -> Result<PairTurn<'_>> {
-        let first = path.hops[0].by;
-        let whole = (first, path.gpus().last().unwrap_or(first));
-        let pairs = path
-            .hops
-            .iter()
-            .filter_map(|hop| path.pair(hop))
-            .chain([whole]);
-        let turn = self
-            .pairs
-            .take(pairs.map(|(a, b)| (a.min(b), a.max(b))).collect(), timeout);
+    /// Keeps other threads from probing the pairs of GPUs that these paths join. There is at least one.
+    pub(super) fn take_pairs<'p>(
+        &self,
+        paths: impl IntoIterator<Item = &'p Path>,
+        timeout: Duration,
+    ) -> Result<PairTurn<'_>> {
+        let mut pairs = Vec::new();
+        for path in paths {
+            let first = path.hops[0].by;
+            pairs.push((first, path.gpus().last().unwrap_or(first)));
+            pairs.extend(path.hops.iter().filter_map(|hop| path.pair(hop)));
+        }
+        let turn = self.pairs.take(
+            pairs.iter().map(|&(a, b)| (a.min(b), a.max(b))).collect(),
+            timeout,
+        );
         turn.ok_or(Error::timeout(
-            Some(first),
+            Some(pairs[0].0),
             "another thread's probe of the same GPUs",
             timeout,
         ))
@@ -50,31 +54,40 @@ impl Routes {
     /// The driver's own copy takes the peer link as soon as access is enabled. So while one is
     /// queued, nobody may try that link out, and it must be closed or else proven.
     #[inline]
-    pub fn hold_off_peer_probes(
+    pub fn hold_off_peer_probes<'p>(
         &self,
-        request: &Request,
-        prepared: &Prepared,
+        planned: impl IntoIterator<Item = (&'p Request, &'p Prepared)>,
         timeout: Duration,
     ) -> Result<Option<PairTurn<'_>>> {
-        if request.route != Some(Route::Driver) {
-            return Ok(None);
-        }
-        let path = &prepared.plan.shares[0].path;
         let could_be_peers = |&(a, b): &(usize, usize)| {
             self.topology.peer_access(a, b) || self.topology.peer_access(b, a)
         };
-        let pair = path.hops.iter().find_map(|hop| path.pair(hop));
-        let Some((from, to)) = pair.filter(could_be_peers) else {
+        let mut at_risk = Vec::new();
+        for (request, prepared) in planned {
+            if request.route != Some(Route::Driver) {
+                continue;
+            }
+            for path in prepared.plan.paths() {
+                let pair = path.hops.iter().find_map(|hop| path.pair(hop));
+                at_risk.extend(
+                    pair.filter(could_be_peers)
+                        .map(|pair| (request, path, pair)),
+                );
+            }
+        }
+        if at_risk.is_empty() {
             return Ok(None);
-        };
-        let turn = self.take_pairs(path, timeout)?;
-        let knowledge = self.knowledge.read();
-        let is_closed =
-            !knowledge.peers.contains(&(from, to)) && !knowledge.peers.contains(&(to, from));
-        let is_safe = is_closed || knowledge.passed.contains(&Path::peer_link(from, to));
-        drop(knowledge);
-        if !is_safe {
-            self.plan(request, request.bytes)?;
+        }
+        let turn = self.take_pairs(at_risk.iter().map(|&(_, path, _)| path), timeout)?;
+        for (request, _, (from, to)) in at_risk {
+            let knowledge = self.knowledge.read();
+            let is_closed =
+                !knowledge.peers.contains(&(from, to)) && !knowledge.peers.contains(&(to, from));
+            let is_safe = is_closed || knowledge.passed.contains(&Path::peer_link(from, to));
+            drop(knowledge);
+            if !is_safe {
+                self.plan(request, request.bytes)?;
+            }
         }
         Ok(Some(turn))
     }

@@ -178,6 +178,15 @@ impl Staging<'_> {
         self.ring.memory.bytes / 2
     }
 
+    pub fn read_all(&self, region: &Region) -> Result<Vec<u8>, Failure> {
+        let mut bytes = Vec::with_capacity(region.bytes);
+        for start in (0..region.bytes).step_by(self.step()) {
+            let piece = region.part(start..region.bytes.min(start + self.step()));
+            self.read(&piece, |found| bytes.extend_from_slice(found))?;
+        }
+        Ok(bytes)
+    }
+
     fn compare_spans(&self, part: &Part) -> Result<(), Failure> {
         let total = part.layout.bytes();
         for start in (0..total).step_by(self.step()) {
@@ -198,12 +207,7 @@ impl Staging<'_> {
     fn compare_extents(&self, part: &Part) -> Result<(), Failure> {
         let read_extent = |region: &Region, side| {
             let extent = part.layout.extent(side);
-            let mut bytes = Vec::with_capacity(extent.len());
-            for start in extent.clone().step_by(self.step()) {
-                let piece = region.part(start..extent.end.min(start + self.step()));
-                self.read(&piece, |found| bytes.extend_from_slice(found))?;
-            }
-            Ok((extent.start, bytes))
+            Ok((extent.start, self.read_all(&region.part(extent))?))
         };
         let (src_start, sent) = read_extent(part.src, Side::Source)?;
         let (dst_start, found) = read_extent(&part.dsts[0], Side::Destination)?;
@@ -236,7 +240,7 @@ impl Staging<'_> {
     }
 }
 
-fn corrupted(src: End, dst: End, offset: usize) -> Failure {
+pub(super) fn corrupted(src: End, dst: End, offset: usize) -> Failure {
     Failure::Copy(Error::Corrupted {
         src: src.to_string(),
         dst: dst.to_string(),

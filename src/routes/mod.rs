@@ -4,6 +4,7 @@
 mod access;
 mod cache;
 mod inspect;
+mod inspect_collective;
 mod prepare;
 mod probe;
 mod probe_layouts;

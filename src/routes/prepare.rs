@@ -77,9 +77,8 @@ impl Routes {
         let plan = self.plan(request, request.bytes)?;
         let knowledge = self.knowledge.read();
         let mut probes = plan
-            .shares
-            .iter()
-            .flat_map(|share| share.path.required_probes(&self.topology));
+            .paths()
+            .flat_map(|path| path.required_probes(&self.topology));
         Ok(probes.all(|probe| knowledge.passed.contains(&probe)))
     }
 
@@ -127,7 +126,7 @@ impl Routes {
             for gpu in request.end_gpus() {
                 self.runtime().device(gpu)?;
             }
-            match self.probe_all(plan.shares.iter().map(|share| &share.path))? {
+            match self.probe_all(plan.paths())? {
                 Probed::AllPassed => {}
                 Probed::FoundSlow => continue,
                 Probed::RuledOut(error) => {
@@ -178,7 +177,7 @@ impl Routes {
                 continue;
             }
             let was_ruled_out = self.knowledge.read().ruled_out.contains_key(&path);
-            let _turn = self.take_pairs(&path, self.probe_deadline())?;
+            let _turn = self.take_pairs([&path], self.probe_deadline())?;
             // Another thread may have probed it while this one waited.
             let refusal = self.knowledge.read().ruled_out.get(&path).cloned();
             if let Some(refusal) = refusal.filter(|_| !was_ruled_out) {
@@ -208,7 +207,7 @@ impl Routes {
     pub(super) fn time_again_in_background(self: &Arc<Self>, path: Path) {
         let routes = self.clone();
         let time_again = move || {
-            let turn = routes.take_pairs(&path, routes.probe_deadline());
+            let turn = routes.take_pairs([&path], routes.probe_deadline());
             if let Err(error) = turn.and_then(|_turn| routes.probe_and_note(&path)) {
                 tracing::warn!(%error, "a slow path could not be timed again");
             }

@@ -137,7 +137,12 @@ impl<'a> Probe<'a> {
     /// apart. Only plain copies outside a graph are timed.
     fn run(&self) -> Result<Speed, Failure> {
         if self.path.scatter_method == ScatterMethod::Loop {
-            self.send(Layout::Contiguous(TINY))?;
+            let is_reduced = self.path.hops[0].method == Method::Reduce;
+            self.send(Layout::Contiguous(if is_reduced {
+                TINY * size_of::<i32>()
+            } else {
+                TINY
+            }))?;
             let taken = self.send(Layout::Contiguous(self.bytes))?;
             return if self.path.is_captured {
                 Ok(Speed::Fine)

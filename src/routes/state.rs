@@ -63,6 +63,10 @@ impl Routes {
         &self.submitter.runtime
     }
 
+    pub fn cpu_threads(&self) -> usize {
+        self.knowledge.read().cpu_threads
+    }
+
     pub fn probe_time(&self) -> Duration {
         Duration::from_nanos(self.probe_nanoseconds.load(Ordering::Relaxed))
     }

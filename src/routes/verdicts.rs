@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::state::{Retry, Routes};
 use crate::error::Error;
+use crate::plan::Plan;
 use crate::plan::knowledge::{Refusal, Slowness};
 use crate::plan::path::{Method, Path};
 use crate::plan::request::Request;
@@ -143,6 +144,19 @@ impl Routes {
     /// Stops using a path whose copy has failed its check, or whose communicator has failed.
     pub fn rule_out_after_copy(&self, path: &Path, error: &Error) {
         self.rule_out(path, &Failure::Copy(error.clone()), None);
+    }
+
+    /// After a wrong result that could have come from any of a plan's paths. Their probes will tell which.
+    pub fn probe_again(&self, plan: &Plan) {
+        let mut knowledge = self.knowledge.write();
+        for probe in plan
+            .paths()
+            .flat_map(|path| path.required_probes(&self.topology))
+        {
+            knowledge.passed.remove(&probe);
+        }
+        drop(knowledge);
+        self.cache.invalidate(|_, _| true);
     }
 
     /// Records why a path cannot be trusted, and plans afresh from then on.

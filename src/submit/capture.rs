@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use super::cursor::{BoundPipeline, BoundRing, Cursor};
 use super::job::Job;
+use super::lanes::RingWanted;
 use super::ordering::Buffers;
 use super::submitter::{Executable, Submitter};
 use crate::device::{Blockers, Claim, Device, Fence, Graph, Queue};
 use crate::driver::{Capture, ContextScope, StreamHandle};
 use crate::error::{Error, Result};
 use crate::lifetime::{Access, Allocation, GraphRings};
-use crate::program::{Chunking, MOST_SLOTS, Role};
+use crate::program::{Chunking, MOST_SLOTS, Moves};
 use crate::route::Priority;
 
 /// The caller's streams of one call that are in a capture.
@@ -113,7 +114,7 @@ impl Submitter {
 
     pub fn record(&self, scope: &ContextScope, jobs: &[(&Executable, Job)]) -> Result<Recording> {
         let first = &jobs[0].0.program.pipelines[0];
-        let device = self.runtime.device(first.stages[0].hop.by)?;
+        let device = self.runtime.device(first.streams[0].gpu)?;
         let mut rings = GraphRings::unshared(&self.runtime);
         let graph = Graph::record(scope, device, |capture, stream| {
             let mut cursors = self.bind_for_graph(scope, capture, jobs, &mut rings)?;
@@ -129,7 +130,7 @@ impl Submitter {
             } else {
                 Priority::Urgent
             },
-            role: first.stages[0].role.unwrap_or(Role::Local),
+            role: first.streams[0].role,
             blockers: 0,
         };
         Ok(Recording {
@@ -199,29 +200,43 @@ impl Submitter {
             let mut cursor = Cursor::new(scope, &self.runtime, job, program.priority);
             for (index, bytes) in program.split(job.bytes(), job.parts.unit()) {
                 let pipeline = &program.pipelines[index];
-                let mut bound = BoundPipeline::new(index, pipeline, None);
-                let chunk_bytes = pipeline.chunk_bytes.min(bytes.len());
-                let wanted = bytes
-                    .len()
-                    .next_multiple_of(chunk_bytes)
-                    .min(chunk_bytes * MOST_SLOTS);
-                for &location in &pipeline.path.rings {
-                    let ring_bytes = wanted.min(location.ring_bytes(self.rings.slot_bytes()));
-                    let ring =
-                        rings.take(scope, location, pipeline.stages[0].hop.by, ring_bytes)?;
-                    bound.rings.push(BoundRing::OfGraph(ring));
+                let mut bound =
+                    BoundPipeline::new(index, pipeline, &executable.communicators[index]);
+                let gpu = pipeline.streams[0].gpu;
+                match &pipeline.moves {
+                    Moves::Hops(path) => {
+                        let chunk_bytes = pipeline.chunk_bytes.min(bytes.len());
+                        let wanted = bytes
+                            .len()
+                            .next_multiple_of(chunk_bytes)
+                            .min(chunk_bytes * MOST_SLOTS);
+                        for &location in &path.rings {
+                            let ring_bytes =
+                                wanted.min(location.ring_bytes(self.rings.slot_bytes()));
+                            bound.rings.push(BoundRing::OfGraph(
+                                rings.take(scope, location, gpu, ring_bytes)?,
+                            ));
+                        }
+                        let room = bound.rings.iter().map(|ring| ring.memory().bytes).min();
+                        bound.set_chunking(
+                            Chunking::new(pipeline, bytes, room, job.parts.unit()),
+                            false,
+                        );
+                    }
+                    Moves::Operations(schedule) => {
+                        let take = |wanted: RingWanted| {
+                            let ring = rings.take(scope, wanted.location, gpu, wanted.bytes)?;
+                            Ok(Some(BoundRing::OfGraph(ring)))
+                        };
+                        self.bind_collective(scope, &mut bound, job, schedule, take)?;
+                    }
                 }
-                for stage in &pipeline.stages {
-                    let device = self.runtime.device(stage.hop.by)?;
+                for stream in &pipeline.streams {
+                    let device = self.runtime.device(stream.gpu)?;
                     bound
                         .queues
-                        .push(Some(device.capture_queue(scope, Some(capture.id))?));
+                        .push(device.capture_queue(scope, Some(capture.id))?);
                 }
-                let room = bound.rings.iter().map(|ring| ring.memory().bytes).min();
-                bound.set_chunking(
-                    Chunking::new(pipeline, bytes, room, job.parts.unit()),
-                    false,
-                );
                 cursor.pipelines.push(bound);
             }
             cursors.push(cursor);

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::job::{Job, Moment};
 use super::moves::Move;
+use super::operations::{BoundSchedule, Chunk};
 use super::ordering::EarlierUsers;
 use crate::device::{Blockers, Communicator, Fence, Queue};
 use crate::driver::ContextScope;
@@ -39,11 +40,13 @@ impl BoundRing<'_> {
 /// A pipeline, with real streams, rings and events in place of its numbers.
 pub(super) struct BoundPipeline<'a> {
     index: usize,
-    pipeline: &'a Pipeline,
-    communicator: Option<&'a Arc<Communicator>>,
+    pub pipeline: &'a Pipeline,
+    /// For each of its paths.
+    communicators: &'a [Option<Arc<Communicator>>],
+    pub schedule: Option<Box<BoundSchedule<'a>>>,
     pub rings: SmallVec<[BoundRing<'a>; 2]>,
-    /// For each stage. The CPU's have none.
-    pub queues: SmallVec<[Option<Queue<'a>>; 3]>,
+    /// For each of its streams.
+    pub queues: SmallVec<[Queue<'a>; 3]>,
     /// For each stage and slot, the event of the latest chunk.
     events: SmallVec<[Option<Fence>; 3 * MOST_SLOTS]>,
     chunking: Chunking,
@@ -55,12 +58,13 @@ impl<'a> BoundPipeline<'a> {
     pub fn new(
         index: usize,
         pipeline: &'a Pipeline,
-        communicator: Option<&'a Arc<Communicator>>,
+        communicators: &'a [Option<Arc<Communicator>>],
     ) -> Self {
         Self {
             index,
             pipeline,
-            communicator,
+            communicators,
+            schedule: None,
             rings: SmallVec::new(),
             queues: SmallVec::new(),
             events: SmallVec::new(),
@@ -80,6 +84,12 @@ impl<'a> BoundPipeline<'a> {
         }
     }
 
+    /// `None` for a stage of the CPU's.
+    #[inline]
+    fn queue_of(&self, stage: usize) -> Option<&Queue<'a>> {
+        Some(&self.queues[self.pipeline.stages[stage].stream?])
+    }
+
     fn event_index(&self, stage: usize, chunk: usize) -> usize {
         stage * self.chunking.slots + self.chunking.slot_of(chunk)
     }
@@ -92,16 +102,16 @@ impl<'a> BoundPipeline<'a> {
     fn last_stages(&self) -> impl Iterator<Item = usize> {
         let stages = self.pipeline.stages.iter().enumerate();
         stages
-            .filter(|(_, stage)| stage.is_last && stage.role.is_some())
+            .filter(|(_, stage)| stage.is_last && stage.stream.is_some())
             .map(|(index, _)| index)
     }
 
     /// The one stage that reads this ring, if there is just one and it runs on a stream.
     fn only_reader(&self, ring: usize) -> Option<usize> {
-        let stages = self.pipeline.stages.iter().enumerate();
-        let mut readers = stages.filter(|(_, stage)| stage.hop.from == Buffer::Ring(ring));
+        let hops = self.pipeline.path()?.hops.iter().enumerate();
+        let mut readers = hops.filter(|(_, hop)| hop.from == Buffer::Ring(ring));
         match (readers.next(), readers.next()) {
-            (Some((index, stage)), None) if stage.role.is_some() => Some(index),
+            (Some((stage, _)), None) if self.queue_of(stage).is_some() => Some(stage),
             _ => None,
         }
     }
@@ -146,9 +156,7 @@ impl<'a> Cursor<'a> {
     }
 
     pub(super) fn queues(&self) -> impl Iterator<Item = &Queue<'a>> {
-        self.pipelines
-            .iter()
-            .flat_map(|bound| bound.queues.iter().flatten())
+        self.pipelines.iter().flat_map(|bound| &bound.queues)
     }
 
     /// Waits for other copies' work on its rings and streams, so that a probe times only its own.
@@ -274,7 +282,7 @@ impl<'a> Cursor<'a> {
     ) -> Result<()> {
         for step in &stage.steps {
             let bound = &self.pipelines[index];
-            let queue = bound.queues[number].as_ref();
+            let queue = bound.queue_of(number);
             match *step {
                 Step::WaitForEarlierUsers => {
                     self.wait_for_earlier_users(bound, queue, stage, chunk)?
@@ -293,7 +301,9 @@ impl<'a> Cursor<'a> {
                     let stream = queue.expect("only a stream yields").stream();
                     stream.yield_if_due(self.scope, (seconds * 1e9) as u64, every)?;
                 }
-                Step::Move => self.queue_move(bound, number, chunk)?,
+                Step::Move(hop) if bound.schedule.is_none() => self.queue_hop(bound, hop, chunk)?,
+                Step::Move(operation) => self.queue_operation(bound, number, operation, chunk)?,
+                Step::ReduceOnCpu => self.reduce_on_cpu(bound, chunk)?,
                 Step::Record => self.record(index, number, stage, chunk)?,
             }
         }
@@ -318,11 +328,11 @@ impl<'a> Cursor<'a> {
         chunk: usize,
     ) -> Result<()> {
         if chunk == 0 && queue.is_some() {
-            for fence in self.earlier_users.of(stage.hop) {
+            for fence in self.earlier_users.of(&stage.buffers) {
                 self.wait(queue, Some(fence))?;
             }
         }
-        let Buffer::Ring(ring) = stage.hop.to else {
+        let Some(&Buffer::Ring(ring)) = stage.buffers.last() else {
             return Ok(());
         };
         let ring = bound.rings[ring].memory();
@@ -344,47 +354,112 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
-    fn queue_move(&self, bound: &BoundPipeline<'a>, number: usize, chunk: usize) -> Result<()> {
-        let queue = bound.queues[number].as_ref();
-        let path = &bound.pipeline.path;
-        let bytes = bound.chunking.bytes_of(chunk);
-        let trace = |is_start| match self.job.tracer {
-            Some(tracer) => tracer(Moment {
-                path,
-                pipeline: bound.index,
-                hop: number,
-                chunk,
-                bytes: bytes.len(),
-                queue,
-                is_start,
-            }),
-            None => Ok(()),
+    /// Tells the job's tracer when `work` begins and ends, if there is one.
+    #[inline]
+    fn traced<'m>(
+        &self,
+        moment: impl Fn(bool) -> Moment<'m>,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let Some(tracer) = self.job.tracer else {
+            return work();
         };
-        trace(true)?;
+        tracer(moment(true))?;
+        work()?;
+        tracer(moment(false))
+    }
+
+    fn queue_hop(&self, bound: &BoundPipeline<'a>, number: usize, chunk: usize) -> Result<()> {
+        let queue = bound.queue_of(number);
+        let path = &bound.pipeline.paths()[0];
+        let hop = path.hops[number];
+        let bytes = bound.chunking.bytes_of(chunk);
+        let moment = |is_start| Moment {
+            name: format!("{} -> {}", path.name(hop.from), path.name(hop.to)),
+            pipeline: bound.index,
+            number,
+            chunk,
+            bytes: bytes.len(),
+            queue,
+            is_start,
+        };
         let work = Move {
             scope: self.scope,
             runtime: self.runtime,
             job: self.job,
             path,
-            hop: path.hops[number],
+            hop,
             rings: &bound.rings,
-            communicator: bound.communicator,
+            communicator: bound.communicators[0].as_ref(),
             bytes: bytes.clone(),
             slot: bound.chunking.whole_slot_of(chunk).start,
         };
-        match queue {
-            Some(queue) => work.queue_on(queue)?,
-            None => work.run_on_cpu()?,
+        self.traced(moment, || match queue {
+            Some(queue) => work.queue_on(queue),
+            None => work.run_on_cpu(),
+        })
+    }
+
+    fn chunk_of_collective<'c>(&'c self, bound: &'c BoundPipeline<'a>, number: usize) -> Chunk<'c> {
+        Chunk {
+            scope: self.scope,
+            runtime: self.runtime,
+            job: self.job,
+            bound: bound.schedule.as_ref().expect("it is a collective"),
+            rings: &bound.rings,
+            communicators: bound.communicators,
+            chunking: &bound.chunking,
+            number,
         }
-        trace(false)
+    }
+
+    fn queue_operation(
+        &self,
+        bound: &BoundPipeline<'a>,
+        stage: usize,
+        number: usize,
+        chunk: usize,
+    ) -> Result<()> {
+        let work = self.chunk_of_collective(bound, chunk);
+        let schedule = work.bound.schedule;
+        let operation = &schedule.operations[number];
+        let queue = bound.queue_of(stage).expect("only a stream moves");
+        let bytes = work.bytes_in(operation);
+        if bytes == 0 {
+            return Ok(());
+        }
+        let moment = |is_start| Moment {
+            name: schedule.describe(operation),
+            pipeline: bound.index,
+            number,
+            chunk,
+            bytes,
+            queue: Some(queue),
+            is_start,
+        };
+        self.traced(moment, || work.queue_on(queue, operation))
+    }
+
+    fn reduce_on_cpu(&self, bound: &BoundPipeline<'a>, chunk: usize) -> Result<()> {
+        let work = self.chunk_of_collective(bound, chunk);
+        let moment = |is_start| Moment {
+            name: "the CPU reduces".into(),
+            pipeline: bound.index,
+            number: usize::MAX,
+            chunk,
+            bytes: bound.chunking.bytes_of(chunk).len(),
+            queue: None,
+            is_start,
+        };
+        self.traced(moment, || work.reduce_on_cpu())
     }
 
     fn record(&mut self, index: usize, number: usize, stage: &Stage, chunk: usize) -> Result<()> {
         let bound = &mut self.pipelines[index];
-        let is_joined =
-            chunk + 1 == bound.chunking.chunks && self.finisher != Some((index, number));
-        let frees_a_slot_for_the_next_window =
-            self.job.window.is_some() && matches!(stage.hop.from, Buffer::Ring(_));
+        let is_joined = stage.is_last
+            && chunk + 1 == bound.chunking.chunks
+            && self.finisher != Some((index, number));
+        let frees_a_slot_for_the_next_window = self.job.window.is_some() && stage.frees_a_slot;
         if !(bound.chunking.is_awaited(stage, chunk)
             || is_joined
             || frees_a_slot_for_the_next_window)
@@ -392,9 +467,7 @@ impl<'a> Cursor<'a> {
             return Ok(());
         }
         let event = bound.event_index(number, chunk);
-        let queue = bound.queues[number]
-            .as_ref()
-            .expect("only a stream records");
+        let queue = &bound.queues[stage.stream.expect("only a stream records")];
         match &mut bound.events[event] {
             // A wait that is queued already still refers to the earlier record, so this is safe.
             Some(fence) => queue.record_again(self.scope, fence)?,
@@ -412,7 +485,7 @@ impl<'a> Cursor<'a> {
         if let Some(previous) = previous {
             previous.pass_on_communicators(&mut self.earlier_users.communicators);
         }
-        let queue = self.pipelines[finisher.0].queues[finisher.1].as_ref();
+        let queue = self.pipelines[finisher.0].queue_of(finisher.1);
         self.wait(queue, previous)?;
         for (index, bound) in self.pipelines.iter().enumerate() {
             for stage in bound
@@ -478,8 +551,9 @@ impl<'a> Cursor<'a> {
         for bound in &self.pipelines {
             let mut nccl_queues = Vec::new();
             for gpu in bound
-                .communicator
+                .communicators
                 .iter()
+                .flatten()
                 .flat_map(|communicator| communicator.gpus())
             {
                 nccl_queues.extend(
@@ -488,7 +562,7 @@ impl<'a> Cursor<'a> {
                         .and_then(|device| device.nccl_queue(self.scope)),
                 );
             }
-            for queue in bound.queues.iter().flatten().chain(&nccl_queues) {
+            for queue in bound.queues.iter().chain(&nccl_queues) {
                 if let Some(fence) =
                     buffers.guard_after_failure(self.scope, queue, &cause, self.job.timeout)
                 {

@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use super::operands::Operands;
 use super::ordering::Buffers;
 use super::parts::Parts;
 use crate::device::{Blockers, Fence, Queue};
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::memory::{CallerStream, Region};
-use crate::plan::path::Path;
+
 use crate::plan::request::End;
 
 /// Fills or empties a slot, given where its bytes lie in the whole copy.
@@ -20,9 +21,11 @@ pub(crate) type Tracer = dyn Fn(Moment) -> Result<()> + Send + Sync;
 
 /// Just before or just after a move is queued.
 pub(crate) struct Moment<'a> {
-    pub path: &'a Path,
+    /// Such as `GPU 7 -> a pinned ring`.
+    pub name: String,
     pub pipeline: usize,
-    pub hop: usize,
+    /// Of the hop, or of a collective's operation.
+    pub number: usize,
     pub chunk: usize,
     pub bytes: usize,
     /// The CPU's moves have none.
@@ -30,10 +33,12 @@ pub(crate) struct Moment<'a> {
     pub is_start: bool,
 }
 
-/// Moves that have been validated, and that all go between the same kinds of memory.
+/// Moves that have been validated, and that all go between the same kinds of memory; or a collective.
 #[derive(Clone, Copy)]
 pub(crate) struct Job<'a> {
     pub parts: Parts<'a>,
+    /// With this, `parts` gives only a size, and one input and output.
+    pub collective: Option<&'a Operands<'a>>,
     /// The caller's streams that it comes after.
     pub streams: &'a [CallerStream],
     /// Whether those streams, and the buffers' own, are made to wait for it.
@@ -74,6 +79,7 @@ impl<'a> Job<'a> {
     pub fn of(parts: Parts<'a>, timeout: Duration) -> Self {
         Self {
             parts,
+            collective: None,
             streams: &[],
             makes_streams_wait: true,
             timeout,
@@ -109,6 +115,6 @@ impl<'a> Job<'a> {
 
     #[inline]
     pub fn buffers(&self) -> Buffers<'_> {
-        Buffers::of_parts(&self.parts, self.bytes(), self.streams)
+        Buffers::of_jobs(std::slice::from_ref(self))
     }
 }

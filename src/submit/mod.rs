@@ -1,17 +1,25 @@
 //! Binds a program's numbers to real streams, rings and buffers, and queues its steps.
 
 mod capture;
+mod collective;
 mod cursor;
 mod job;
+mod lanes;
 mod moves;
+mod operands;
+mod operations;
 mod ordering;
 mod parts;
+mod reduce_threads;
 mod scattered;
 mod submitter;
 
 pub(crate) use capture::{CapturedStreams, Recording};
 pub(crate) use cursor::Cursor;
 pub(crate) use job::{Job, Moment, Tracer, Window};
+pub(crate) use moves::launch_reduce;
+pub(crate) use operands::{Extent, Operands};
 pub(crate) use ordering::Buffers;
 pub(crate) use parts::{Part, Parts};
+pub(crate) use reduce_threads::ReduceThreads;
 pub(crate) use submitter::{Executable, MOST_JOBS_AT_ONCE, Submitter};

@@ -2,17 +2,20 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::cursor::BoundRing;
 use super::job::Job;
 use super::parts::Part;
 use crate::device::{Communicator, Device, Queue};
+use crate::driver::kernel::{Launch, ReduceArguments};
 use crate::driver::{ContextScope, Message, Piece};
 use crate::error::{Error, Result};
 use crate::layout::{Layout, Span};
 use crate::lifetime::Runtime;
 use crate::memory::Region;
 use crate::plan::path::{Buffer, Hop, Method, Path};
+use crate::reduce::{Number, Operator, Reduction};
 
 pub(super) struct Move<'a> {
     pub scope: &'a ContextScope<'a>,
@@ -28,6 +31,42 @@ pub(super) struct Move<'a> {
     pub slot: usize,
 }
 
+/// On some systems a GPU sees registered host memory at another address, and a kernel that used the
+/// host's would be fatal.
+pub(super) fn check_kernels_can_read(
+    scope: &ContextScope,
+    device: &Device,
+    host_address: u64,
+) -> Result<()> {
+    if device.call(scope, "looking up a pointer", |driver| {
+        Ok(driver.kernels_can_address(host_address))
+    })? {
+        return Ok(());
+    }
+    Err(Error::Unavailable {
+        reason: format!(
+            "the kernels of GPU {} cannot read pinned memory at its own address",
+            device.gpu
+        ),
+    })
+}
+
+pub(crate) fn launch_reduce(
+    scope: &ContextScope,
+    queue: &Queue,
+    timeout: Duration,
+    operator: Operator,
+    srcs: &[u64],
+    dst: u64,
+    bytes: usize,
+) -> Result<()> {
+    let kernels = queue.device.kernels(scope)?;
+    let arguments = ReduceArguments::new(operator, srcs, dst, bytes);
+    queue.enqueue(scope, timeout, |driver, stream| {
+        driver.launch_kernel(kernels, Launch::Reduce(&arguments), stream)
+    })
+}
+
 impl Move<'_> {
     /// The address of the chunk's slot in a ring.
     fn slot_in(&self, ring: usize) -> u64 {
@@ -37,7 +76,7 @@ impl Move<'_> {
     /// The address from which this buffer's offsets count.
     pub fn base(&self, buffer: Buffer, part: &Part) -> u64 {
         match buffer {
-            Buffer::Source => part.src.address,
+            Buffer::Source | Buffer::Input(_) => part.src.address,
             Buffer::Destination(index) => part.dsts[index].address,
             Buffer::Ring(ring) => self.slot_in(ring),
         }
@@ -45,7 +84,7 @@ impl Move<'_> {
 
     pub fn offset(&self, buffer: Buffer, part: &Part, span: &Span) -> usize {
         match buffer {
-            Buffer::Source => span.src,
+            Buffer::Source | Buffer::Input(_) => span.src,
             Buffer::Destination(_) => span.dst,
             Buffer::Ring(_) => part.start + span.gathered - self.bytes.start,
         }
@@ -117,6 +156,24 @@ impl Move<'_> {
     pub fn queue_piece(&self, queue: &Queue, piece: Piece) -> Result<()> {
         match self.hop.method {
             Method::Nccl(_) => self.queue_message(queue, piece),
+            Method::Reduce => {
+                if self.path.gpu_at(self.hop.from).is_none() {
+                    check_kernels_can_read(self.scope, queue.device, piece.src)?;
+                }
+                let operator = Operator {
+                    number: Number::I32,
+                    reduction: Reduction::Sum,
+                };
+                launch_reduce(
+                    self.scope,
+                    queue,
+                    self.job.timeout,
+                    operator,
+                    &[piece.src],
+                    piece.dst,
+                    piece.bytes,
+                )
+            }
             // The peer call would break a capture, and in a graph the plain one does the same.
             Method::Peer | Method::Driver if !self.path.is_captured => {
                 let src = self.device_of(self.hop.from)?.handle;

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::parts::Parts;
+use super::job::Job;
 use crate::device::{Blockers, Communicators, Device, Fence, Queue};
 use crate::driver::{ContextScope, StreamHandle, Wait};
 use crate::error::{Error, Result};
 use crate::layout::{Footprint, Layout};
 use crate::lifetime::{Access, Allocation};
 use crate::memory::{CallerStream, Region};
-use crate::plan::path::{Buffer, Hop};
+use crate::plan::path::Buffer;
 use crate::plan::request::Side;
 use crate::route::Priority;
 
@@ -47,12 +47,8 @@ enum Ends<'a> {
         src: Option<&'a Region<'a>>,
         dsts: &'a [Region<'a>],
     },
-    /// Only the bytes from `start` to `end` are.
-    Parts {
-        parts: &'a Parts<'a>,
-        start: usize,
-        end: usize,
-    },
+    /// Of a job's window, only those bytes are.
+    Jobs(&'a [Job<'a>]),
 }
 
 /// What must pass before an operation touches its buffers.
@@ -66,16 +62,30 @@ pub(crate) struct EarlierUsers {
 }
 
 impl EarlierUsers {
-    /// Those that this hop must wait for.
-    pub(super) fn of(&self, hop: Hop) -> impl Iterator<Item = &Fence> {
-        let applies = move |buffer: Option<Buffer>| match buffer {
-            Some(buffer) => buffer == hop.to || (buffer == hop.from && buffer == Buffer::Source),
-            None => hop.from == Buffer::Source || matches!(hop.to, Buffer::Destination(_)),
+    /// Those that a stage must wait for, which touches these buffers.
+    pub(super) fn of(&self, buffers: &[Buffer]) -> impl Iterator<Item = &Fence> {
+        let applies = move |used: Option<Buffer>| match used {
+            Some(used) => buffers.contains(&used),
+            None => buffers
+                .iter()
+                .any(|buffer| !matches!(buffer, Buffer::Ring(_))),
         };
         self.fences
             .iter()
-            .filter(move |(buffer, _)| applies(*buffer))
+            .filter(move |(used, _)| applies(*used))
             .map(|(_, fence)| fence)
+    }
+
+    /// Adds one that any buffer's stages wait for, unless it is here already.
+    pub(super) fn add_for_all(&mut self, fence: Fence) {
+        if !self
+            .fences
+            .iter()
+            .any(|(used, other)| used.is_none() && other.is_same(&fence))
+        {
+            self.fences.retain(|(_, other)| !other.is_same(&fence));
+            self.add(None, fence);
+        }
     }
 
     pub(super) fn add(&mut self, buffer: Option<Buffer>, fence: Fence) {
@@ -120,48 +130,56 @@ impl<'a> Buffers<'a> {
         }
     }
 
+    /// At least one, and all with the same streams.
     #[inline]
-    pub fn of_parts(
-        parts: &'a Parts<'a>,
-        bytes: Range<usize>,
-        streams: &'a [CallerStream],
-    ) -> Self {
+    pub fn of_jobs(jobs: &'a [Job<'a>]) -> Self {
         Self {
-            ends: Ends::Parts {
-                parts,
-                start: bytes.start,
-                end: bytes.end,
-            },
-            streams,
+            ends: Ends::Jobs(jobs),
+            streams: jobs[0].streams,
         }
     }
 
     /// Visits each end, with the layout and the gathered bytes that say which of it is touched.
     #[inline]
     fn for_each_region(&self, mut visit: impl FnMut(Buffer, &'a Region<'a>, Layout, Range<usize>)) {
-        match self.ends {
+        let mut whole = |buffer, region: &'a Region<'a>| {
+            visit(
+                buffer,
+                region,
+                Layout::Contiguous(region.bytes),
+                0..region.bytes,
+            )
+        };
+        let jobs = match self.ends {
+            Ends::Jobs(jobs) => jobs,
             Ends::Whole { src, dsts } => {
-                let mut whole = |buffer, region: &'a Region<'a>| {
-                    visit(
-                        buffer,
-                        region,
-                        Layout::Contiguous(region.bytes),
-                        0..region.bytes,
-                    )
-                };
                 if let Some(src) = src {
                     whole(Buffer::Source, src);
                 }
                 for (index, dst) in dsts.iter().enumerate() {
                     whole(Buffer::Destination(index), dst);
                 }
+                return;
             }
-            Ends::Parts { parts, start, end } => {
-                for (part, bytes) in parts.within(start..end) {
-                    visit(Buffer::Source, part.src, part.layout, bytes.clone());
-                    for (index, dst) in part.dsts.iter().enumerate() {
-                        visit(Buffer::Destination(index), dst, part.layout, bytes.clone());
-                    }
+        };
+        for operands in jobs.iter().filter_map(|job| job.collective) {
+            for (member, input) in operands
+                .inputs
+                .iter()
+                .enumerate()
+                .filter(|_| !operands.shape.is_in_place)
+            {
+                whole(Buffer::Input(member), input);
+            }
+            for (member, output) in operands.outputs.iter().enumerate() {
+                whole(Buffer::Destination(member), output);
+            }
+        }
+        for job in jobs.iter().filter(|job| job.collective.is_none()) {
+            for (part, bytes) in job.parts.within(job.bytes()) {
+                visit(Buffer::Source, part.src, part.layout, bytes.clone());
+                for (index, dst) in part.dsts.iter().enumerate() {
+                    visit(Buffer::Destination(index), dst, part.layout, bytes.clone());
                 }
             }
         }
@@ -175,7 +193,7 @@ impl<'a> Buffers<'a> {
                 return;
             };
             let (side, access) = match buffer {
-                Buffer::Source => (Side::Source, Access::Read),
+                Buffer::Source | Buffer::Input(_) => (Side::Source, Access::Read),
                 _ => (Side::Destination, Access::Write),
             };
             visit(Touch {
@@ -192,7 +210,11 @@ impl<'a> Buffers<'a> {
     /// tracking them would take quadratic time.
     #[inline]
     fn for_each_tracked(&self, mut visit: impl FnMut(Touch<'a>)) {
-        if !matches!(self.ends, Ends::Parts { parts, .. } if parts.count() > MOST_TOUCHES) {
+        let moves = match self.ends {
+            Ends::Whole { .. } => 1,
+            Ends::Jobs(jobs) => jobs.iter().map(|job| job.parts.count()).sum(),
+        };
+        if moves <= MOST_TOUCHES {
             return self.for_each_touch(visit);
         }
         let mut touches = Vec::new();

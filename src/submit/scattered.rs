@@ -27,7 +27,7 @@ fn strides_in(buffer: Buffer, map: &StridedMap, element_bytes: usize) -> [i64; D
     let mut dense = map.runs().run_len;
     for (stride, dimension) in strides.iter_mut().zip(&map.runs().dimensions) {
         let elements = match buffer {
-            Buffer::Source => dimension.strides[Side::Source as usize],
+            Buffer::Source | Buffer::Input(_) => dimension.strides[Side::Source as usize],
             Buffer::Destination(_) => dimension.strides[Side::Destination as usize],
             Buffer::Ring(_) => dense as isize,
         };
@@ -211,7 +211,9 @@ impl Move<'_> {
         let runs = map.runs();
         let first_run = |buffer| {
             let offset = match buffer {
-                Buffer::Source => runs.offsets[Side::Source as usize] * element_bytes,
+                Buffer::Source | Buffer::Input(_) => {
+                    runs.offsets[Side::Source as usize] * element_bytes
+                }
                 Buffer::Destination(_) => runs.offsets[Side::Destination as usize] * element_bytes,
                 // The part may start before the slot, so this wraps. The kernel adds the offset back.
                 Buffer::Ring(_) => part.start.wrapping_sub(self.bytes.start),

@@ -6,12 +6,13 @@ use std::time::Duration;
 use super::cursor::{BoundPipeline, BoundRing, Cursor};
 use super::job::Job;
 use super::ordering::EarlierUsers;
+use super::reduce_threads::ReduceThreads;
 use crate::device::{Blockers, Claim, Communicator, Fence, SLOWEST_SETUP, with_deadline};
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 use crate::lifetime::{RingClaim, RingPool, Runtime};
 use crate::plan::path::{Location, Method, Path};
-use crate::program::{Chunking, MOST_SLOTS, Pipeline, Program, Step};
+use crate::program::{Chunking, MOST_SLOTS, Moves, Pipeline, Program, Step};
 use crate::route::Priority;
 
 /// A stream's events in one copy: one for each slot, and a few for its buffers and its receipt.
@@ -23,23 +24,28 @@ pub(crate) const MOST_JOBS_AT_ONCE: usize = 8;
 /// A program, with the communicators that it needs. Its kernels are loaded.
 pub(crate) struct Executable {
     pub program: Program,
-    /// For each pipeline.
-    communicators: Vec<Option<Arc<Communicator>>>,
+    /// For each pipeline, and each of its paths.
+    pub(super) communicators: Vec<Vec<Option<Arc<Communicator>>>>,
 }
 
 impl Executable {
     /// A path whose communicator has failed, and why.
     #[inline]
     pub fn failure(&self) -> Option<(&Path, &Error)> {
-        let mut both = self.program.pipelines.iter().zip(&self.communicators);
-        both.find_map(|(pipeline, communicator)| {
-            Some((&pipeline.path, communicator.as_ref()?.failure()?))
-        })
+        for (pipeline, communicators) in self.program.pipelines.iter().zip(&self.communicators) {
+            for (path, communicator) in pipeline.paths().iter().zip(communicators) {
+                if let Some(error) = communicator.as_ref().and_then(|each| each.failure()) {
+                    return Some((path, error));
+                }
+            }
+        }
+        None
     }
 }
 
 pub(crate) struct Submitter {
     pub rings: RingPool,
+    pub(super) reduce_threads: ReduceThreads,
     pub runtime: Arc<Runtime>,
 }
 
@@ -68,8 +74,9 @@ fn run_in_turn(cursors: &mut Vec<Cursor>, fences: &mut Vec<Fence>) -> Result<()>
 }
 
 impl Submitter {
-    pub fn new(runtime: Arc<Runtime>, pinned_limit: usize) -> Self {
+    pub fn new(runtime: Arc<Runtime>, pinned_limit: usize, reduce_threads: ReduceThreads) -> Self {
         Self {
+            reduce_threads,
             rings: RingPool::new(runtime.clone(), pinned_limit),
             runtime,
         }
@@ -78,16 +85,22 @@ impl Submitter {
     pub fn load(&self, scope: &ContextScope, program: Program) -> Result<Executable> {
         let mut communicators = Vec::new();
         for pipeline in &program.pipelines {
-            communicators.push(self.communicator(scope, &pipeline.path)?);
-            for stage in &pipeline.stages {
-                let gpu = stage.hop.by;
-                if pipeline.path.scatter_method.is_a_kernel() {
-                    let device = self.runtime.device(gpu)?;
+            let mut of_paths = Vec::new();
+            for path in pipeline.paths() {
+                of_paths.push(self.communicator(scope, path)?);
+                for hop in path.hops.iter().filter(|_| path.needs_kernels()) {
+                    let device = self.runtime.device(hop.by)?;
                     self.runtime.as_setup(|| device.kernels(scope))?;
-                } else if stage
+                }
+            }
+            communicators.push(of_paths);
+            for stage in &pipeline.stages {
+                let yields = stage
                     .steps
                     .iter()
-                    .any(|step| matches!(step, Step::Yield { .. }))
+                    .any(|step| matches!(step, Step::Yield { .. }));
+                if let Some(stream) = stage.stream.filter(|_| yields)
+                    && let gpu = pipeline.streams[stream].gpu
                     && let Err(error) = self.load_kernel(gpu)
                 {
                     tracing::warn!(%error, "urgent copies on GPU {gpu} will wait for whole bulk copies");
@@ -135,18 +148,18 @@ impl Submitter {
         Ok(None)
     }
 
-    /// The claim on ring `index` of a pipeline that carries `bytes`.
-    fn ring_claim(
+    /// The claim on ring `index` of a pipeline, for `bytes`.
+    pub(super) fn ring_claim(
         &self,
         program: &Program,
         pipeline: &Pipeline,
-        index: usize,
+        (index, location): (usize, Location),
         bytes: usize,
         blockers: Blockers,
     ) -> RingClaim {
         RingClaim {
-            location: pipeline.path.rings[index],
-            gpu: pipeline.stages[0].hop.by,
+            location,
+            gpu: pipeline.streams[0].gpu,
             // A probe has a full-size ring already, for checking its bytes, so a small one would be waste.
             is_small: program.priority == Priority::Urgent
                 && bytes <= self.rings.small_ring_bytes()
@@ -180,21 +193,28 @@ impl Submitter {
         let mut stream_gpus = Vec::new();
         for (index, part) in program.split(0..bytes.max(1), 1) {
             let pipeline = &program.pipelines[index];
-            for ring in 0..pipeline.path.rings.len() {
-                rings.push(self.ring_claim(
-                    program,
-                    pipeline,
-                    ring,
-                    part.len(),
-                    Blockers::default(),
-                ));
+            match &pipeline.moves {
+                Moves::Hops(path) => {
+                    for ring in path.rings.iter().copied().enumerate() {
+                        rings.push(self.ring_claim(
+                            program,
+                            pipeline,
+                            ring,
+                            part.len(),
+                            Blockers::default(),
+                        ));
+                    }
+                }
+                Moves::Operations(schedule) => {
+                    self.reserve_for_collective(scope, program, schedule, bytes)?
+                }
             }
-            let on_streams = pipeline.stages.iter().filter(|stage| stage.role.is_some());
-            stream_gpus.extend(on_streams.map(|stage| stage.hop.by));
+            stream_gpus.extend(pipeline.streams.iter().map(|stream| stream.gpu));
             // NCCL's events are on both GPUs.
             stream_gpus.extend(
                 executable.communicators[index]
                     .iter()
+                    .flatten()
                     .flat_map(|each| each.gpus()),
             );
         }
@@ -295,49 +315,67 @@ impl Submitter {
         let blockers = users.blockers;
         for (index, bytes) in program.split(job.bytes(), job.parts.unit()) {
             let pipeline = &program.pipelines[index];
-            let communicator = executable.communicators[index].as_ref();
+            let communicators = &executable.communicators[index];
             cursor
                 .earlier_users
                 .communicators
-                .extend(communicator.cloned());
-            let mut bound = BoundPipeline::new(index, pipeline, communicator);
-            // Every window of a large copy takes the same ring, however short the last one is.
-            let size = if job.window.is_some() {
-                job.total_bytes()
-            } else {
-                bytes.len()
-            };
-            for ring in 0..pipeline.path.rings.len() {
-                let claim = self.ring_claim(program, pipeline, ring, size, blockers);
-                bound.rings.push(BoundRing::Lent(self.rings.lend(
-                    scope,
-                    claim,
-                    ring_timeout,
-                )?));
+                .extend(communicators.iter().flatten().cloned());
+            let mut bound = BoundPipeline::new(index, pipeline, communicators);
+            match &pipeline.moves {
+                Moves::Hops(path) => {
+                    // Every window of a large copy takes the same ring, however short the last one is.
+                    let size = if job.window.is_some() {
+                        job.total_bytes()
+                    } else {
+                        bytes.len()
+                    };
+                    for ring in path.rings.iter().copied().enumerate() {
+                        let claim = self.ring_claim(program, pipeline, ring, size, blockers);
+                        bound.rings.push(BoundRing::Lent(self.rings.lend(
+                            scope,
+                            claim,
+                            ring_timeout,
+                        )?));
+                    }
+                    let room = bound.rings.iter().map(|ring| ring.memory().bytes).min();
+                    bound.set_chunking(
+                        Chunking::new(pipeline, bytes, room, job.parts.unit()),
+                        job.window.is_some(),
+                    );
+                }
+                Moves::Operations(schedule) => {
+                    let lend = |wanted| {
+                        self.lend_for_lanes(
+                            scope,
+                            program,
+                            schedule,
+                            wanted,
+                            blockers,
+                            ring_timeout,
+                        )
+                    };
+                    self.bind_collective(scope, &mut bound, job, schedule, lend)?;
+                    // Every lane is filled after some input is read, so the stages that read those wait for the rings.
+                    for ring in &bound.rings {
+                        for fence in ring.memory().uses.fences() {
+                            cursor.earlier_users.add_for_all(fence);
+                        }
+                    }
+                }
             }
-            for (number, stage) in pipeline.stages.iter().enumerate() {
-                let Some(role) = stage.role else {
-                    bound.queues.push(None);
-                    continue;
-                };
-                let key = mix(mix(pipeline.key, blockers.0), number as u64);
+            for stream in &pipeline.streams {
                 let claim = Claim {
-                    key,
+                    key: mix(mix(pipeline.key, blockers.0), stream.key),
                     priority: program.priority,
-                    role,
+                    role: stream.role,
                     blockers: blockers.0,
                 };
-                bound.queues.push(Some(
+                bound.queues.push(
                     self.runtime
-                        .device(stage.hop.by)?
+                        .device(stream.gpu)?
                         .shared_queue(scope, claim)?,
-                ));
+                );
             }
-            let room = bound.rings.iter().map(|ring| ring.memory().bytes).min();
-            bound.set_chunking(
-                Chunking::new(pipeline, bytes, room, job.parts.unit()),
-                job.window.is_some(),
-            );
             cursor.pipelines.push(bound);
         }
         Ok(())

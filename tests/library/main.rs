@@ -4,6 +4,7 @@ mod bad_input;
 mod batches;
 mod capture_rules;
 mod checker;
+mod collectives;
 mod conformance;
 mod discovery;
 mod errors;

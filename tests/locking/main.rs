@@ -14,12 +14,14 @@ mod sync;
 mod timer;
 
 /// What the stream table imports from the library.
-mod program {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub enum Role {
-        ToHost,
-        FromHost,
-        ToPeer,
+mod plan {
+    pub mod path {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Role {
+            ToHost,
+            FromHost,
+            ToPeer,
+        }
     }
 }
 mod route {
@@ -30,7 +32,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpuferry::Priority;
-use program::Role;
+use plan::path::Role;
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Runner, thread};
 use stream_table::{Claim, MOST_STREAMS, StreamTable};

@@ -39,6 +39,7 @@ fn play_together(
             total.bytes_compared += record.bytes_compared;
             total.cut_short += record.cut_short;
             total.launches += record.launches;
+            total.collectives += record.collectives;
             total.errors.extend(record.errors);
             total.forgot_something |= record.forgot_something;
         }
@@ -70,6 +71,7 @@ fn simulate(seed: u64) -> Record {
     let Ok(ferry) = Ferry::builder()
         .pinned_limit(64 * KIB)
         .verify(verifies)
+        .cpu_threads(random.usize(..3))
         .simulator(&sim)
         .build()
     else {
@@ -107,12 +109,14 @@ fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
         setting("GPUFERRY_PROGRAMS", 500),
     );
     let (mut bytes, mut with_errors, mut cut_short, mut launches) = (0, 0, 0, 0);
+    let mut collectives = 0;
     let mut failed = Vec::new();
     for seed in first..first + count {
         match std::panic::catch_unwind(|| simulate(seed)) {
             Ok(record) => {
                 bytes += record.bytes_compared;
                 launches += record.launches;
+                collectives += record.collectives;
                 cut_short += record.cut_short;
                 with_errors += u64::from(!record.errors.is_empty());
             }
@@ -121,14 +125,15 @@ fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
         }
     }
     println!(
-        "simulated: {count} programs: {bytes} bytes compared and right; {cut_short} transfers cut short; {launches} graphs launched; {with_errors} programs met an error, each after a fault"
+        "simulated: {count} programs: {bytes} bytes compared and right; {cut_short} transfers cut short; {launches} graphs launched; {collectives} collectives checked; {with_errors} programs met an error, each after a fault"
     );
     assert_eq!(failed, [0; 0], "these seeds failed");
     assert!(
         with_errors < count / 2
             && bytes > count * 10_000
             && cut_short > count / 100
-            && launches > count / 10,
+            && launches > count / 10
+            && collectives > count / 10,
         "the programs hardly did anything"
     );
 }

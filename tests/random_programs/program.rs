@@ -9,6 +9,7 @@ use gpuferry::{BlockMap, DeviceBuffer, Error, Ferry, Priority, Receipt, Result, 
 use crate::support::*;
 
 mod batches;
+mod collectives;
 
 /// Rings have 4 KiB slots here, so that this is many chunks.
 const LONGEST: usize = 48 * KIB;
@@ -23,6 +24,8 @@ pub struct Record {
     pub cut_short: u64,
     /// How many graphs were launched: recordings, and the program's own.
     pub launches: u64,
+    /// How many collectives were checked.
+    pub collectives: u64,
     pub forgot_something: bool,
 }
 
@@ -189,10 +192,11 @@ impl Program {
             self.range(src.bytes.len(), len),
             self.range(dst.bytes.len(), len),
         );
-        match self.random.u8(..18) {
+        match self.random.u8(..20) {
             0 => self.copy_blocks(&src, &mut dst)?,
             1 => self.broadcast(&src, read, &mut dst, write)?,
             7 => self.long_transfer()?,
+            12 | 13 => self.collective(&mut dst)?,
             8 => self.copy_strided(&src, &mut dst)?,
             9..=11 => return self.batch(src, dst),
             2 | 3 => match self.transfer(src)? {

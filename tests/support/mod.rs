@@ -2,6 +2,9 @@
 
 #![allow(dead_code, reason = "each test program uses its own part of this")]
 
+pub mod collectives;
+pub mod reductions;
+
 use std::ops::Deref;
 
 use gpuferry::sim::raw::CaptureMode;

@@ -4,6 +4,7 @@
 
 mod batches;
 mod choice;
+mod collectives;
 mod load;
 mod model;
 mod routes;

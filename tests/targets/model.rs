@@ -155,7 +155,7 @@ fn a_fault_or_a_machine_file_sets_the_duplex_rates() {
 }
 
 /// Two RTX 5090s on one NUMA node, without peer access.
-const HOST_A: &str = r#"
+pub const HOST_A: &str = r#"
 format_version = 2
 peer_access = "none"
 [[gpu]]

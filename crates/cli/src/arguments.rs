@@ -114,6 +114,35 @@ impl Reach {
     }
 }
 
+/// What the planner may use, or must.
+#[derive(clap::Args)]
+pub struct Routing {
+    /// Force a route: local, direct, driver, staged, nccl, relay or multipath
+    #[arg(long, value_parser = choice, default_value = "auto")]
+    route: Choice,
+    #[command(flatten)]
+    reach: Reach,
+}
+
+impl Routing {
+    pub fn open(&self, builder: Builder) -> Result<Ferry, Failure> {
+        let ferry = self.reach.open(builder)?;
+        Ok(self
+            .route
+            .0
+            .map_or_else(|| ferry.clone(), |route| ferry.with_route(route)))
+    }
+}
+
+/// The name by which the command line gives this value.
+pub fn name_of(value: &impl clap::ValueEnum) -> String {
+    value
+        .to_possible_value()
+        .expect("none is hidden")
+        .get_name()
+        .into()
+}
+
 /// One copy.
 #[derive(clap::Args)]
 pub struct Trip {
@@ -124,11 +153,8 @@ pub struct Trip {
     /// How much to copy
     #[arg(long, value_parser = size, default_value = "256MiB")]
     pub size: usize,
-    /// Force a route: local, direct, driver, staged, nccl, relay or multipath
-    #[arg(long, value_parser = choice, default_value = "auto")]
-    route: Choice,
     #[command(flatten)]
-    reach: Reach,
+    routing: Routing,
 }
 
 impl Trip {
@@ -137,11 +163,7 @@ impl Trip {
     }
 
     pub fn open(&self, builder: Builder) -> Result<Ferry, Failure> {
-        let ferry = self.reach.open(builder)?;
-        Ok(self
-            .route
-            .0
-            .map_or_else(|| ferry.clone(), |route| ferry.with_route(route)))
+        self.routing.open(builder)
     }
 }
 

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use commands::{bench, copy, doctor, place, plan, run, selftest, standin, topo, tune};
+use commands::{bench, collective, copy, doctor, place, plan, run, selftest, standin, topo, tune};
 use session::Session;
 
 /// Shows how GPUs are wired, and plans, checks and times copies between them
@@ -34,6 +34,8 @@ enum Command {
     Plan(plan::Args),
     /// Copy random bytes, check every one, and time a warm copy
     Copy(copy::Args),
+    /// Run an all-reduce or the like, check every bit, and time it
+    Collective(collective::Args),
     /// Run the conformance suite on the GPUs at hand
     Selftest(selftest::Args),
     /// Probe every pair, and name faults with their remedies
@@ -63,6 +65,7 @@ fn main() -> ExitCode {
         Command::Topo(args) => topo::run(args, &session),
         Command::Plan(args) => plan::run(args, &session),
         Command::Copy(args) => copy::run(args, &session),
+        Command::Collective(args) => collective::run(args, &session),
         Command::Selftest(args) => selftest::run(args, &session),
         Command::Doctor => doctor::run(&session),
         Command::Bench(args) => bench::run(args, &session),

@@ -292,6 +292,19 @@ impl<'a> Session<'a> {
         }
     }
 
+    /// Adds the simulator's hazards to a report, if there is a simulator. Says whether there are none.
+    pub fn add_hazards(&self, json: &mut Value, text: &mut String) -> bool {
+        let Some(simulator) = self.simulator() else {
+            return true;
+        };
+        let hazards = simulator.hazards();
+        json["hazards"] = hazards.len().into();
+        for hazard in &hazards {
+            *text += &format!("\nHazard: {hazard}");
+        }
+        hazards.is_empty()
+    }
+
     /// Prints a command's result in the form that was asked for.
     pub fn report(&self, mut json: Value, text: impl Display) -> Result<(), Failure> {
         let assumptions = self.machine().map_or(&[][..], Machine::assumptions);

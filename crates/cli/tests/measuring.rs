@@ -48,6 +48,7 @@ fn bench_covers_the_work_that_the_machine_can_do() {
         "latency",
         "narrow-rows",
         "one-way",
+        "reduce",
         "replay",
         "wide-rows",
     ];

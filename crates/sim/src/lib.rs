@@ -34,7 +34,7 @@ pub mod raw {
     pub use crate::driver::nvml::{NvLinkEnd, NvmlDevice};
     pub use crate::driver::{
         CaptureFacts, CaptureMode, CopyKernel, Driver, PointerFacts, PointerKind, Rectangle,
-        Status, StreamFacts, StridedCopy,
+        Reduce, Status, StreamFacts, StridedCopy,
     };
     pub use crate::machine::model::Model;
     pub use crate::machine::wiring::{Gpu, Level, PciAddress, Pcie, Switch, Wiring};

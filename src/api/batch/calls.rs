@@ -33,28 +33,27 @@ impl Ferry {
         run: impl FnOnce(Jobs, &mut Option<Recorded>) -> Result<R>,
     ) -> Result<Option<R>> {
         let regions = lend_all(&mut batch.buffers, lender)?;
+        let mut collectives = Vec::new();
+        for collective in &batch.collectives {
+            collectives.extend(collective.operands(&regions)?);
+        }
         let checked = match batch.checked.take() {
             Some(checked) if checked.holds_for(&self.engine, &regions) => checked,
-            _ => Checked::new(&self.engine, &batch.moves, &regions)?,
+            _ => Checked::new(&self.engine, &batch.moves, &batch.collectives, &regions)?,
         };
         let checked = batch.checked.insert(checked);
         let parts = checked.parts(&batch.moves, &regions)?;
-        if parts.is_empty() {
+        let mut each = Vec::new();
+        for job in &checked.jobs {
+            each.push(self.job_of(Parts::of(&parts[job.clone()])));
+        }
+        for operands in &collectives {
+            each.push(self.job_of_collective(operands));
+        }
+        if each.is_empty() {
             return Ok(None);
         }
-        let each: Vec<Job> = checked
-            .jobs
-            .iter()
-            .map(|job| self.job_of(Parts::of(&parts[job.clone()])))
-            .collect();
-        run(
-            Jobs {
-                parts: &Parts::of(&parts),
-                each: &each,
-            },
-            &mut checked.recorded,
-        )
-        .map(Some)
+        run(Jobs { each: &each }, &mut checked.recorded).map(Some)
     }
 
     fn receipt_of(&self, queued: Option<(Route, Completion)>) -> Receipt {
@@ -147,7 +146,7 @@ impl Ferry {
     /// ```
     ///
     /// # Errors
-    /// As [`Ferry::run_batch`], and [`Error::Invalid`] for ordinary host memory, which would block.
+    /// As [`Ferry::run_batch`], and [`Error::Invalid`] for a collective or for ordinary host memory.
     /// The error gives the batch back.
     pub fn start_batch(
         &self,
@@ -162,8 +161,12 @@ impl Ferry {
                     "a batch with ordinary host memory cannot be started, since the CPU must copy that; pin the memory, or use `run_batch`",
                 ));
             }
-            bytes = jobs.parts.bytes().len();
-            are_tracked = jobs.parts.iter().all(|part| part.src.allocation.and(part.dsts[0].allocation).is_some());
+            if jobs.have_a_collective() {
+                return Err(Error::invalid("a batch with a collective cannot be started; use `run_batch`, whose receipt can be awaited"));
+            }
+            bytes = jobs.total_bytes();
+            let mut parts = jobs.each.iter().flat_map(|job| job.parts.iter());
+            are_tracked = parts.all(|part| part.src.allocation.and(part.dsts[0].allocation).is_some());
             self.engine.start_batch(&lender.scope, &self.options.without_progress(), jobs)
         });
         drop(lender);

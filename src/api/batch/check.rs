@@ -5,14 +5,14 @@ use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 
-use super::BatchMove;
+use super::{BatchCollective, BatchMove};
 use crate::api::ferry::both_on_the_host;
 use crate::engine::{Engine, Recorded};
 use crate::error::{Error, Result};
 use crate::layout::{Footprint, Layout};
 use crate::memory::Region;
 use crate::plan::request::{End, Side};
-use crate::submit::Part;
+use crate::submit::{Operands, Part};
 
 /// The kernels' widest access. A move of another length misaligns those after it in a ring.
 const WIDEST_ACCESS: usize = 16;
@@ -46,10 +46,51 @@ impl BatchMove {
     }
 }
 
+impl BatchCollective {
+    /// `None` if it has nothing to do.
+    pub fn operands<'a>(&self, regions: &'a [Region<'a>]) -> Result<Option<Operands<'a>>> {
+        let at = |indices: &Vec<usize>| indices.iter().map(|&index| &regions[index]).collect();
+        self.description
+            .operands(at(&self.inputs), self.outputs.as_ref().map(at))
+    }
+
+    fn touches(&self, regions: &[Region], index: usize) -> Vec<Touch> {
+        let (reads, writes) = match &self.outputs {
+            Some(outputs) => (&self.inputs[..], outputs),
+            None => (&[][..], &self.inputs),
+        };
+        let mut touches = Vec::new();
+        for (side, buffers) in [(Side::Source, reads), (Side::Destination, writes)] {
+            for region in buffers
+                .iter()
+                .map(|&buffer| &regions[buffer])
+                .filter(|region| region.bytes > 0)
+            {
+                touches.push(Touch {
+                    is_on_gpu: true,
+                    footprint: region.range().into(),
+                    side,
+                    what: "collective",
+                    index,
+                });
+            }
+        }
+        touches
+    }
+}
+
 impl Checked {
     /// `regions` has one for each of the batch's buffers.
-    pub fn new(engine: &Arc<Engine>, moves: &[BatchMove], regions: &[Region]) -> Result<Self> {
+    pub fn new(
+        engine: &Arc<Engine>,
+        moves: &[BatchMove],
+        collectives: &[BatchCollective],
+        regions: &[Region],
+    ) -> Result<Self> {
         let mut touches = Vec::new();
+        for (index, collective) in collectives.iter().enumerate() {
+            touches.extend(collective.touches(regions, index));
+        }
         let mut job_numbers = HashMap::default();
         let mut sorted = Vec::new();
         for (index, each) in moves.iter().enumerate() {
@@ -66,6 +107,7 @@ impl Checked {
                     is_on_gpu: region.end.gpu().is_some(),
                     footprint,
                     side,
+                    what: "move",
                     index,
                 });
             }
@@ -125,7 +167,8 @@ struct Touch {
     is_on_gpu: bool,
     footprint: Footprint,
     side: Side,
-    /// Of the move.
+    /// A move or a collective, and its index among those.
+    what: &'static str,
     index: usize,
 }
 
@@ -158,8 +201,8 @@ fn compare(touch: &Touch, earlier: &mut Vec<&Touch>) -> Result<()> {
         return Ok(());
     };
     let name = |touch: &Touch| match touch.side {
-        Side::Source => format!("the source of move {}", touch.index),
-        Side::Destination => format!("the destination of move {}", touch.index),
+        Side::Source => format!("the source of {} {}", touch.what, touch.index),
+        Side::Destination => format!("the destination of {} {}", touch.what, touch.index),
     };
     Err(Error::Overlap {
         what: format!("{} and {}", name(other), name(touch)),

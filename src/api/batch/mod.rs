@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::Pod;
 
+use super::collective::{Collective, Description};
 use crate::error::{Error, Result};
 use crate::layout::{BlockMap, Selection, StridedMap};
 use crate::memory::{Destination, Source};
@@ -48,6 +49,7 @@ pub struct Batch<'a> {
     /// `None` once it has been taken out.
     buffers: Vec<Option<Entry<'a>>>,
     moves: Vec<BatchMove>,
+    collectives: Vec<BatchCollective>,
     /// What the last run found, which holds until the moves or the buffers change.
     checked: Option<Checked>,
 }
@@ -63,6 +65,14 @@ struct BatchMove {
     dst: usize,
     selection: Selection,
     element_bytes: usize,
+}
+
+/// It names its buffers by their indices.
+struct BatchCollective {
+    description: Description,
+    inputs: Vec<usize>,
+    /// `None` if it is in place.
+    outputs: Option<Vec<usize>>,
 }
 
 /// Names a buffer of type `B`, with elements of type `T`, within the [`Batch`] that it was added to.
@@ -90,6 +100,7 @@ impl<'a> Batch<'a> {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             buffers: Vec::new(),
             moves: Vec::new(),
+            collectives: Vec::new(),
             checked: None,
         }
     }
@@ -100,7 +111,7 @@ impl<'a> Batch<'a> {
     /// assert_eq!(gpuferry::Batch::new().len(), 0);
     /// ```
     pub fn len(&self) -> usize {
-        self.moves.len()
+        self.moves.len() + self.collectives.len()
     }
 
     /// Whether it has none.
@@ -109,7 +120,7 @@ impl<'a> Batch<'a> {
     /// assert!(gpuferry::Batch::new().is_empty());
     /// ```
     pub fn is_empty(&self) -> bool {
-        self.moves.is_empty()
+        self.len() == 0
     }
 
     fn add<T, B: Send + 'a>(&mut self, holder: Holder<B>, is_writable: bool) -> BufferKey<T, B> {
@@ -273,12 +284,7 @@ impl<'a> Batch<'a> {
         selection: Selection,
     ) -> Result<()> {
         let src_bytes = self.entry_mut(src)?.buffer.bytes();
-        let destination = self.entry_mut(dst)?;
-        if !destination.is_writable {
-            return Err(Error::invalid(
-                "this move writes a buffer that was added as a source; add it as a destination",
-            ));
-        }
+        let destination = self.writable_entry(dst)?;
         selection.layout(size_of::<T>(), src_bytes, destination.buffer.bytes())?;
         self.moves.push(BatchMove {
             src: src.index,
@@ -288,6 +294,56 @@ impl<'a> Batch<'a> {
         });
         self.checked = None;
         Ok(())
+    }
+
+    /// Adds a collective, which counts as one move. It runs in place if the inputs and the outputs are
+    /// the same keys. Its lengths and GPUs are checked when the batch is run or prepared.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Collective, Ferry, Reduction, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut batch = Batch::new();
+    /// let keys = [batch.destination(ferry.alloc_from(0, &[1])?), batch.destination(ferry.alloc_from(1, &[2])?)];
+    /// batch.collective(&Collective::all_reduce(Reduction::Sum), &keys, &keys)?;
+    /// ferry.replay_batch(&mut batch)?;
+    /// ferry.replay_batch(&mut batch)?;
+    /// assert_eq!(ferry.to_vec(batch.get(keys[0])?)?, [6]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for another batch's key, or an output that was added as a source.
+    pub fn collective<T, S, D>(
+        &mut self,
+        collective: &Collective<T>,
+        inputs: &[BufferKey<T, S>],
+        outputs: &[BufferKey<T, D>],
+    ) -> Result<()> {
+        for &input in inputs {
+            self.entry_mut(input)?;
+        }
+        for &output in outputs {
+            self.writable_entry(output)?;
+        }
+        let inputs: Vec<usize> = inputs.iter().map(|key| key.index).collect();
+        let outputs: Vec<usize> = outputs.iter().map(|key| key.index).collect();
+        self.collectives.push(BatchCollective {
+            description: collective.description.clone(),
+            outputs: (outputs != inputs).then_some(outputs),
+            inputs,
+        });
+        self.checked = None;
+        Ok(())
+    }
+
+    fn writable_entry<T, B>(&mut self, key: BufferKey<T, B>) -> Result<&mut Entry<'a>> {
+        let entry = self.entry_mut(key)?;
+        if !entry.is_writable {
+            return Err(Error::invalid(
+                "this move writes a buffer that was added as a source; add it as a destination",
+            ));
+        }
+        Ok(entry)
     }
 
     fn entry_mut<T, B>(&mut self, key: BufferKey<T, B>) -> Result<&mut Entry<'a>> {
@@ -367,6 +423,13 @@ impl Batch<'static> {
         self.get(key)?;
         self.moves
             .retain(|each| each.src != key.index && each.dst != key.index);
+        self.collectives.retain(|each| {
+            !each
+                .inputs
+                .iter()
+                .chain(each.outputs.iter().flatten())
+                .any(|&index| index == key.index)
+        });
         self.checked = None;
         let buffer = self.buffers[key.index]
             .take()

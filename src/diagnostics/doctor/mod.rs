@@ -83,10 +83,7 @@ fn probe(ferry: &Ferry, src: Place, dst: Place) -> Result<bool> {
     let Ok(plan) = ferry.plan(src, dst, TIMED_BYTES) else {
         return Ok(false);
     };
-    ferry
-        .engine
-        .routes
-        .require_sound(plan.shares.iter().map(|share| &share.path))?;
+    ferry.engine.routes.require_sound(plan.paths())?;
     Ok(true)
 }
 

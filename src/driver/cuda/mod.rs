@@ -496,16 +496,15 @@ impl Driver for Cuda {
     }
 
     fn load_kernels(&self) -> Status<Kernels> {
-        let module = ask!(
-            null_mut(),
-            self.cuModuleLoadData(kernel::PTX.as_ptr().cast())
-        )?;
-        Kernels::find(|name| {
-            ask!(
-                KernelHandle(0),
-                self.cuModuleGetFunction(module, name.as_ptr())
-            )
-        })
+        Kernels::load(
+            |ptx| ask!(null_mut(), self.cuModuleLoadData(ptx.as_ptr().cast())),
+            |&module, name| {
+                ask!(
+                    KernelHandle(0),
+                    self.cuModuleGetFunction(module, name.as_ptr())
+                )
+            },
+        )
     }
 
     fn launch_kernel(&self, kernels: &Kernels, launch: Launch, stream: StreamHandle) -> Status {
@@ -513,6 +512,7 @@ impl Driver for Cuda {
             Launch::Blocks(arguments) => std::ptr::from_ref(arguments).cast(),
             Launch::Pieces(arguments) => std::ptr::from_ref(arguments).cast(),
             Launch::Strided(arguments) => std::ptr::from_ref(arguments).cast(),
+            Launch::Reduce(arguments) => std::ptr::from_ref(arguments).cast(),
         };
         let mut list = [argument.cast_mut()];
         call!(self.cuLaunchKernel(

@@ -9,7 +9,7 @@ use gpuferry_sim::raw::{self, NvLinkEnd};
 use gpuferry_sim::{Part, Simulator};
 
 use super::codes::NCCL_IN_PROGRESS;
-use super::kernel::{self, Kernels, Launch};
+use super::kernel::{Kernels, Launch};
 use super::{
     Capture, CaptureMode, Code, ContextHandle, DeviceFacts, DeviceOrder, Driver, EventHandle,
     ExecutableHandle, GraphHandle, KernelHandle, LaunchGate, Message, Nccl, NcclFailure,
@@ -260,6 +260,10 @@ impl Driver for Sim {
 
     fn host_touches(&self, address: u64, bytes: usize, write: bool, cores: usize) {
         self.0.host_touches(address, bytes as u64, write, cores);
+    }
+
+    fn host_reduces(&self, input_bytes: usize, cores: usize) {
+        self.0.host_reduces(input_bytes as u64, cores);
     }
 
     fn version(&self) -> Status<u32> {
@@ -538,12 +542,14 @@ impl Driver for Sim {
     }
 
     fn load_kernels(&self) -> Status<Kernels> {
-        let module = self.0.load_module(Some(kernel::PTX)).map_err(Code)?;
-        Kernels::find(|name| {
-            self.0
-                .find_kernel(module, &name.to_string_lossy())
-                .map(KernelHandle)
-        })
+        Kernels::load(
+            |ptx| self.0.load_module(Some(ptx)),
+            |&module, name| {
+                self.0
+                    .find_kernel(module, &name.to_string_lossy())
+                    .map(KernelHandle)
+            },
+        )
         .map_err(Code)
     }
 
@@ -566,6 +572,17 @@ impl Driver for Sim {
                     |index: usize| (copy.dsts[index], copy.srcs[index], copy.sizes[index].into());
                 self.0
                     .launch_piece_copy(kernel, (0..copy.count as usize).map(piece), stream.0)
+            }
+            Launch::Reduce(reduce) => {
+                let reduce = raw::Reduce {
+                    dst: reduce.dst,
+                    bytes: reduce.bytes,
+                    number: reduce.number,
+                    reduction: reduce.reduction,
+                    count: reduce.count,
+                    srcs: reduce.srcs,
+                };
+                self.0.launch_reduce(kernel, &reduce, stream.0)
             }
             Launch::Strided(copy) => {
                 let copy = raw::StridedCopy {

@@ -91,7 +91,6 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     }
     // Shutting down can have hazards of its own.
     drop(ferry);
-    let hazards = session.simulator().map(|simulator| simulator.hazards());
 
     let plan = measured.plan.as_ref().expect("only a baseline has no plan");
     let mut json = arguments::plan_json(plan);
@@ -147,19 +146,14 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
             "\nThe transfer that it ran behind reached {gbs:.2} GB/s ({time:.1?})."
         );
     }
-    if let Some(hazards) = &hazards {
-        json["hazards"] = hazards.len().into();
-        for hazard in hazards {
-            _ = write!(text, "\nHazard: {hazard}");
-        }
-    }
+    let is_free_of_hazards = session.add_hazards(&mut json, &mut text);
     session.report(json, text)?;
     Failure::unless(
         measured.verified,
         "the route passed its probe and then delivered wrong bytes; run `gpuferry doctor`, and set GPUFERRY_VERIFY=1",
     )?;
     Failure::unless(
-        hazards.is_none_or(|hazards| hazards.is_empty()),
+        is_free_of_hazards,
         "the simulator found hazards; please report this",
     )
 }

@@ -1,6 +1,7 @@
 //! One file for each command.
 
 pub mod bench;
+pub mod collective;
 pub mod copy;
 pub mod doctor;
 pub mod place;

@@ -6,6 +6,7 @@ use super::capture::CAPTURE_UNSUPPORTED;
 use super::effects::Effect;
 use super::graphs::Step;
 use super::kernels::access_efficiency;
+use super::reduce::Reduce;
 use super::traffic::{CopyRoute, Method, Traffic};
 use super::waiting::{drain, finish};
 use super::{Driver, ILLEGAL_ADDRESS, INVALID_VALUE, Kind, State, Status};
@@ -34,6 +35,7 @@ pub(super) enum Command {
         word: [u8; 4],
     },
     EmptyKernel,
+    Reduce(Box<Reduce>),
 }
 
 /// A 2D copy: `rows` of `width` bytes.
@@ -272,6 +274,7 @@ impl State {
             }
             Command::Fill { address, len, word } => self.fill(stream, address, len, word),
             Command::EmptyKernel => self.launch_empty_kernel(stream),
+            Command::Reduce(reduce) => self.reduce(stream, reduce),
         }
     }
 
@@ -382,7 +385,7 @@ impl State {
             .all(|pair| *pair == places[0] && !pair.contains(&None))
     }
 
-    fn unmapped(&mut self, method: Method) -> Status {
+    pub(super) fn unmapped(&mut self, method: Method) -> Status {
         if method == Method::Kernel {
             self.hardware.poison = Some(ILLEGAL_ADDRESS);
         }
@@ -474,6 +477,25 @@ impl State {
         mut segments: Vec<Segment>,
         ranks: Vec<usize>,
     ) {
+        let bytes = segments.iter().map(|segment| segment.len as f64).sum();
+        if !self.moves_bytes {
+            segments.clear();
+        }
+        self.queue_transit(stream, route, bytes, |injected| Effect::Copy {
+            segments,
+            injected,
+            ranks,
+        });
+    }
+
+    /// `effect` is given the faults that struck the work.
+    pub(super) fn queue_transit(
+        &mut self,
+        stream: usize,
+        route: CopyRoute,
+        bytes: f64,
+        effect: impl FnOnce(Vec<Action>) -> Effect,
+    ) {
         let CopyRoute {
             mut path,
             engines,
@@ -491,10 +513,6 @@ impl State {
                 _ => {}
             }
         }
-        let bytes = segments.iter().map(|segment| segment.len as f64).sum();
-        if !self.moves_bytes {
-            segments.clear();
-        }
         if delay > 0.0 {
             // An operation of its own, so that no copy engine is held meanwhile.
             let pause = Transit {
@@ -507,11 +525,7 @@ impl State {
             };
             self.push(stream, Work::Transit(pause));
         }
-        let effect = Effect::Copy {
-            segments,
-            injected,
-            ranks,
-        };
+        let effect = effect(injected);
         self.push(
             stream,
             Work::Transit(Transit {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::graphs::UserObject;
 use super::rank::Rank;
+use super::reduce::Reduce;
 use super::remote::Exchange;
 use crate::fault::Action;
 use crate::model::memory::{Memory, Segment};
@@ -20,6 +21,11 @@ pub(super) enum Effect {
         address: u64,
         len: u64,
         word: [u8; 4],
+    },
+    Reduce {
+        /// `None` if bytes are not being moved.
+        reduce: Option<Box<Reduce>>,
+        injected: Vec<Action>,
     },
     Free(u64),
     /// Ends a launch, which until then keeps its graph's objects alive.
@@ -79,9 +85,31 @@ impl Hardware {
         }
         if injected.contains(&Action::Garble) && total > 0 {
             let segment = segments[self.random.usize(..segments.len())];
-            let (address, mut byte) = (segment.dst + self.random.u64(..segment.len.max(1)), [0]);
-            self.memory.read(address, &mut byte);
-            self.memory.write(address, &[byte[0] ^ self.random.u8(1..)]);
+            self.garble(segment.dst, segment.len);
+        }
+    }
+
+    fn garble(&mut self, start: u64, len: u64) {
+        let (address, mut byte) = (start + self.random.u64(..len.max(1)), [0]);
+        self.memory.read(address, &mut byte);
+        self.memory.write(address, &[byte[0] ^ self.random.u8(1..)]);
+    }
+
+    fn reduce(&mut self, reduce: &Reduce, injected: &[Action]) {
+        if injected.contains(&Action::Drop) {
+            return;
+        }
+        let is_cut_short = injected.contains(&Action::Truncate);
+        reduce.run(
+            &mut self.memory,
+            if is_cut_short {
+                reduce.bytes / 2
+            } else {
+                reduce.bytes
+            },
+        );
+        if injected.contains(&Action::Garble) {
+            self.garble(reduce.dst, reduce.bytes);
         }
     }
 
@@ -121,6 +149,17 @@ impl World<Effect> for Hardware {
                     return false;
                 }
                 self.copy(segments, injected);
+            }
+            Effect::Reduce { reduce, injected } => {
+                for action in &*injected {
+                    if let Action::Fail(code) | Action::Poison(code) = *action {
+                        self.poison = Some(code);
+                        return false;
+                    }
+                }
+                if let Some(reduce) = reduce {
+                    self.reduce(reduce, injected);
+                }
             }
             Effect::Fill { address, len, word } => self.fill(*address, *len, *word),
             Effect::Release(objects) => objects.clear(),

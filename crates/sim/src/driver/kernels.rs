@@ -1,8 +1,10 @@
 //! gpuferry's copy kernels, modelled by the bytes that their arguments say to move.
 
+use parking_lot::MutexGuard;
+
 use super::copies::Command;
 use super::traffic::Method;
-use super::{Driver, INVALID_HANDLE, INVALID_VALUE, Kind, Status};
+use super::{Driver, INVALID_HANDLE, INVALID_VALUE, Kind, State, Status};
 use crate::Call;
 use crate::model::costs;
 use crate::model::memory::Segment;
@@ -13,13 +15,15 @@ pub enum CopyKernel {
     Blocks,
     Pieces,
     Strided,
+    Reduce,
 }
 
 impl CopyKernel {
-    const NAMES: [(Self, &str); 3] = [
+    const NAMES: [(Self, &str); 4] = [
         (Self::Blocks, "gpuferry_copy_blocks"),
         (Self::Pieces, "gpuferry_copy_pieces"),
         (Self::Strided, "gpuferry_copy_strided"),
+        (Self::Reduce, "gpuferry_reduce"),
     ];
 
     pub(super) fn named(name: &str) -> Option<Self> {
@@ -131,6 +135,21 @@ impl Driver {
         self.launch_copy(kernel, CopyKernel::Strided, copy.segments(), stream)
     }
 
+    /// Also gives the stream's index.
+    pub(super) fn begin_launch(
+        &self,
+        kernel: u64,
+        which: CopyKernel,
+        stream: u64,
+    ) -> Status<(MutexGuard<'_, State>, usize)> {
+        let mut state = self.cuda(Call::LaunchKernel, costs::COPY_CALL * costs::LAUNCH_FACTOR)?;
+        let stream = state.stream_for_work(stream)?;
+        if kernel != which.handle(state.streams[stream].gpu) {
+            return state.misuse(INVALID_HANDLE, "a kernel was launched outside the context that loaded it, or with another's arguments");
+        }
+        Ok((state, stream))
+    }
+
     fn launch_copy(
         &self,
         kernel: u64,
@@ -138,11 +157,7 @@ impl Driver {
         segments: Vec<Segment>,
         stream: u64,
     ) -> Status {
-        let mut state = self.cuda(Call::LaunchKernel, costs::COPY_CALL * costs::LAUNCH_FACTOR)?;
-        let stream = state.stream_for_work(stream)?;
-        if kernel != which.handle(state.streams[stream].gpu) {
-            return state.misuse(INVALID_HANDLE, "a kernel was launched outside the context that loaded it, or with another's arguments");
-        }
+        let (mut state, stream) = self.begin_launch(kernel, which, stream)?;
         if segments.iter().all(|segment| segment.len == 0) {
             return state.submit(stream, Command::EmptyKernel);
         }

@@ -18,6 +18,7 @@ pub(crate) mod nvml;
 mod pointers;
 mod pools;
 mod rank;
+mod reduce;
 mod remote;
 mod streams;
 mod sysfs;
@@ -51,6 +52,7 @@ pub use copies::Rectangle;
 use effects::{Effect, Hardware};
 pub use kernels::{CopyKernel, StridedCopy};
 pub use pointers::{PointerFacts, PointerKind};
+pub use reduce::Reduce;
 pub use streams::StreamFacts;
 
 pub type Status<T = ()> = Result<T, i32>;

@@ -63,7 +63,7 @@ impl Traffic {
     }
 
     /// The share of a copy engine's rate that a kernel reaches.
-    fn kernel_share(self) -> f64 {
+    pub fn kernel_share(self) -> f64 {
         match self {
             Self::Upload { .. } => costs::KERNEL_HOST_READ,
             Self::Download { .. } => costs::KERNEL_HOST_WRITE,

@@ -78,9 +78,20 @@ impl Driver {
             return Ok(true);
         };
         let allowed = allowed(&mut event.polls);
-        wait(&mut state, &mark.clock, allowed, |_| {
+        let has_passed = wait(&mut state, &mark.clock, allowed, |_| {
             mark.reached.get().is_some()
-        })
+        })?;
+        // Work that ended just before the wait began takes as long to be noticed as any other.
+        if let Some(reached) = mark
+            .reached
+            .get()
+            .filter(|_| has_passed && allowed.is_some())
+        {
+            state.now = state
+                .now
+                .max(reached + costs::HOST_NOTICE * state.scales.host_notice);
+        }
+        Ok(has_passed)
     }
 
     pub fn peek_stream(&self, stream: u64) -> Status<bool> {

@@ -69,6 +69,14 @@ pub const GRACE_MEMORY_RATE: f64 = 346.0 * GB;
 
 /// Assumed: one core's `memcpy`, which also bounds the driver's copy of pageable memory.
 pub const CORE_COPY_RATE: f64 = 10.0 * GB;
+/// Measured with `cargo bench --bench reduce`: one core of a virtual 2.0 GHz Xeon sums this much
+/// input, of the slowest type.
+pub const CORE_REDUCE_RATE: f64 = 8.7 * GB;
+/// Derived: a node's memory takes each byte that is summed from a GPU, gives it to the CPU, and
+/// gives as many to the GPUs. Assumed: no cache saves any of that.
+pub const MEMORY_SHARE_FOR_REDUCING: f64 = 1.0 / 3.0;
+/// Assumed: waking threads and hearing back from them takes what a host callback is reported to.
+pub const THREAD_WAKE: f64 = 100.0 * MICROSECOND;
 /// Reported: a stream holds about this many launches before the next call blocks. Records and
 /// waits are assumed to count too.
 pub const QUEUE_DEPTH: usize = 1024;

@@ -97,6 +97,14 @@ impl Path {
         }
     }
 
+    /// The same, held back only by its resources.
+    pub fn without_limit(self) -> Self {
+        Self {
+            limit: f64::INFINITY,
+            ..self
+        }
+    }
+
     pub fn limited_in_duplex_to(self, rate: f64) -> Self {
         Self {
             duplex_limit: self.duplex_limit.min(rate),

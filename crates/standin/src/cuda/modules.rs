@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
 use std::os::unix::ffi::OsStrExt;
 
-use gpuferry_sim::raw::{CopyKernel, Status, StridedCopy};
+use gpuferry_sim::raw::{CopyKernel, Reduce, Status, StridedCopy};
 
 use super::{INVALID_VALUE, require, work};
 use crate::export::{driver, exports};
@@ -119,6 +119,11 @@ unsafe fn launch(kernel: u64, shape: Launch, arguments: *const *const c_void) ->
             let piece =
                 |index: usize| (copy.dsts[index], copy.srcs[index], copy.sizes[index].into());
             work(|| driver().launch_piece_copy(kernel, (0..copy.count as usize).map(piece), stream))
+        }
+        CopyKernel::Reduce => {
+            // SAFETY: as the caller promises.
+            let reduce = unsafe { &*(*arguments).cast::<Reduce>() };
+            work(|| driver().launch_reduce(kernel, reduce, stream))
         }
         CopyKernel::Strided => {
             // SAFETY: as the caller promises.

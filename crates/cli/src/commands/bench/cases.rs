@@ -4,7 +4,7 @@ use gpuferry::diagnostics::{Baseline, Trial};
 use gpuferry::{Place, Route};
 use serde_json::Value;
 
-use crate::arguments::place_json;
+use crate::arguments::{name_of, place_json};
 
 pub const HOST_BYTES: usize = 64 << 20;
 const BLOCKS: usize = 8192;
@@ -30,14 +30,12 @@ pub enum Work {
     NarrowRows,
     WideRows,
     Replay,
+    Reduce,
 }
 
 impl Work {
     pub fn name(self) -> String {
-        clap::ValueEnum::to_possible_value(&self)
-            .expect("none is hidden")
-            .get_name()
-            .into()
+        name_of(&self)
     }
 }
 
@@ -231,6 +229,15 @@ pub fn all(scope: &Scope) -> Vec<Case> {
         replayed,
         &[OneByOne],
         one_by_one(REPLAYED_COPIES, REPLAYED_BYTES),
+    );
+
+    // `auto` stands for the reduce kernel here, and `raw` for a copy with as much traffic.
+    add(
+        Work::Reduce,
+        ends(dst, dst),
+        largest,
+        &ours_and_raw,
+        Trial::new(dst, dst, largest),
     );
 
     let crowd = scope.gpu_count.min(MOST_GPUS_AT_ONCE);

@@ -94,7 +94,13 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         } else {
             ferry.clone()
         };
-        match case.trial.run(&forced) {
+        let outcome = match (case.work, case.method) {
+            (Work::Reduce, Method::Auto) => {
+                diagnostics::time_reduce_kernel(&ferry, dst, case.bytes)
+            }
+            _ => case.trial.run(&forced),
+        };
+        match outcome {
             Ok(measured) => rows.push((case, measured)),
             Err(
                 error @ (Error::NoRoute { .. }
@@ -338,6 +344,10 @@ fn ratios(rows: &[Row], gpu: usize) -> Vec<(&'static str, f64)> {
         (
             "queuing 64 small copies one by one, against queuing their replay",
             (queuing(Method::OneByOne), queuing(auto)),
+        ),
+        (
+            "the reduce kernel, against a copy that reads and writes as much",
+            against_raw(Work::Reduce, &gpu, &gpu),
         ),
     ]
     .into_iter()

@@ -1,0 +1,263 @@
+//! Timing a collective, and checking its result before the time is believed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::collective_buffers::{CollectiveBuffers, add_to_digest};
+use super::timeline::{self, TimelineSpan};
+use super::trial::{check_host_has_room, median};
+use crate::api::{Collective, Ferry};
+use crate::error::{Error, Result};
+use crate::plan::Plan;
+use crate::plan::collective::{Kind, Shape, least_seconds};
+use crate::plan::request::{End, Request};
+use crate::reduce::{Number, Reducible};
+use crate::route::Route;
+
+/// An all-gather, all-to-all, reduce-scatter or all-reduce, to be checked and timed.
+///
+/// ```
+/// # use gpuferry::{Collective, Ferry, Reduction, sim::{Machine, Simulator}};
+/// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+/// use gpuferry::diagnostics::CollectiveTrial;
+///
+/// let all_reduce = Collective::<f32>::all_reduce(Reduction::Sum);
+/// let measured = CollectiveTrial::new(&all_reduce, &[0, 1], 1 << 20).run(&ferry)?;
+/// assert_eq!(measured.wrong_elements, 0);
+/// println!("{:.1} GB/s", measured.bus_gbs);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CollectiveTrial {
+    collective: Collective<u8>,
+    number: Number,
+    gpus: Vec<usize>,
+    bytes: usize,
+    is_in_place: bool,
+    replays: bool,
+}
+
+/// What a [`CollectiveTrial`] found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CollectiveMeasurement {
+    /// `None` if there was nothing to do.
+    pub plan: Option<Plan>,
+    /// Those that its parts took between GPUs, the most used first.
+    pub routes: Vec<Route>,
+    /// Of one warm call, from the call to its completion.
+    pub time: Duration,
+    /// How much of that the call itself took.
+    pub queuing_time: Duration,
+    /// The time of the busiest link for the bytes that any algorithm must move, at published rates.
+    /// It allows for reducing on the CPU if that has been granted.
+    pub bound: Duration,
+    /// The size over the time, in 10⁹ bytes a second, as nccl-tests' `algbw`.
+    pub gbs: f64,
+    /// As nccl-tests' `busbw`.
+    pub bus_gbs: f64,
+    /// Over all outputs, against a result that was worked out on the CPU.
+    pub wrong_elements: usize,
+    /// Whether the outputs that should have the same bits do.
+    pub is_identical: bool,
+    /// A hash of the result. The inputs depend only on the type, the size and each member's place.
+    pub digest: u64,
+    /// For replays: whether they launched a graph.
+    pub is_graph: Option<bool>,
+}
+
+impl CollectiveTrial {
+    /// `bytes` is the whole array on one GPU, as nccl-tests counts it: the output of an all-gather,
+    /// and otherwise the input. See [`CollectiveTrial`] for an example.
+    pub fn new<T: Reducible>(collective: &Collective<T>, gpus: &[usize], bytes: usize) -> Self {
+        Self {
+            collective: collective.of_bytes(),
+            number: T::REDUCED_AS,
+            gpus: gpus.to_vec(),
+            bytes,
+            is_in_place: false,
+            replays: false,
+        }
+    }
+
+    /// Gives each member one buffer.
+    ///
+    /// ```
+    /// # use gpuferry::{Collective, diagnostics::CollectiveTrial};
+    /// let trial = CollectiveTrial::new(&Collective::<i32>::all_gather(), &[0, 1], 4096).in_place();
+    /// ```
+    pub fn in_place(self) -> Self {
+        Self {
+            is_in_place: true,
+            ..self
+        }
+    }
+
+    /// Records it as a graph, and times a replay with new inputs.
+    ///
+    /// ```
+    /// # use gpuferry::{Collective, diagnostics::CollectiveTrial};
+    /// let trial = CollectiveTrial::new(&Collective::<i32>::all_gather(), &[0, 1], 4096).replay();
+    /// ```
+    pub fn replay(self) -> Self {
+        Self {
+            replays: true,
+            ..self
+        }
+    }
+
+    fn kind(&self) -> Result<Kind> {
+        let width = self.number.bytes();
+        if !self.bytes.is_multiple_of(width) {
+            return Err(Error::invalid(format!(
+                "{} bytes are not whole elements; give a multiple of {width}",
+                self.bytes
+            )));
+        }
+        self.collective.symmetric_kind().ok_or_else(|| {
+            Error::invalid("a trial is of an all-gather, an all-to-all without counts, a reduce-scatter or an all-reduce")
+        })
+    }
+
+    fn request(&self, ferry: &Ferry, is_captured: bool) -> Result<Request> {
+        let ends: Vec<End> = self.gpus.iter().copied().map(End::plain).collect();
+        let shape = Shape {
+            kind: self.kind()?,
+            inputs: ends.clone(),
+            outputs: ends,
+            is_in_place: self.is_in_place,
+        };
+        Ok(Request {
+            is_captured,
+            ..ferry
+                .options
+                .request_of_collective(&Arc::new(shape), self.bytes)
+        })
+    }
+
+    /// The plan is `None` if there is nothing to do.
+    fn set_up(&self, ferry: &Ferry) -> Result<(CollectiveBuffers, Option<Plan>)> {
+        let of_type = (self.kind()?, self.number);
+        let mut buffers = CollectiveBuffers::new(
+            ferry,
+            &self.collective,
+            of_type,
+            &self.gpus,
+            self.bytes,
+            self.is_in_place,
+        )?;
+        let plan = ferry.prepare_batch(&mut buffers.batch)?.pop();
+        if ferry.topology().is_simulated() {
+            // Simulated GPUs share the pages that they copy straight to each other.
+            let is_direct = plan
+                .as_ref()
+                .is_some_and(|plan| plan.paths().all(|path| path.rings.is_empty()));
+            let is_whole = of_type.0 != Kind::Scatter && !is_direct;
+            check_host_has_room(self.bytes.saturating_mul(if is_whole {
+                self.gpus.len()
+            } else {
+                1
+            }))?;
+        }
+        Ok((buffers, plan))
+    }
+
+    /// Runs it once to warm up, and then times it: once when simulated, and otherwise the median of
+    /// nine. See [`CollectiveTrial`] for an example.
+    ///
+    /// # Errors
+    /// As [`Ferry::collective`], or if the memory is not to be had. A wrong result is no error.
+    pub fn run(&self, ferry: &Ferry) -> Result<CollectiveMeasurement> {
+        let (mut buffers, mut plan) = self.set_up(ferry)?;
+        let is_graph = self
+            .replays
+            .then(|| ferry.record_batch(&mut buffers.batch))
+            .transpose()?;
+        if is_graph == Some(true) && plan.is_some() {
+            plan = Some(ferry.explain(&self.request(ferry, true)?, self.bytes)?);
+        }
+        let driver = &ferry.engine.runtime().driver;
+        let timed_runs = if ferry.topology().is_simulated() {
+            1
+        } else {
+            9
+        };
+        let mut runs = Vec::new();
+        for run in 0..=timed_runs {
+            // The last run has other inputs than any before it, so no stale result can pass for its own.
+            if run == 0 || run == timed_runs {
+                buffers.fill(ferry, u64::from(run == 0))?;
+            }
+            let started = driver.now();
+            let receipt = if self.replays {
+                ferry.replay_batch(&mut buffers.batch)?
+            } else {
+                ferry.run_batch(&mut buffers.batch)?
+            };
+            let queuing_time = driver.now() - started;
+            receipt.wait()?;
+            runs.push((driver.now() - started, queuing_time));
+        }
+
+        let outcome = buffers.check(ferry)?;
+        let kind = self.kind()?;
+        let digests = &outcome.digests;
+        let are_alike = matches!(kind, Kind::Gather | Kind::Reduce);
+        let digest = |digest, next: &u64| add_to_digest(digest, &next.to_le_bytes());
+        let time = median(runs[1..].iter().map(|run| run.0));
+        let gbs = if plan.is_some() {
+            self.bytes as f64 / time.as_nanos().max(1) as f64
+        } else {
+            0.0
+        };
+        let others = (self.gpus.len() - 1) as f64 / self.gpus.len() as f64;
+        let cpu_reduces = ferry.engine.routes.cpu_threads() > 0 && !self.replays;
+        let bound = least_seconds(
+            ferry.topology(),
+            &self.request(ferry, false)?,
+            self.bytes,
+            cpu_reduces,
+        );
+        Ok(CollectiveMeasurement {
+            routes: plan
+                .iter()
+                .flat_map(|plan| &plan.schedule)
+                .flat_map(|schedule| schedule.routes.clone())
+                .collect(),
+            plan,
+            time,
+            queuing_time: median(runs[1..].iter().map(|run| run.1)),
+            bound: Duration::from_secs_f64(bound),
+            gbs,
+            bus_gbs: gbs * others * if kind == Kind::Reduce { 2.0 } else { 1.0 },
+            wrong_elements: outcome.wrong_elements,
+            is_identical: !are_alike || digests.iter().all(|digest| *digest == digests[0]),
+            digest: if are_alike {
+                digests[0]
+            } else {
+                digests.iter().fold(0, digest)
+            },
+            is_graph,
+        })
+    }
+
+    /// When each chunk was copied or reduced, in a run of its own that is not a replay.
+    ///
+    /// ```
+    /// # use gpuferry::{Collective, Ferry, diagnostics::CollectiveTrial, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let trial = CollectiveTrial::new(&Collective::<i32>::all_gather(), &[0, 1], 4096).in_place();
+    /// assert_eq!(trial.timeline(&ferry)?.len(), 2);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`CollectiveTrial::run`].
+    pub fn timeline(&self, ferry: &Ferry) -> Result<Vec<TimelineSpan>> {
+        let (mut buffers, _) = self.set_up(ferry)?;
+        timeline::record(ferry, 1, |traced, _| {
+            traced.run_batch(&mut buffers.batch).map(Some)
+        })
+    }
+}

@@ -1,0 +1,614 @@
+//! Makes the schedule of one algorithm: who reduces each part, and which way each part travels.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::schedule::{Action, Operation, Schedule, Spot, StreamName};
+use super::shape::{Kind, Shape};
+use super::ways::{Way, Ways};
+use crate::error::Result;
+use crate::plan::path::{Buffer, Location, Method, Path, Role};
+use crate::plan::request::{End, Memory};
+use crate::plan::speeds::{Claims, Resource, slowest};
+use crate::route::Route;
+
+/// A GPU has streams for no more peer links than this.
+const MOST_PEER_STREAMS: usize = 4;
+/// Balancing makes the sum of this power of each link's time small, which spares the busiest links most.
+const BALANCE_POWER: i32 = 4;
+/// A host link slows down when both of its directions are busy, and a peer link does not.
+const HOST_TRAFFIC_WEIGHT: f64 = 1.5;
+/// Of two equal ways, the one that starts nearer the source is taken.
+const COST_OF_FORWARDING: f64 = 1.001;
+
+/// Who reduces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reducers {
+    /// Each output's GPU reduces all that it needs. That is the fewest steps.
+    Outputs,
+    /// Each input's GPU reduces one part, and sends it on. That is the fewest bytes for GPUs.
+    Inputs,
+    /// The CPU, so that a GPU fetches nothing but its result.
+    Cpu,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Algorithm {
+    pub reducers: Reducers,
+    /// Whether the kernel reads its inputs over the links, where it may. Otherwise they are copied first.
+    pub kernels_read_links: bool,
+    pub spread: Spread,
+}
+
+/// How parts find their ways.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Spread {
+    /// Each goes from its source, by the way that is quickest on an idle machine.
+    Straight,
+    /// A part for many members is handed from each to the next, so that every GPU sends to just one.
+    Ring,
+    /// Each takes the way that adds least to the busiest links, from any member that has it.
+    Balanced,
+}
+
+/// A spot that has a part's bytes.
+#[derive(Clone, Copy)]
+struct Holder {
+    spot: Spot,
+    end: End,
+    /// How many copies it is from the source.
+    hops: i32,
+}
+
+#[derive(Clone, Copy)]
+enum Target {
+    Output(usize),
+    /// This input of this reduction.
+    Reduction {
+        index: usize,
+        input: usize,
+    },
+}
+
+/// One input's part, or a reduced one, on its way.
+struct Delivery {
+    part: usize,
+    /// The source comes first.
+    holders: Vec<Holder>,
+    unreached: Vec<Target>,
+}
+
+/// A reduction, whose inputs are filled in as they are delivered.
+struct Reduction {
+    part: usize,
+    /// Plain memory of a GPU, or pinned memory.
+    at: End,
+    inputs: Vec<Spot>,
+    /// The outputs that get its result.
+    outputs: Vec<usize>,
+}
+
+/// A way to reach one more target.
+struct Choice {
+    cost: f64,
+    /// An index into `unreached`.
+    target: usize,
+    /// The ends to ask [`Ways::between`] for, and an index into its answer.
+    ends: (End, End),
+    way: usize,
+    /// The hops before this one are skipped, since `from` has the bytes already.
+    first_hop: usize,
+    from: Holder,
+}
+
+pub(super) struct Builder<'a, 'b> {
+    ways: &'a mut Ways<'b>,
+    algorithm: Algorithm,
+    shape: Arc<Shape>,
+    schedule: Schedule,
+    reductions: Vec<Reduction>,
+    /// For each link, the time that it takes for a byte of every part so far.
+    busy: HashMap<Resource, f64>,
+    path_numbers: HashMap<Path, usize>,
+    /// For each GPU, the links that tell its peer streams apart.
+    peer_links: HashMap<usize, Vec<Resource>>,
+    route_uses: Vec<(Route, usize)>,
+}
+
+fn location_of(end: End) -> Location {
+    match end {
+        End::Gpu(gpu, _) => Location::Gpu(gpu),
+        End::Pinned(node) => Location::Host(node),
+        End::Pageable => Location::Host(None),
+    }
+}
+
+/// A ring's memory, as the end of a copy.
+fn ring_at(location: Location) -> End {
+    match location {
+        Location::Gpu(gpu) => End::plain(gpu),
+        Location::Host(node) => End::Pinned(node),
+    }
+}
+
+impl<'a, 'b> Builder<'a, 'b> {
+    pub fn build(
+        ways: &'a mut Ways<'b>,
+        shape: &Arc<Shape>,
+        algorithm: Algorithm,
+    ) -> Result<Schedule> {
+        let is_cut = shape.kind == Kind::Reduce && algorithm.reducers != Reducers::Outputs;
+        let schedule = Schedule {
+            shape: shape.clone(),
+            parts: if is_cut {
+                shape.inputs.len()
+            } else {
+                shape.parts()
+            },
+            operations: Vec::new(),
+            lanes: Vec::new(),
+            paths: Vec::new(),
+            routes: Vec::new(),
+            slots: 1,
+            chunk_bytes: 0,
+            seconds_a_chunk: 0.0,
+        };
+        let mut builder = Self {
+            ways,
+            algorithm,
+            shape: shape.clone(),
+            schedule,
+            reductions: Vec::new(),
+            busy: HashMap::default(),
+            path_numbers: HashMap::default(),
+            peer_links: HashMap::default(),
+            route_uses: Vec::new(),
+        };
+        let inputs = builder.deliveries_of_inputs();
+        builder.deliver_all(inputs)?;
+        let results = builder.reduce_all()?;
+        builder.deliver_all(results)?;
+        Ok(builder.finish())
+    }
+
+    fn finish(mut self) -> Schedule {
+        self.route_uses
+            .sort_by_key(|&(_, uses)| std::cmp::Reverse(uses));
+        let routes = self.route_uses.iter().map(|&(route, _)| route);
+        self.schedule.routes = routes.filter(|&route| route != Route::Local).collect();
+        if self.schedule.routes.is_empty() {
+            let through_host = self.schedule.uses_the_cpu();
+            self.schedule.routes.push(if through_host {
+                Route::Staged
+            } else {
+                Route::Local
+            });
+        }
+        self.schedule.order();
+        self.schedule
+    }
+
+    /// Notes who reduces this part, and returns their numbers.
+    fn add_reductions(&mut self, part: usize) -> std::ops::Range<usize> {
+        let shape = &self.shape;
+        let gpu_of = |end: End| end.gpu().expect("a member is on a GPU");
+        let targets = shape.targets(part);
+        let mut places: Vec<(End, Vec<usize>)> = Vec::new();
+        match self.algorithm.reducers {
+            Reducers::Outputs => {
+                for output in targets {
+                    places.push((End::plain(gpu_of(shape.outputs[output])), vec![output]));
+                }
+            }
+            Reducers::Inputs => {
+                places.push((End::plain(gpu_of(shape.inputs[part])), targets.collect()))
+            }
+            Reducers::Cpu => {
+                let near = if shape.kind == Kind::Scatter {
+                    shape.outputs[part]
+                } else {
+                    shape.inputs[part]
+                };
+                places.push((
+                    End::Pinned(self.ways.planner.node(gpu_of(near))),
+                    targets.collect(),
+                ));
+            }
+        }
+        let first = self.reductions.len();
+        for (at, outputs) in places {
+            let inputs = (0..shape.inputs.len()).map(Spot::Input).collect();
+            self.reductions.push(Reduction {
+                part,
+                at,
+                inputs,
+                outputs,
+            });
+        }
+        first..self.reductions.len()
+    }
+
+    fn deliveries_of_inputs(&mut self) -> Vec<Delivery> {
+        let shape = self.shape.clone();
+        let mut deliveries = Vec::new();
+        for part in 0..self.schedule.parts {
+            let reductions = if shape.reduces() {
+                self.add_reductions(part)
+            } else {
+                0..0
+            };
+            for input in shape.sources(part) {
+                let end = shape.inputs[input];
+                let mut unreached = Vec::new();
+                if shape.reduces() {
+                    // A kernel reads its own GPU's input where it is.
+                    let others = reductions
+                        .clone()
+                        .filter(|&index| self.reductions[index].at.gpu() != end.gpu());
+                    unreached.extend(others.map(|index| Target::Reduction { index, input }));
+                } else {
+                    let others = shape
+                        .targets(part)
+                        .filter(|&output| !(shape.is_in_place && output == input));
+                    unreached.extend(others.map(Target::Output));
+                }
+                let holders = vec![Holder {
+                    spot: Spot::Input(input),
+                    end,
+                    hops: 0,
+                }];
+                deliveries.push(Delivery {
+                    part,
+                    holders,
+                    unreached,
+                });
+            }
+        }
+        deliveries
+    }
+
+    /// Adds the reductions, and returns the deliveries of their results.
+    fn reduce_all(&mut self) -> Result<Vec<Delivery>> {
+        let mut deliveries = Vec::new();
+        for Reduction {
+            part,
+            at,
+            inputs,
+            mut outputs,
+        } in std::mem::take(&mut self.reductions)
+        {
+            let mut stream = None;
+            if let Some(gpu) = at.gpu() {
+                let proof = self
+                    .ways
+                    .read_by_kernel(at, gpu)
+                    .map_err(|refusal| self.ways.cannot_reduce(refusal))?;
+                self.path_number(&proof);
+                stream = Some(StreamName {
+                    gpu,
+                    role: Role::Local,
+                    link: 0,
+                });
+            }
+            let own = outputs
+                .iter()
+                .position(|&output| self.shape.outputs[output].gpu() == at.gpu());
+            let (spot, end) = match own.map(|index| outputs.remove(index)) {
+                Some(output) => (Spot::Output(output), self.shape.outputs[output]),
+                None => (self.new_lane(location_of(at)), at),
+            };
+            let mut claims = Claims::new();
+            for &input in &inputs {
+                let location = self.schedule.location(input);
+                if location != location_of(at) {
+                    claims.extend(self.ways.planner.between(location, location_of(at)));
+                }
+            }
+            self.schedule.operations.push(Operation {
+                action: Action::Reduce,
+                part,
+                from: inputs,
+                to: spot,
+                stream,
+                claims,
+                after: Vec::new(),
+                depth: 0,
+                turn: 0,
+                after_turn: None,
+            });
+            deliveries.push(Delivery {
+                part,
+                holders: vec![Holder { spot, end, hops: 0 }],
+                unreached: outputs.into_iter().map(Target::Output).collect(),
+            });
+        }
+        Ok(deliveries)
+    }
+
+    fn end_of(&self, target: Target) -> End {
+        match target {
+            Target::Output(output) => self.shape.outputs[output],
+            Target::Reduction { index, .. } => self.reductions[index].at,
+        }
+    }
+
+    /// Each delivery in turn reaches one more target. Every member sends first to the member after
+    /// it, then to the next and so on, so that no two send to the same one at once.
+    fn deliver_all(&mut self, mut deliveries: Vec<Delivery>) -> Result<()> {
+        let mut gpus = self.shape.gpus();
+        // Neighbours on the bus are then neighbours in a ring.
+        let all = self.ways.planner.topology.gpus();
+        gpus.sort_by_key(|&gpu| (all[gpu].numa_node(), all[gpu].pci()));
+        let place = |end: End| {
+            gpus.iter()
+                .position(|&gpu| Some(gpu) == end.gpu())
+                .unwrap_or(0)
+        };
+        let distance = |from: End, to: Target| {
+            (place(self.end_of(to)) + gpus.len() - place(from)) % gpus.len()
+        };
+        for delivery in &mut deliveries {
+            let source = delivery.holders[0].end;
+            delivery
+                .unreached
+                .sort_by_key(|&target| distance(source, target));
+        }
+        deliveries.retain(|delivery| !delivery.unreached.is_empty());
+        deliveries.sort_by_key(|delivery| distance(delivery.holders[0].end, delivery.unreached[0]));
+        while !deliveries.is_empty() {
+            for delivery in &mut deliveries {
+                self.reach_one_more(delivery)?;
+            }
+            deliveries.retain(|delivery| !delivery.unreached.is_empty());
+        }
+        Ok(())
+    }
+
+    fn reach_one_more(&mut self, delivery: &mut Delivery) -> Result<()> {
+        let mut choice = self.cheapest(delivery)?;
+        let mut ways = self.ways.between(choice.ends.0, choice.ends.1)?;
+        // Two members that swap parts in place would each wait for the other's to be read.
+        if self.shape.is_in_place
+            && self.shape.kind == Kind::AllToAll
+            && ways[choice.way].path.hops.len() == 1
+        {
+            let source = delivery.holders[0];
+            let end = ring_at(location_of(source.end));
+            let spot = self.new_lane(location_of(end));
+            let local = self.ways.between(source.end, end)?;
+            self.add_copy(&local[0], 0, delivery.part, source.spot, spot);
+            delivery.holders = vec![Holder { spot, end, hops: 1 }];
+            choice = self.cheapest(delivery)?;
+            ways = self.ways.between(choice.ends.0, choice.ends.1)?;
+        }
+        self.follow(delivery, &ways[choice.way], &choice);
+        Ok(())
+    }
+
+    fn cheapest(&mut self, delivery: &Delivery) -> Result<Choice> {
+        let mut best: Option<Choice> = None;
+        let mut first_error = None;
+        let spread = self.algorithm.spread;
+        let targets = if spread == Spread::Balanced {
+            delivery.unreached.len()
+        } else {
+            1
+        };
+        for target in 0..targets {
+            let dst = self.end_of(delivery.unreached[target]);
+            for (index, &sender) in delivery.holders.iter().enumerate() {
+                let may_send = match spread {
+                    Spread::Straight => index == 0,
+                    Spread::Ring => index + 1 == delivery.holders.len(),
+                    Spread::Balanced => index == 0 || sender.end.gpu().is_some(),
+                };
+                if !may_send {
+                    continue;
+                }
+                let ways = match self.ways.between(sender.end, dst) {
+                    Ok(ways) => ways,
+                    Err(error) => {
+                        first_error.get_or_insert(error);
+                        continue;
+                    }
+                };
+                for (number, way) in ways.iter().enumerate() {
+                    for (first_hop, from) in starts(way, sender, &delivery.holders) {
+                        let cost =
+                            self.cost(way, first_hop, from) * COST_OF_FORWARDING.powi(from.hops);
+                        if best.as_ref().is_none_or(|best| cost < best.cost) {
+                            best = Some(Choice {
+                                cost,
+                                target,
+                                ends: (sender.end, dst),
+                                way: number,
+                                first_hop,
+                                from,
+                            });
+                        }
+                    }
+                }
+            }
+        }
+        best.ok_or_else(|| first_error.expect("a pair has a way, or an error"))
+    }
+
+    /// The links that a hop takes, if it reads from `from`, which may be on another node than its ring.
+    fn claims(&self, way: &Way, hop: usize, from: Location) -> Claims {
+        let ends = way.path.hops[hop];
+        if from == way.path.location(ends.from) {
+            way.claims[hop].clone()
+        } else {
+            self.ways.planner.between(from, way.path.location(ends.to))
+        }
+    }
+
+    fn cost(&self, way: &Way, first_hop: usize, holder: Holder) -> f64 {
+        let mut cost = 0.0;
+        let mut from = location_of(holder.end);
+        for hop in first_hop..way.path.hops.len() {
+            let claims = self.claims(way, hop, from);
+            from = way.path.location(way.path.hops[hop].to);
+            if self.algorithm.spread != Spread::Balanced {
+                cost += weight(way, hop) / slowest(&claims);
+                continue;
+            }
+            for (resource, capacity) in claims {
+                let before = self.busy.get(&resource).copied().unwrap_or(0.0);
+                let after = before + weight(way, hop) / capacity;
+                cost += after.powi(BALANCE_POWER) - before.powi(BALANCE_POWER);
+            }
+        }
+        cost
+    }
+
+    /// Adds the copies of a way's hops.
+    fn follow(&mut self, delivery: &mut Delivery, way: &Way, choice: &Choice) {
+        let target = delivery.unreached.remove(choice.target);
+        let mut at = choice.from;
+        for (number, hop) in way.path.hops.iter().enumerate().skip(choice.first_hop) {
+            for (resource, capacity) in self.claims(way, number, location_of(at.end)) {
+                *self.busy.entry(resource).or_default() += weight(way, number) / capacity;
+            }
+            let location = way.path.location(hop.to);
+            let (spot, end) = match (hop.to, target) {
+                (Buffer::Destination(_), Target::Output(output)) => {
+                    (Spot::Output(output), choice.ends.1)
+                }
+                (Buffer::Destination(_), _) if self.kernel_reads(at, hop.method, location) => break,
+                _ => (self.new_lane(location), ring_at(location)),
+            };
+            self.add_copy(way, number, delivery.part, at.spot, spot);
+            at = Holder {
+                spot,
+                end,
+                hops: at.hops + 1,
+            };
+            delivery.holders.push(at);
+        }
+        if let Target::Reduction { index, input } = target {
+            self.reductions[index].inputs[input] = at.spot;
+        }
+        match self
+            .route_uses
+            .iter_mut()
+            .find(|(route, _)| *route == way.route)
+        {
+            Some((_, uses)) => *uses += 1,
+            None => self.route_uses.push((way.route, 1)),
+        }
+    }
+
+    /// Whether the kernel at `reducer` is to read this holder itself, in place of a hop by `method`.
+    fn kernel_reads(&mut self, holder: Holder, method: Method, reducer: Location) -> bool {
+        let Location::Gpu(gpu) = reducer else {
+            return false;
+        };
+        let src = match (holder.end, method) {
+            (End::Pinned(_), _) => End::Pinned(None),
+            (End::Gpu(_, Memory::Plain), Method::Peer) => holder.end,
+            _ => return false,
+        };
+        // Each member's kernel would overwrite what the others' are reading.
+        let would_race = self.shape.is_in_place
+            && self.shape.kind == Kind::Reduce
+            && self.algorithm.reducers == Reducers::Outputs
+            && matches!(holder.spot, Spot::Input(_));
+        if !self.algorithm.kernels_read_links || would_race {
+            return false;
+        }
+        let Ok(proof) = self.ways.read_by_kernel(src, gpu) else {
+            return false;
+        };
+        if self.ways.planner.knowledge.slow_rate(&proof).is_some() {
+            return false;
+        }
+        self.path_number(&proof);
+        true
+    }
+
+    fn new_lane(&mut self, location: Location) -> Spot {
+        self.schedule.lanes.push(location);
+        Spot::Lane(self.schedule.lanes.len() - 1)
+    }
+
+    fn path_number(&mut self, path: &Path) -> usize {
+        if let Some(&number) = self.path_numbers.get(path) {
+            return number;
+        }
+        self.path_numbers
+            .insert(path.clone(), self.schedule.paths.len());
+        self.schedule.paths.push(path.clone());
+        self.schedule.paths.len() - 1
+    }
+
+    fn add_copy(&mut self, way: &Way, hop: usize, part: usize, from: Spot, to: Spot) {
+        let gpu = way.path.hops[hop].by;
+        let role = way
+            .path
+            .role(way.path.hops[hop])
+            .expect("no way has a hop of the CPU's");
+        let mut link = 0;
+        if role == Role::ToPeer {
+            // Over NVLink, copies to different GPUs have different engines.
+            let first = match way.claims[hop][..] {
+                [(Resource::SwitchOut(_), _), (into, _), ..] => into,
+                ref claims => claims[0].0,
+            };
+            let links = self.peer_links.entry(gpu).or_default();
+            if !links.contains(&first) {
+                links.push(first);
+            }
+            link = links.iter().take_while(|&&other| other != first).count() % MOST_PEER_STREAMS;
+        }
+        let path = self.path_number(&way.path);
+        self.schedule.operations.push(Operation {
+            action: Action::Copy { path, hop },
+            part,
+            from: vec![from],
+            to,
+            stream: Some(StreamName { gpu, role, link }),
+            claims: self.claims(way, hop, self.schedule.location(from)),
+            after: Vec::new(),
+            depth: 0,
+            turn: 0,
+            after_turn: None,
+        });
+    }
+}
+
+fn weight(way: &Way, hop: usize) -> f64 {
+    let hop = &way.path.hops[hop];
+    if way
+        .path
+        .gpu_at(hop.from)
+        .and(way.path.gpu_at(hop.to))
+        .is_none()
+    {
+        HOST_TRAFFIC_WEIGHT
+    } else {
+        1.0
+    }
+}
+
+/// Where a way can be joined: at its start, or at any of its rings in whose place a lane has the
+/// bytes already. Any lane in host memory will do for a ring there.
+fn starts(way: &Way, sender: Holder, holders: &[Holder]) -> Vec<(usize, Holder)> {
+    let mut starts = vec![(0, sender)];
+    for (number, hop) in way.path.hops.iter().enumerate().skip(1) {
+        let ring = way.path.location(hop.from);
+        for &holder in holders
+            .iter()
+            .filter(|holder| matches!(holder.spot, Spot::Lane(_)))
+        {
+            let location = location_of(holder.end);
+            if location == ring
+                || matches!((location, ring), (Location::Host(_), Location::Host(_)))
+            {
+                starts.push((number, holder));
+            }
+        }
+    }
+    starts
+}

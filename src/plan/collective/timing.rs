@@ -1,0 +1,303 @@
+//! How long a schedule takes, and the chunk size that makes it quickest.
+
+use foldhash::{HashMap, HashSet};
+
+use super::schedule::{Action, Operation, Schedule, StreamName};
+use super::traffic::Traffic;
+use crate::plan::estimate::{
+    COPY, DRIVER_STARTUP, EVENT, HANDOVER_BETWEEN_GPUS, HANDOVER_WITHIN_GPU, KERNEL_OTHERWISE,
+    KERNEL_READING_HOST, LAUNCH, NCCL_STARTUP, ROUND_TRIP,
+};
+use crate::plan::path::{Location, Method};
+use crate::plan::planner::Planner;
+use crate::plan::speeds::Resource;
+
+/// How much input one core sums, and all the cores of one node, in bytes a second.
+const CORE_RATE: f64 = 8e9;
+const NODE_RATE: f64 = 45e9;
+/// Waking the threads, and hearing back from them.
+const WAKING_THREADS: f64 = 100e-6;
+/// What a reduce kernel reads and writes. It is that of a slow GPU, since a guess that is too low only
+/// makes chunks shorter.
+const GPU_MEMORY_RATE: f64 = 400e9;
+/// How much longer copies to PCIe peers take when they do not go in turns.
+const COST_OF_COLLISIONS: f64 = 1.25;
+/// Shorter chunks are taken only if they promise to be this much quicker.
+const WORTH_MORE_CHUNKS: f64 = 1.005;
+/// Chunks are a multiple of this, so that every slot is as well aligned as an allocation.
+const CHUNK_ALIGNMENT: usize = 256;
+const SMALLEST_CHUNK: usize = 32 << 10;
+const LARGEST_CHUNK: usize = 64 << 20;
+
+/// What an operation costs for a chunk.
+#[derive(Clone, Copy, Default)]
+struct Cost {
+    /// The thread that queues it, and the GPU to start it.
+    call: f64,
+    /// On links that it has to itself.
+    seconds_a_byte: f64,
+}
+
+/// A schedule, with what does not depend on the size of a chunk worked out.
+struct Timing<'a> {
+    schedule: &'a Schedule,
+    stages: Vec<Vec<usize>>,
+    /// For each operation.
+    costs: Vec<Cost>,
+    /// The busiest link's seconds a byte, for each depth and for all at once.
+    link_times: Vec<f64>,
+    whole_link_time: f64,
+    /// The same for the CPU's part.
+    cpu_seconds_a_byte: f64,
+}
+
+impl Planner<'_> {
+    /// Sets the schedule's chunk size, and returns the time for parts of `part_bytes`. It `may_collide`
+    /// if it has copies that would be better in turns.
+    pub(super) fn time_schedule(
+        &self,
+        schedule: &mut Schedule,
+        part_bytes: usize,
+        most_chunks: usize,
+        may_collide: bool,
+    ) -> f64 {
+        let timing = self.timing(schedule, may_collide);
+        let mut best = (f64::INFINITY, 0, 0.0);
+        for chunk in self.chunk_sizes_of(schedule, part_bytes) {
+            if part_bytes.div_ceil(chunk) > most_chunks {
+                continue;
+            }
+            let size = chunk.min(part_bytes) as f64;
+            let (first, queuing) = timing.first_chunk(size);
+            let period = queuing.max(timing.busiest(size));
+            let seconds = ROUND_TRIP + first + (part_bytes as f64 / size - 1.0) * period;
+            if seconds * WORTH_MORE_CHUNKS < best.0 {
+                best = (seconds, chunk, period);
+            }
+        }
+        (_, schedule.chunk_bytes, schedule.seconds_a_chunk) = best;
+        best.0
+    }
+
+    fn timing<'a>(&self, schedule: &'a Schedule, may_collide: bool) -> Timing<'a> {
+        let operations = &schedule.operations;
+        let depths = operations
+            .iter()
+            .map(|operation| operation.depth + 1)
+            .max()
+            .unwrap_or(0);
+        let mut by_depth: Vec<Traffic> = (0..depths).map(|_| Traffic::default()).collect();
+        let mut whole = Traffic::default();
+        let mut cpu_inputs: HashMap<Location, f64> = HashMap::default();
+        let mut costs = Vec::new();
+        for operation in operations {
+            let is_on_host = |spot: &_| matches!(schedule.location(*spot), Location::Host(_));
+            let is_host_traffic = operation.from.iter().chain([&operation.to]).any(is_on_host);
+            let cost = match operation.action {
+                _ if operation.stream.is_none() => {
+                    *cpu_inputs
+                        .entry(schedule.location(operation.to))
+                        .or_default() += operation.from.len() as f64;
+                    Cost::default()
+                }
+                Action::Reduce => self.cost_of_reducing(schedule, operation, is_host_traffic),
+                Action::Copy { path, hop } => Cost {
+                    call: match schedule.paths[path].hops[hop].method {
+                        Method::Driver => DRIVER_STARTUP,
+                        Method::Nccl(_) => NCCL_STARTUP,
+                        _ => COPY,
+                    },
+                    seconds_a_byte: operation.seconds_per_byte(),
+                },
+            };
+            costs.push(cost);
+            let is_over_pcie_to_a_peer = matches!(operation.action, Action::Copy { .. })
+                && matches!(operation.claims[0].0, Resource::Up(_))
+                && !is_host_traffic;
+            let collides = may_collide && is_over_pcie_to_a_peer && operation.turn == 0;
+            for traffic in [&mut by_depth[operation.depth], &mut whole] {
+                traffic.add(
+                    &operation.claims,
+                    if collides { COST_OF_COLLISIONS } else { 1.0 },
+                    is_host_traffic,
+                );
+            }
+        }
+        let cores_a_node = self.knowledge.cpu_threads as f64 / cpu_inputs.len() as f64;
+        let most_inputs = cpu_inputs.values().copied().reduce(f64::max);
+        Timing {
+            schedule,
+            stages: schedule.stages(),
+            costs,
+            link_times: by_depth
+                .iter()
+                .map(|traffic| traffic.seconds_a_byte(self.topology))
+                .collect(),
+            whole_link_time: whole.seconds_a_byte(self.topology),
+            cpu_seconds_a_byte: most_inputs.map_or(0.0, |inputs| {
+                inputs / NODE_RATE.min(cores_a_node * CORE_RATE)
+            }),
+        }
+    }
+
+    fn cost_of_reducing(
+        &self,
+        schedule: &Schedule,
+        operation: &Operation,
+        reads_the_host: bool,
+    ) -> Cost {
+        let mut reads = Traffic::default();
+        reads.add(&operation.claims, 1.0, false);
+        let efficiency = if reads_the_host {
+            KERNEL_READING_HOST
+        } else {
+            KERNEL_OTHERWISE
+        };
+        let own = schedule.location(operation.to);
+        let local_inputs = operation
+            .from
+            .iter()
+            .filter(|&&spot| schedule.location(spot) == own)
+            .count();
+        let in_memory = (local_inputs + 1) as f64 / GPU_MEMORY_RATE;
+        Cost {
+            call: LAUNCH,
+            seconds_a_byte: in_memory.max(reads.seconds_a_byte(self.topology) / efficiency),
+        }
+    }
+
+    /// Those that are worth trying, and that fit the rings.
+    fn chunk_sizes_of(&self, schedule: &Schedule, part_bytes: usize) -> Vec<usize> {
+        let mut lane_bytes = usize::MAX;
+        for (location, lanes) in schedule.lanes_by_location() {
+            let rings = location.rings_for_a_collective(
+                self.knowledge.collective_host_rings,
+                schedule.host_nodes(),
+            );
+            lane_bytes = lane_bytes
+                .min(location.ring_bytes(self.knowledge.slot_bytes) / lanes.len().div_ceil(rings));
+        }
+        let whole = part_bytes.next_multiple_of(CHUNK_ALIGNMENT);
+        let fitting = if whole <= lane_bytes {
+            whole
+        } else {
+            lane_bytes / schedule.slots
+        };
+        let mut chunk = fitting.min(LARGEST_CHUNK);
+        let mut sizes = Vec::new();
+        while sizes.is_empty() || chunk >= SMALLEST_CHUNK {
+            sizes.push((chunk / CHUNK_ALIGNMENT).max(1) * CHUNK_ALIGNMENT);
+            chunk = chunk.div_ceil(2);
+        }
+        sizes
+    }
+}
+
+fn handover(from: StreamName, to: Option<StreamName>) -> f64 {
+    if to.is_some_and(|to| to.gpu == from.gpu) {
+        HANDOVER_WITHIN_GPU
+    } else {
+        HANDOVER_BETWEEN_GPUS
+    }
+}
+
+impl Timing<'_> {
+    /// The time of the busiest link or stream, for one chunk of every part.
+    fn busiest(&self, size: f64) -> f64 {
+        // For each stream, its own work and its waits for its turns.
+        let mut streams: HashMap<Option<StreamName>, (f64, f64)> = HashMap::default();
+        for (operation, cost) in self.schedule.operations.iter().zip(&self.costs) {
+            let (work, waits) = streams.entry(operation.stream).or_default();
+            *work += cost.call + cost.seconds_a_byte * size;
+            if operation.after_turn.is_some() {
+                *waits += HANDOVER_BETWEEN_GPUS;
+            }
+        }
+        let on_links = self.whole_link_time * size;
+        streams
+            .into_values()
+            .map(|(work, waits)| work.max(on_links) + waits)
+            .fold(0.0, f64::max)
+    }
+
+    /// Follows one chunk through the stages. Returns when it has arrived, and how much of the host's
+    /// time a later chunk takes.
+    fn first_chunk(&self, size: f64) -> (f64, f64) {
+        let operations = &self.schedule.operations;
+        // For each operation, when its stage is over.
+        let mut ends = vec![0.0_f64; operations.len()];
+        // For each stream, when it is free, and whether another has waited for that.
+        let mut streams: HashMap<StreamName, (f64, bool)> = HashMap::default();
+        let mut depth_starts = vec![f64::INFINITY; self.link_times.len()];
+        let (mut host, mut queuing) = (0.0_f64, 0.0);
+        for stage in &self.stages {
+            let Operation { stream, depth, .. } = operations[stage[0]];
+            let mut time = stream
+                .and_then(|name| streams.get(&name))
+                .map_or(0.0, |state| state.0);
+            let mut awaited = HashSet::default();
+            for &index in stage {
+                let (operation, cost) = (&operations[index], self.costs[index]);
+                for &earlier in operation.after.iter().chain(&operation.after_turn) {
+                    if let Some(theirs) = operations[earlier]
+                        .stream
+                        .filter(|&theirs| Some(theirs) != stream)
+                    {
+                        time = time.max(ends[earlier] + handover(theirs, stream));
+                        awaited.insert(theirs);
+                        streams
+                            .entry(theirs)
+                            .and_modify(|state| state.1 |= state.0 == ends[earlier]);
+                    }
+                }
+                host += cost.call;
+                queuing += cost.call;
+                time = time.max(host + awaited.len() as f64 * EVENT);
+                depth_starts[depth] = depth_starts[depth].min(time);
+                time += cost.call + cost.seconds_a_byte * size;
+            }
+            host += (awaited.len() + 1) as f64 * EVENT;
+            // A later chunk waits for its slots too.
+            queuing += (2 * awaited.len() + 1) as f64 * EVENT;
+            match stream {
+                Some(name) => {
+                    if stage
+                        .iter()
+                        .any(|&index| !operations[index].claims.is_empty())
+                        && operations[stage[0]].turn == 0
+                    {
+                        time = time.max(depth_starts[depth] + self.link_times[depth] * size);
+                    }
+                    streams.insert(name, (time, false));
+                }
+                None => {
+                    let on_cpu = WAKING_THREADS + self.cpu_seconds_a_byte * size;
+                    (host, queuing) = (time + on_cpu, queuing + on_cpu);
+                    time = host;
+                }
+            }
+            for &index in stage {
+                ends[index] = time;
+            }
+        }
+
+        // The last stage's stream waits for the others, and records the collective's event.
+        let finisher = self
+            .stages
+            .last()
+            .and_then(|stage| operations[stage[0]].stream);
+        let mut arrival: f64 = 0.0;
+        for (&name, &(end, is_awaited)) in &streams {
+            host += if is_awaited { 0.0 } else { EVENT };
+            arrival = arrival.max(if Some(name) == finisher {
+                end
+            } else {
+                end + handover(name, finisher)
+            });
+        }
+        for (start, link_time) in depth_starts.iter().zip(&self.link_times) {
+            arrival = arrival.max(start + link_time * size);
+        }
+        (arrival.max(host), queuing)
+    }
+}

@@ -1,0 +1,417 @@
+//! Checks a collective's program without running it: each output gets each of its sources exactly
+//! once and in member order, conflicting steps are ordered, no slot is reused early, and the last
+//! event stands for all of it.
+
+use foldhash::HashMap;
+
+use super::chunking::Chunking;
+use super::steps::{Pipeline, Step};
+use crate::plan::collective::{Action, Schedule, Spot};
+
+/// For each stream and then the CPU, how many of its operations are known to be over.
+type Clock = Vec<usize>;
+
+/// A chunk of a part of one member's input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Term {
+    member: usize,
+    part: usize,
+    chunk: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Place {
+    Input(Term),
+    Output(Term),
+    Slot { lane: usize, slot: usize },
+}
+
+/// An operation, as a stream and its place there.
+type Access = (usize, usize);
+
+#[derive(Default)]
+struct Contents {
+    /// What has been combined here, in order.
+    terms: Vec<Term>,
+    writer: Option<Access>,
+    readers: Vec<Access>,
+}
+
+struct Checker<'a> {
+    pipeline: &'a Pipeline,
+    schedule: &'a Schedule,
+    chunking: Chunking,
+    clocks: Vec<Clock>,
+    /// By stage and slot, as the cursor keeps them.
+    events: HashMap<(usize, usize), Clock>,
+    memory: HashMap<Place, Contents>,
+}
+
+fn join(clock: &mut Clock, other: &Clock) {
+    for (own, &theirs) in clock.iter_mut().zip(other) {
+        *own = theirs.max(*own);
+    }
+}
+
+impl Checker<'_> {
+    fn cpu(&self) -> usize {
+        self.pipeline.streams.len()
+    }
+
+    fn place(&self, spot: Spot, part: usize, chunk: usize) -> Place {
+        let shape = &self.schedule.shape;
+        match spot {
+            Spot::Input(member) => Place::Input(Term {
+                member,
+                part,
+                chunk,
+            }),
+            Spot::Output(member) if shape.is_in_place => Place::Input(Term {
+                member,
+                part: shape.overwritten_by(part),
+                chunk,
+            }),
+            Spot::Output(member) => Place::Output(Term {
+                member,
+                part,
+                chunk,
+            }),
+            Spot::Lane(lane) => Place::Slot {
+                lane,
+                slot: self.chunking.slot_of(chunk),
+            },
+        }
+    }
+
+    fn contents(&mut self, place: Place) -> &mut Contents {
+        self.memory.entry(place).or_insert_with(|| match place {
+            Place::Input(term) => Contents {
+                terms: vec![term],
+                ..Contents::default()
+            },
+            _ => Contents::default(),
+        })
+    }
+
+    fn run(mut self) -> Result<(), String> {
+        for round in 0..self.chunking.rounds {
+            for (number, stage) in self.pipeline.stages.iter().enumerate() {
+                if let Some(chunk) = self.chunking.chunk_in_round(stage, round) {
+                    self.run_stage(number, chunk)?;
+                }
+            }
+        }
+        let mut end = self.clocks[self.cpu()].clone();
+        for (number, _) in self
+            .pipeline
+            .stages
+            .iter()
+            .enumerate()
+            .filter(|(_, stage)| stage.is_last)
+        {
+            join(&mut end, self.event(number, self.chunking.chunks - 1)?);
+        }
+        if (0..end.len()).any(|stream| end[stream] < self.clocks[stream][stream]) {
+            return Err("the last event does not come after every operation".into());
+        }
+        self.check_outputs()
+    }
+
+    fn check_outputs(&mut self) -> Result<(), String> {
+        let shape = &self.schedule.shape;
+        for part in 0..self.schedule.parts {
+            for chunk in 0..self.chunking.chunks {
+                let due: Vec<Term> = shape
+                    .sources(part)
+                    .map(|member| Term {
+                        member,
+                        part,
+                        chunk,
+                    })
+                    .collect();
+                for output in shape.targets(part) {
+                    let found = &self
+                        .contents(self.place(Spot::Output(output), part, chunk))
+                        .terms;
+                    if *found != due {
+                        return Err(format!("output {output} has {found:?} in place of {due:?}"));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn event(&self, stage: usize, chunk: usize) -> Result<&Clock, String> {
+        let event = self.events.get(&(stage, self.chunking.slot_of(chunk)));
+        event.ok_or(format!(
+            "stage {stage} has recorded no event for chunk {chunk}"
+        ))
+    }
+
+    fn wait(&mut self, stream: usize, stage: usize, chunk: usize) -> Result<(), String> {
+        let event = self.event(stage, chunk)?.clone();
+        join(&mut self.clocks[stream], &event);
+        Ok(())
+    }
+
+    fn run_stage(&mut self, number: usize, chunk: usize) -> Result<(), String> {
+        let stage = &self.pipeline.stages[number];
+        let stream = stage.stream.unwrap_or(self.cpu());
+        // What is queued comes after all that the CPU has done or waited for.
+        let host = self.clocks[self.cpu()].clone();
+        join(&mut self.clocks[stream], &host);
+        for &step in &stage.steps {
+            match step {
+                Step::WaitForChunk { stage } => self.wait(stream, stage, chunk)?,
+                Step::WaitForSlot { stage } => {
+                    if let Some(previous) = self.chunking.previous_in_slot(chunk) {
+                        self.wait(stream, stage, previous)?;
+                    }
+                }
+                Step::Move(operation) => self.run_operation(stream, operation, chunk)?,
+                Step::ReduceOnCpu => {
+                    for (index, operation) in self.schedule.operations.iter().enumerate() {
+                        if operation.stream.is_none() {
+                            self.run_operation(stream, index, chunk)?;
+                        }
+                    }
+                }
+                Step::Record => {
+                    if self.chunking.is_awaited(stage, chunk)
+                        || (stage.is_last && chunk + 1 == self.chunking.chunks)
+                    {
+                        self.events.insert(
+                            (number, self.chunking.slot_of(chunk)),
+                            self.clocks[stream].clone(),
+                        );
+                    }
+                }
+                Step::WaitForEarlierUsers | Step::Yield { .. } => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn run_operation(&mut self, stream: usize, index: usize, chunk: usize) -> Result<(), String> {
+        let operation = &self.schedule.operations[index];
+        if operation.action != Action::Reduce && operation.from.len() != 1 {
+            return Err(format!("{operation:?} copies from several places"));
+        }
+        self.clocks[stream][stream] += 1;
+        let clock = self.clocks[stream].clone();
+        let this = (stream, clock[stream]);
+        let is_over = |&(theirs, count): &Access| count <= clock[theirs];
+        let mut terms = Vec::new();
+        for &spot in &operation.from {
+            let contents = self.contents(self.place(spot, operation.part, chunk));
+            if !contents.writer.iter().all(is_over) {
+                return Err(format!(
+                    "{operation:?} may read chunk {chunk} before it has come"
+                ));
+            }
+            contents.readers.push(this);
+            terms.extend(&contents.terms);
+        }
+        let contents = self.contents(self.place(operation.to, operation.part, chunk));
+        if !contents.writer.iter().chain(&contents.readers).all(is_over) {
+            return Err(format!(
+                "{operation:?} may write chunk {chunk} over what is still needed"
+            ));
+        } else if contents.writer.is_some() && !matches!(operation.to, Spot::Lane(_)) {
+            return Err(format!("{operation:?} writes an output twice"));
+        }
+        *contents = Contents {
+            terms,
+            writer: Some(this),
+            readers: Vec::new(),
+        };
+        Ok(())
+    }
+}
+
+fn check(pipeline: &Pipeline, schedule: &Schedule, chunks: usize) -> Result<(), String> {
+    let clocks = pipeline.streams.len() + 1;
+    let checker = Checker {
+        pipeline,
+        schedule,
+        chunking: Chunking::of_lanes(pipeline, chunks, 1, schedule.slots),
+        clocks: vec![vec![0; clocks]; clocks],
+        events: HashMap::default(),
+        memory: HashMap::default(),
+    };
+    checker.run()
+}
+
+mod tests {
+    use std::collections::BTreeSet;
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::plan::collective::{Kind, Shape};
+    use crate::plan::request::{End, Memory};
+    use crate::program::Program;
+    use crate::sim::{Machine, Simulator};
+    use crate::{Ferry, Plan, Route};
+
+    fn ferry(preset: &str, cpu_threads: usize) -> Ferry {
+        let sim = Simulator::new(&Machine::preset(preset).unwrap());
+        Ferry::builder()
+            .simulator(&sim)
+            .cpu_threads(cpu_threads)
+            .build()
+            .unwrap()
+    }
+
+    fn plan(ferry: &Ferry, shape: Shape, bytes: usize) -> crate::Result<Plan> {
+        let request = ferry.options.request_of_collective(&Arc::new(shape), bytes);
+        ferry.engine.routes.plan(&request, bytes)
+    }
+
+    fn random_shape(random: &mut fastrand::Rng, gpus: usize) -> Shape {
+        let mut members: Vec<usize> = (0..gpus).collect();
+        random.shuffle(&mut members);
+        members.truncate(random.usize(2..=gpus));
+        let memory = random
+            .choice([Memory::Plain, Memory::Plain, Memory::Pool(1)])
+            .unwrap();
+        let ends: Vec<End> = members.iter().map(|&gpu| End::Gpu(gpu, memory)).collect();
+        let kind = random
+            .choice([
+                Kind::Gather,
+                Kind::Reduce,
+                Kind::Reduce,
+                Kind::Scatter,
+                Kind::AllToAll,
+            ])
+            .unwrap();
+        let mut shape = Shape {
+            kind,
+            inputs: ends.clone(),
+            outputs: ends,
+            is_in_place: random.bool(),
+        };
+        if !shape.is_in_place && random.u8(..3) == 0 {
+            let root = vec![End::plain(random.usize(..gpus))];
+            match kind {
+                Kind::Gather | Kind::Reduce => shape.outputs = root,
+                Kind::Scatter => shape.inputs = root,
+                Kind::AllToAll => {}
+            }
+        }
+        shape
+    }
+
+    #[test]
+    fn every_input_is_counted_exactly_once() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let mut reasons = String::new();
+        let mut routes = BTreeSet::new();
+        for preset in Machine::presets().filter(|&preset| preset != "1xh100") {
+            for cpu_threads in [0, 16] {
+                let ferry = ferry(preset, cpu_threads);
+                for _ in 0..40 {
+                    let shape = random_shape(&mut random, ferry.topology().gpus().len());
+                    let forced = random
+                        .choice(Route::ALL)
+                        .copied()
+                        .filter(|_| random.u8(..3) == 0);
+                    let ferry = ferry.with_options(|options| options.route = forced);
+                    let plan = match plan(&ferry, shape.clone(), 1 << random.u32(4..31)) {
+                        Ok(plan) => plan,
+                        Err(_) if forced.is_some() => continue,
+                        Err(error) => panic!("{shape:?}: {error}"),
+                    };
+                    let (program, schedule) =
+                        (Program::compile(&plan), plan.schedule.as_ref().unwrap());
+                    for chunks in [1, 2 * schedule.slots + 1] {
+                        assert_eq!(
+                            check(&program.pipelines[0], schedule, chunks),
+                            Ok(()),
+                            "{shape:?}\n{}",
+                            plan.steps()
+                        );
+                    }
+                    reasons += plan.reason();
+                    routes.extend(schedule.routes.iter().copied());
+                }
+            }
+        }
+        for algorithm in [
+            "what it needs",
+            "one part",
+            "the CPU",
+            "a ring",
+            "spread over",
+            "kernels read",
+        ] {
+            assert!(reasons.contains(algorithm), "{algorithm} was never chosen");
+        }
+        assert!(routes.len() >= 5, "{routes:?}");
+    }
+
+    fn all_reduce_of_three() -> Plan {
+        let ends: Vec<End> = (0..3).map(End::plain).collect();
+        let shape = Shape {
+            kind: Kind::Reduce,
+            inputs: ends.clone(),
+            outputs: ends,
+            is_in_place: false,
+        };
+        plan(&ferry("dual-socket-8x3090", 0), shape, 64 << 20).unwrap()
+    }
+
+    #[test]
+    fn a_program_without_any_one_wait_for_a_chunk_move_or_record_is_refused() {
+        let plan = all_reduce_of_three();
+        let schedule = plan.schedule.as_ref().unwrap();
+        let (mut refused, mut refused_slot_waits) = (0, 0);
+        for (stage, whole) in Program::compile(&plan).pipelines[0]
+            .stages
+            .iter()
+            .enumerate()
+        {
+            for (index, step) in whole.steps.iter().enumerate() {
+                let mut program = Program::compile(&plan);
+                program.pipelines[0].stages[stage].steps.remove(index);
+                let is_refused =
+                    check(&program.pipelines[0], schedule, 3 * schedule.slots).is_err();
+                match step {
+                    Step::WaitForEarlierUsers | Step::Yield { .. } => assert!(!is_refused),
+                    // Another wait often implies one of these.
+                    Step::WaitForSlot { .. } => refused_slot_waits += usize::from(is_refused),
+                    _ => assert!(is_refused, "{step:?} of stage {stage}"),
+                }
+                refused += usize::from(is_refused);
+            }
+        }
+        assert!(
+            refused > 40 && refused_slot_waits > 0,
+            "{refused}, {refused_slot_waits}"
+        );
+    }
+
+    #[test]
+    fn an_input_that_is_left_out_counted_twice_or_out_of_order_is_refused() {
+        let plan = all_reduce_of_three();
+        let program = Program::compile(&plan);
+        let faults: [fn(&mut Vec<Spot>); 3] = [
+            |from| _ = from.pop(),
+            |from| from.push(from[0]),
+            |from| from.swap(1, 2),
+        ];
+        for fault in faults {
+            let mut schedule = Schedule::clone(plan.schedule.as_ref().unwrap());
+            let reduction = schedule
+                .operations
+                .iter_mut()
+                .find(|operation| operation.action == Action::Reduce);
+            fault(&mut reduction.unwrap().from);
+            assert!(
+                check(&program.pipelines[0], &schedule, 1)
+                    .unwrap_err()
+                    .contains("in place of")
+            );
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! What a reduction computes, and computing it on the CPU. `kernels/reduce.cu` gives the same bits.
+//!
+//! The benchmark builds this folder too, so it uses nothing else of the crate.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod portable;
+
+use half::{bf16, f16};
+
+/// How a [`Collective`](crate::Collective) combines its members' elements.
+///
+/// Elements are combined in member order. Floats are combined as `f32`, and rounded once, to
+/// nearest even. So the result has the same bits at every size, by every route and on every machine.
+///
+/// If any input is a NaN, or infinities of both signs are added, the result is the NaN with every
+/// bit set but the sign. Subnormal numbers are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// A float that overflows becomes infinite, and an integer wraps.
+    Sum,
+    /// -0 counts as less than +0.
+    Min,
+    /// +0 counts as more than -0.
+    Max,
+}
+
+/// The element types that can be reduced: `f32`, [`f16`](struct@f16), [`bf16`] and `i32`.
+pub trait Reducible: bytemuck::Pod + Send + sealed::Reducible {}
+impl<T: bytemuck::Pod + Send + sealed::Reducible> Reducible for T {}
+
+pub(crate) mod sealed {
+    /// The kernel numbers them, and the reductions, in the order of their declarations.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub enum Number {
+        F32,
+        F16,
+        Bf16,
+        I32,
+    }
+
+    pub trait Reducible {
+        const REDUCED_AS: Number;
+    }
+}
+pub(crate) use sealed::Number;
+
+impl sealed::Reducible for f32 {
+    const REDUCED_AS: Number = Number::F32;
+}
+
+impl sealed::Reducible for f16 {
+    const REDUCED_AS: Number = Number::F16;
+}
+
+impl sealed::Reducible for bf16 {
+    const REDUCED_AS: Number = Number::Bf16;
+}
+
+impl sealed::Reducible for i32 {
+    const REDUCED_AS: Number = Number::I32;
+}
+
+impl Number {
+    pub(crate) const ALL: [Self; 4] = [Self::F32, Self::F16, Self::Bf16, Self::I32];
+
+    pub(crate) fn bytes(self) -> usize {
+        match self {
+            Self::F16 | Self::Bf16 => 2,
+            Self::F32 | Self::I32 => 4,
+        }
+    }
+}
+
+/// A reduction of one type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Operator {
+    pub number: Number,
+    pub reduction: Reduction,
+}
+
+impl Operator {
+    /// Combines at least one input, each as long as `out`. It takes the quickest code that this CPU can run.
+    pub fn apply(self, inputs: &[&[u8]], out: &mut [u8]) {
+        assert!(!inputs.is_empty() && inputs.iter().all(|input| input.len() == out.len()));
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
+            // SAFETY: the CPU has both features, and the lengths have just been checked.
+            let done = unsafe { avx2::reduce(self, inputs, out) };
+            portable::reduce(self, inputs, out, 0..done.start);
+            return portable::reduce(self, inputs, out, done.end..out.len());
+        }
+        self.apply_portably(inputs, out);
+    }
+
+    /// The same in plain code, to check the other ways against.
+    pub fn apply_portably(self, inputs: &[&[u8]], out: &mut [u8]) {
+        portable::reduce(self, inputs, out, 0..out.len());
+    }
+}
+
+/// Makes this thread round to nearest and keep subnormal numbers. A thread starts with its parent's
+/// settings, which a library that was built with `-ffast-math` may have changed.
+pub(crate) fn use_default_float_settings() {
+    // SAFETY: these are the settings that Rust code assumes.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("ldmxcsr [{}]", in(reg) &0x1f80_u32, options(nostack, readonly));
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("msr fpcr, xzr", options(nostack, nomem));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn vector_code_gives_the_bits_of_plain_code() {
+        use super::{Number, Operator, Reduction};
+
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..3000 {
+            let operator = Operator {
+                number: random.choice(Number::ALL).unwrap(),
+                reduction: random
+                    .choice([Reduction::Sum, Reduction::Min, Reduction::Max])
+                    .unwrap(),
+            };
+            let width = operator.number.bytes();
+            let (len, offset) = (width * random.usize(..200), width * random.usize(..40));
+            // Zeros, infinities, NaNs and ties are made of these bytes.
+            let mut byte = || {
+                if random.bool() {
+                    random.u8(..)
+                } else {
+                    random.choice([0, 0, 0x80, 0x7c, 0x7f, 0xff]).unwrap()
+                }
+            };
+            let inputs: Vec<Vec<u8>> = (0..1 + byte() % 9)
+                .map(|_| (0..len).map(|_| byte()).collect())
+                .collect();
+            let inputs: Vec<&[u8]> = inputs.iter().map(Vec::as_slice).collect();
+            let (mut quick, mut plain) = (vec![1; offset + len], vec![2; len]);
+            operator.apply(&inputs, &mut quick[offset..]);
+            operator.apply_portably(&inputs, &mut plain);
+            assert_eq!(quick[offset..], plain, "{operator:?}");
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Reductions in plain code, for any CPU. Its loops are simple enough for the compiler to vectorise.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+use super::{Number, Operator, Reduction};
+
+/// So many elements are combined at a time, so that their partial results stay in the cache.
+const BLOCK: usize = 256;
+
+/// An element of `N` bytes, and the type in which it is combined.
+trait Element<const N: usize> {
+    type Wide: Combine;
+    fn widen(bytes: [u8; N]) -> Self::Wide;
+    fn narrow(wide: Self::Wide) -> [u8; N];
+}
+
+trait Combine: Copy + Default {
+    fn sum(self, other: Self) -> Self;
+    fn least(self, other: Self) -> Self;
+    fn greatest(self, other: Self) -> Self;
+}
+
+impl Combine for i32 {
+    fn sum(self, other: Self) -> Self {
+        self.wrapping_add(other)
+    }
+
+    fn least(self, other: Self) -> Self {
+        self.min(other)
+    }
+
+    fn greatest(self, other: Self) -> Self {
+        self.max(other)
+    }
+}
+
+impl Combine for f32 {
+    fn sum(self, other: Self) -> Self {
+        self + other
+    }
+
+    fn least(self, other: Self) -> Self {
+        if self < other {
+            self
+        } else if other < self {
+            other
+        } else {
+            // They are equal, or one is a NaN. This keeps a zero's minus sign, and a NaN a NaN.
+            Self::from_bits(self.to_bits() | other.to_bits())
+        }
+    }
+
+    fn greatest(self, other: Self) -> Self {
+        -(-self).least(-other)
+    }
+}
+
+impl Element<4> for i32 {
+    type Wide = Self;
+
+    fn widen(bytes: [u8; 4]) -> Self {
+        Self::from_le_bytes(bytes)
+    }
+
+    fn narrow(wide: Self) -> [u8; 4] {
+        wide.to_le_bytes()
+    }
+}
+
+impl Element<4> for f32 {
+    type Wide = Self;
+
+    fn widen(bytes: [u8; 4]) -> Self {
+        Self::from_le_bytes(bytes)
+    }
+
+    fn narrow(wide: Self) -> [u8; 4] {
+        if wide.is_nan() {
+            i32::MAX.to_le_bytes()
+        } else {
+            wide.to_le_bytes()
+        }
+    }
+}
+
+macro_rules! half_element {
+    ($($half:ty),*) => {$(
+        impl Element<2> for $half {
+            type Wide = f32;
+
+            fn widen(bytes: [u8; 2]) -> f32 {
+                Self::from_le_bytes(bytes).to_f32()
+            }
+
+            fn narrow(wide: f32) -> [u8; 2] {
+                if wide.is_nan() { i16::MAX.to_le_bytes() } else { Self::from_f32(wide).to_le_bytes() }
+            }
+        }
+    )*};
+}
+half_element!(f16, bf16);
+
+/// Writes these `bytes` of `out`.
+pub(super) fn reduce(operator: Operator, inputs: &[&[u8]], out: &mut [u8], bytes: Range<usize>) {
+    let of_type = match operator.number {
+        Number::F32 => of_type::<4, f32>,
+        Number::F16 => of_type::<2, f16>,
+        Number::Bf16 => of_type::<2, bf16>,
+        Number::I32 => of_type::<4, i32>,
+    };
+    of_type(operator.reduction, inputs, bytes.start, &mut out[bytes]);
+}
+
+/// `out` stands for the inputs' bytes from `start` on.
+fn of_type<const N: usize, E: Element<N>>(
+    reduction: Reduction,
+    inputs: &[&[u8]],
+    start: usize,
+    out: &mut [u8],
+) {
+    match reduction {
+        Reduction::Sum => in_blocks::<N, E>(Combine::sum, inputs, start, out),
+        Reduction::Min => in_blocks::<N, E>(Combine::least, inputs, start, out),
+        Reduction::Max => in_blocks::<N, E>(Combine::greatest, inputs, start, out),
+    }
+}
+
+fn in_blocks<const N: usize, E: Element<N>>(
+    combine: impl Fn(E::Wide, E::Wide) -> E::Wide,
+    inputs: &[&[u8]],
+    mut start: usize,
+    out: &mut [u8],
+) {
+    let mut partial = [E::Wide::default(); BLOCK];
+    for block in out.chunks_mut(N * BLOCK) {
+        let bytes = start..start + block.len();
+        for (wide, &element) in partial
+            .iter_mut()
+            .zip(inputs[0][bytes.clone()].as_chunks().0)
+        {
+            *wide = E::widen(element);
+        }
+        for input in &inputs[1..] {
+            for (wide, &element) in partial.iter_mut().zip(input[bytes.clone()].as_chunks().0) {
+                *wide = combine(*wide, E::widen(element));
+            }
+        }
+        for (element, &wide) in block.as_chunks_mut().0.iter_mut().zip(&partial) {
+            *element = E::narrow(wide);
+        }
+        start = bytes.end;
+    }
+}

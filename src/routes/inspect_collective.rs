@@ -1,0 +1,75 @@
+//! Checks a collective against a result that the CPU works out.
+
+use super::inspect::corrupted;
+use super::state::Routes;
+use super::verdicts::Failure;
+use crate::driver::ContextScope;
+use crate::error::Result;
+use crate::pattern::first_difference;
+use crate::route::Priority;
+use crate::submit::{Job, Operands};
+
+impl Routes {
+    /// Reads the inputs, and returns what each part should come to.
+    pub fn work_out_result(
+        &self,
+        scope: &ContextScope,
+        job: &Job,
+        operands: &Operands,
+    ) -> Result<Vec<Vec<u8>>> {
+        for fence in job
+            .buffers()
+            .earlier_users(scope, Priority::Urgent)?
+            .into_fences()
+        {
+            fence.wait(scope, "earlier work on a collective's buffers", job.timeout)?;
+        }
+        let work_out = || {
+            let staging = self.staging(scope, job.gpu(), job.timeout)?;
+            let mut results = Vec::new();
+            for (part, extent) in operands.extents.iter().enumerate() {
+                let mut inputs = Vec::new();
+                for input in &operands.inputs[operands.shape.sources(part)] {
+                    inputs.push(
+                        staging.read_all(&input.part(extent.src..extent.src + extent.bytes))?,
+                    );
+                }
+                let mut result = inputs[0].clone();
+                if let Some(operator) = operands.operator {
+                    operator.apply(
+                        &inputs.iter().map(Vec::as_slice).collect::<Vec<_>>(),
+                        &mut result,
+                    );
+                }
+                results.push(result);
+            }
+            Ok(results)
+        };
+        work_out().map_err(|failure: Failure| failure.error().clone())
+    }
+
+    /// Compares every byte that a collective has written.
+    pub fn check_result(
+        &self,
+        scope: &ContextScope,
+        job: &Job,
+        operands: &Operands,
+        results: &[Vec<u8>],
+    ) -> Result<()> {
+        let compare_all = || {
+            let staging = self.staging(scope, job.gpu(), job.timeout)?;
+            for (part, (extent, result)) in operands.extents.iter().zip(results).enumerate() {
+                let source = operands.inputs[operands.shape.sources(part).start];
+                for output in &operands.outputs[operands.shape.targets(part)] {
+                    let found =
+                        staging.read_all(&output.part(extent.dst..extent.dst + extent.bytes))?;
+                    if let Some(offset) = first_difference(&found, result) {
+                        return Err(corrupted(source.end, output.end, extent.dst + offset));
+                    }
+                }
+            }
+            Ok(())
+        };
+        compare_all().map_err(|failure: Failure| failure.error().clone())
+    }
+}

@@ -1,0 +1,135 @@
+//! Binds a collective's schedule to its buffers and to rings.
+
+use std::time::Duration;
+
+use super::cursor::{BoundPipeline, BoundRing};
+use super::job::Job;
+use super::lanes::{Lanes, RingWanted};
+use super::moves::check_kernels_can_read;
+use super::operands::longest;
+use super::operations::BoundSchedule;
+use super::submitter::Submitter;
+use crate::device::Blockers;
+use crate::driver::ContextScope;
+use crate::error::Result;
+use crate::plan::collective::Schedule;
+use crate::plan::path::{Location, Method};
+use crate::program::{Chunking, Program};
+
+impl Submitter {
+    /// `take` gives the rings, as for [`Lanes::new`].
+    pub(super) fn bind_collective<'a>(
+        &'a self,
+        scope: &ContextScope,
+        bound: &mut BoundPipeline<'a>,
+        job: &Job<'a>,
+        schedule: &'a Schedule,
+        take: impl FnMut(RingWanted) -> Result<Option<BoundRing<'a>>>,
+    ) -> Result<()> {
+        let operands = job.collective.expect("a schedule is for a collective");
+        let extents = operands.extents_for(schedule.parts);
+        let part_bytes = longest(&extents);
+        let lanes = Lanes::new(schedule, bound.pipeline.chunk_bytes, part_bytes, take)?;
+        let reader = schedule
+            .paths
+            .iter()
+            .find(|path| path.hops[0].method == Method::Reduce && path.src.gpu().is_none());
+        if let Some(path) = reader {
+            let device = self.runtime.device(path.hops[0].by)?;
+            for ring in lanes
+                .rings
+                .iter()
+                .filter(|ring| ring.memory().end.gpu().is_none())
+            {
+                check_kernels_can_read(scope, device, ring.memory().address)?;
+            }
+        }
+        bound.set_chunking(
+            Chunking::of_lanes(
+                bound.pipeline,
+                part_bytes,
+                lanes.chunk_bytes,
+                schedule.slots,
+            ),
+            false,
+        );
+        bound.rings.extend(lanes.rings);
+        bound.schedule = Some(Box::new(BoundSchedule {
+            schedule,
+            operands,
+            extents,
+            lanes: lanes.places,
+            threads: &self.reduce_threads,
+        }));
+        Ok(())
+    }
+
+    /// It waits only for a ring that is needed, since two threads that each held some and waited for
+    /// more could wait for each other.
+    pub(super) fn lend_for_lanes(
+        &self,
+        scope: &ContextScope,
+        program: &Program,
+        schedule: &Schedule,
+        wanted: RingWanted,
+        blockers: Blockers,
+        timeout: Duration,
+    ) -> Result<Option<BoundRing<'_>>> {
+        let RingWanted {
+            location,
+            index,
+            bytes,
+            is_needed,
+        } = wanted;
+        if index
+            >= location
+                .rings_for_a_collective(self.rings.most_for_a_collective(), schedule.host_nodes())
+        {
+            return Ok(None);
+        }
+        let number = match location {
+            Location::Host(Some(node)) => index | (node as usize) << 8,
+            _ => index,
+        };
+        let claim = self.ring_claim(
+            program,
+            &program.pipelines[0],
+            (number, location),
+            bytes,
+            blockers,
+        );
+        match self.rings.lend(
+            scope,
+            claim,
+            if is_needed { timeout } else { Duration::ZERO },
+        ) {
+            Err(error) if !is_needed && error.is_retryable() => Ok(None),
+            lent => Ok(Some(BoundRing::Lent(lent?))),
+        }
+    }
+
+    /// Makes the rings, and starts the threads, for a collective of `bytes`.
+    pub(super) fn reserve_for_collective(
+        &self,
+        scope: &ContextScope,
+        program: &Program,
+        schedule: &Schedule,
+        bytes: usize,
+    ) -> Result<()> {
+        if schedule.uses_the_cpu() {
+            self.reduce_threads.start(&self.runtime.driver)?;
+        }
+        let part_bytes = bytes.div_ceil(schedule.parts_a_buffer());
+        let lend = |wanted| {
+            self.lend_for_lanes(
+                scope,
+                program,
+                schedule,
+                wanted,
+                Blockers::default(),
+                self.runtime.timeout,
+            )
+        };
+        Lanes::new(schedule, program.pipelines[0].chunk_bytes, part_bytes, lend).map(drop)
+    }
+}
