@@ -1,6 +1,6 @@
 //! `gpuferry collective`.
 
-mod support;
+pub mod support;
 
 use support::*;
 
@@ -58,7 +58,7 @@ fn a_sweep_is_in_nccl_tests_columns_and_can_be_traced() {
 }
 
 #[test]
-fn bad_arguments_and_wrong_results_are_failures() {
+fn bad_arguments_and_bad_links_are_failures() {
     for (arguments, status, words) in [
         ("--gpus 0,0", 2, "twice"),
         ("--gpus none", 2, "from 1 to 16"),
