@@ -91,17 +91,43 @@ INLINE u32 element_of(const struct Wide *wide, int index, int number) {
     return is_half(number) ? wide->words[index / 2] >> index % 2 * 16 & 0xffff : wide->words[index];
 }
 
+// An address that is not aligned for one wide access takes several narrow ones. Every thread of a launch
+// goes the same way.
+INLINE struct Wide load(u64 address, int number) {
+    if (address % 16 == 0) return *(const struct Wide *)address;
+    struct Wide wide;
+    const u16 *halves = (const u16 *)address;
+    for (int word = 0; word < 4; word++) {
+        wide.words[word] = is_half(number) ? halves[2 * word] | (u32)halves[2 * word + 1] << 16 : ((const u32 *)address)[word];
+    }
+    return wide;
+}
+
+INLINE void store(u64 address, struct Wide wide, int number) {
+    if (address % 16 == 0) {
+        *(struct Wide *)address = wide;
+        return;
+    }
+    for (int index = 0; index < (is_half(number) ? 8 : 4); index++) {
+        if (is_half(number)) {
+            ((u16 *)address)[index] = element_of(&wide, index, number);
+        } else {
+            ((u32 *)address)[index] = wide.words[index];
+        }
+    }
+}
+
 INLINE void reduce_16_bytes(const struct ReduceArguments *arguments, u64 offset, int number, int reduction) {
     const int elements = is_half(number) ? 8 : 4;
     u32 partials[8];
-    struct Wide wide = *(const struct Wide *)(arguments->srcs[0] + offset);
+    struct Wide wide = load(arguments->srcs[0] + offset, number);
     for (int index = 0; index < elements; index++) {
         partials[index] = widen(element_of(&wide, index, number), number);
     }
     // Unrolled, these loops make code that the driver takes seconds to compile.
 #pragma unroll 1
     for (int input = 1; input < arguments->count; input++) {
-        wide = *(const struct Wide *)(arguments->srcs[input] + offset);
+        wide = load(arguments->srcs[input] + offset, number);
         for (int index = 0; index < elements; index++) {
             const u32 next = widen(element_of(&wide, index, number), number);
             partials[index] = combine(partials[index], next, number, reduction);
@@ -112,7 +138,7 @@ INLINE void reduce_16_bytes(const struct ReduceArguments *arguments, u64 offset,
                                ? narrow(partials[2 * word], number) | narrow(partials[2 * word + 1], number) << 16
                                : narrow(partials[word], number);
     }
-    *(struct Wide *)(arguments->dst + offset) = wide;
+    store(arguments->dst + offset, wide, number);
 }
 
 INLINE void reduce_one_element(const struct ReduceArguments *arguments, u64 offset, int number, int reduction) {
@@ -135,10 +161,7 @@ INLINE void reduce(const struct ReduceArguments *arguments, int number) {
     const int reduction = arguments->reduction;
     const u64 thread = (u64)blockIdx.x * blockDim.x + threadIdx.x;
     const u64 threads = (u64)gridDim.x * blockDim.x;
-    u64 alignment = arguments->dst;
-#pragma unroll 1
-    for (int input = 0; input < arguments->count; input++) alignment |= arguments->srcs[input];
-    const u64 wide_bytes = alignment % 16 == 0 ? arguments->bytes / 16 * 16 : 0;
+    const u64 wide_bytes = arguments->bytes / 16 * 16;
     for (u64 offset = thread * 16; offset < wide_bytes; offset += threads * 16) {
         if (reduction == SUM) {
             reduce_16_bytes(arguments, offset, number, SUM);

@@ -104,6 +104,7 @@ mod manual {
     pages! {
         readme "../README.md"
         batches "../docs/batches.md"
+        collectives "../docs/collectives.md"
         machines "../docs/machines.md"
         ownership "../docs/ownership.md"
         processes "../docs/processes.md"

@@ -56,6 +56,7 @@ fn compile(harness: &str) -> libloading::Library {
         "-shared",
         "-fPIC",
         "-O1",
+        "-fno-strict-aliasing",
         "-fsanitize=alignment",
         "-fsanitize-undefined-trap-on-error",
         "-I",

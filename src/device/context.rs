@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use crate::driver::kernel::Kernels;
+use crate::driver::KernelHandle;
+use crate::driver::kernel::{Kernels, load_reduce_kernel};
 use crate::driver::{Capture, Code, ContextHandle, ContextScope, Driver, Status, StreamHandle};
 use crate::error::{Error, Result};
 use crate::sync::assert_no_lock_is_held;
@@ -20,6 +21,7 @@ pub(crate) struct Context {
     pub timeout: Duration,
     has_timed_out: AtomicBool,
     kernels: OnceLock<Kernels>,
+    reduce_kernel: OnceLock<KernelHandle>,
 }
 
 impl Context {
@@ -34,6 +36,7 @@ impl Context {
             timeout,
             has_timed_out: AtomicBool::new(false),
             kernels: OnceLock::new(),
+            reduce_kernel: OnceLock::new(),
         })
     }
 
@@ -93,10 +96,17 @@ impl Context {
         if let Some(kernels) = self.loaded_kernels() {
             return Ok(kernels);
         }
-        let kernels = self.blocking_call(scope, "loading the copy kernel", |driver| {
-            driver.load_kernels()
-        })?;
+        let kernels = self.blocking_call(scope, "loading the copy kernel", Kernels::load)?;
         Ok(self.kernels.get_or_init(|| kernels))
+    }
+
+    /// It too is loaded when it is first asked for.
+    pub fn reduce_kernel(&self, scope: &ContextScope) -> Result<KernelHandle> {
+        if let Some(&kernel) = self.reduce_kernel.get() {
+            return Ok(kernel);
+        }
+        let kernel = self.blocking_call(scope, "loading the reduce kernel", load_reduce_kernel)?;
+        Ok(*self.reduce_kernel.get_or_init(|| kernel))
     }
 
     pub fn loaded_kernels(&self) -> Option<&Kernels> {

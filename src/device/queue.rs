@@ -11,6 +11,7 @@ use super::fence::{Blockers, EventPool, Fence};
 use super::stream::Stream;
 use super::stream_pool::StreamPool;
 use super::stream_table::{Claim, Lease};
+use crate::driver::kernel::Launch;
 use crate::driver::{ContextScope, Driver, Status, StreamHandle, Wait};
 use crate::error::{Error, Result};
 use crate::route::Priority;
@@ -221,6 +222,19 @@ impl Queue<'_> {
         stream.make_room(scope, 1, timeout)?;
         self.device.call(scope, "queuing a copy", |driver| {
             call(driver, stream.handle)
+        })
+    }
+
+    /// The same for one of our kernels, which is loaded first if it has not been.
+    pub fn launch(&self, scope: &ContextScope, timeout: Duration, launch: Launch) -> Result<()> {
+        let kernel = match launch {
+            Launch::Blocks(_) => self.device.kernels(scope)?.blocks,
+            Launch::Pieces(_) => self.device.kernels(scope)?.pieces,
+            Launch::Strided(_) => self.device.kernels(scope)?.strided,
+            Launch::Reduce(_) => self.device.reduce_kernel(scope)?,
+        };
+        self.enqueue(scope, timeout, |driver, stream| {
+            driver.launch_kernel(kernel, launch, stream)
         })
     }
 

@@ -167,7 +167,8 @@ impl Stream {
             && !self.context.driver.launches_block()
         {
             self.make_room(scope, 1, self.context.timeout)?;
-            let launch = |driver: &dyn Driver| driver.launch_kernel(kernels, NO_WORK, self.handle);
+            let launch =
+                |driver: &dyn Driver| driver.launch_kernel(kernels.blocks, NO_WORK, self.handle);
             self.context.call(scope, "queuing a copy", launch)?;
             so_far = 0;
         }

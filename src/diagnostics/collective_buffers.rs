@@ -132,7 +132,7 @@ impl CollectiveBuffers {
     fn output_range(&self, member: usize) -> Range<usize> {
         match self.kind {
             Kind::Gather | Kind::Reduce => 0..self.bytes,
-            Kind::Scatter => self.own_part(member),
+            Kind::ReduceScatter => self.own_part(member),
             Kind::AllToAll => 0..self.members() * self.part(member).len(),
         }
     }
@@ -172,7 +172,7 @@ impl CollectiveBuffers {
     /// What an output should hold, end to end: ranges of arrays, each given by its period.
     fn expected(&self, member: usize) -> Vec<(&[u8], Range<usize>)> {
         if let Some(reduced) = &self.periods.reduced {
-            let range = if self.kind == Kind::Scatter {
+            let range = if self.kind == Kind::ReduceScatter {
                 self.part(member)
             } else {
                 0..self.bytes

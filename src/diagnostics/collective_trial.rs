@@ -153,7 +153,7 @@ impl CollectiveTrial {
             let is_direct = plan
                 .as_ref()
                 .is_some_and(|plan| plan.paths().all(|path| path.rings.is_empty()));
-            let is_whole = of_type.0 != Kind::Scatter && !is_direct;
+            let is_whole = of_type.0 != Kind::ReduceScatter && !is_direct;
             check_host_has_room(self.bytes.saturating_mul(if is_whole {
                 self.gpus.len()
             } else {

@@ -386,7 +386,7 @@ fn yielding(ferry: &Ferry) -> Verdict {
             if yields {
                 bulk.queue()
                     .enqueue(&bench.scope, timeout, |driver, stream| {
-                        driver.launch_kernel(kernel, NO_WORK, stream)
+                        driver.launch_kernel(kernel.blocks, NO_WORK, stream)
                     })?;
             }
         }

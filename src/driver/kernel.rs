@@ -1,12 +1,10 @@
 //! The kernels, as the driver needs them. Their source is in `kernels/`.
 
-use std::ffi::CStr;
-
-use super::KernelHandle;
 pub(crate) use super::kernel_arguments::{
     BlockArguments, DIMENSIONS, MOST_INPUTS, MOVES_A_LAUNCH, PIECES_A_LAUNCH, PieceArguments,
     ReduceArguments, SEGMENT_BYTES, StridedArguments,
 };
+use super::{Driver, KernelHandle, Status};
 use crate::reduce::Operator;
 
 const COPY_PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/copy.ptx")), "\0");
@@ -17,13 +15,12 @@ pub(crate) const LONGEST_PIECE: usize = 32 << 10;
 /// Enough to fill the largest GPU. The strided and reduce kernels' threads loop over what is left.
 const MOST_THREAD_BLOCKS: u64 = 1024;
 
-/// The kernels, as one context has loaded them.
+/// The copy kernels, as one context has loaded them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Kernels {
-    blocks: KernelHandle,
-    pieces: KernelHandle,
-    strided: KernelHandle,
-    reduce: KernelHandle,
+    pub blocks: KernelHandle,
+    pub pieces: KernelHandle,
+    pub strided: KernelHandle,
 }
 
 #[derive(Clone, Copy)]
@@ -35,28 +32,19 @@ pub(crate) enum Launch<'a> {
 }
 
 impl Kernels {
-    /// `load` takes PTX that ends in a NUL, and gives a module for `find`.
-    pub fn load<M, E>(
-        load: impl Fn(&str) -> Result<M, E>,
-        find: impl Fn(&M, &CStr) -> Result<KernelHandle, E>,
-    ) -> Result<Self, E> {
-        let copy = load(COPY_PTX)?;
+    pub fn load(driver: &dyn Driver) -> Status<Self> {
+        let module = driver.load_module(COPY_PTX)?;
         Ok(Self {
-            blocks: find(&copy, c"gpuferry_copy_blocks")?,
-            pieces: find(&copy, c"gpuferry_copy_pieces")?,
-            strided: find(&copy, c"gpuferry_copy_strided")?,
-            reduce: find(&load(REDUCE_PTX)?, c"gpuferry_reduce")?,
+            blocks: driver.find_kernel(module, c"gpuferry_copy_blocks")?,
+            pieces: driver.find_kernel(module, c"gpuferry_copy_pieces")?,
+            strided: driver.find_kernel(module, c"gpuferry_copy_strided")?,
         })
     }
+}
 
-    pub fn handle_for(&self, launch: Launch) -> KernelHandle {
-        match launch {
-            Launch::Blocks(_) => self.blocks,
-            Launch::Pieces(_) => self.pieces,
-            Launch::Strided(_) => self.strided,
-            Launch::Reduce(_) => self.reduce,
-        }
-    }
+/// It has a module of its own, so that a program that only copies does not wait for it to be compiled.
+pub(crate) fn load_reduce_kernel(driver: &dyn Driver) -> Status<KernelHandle> {
+    driver.find_kernel(driver.load_module(REDUCE_PTX)?, c"gpuferry_reduce")
 }
 
 impl Launch<'_> {

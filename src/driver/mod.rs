@@ -21,11 +21,12 @@ mod polling;
 pub(crate) mod sim;
 mod timer;
 
+use std::ffi::CStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use context_scope::ContextScope;
-use kernel::{Kernels, Launch};
+use kernel::Launch;
 pub(crate) use launch_gate::LaunchGate;
 pub(crate) use timer::Timer;
 
@@ -47,6 +48,7 @@ handles!(
     StreamHandle,
     EventHandle,
     PoolHandle,
+    ModuleHandle,
     KernelHandle,
     GraphHandle,
     ExecutableHandle,
@@ -311,9 +313,11 @@ pub(crate) trait Driver: Send + Sync {
     fn copy_batch(&self, pieces: &[Piece], stream: StreamHandle) -> Status;
     /// Both ends are mapped on the stream's GPU.
     fn copy_rows(&self, rows: Rows, stream: StreamHandle) -> Status;
-    /// Loads the kernels into the current context, for as long as that lives.
-    fn load_kernels(&self) -> Status<Kernels>;
-    fn launch_kernel(&self, kernels: &Kernels, launch: Launch, stream: StreamHandle) -> Status;
+    /// Loads PTX that ends in a NUL into the current context, for as long as that lives.
+    fn load_module(&self, ptx: &str) -> Status<ModuleHandle>;
+    fn find_kernel(&self, module: ModuleHandle, name: &CStr) -> Status<KernelHandle>;
+    /// `launch` has that kernel's argument.
+    fn launch_kernel(&self, kernel: KernelHandle, launch: Launch, stream: StreamHandle) -> Status;
     /// Repeats `word`. Unless its bytes are all the same, the range must be aligned to it.
     fn fill(&self, address: u64, bytes: usize, word: [u8; 4], stream: StreamHandle) -> Status;
 }

@@ -170,21 +170,23 @@ impl Engine {
         jobs: impl Iterator<Item = Option<Job<'a>>>,
         queued: &mut Queued,
     ) -> Result<()> {
-        let mut work = Vec::new();
-        for ((_, prepared), job) in planned.iter().zip(jobs) {
-            work.extend(job.map(|job| {
-                (
-                    &prepared.executable,
-                    Job {
-                        makes_streams_wait: false,
-                        ..job
-                    },
-                )
-            }));
-        }
         // The CPU's part blocks the thread, so the GPUs get the other jobs first.
-        let (blocking, others): (Vec<_>, Vec<_>) =
-            work.into_iter().partition(|(_, job)| job.is_pageable());
+        let (mut blocking, mut others) = (Vec::new(), Vec::new());
+        for ((_, prepared), job) in planned.iter().zip(jobs) {
+            let Some(job) = job else { continue };
+            let list = if job.is_pageable() || prepared.plan.uses_the_cpu() {
+                &mut blocking
+            } else {
+                &mut others
+            };
+            list.push((
+                &prepared.executable,
+                Job {
+                    makes_streams_wait: false,
+                    ..job
+                },
+            ));
+        }
         let submitter = &self.routes.submitter;
         let turns = self.hold_off_peer_probes(planned)?;
         submitter.submit_all(queued.scope, &others, &mut queued.fences)?;

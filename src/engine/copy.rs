@@ -105,7 +105,7 @@ impl Engine {
             if !self.verifies {
                 return self.submit(scope, request, &prepared, job);
             }
-            let expected = self.routes.work_out_result(scope, job, operands)?;
+            let expected = self.routes.expected_result(scope, job, operands)?;
             let fence = self.submit(scope, request, &prepared, job)?;
             wait(scope, job, fence.as_ref())?;
             let checked = self.routes.check_result(scope, job, operands, &expected);

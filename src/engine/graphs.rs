@@ -66,14 +66,21 @@ impl Engine {
         // Making contexts, enabling peers and starting NCCL are not known to be safe during a capture.
         for job in jobs.each {
             let request = options.request_for(job);
-            if !self.routes.is_proven(&request)? {
-                return refuse(format!(
+            if self.routes.is_proven(&request)? {
+                continue;
+            }
+            return refuse(match request.collective {
+                Some(_) => format!(
+                    "this collective on {} is not prepared; before the capture, call `prepare_batch` with it, or make it once",
+                    request.destinations()
+                ),
+                None => format!(
                     "this copy of {} bytes from {} to {} is not prepared; before the capture, call `prepare_for` or `prepare_batch`, or make it once",
                     job.total_bytes(),
                     request.src,
                     request.destinations()
-                ));
-            }
+                ),
+            });
         }
         let planned = match self.plan_all(captured_requests(options, jobs)) {
             Err(error @ Error::NoRoute { .. }) => {

@@ -230,9 +230,9 @@ fn in_pieces(
 ) -> Result<()> {
     let total = job.total_bytes();
     let for_pieces = Options {
-// Ordinary memory has one route only, also where pinned memory stands in for it.
-route: options.route.filter(|_| job.parts.first.dsts.len() > 1),
- progress: None,
+        // Ordinary memory has one route only, also where pinned memory stands in for it.
+        route: options.route.filter(|_| job.parts.first.dsts.len() > 1),
+        progress: None,
         priority: Some(options.priority_for(total)),
         ..options.clone()
     };

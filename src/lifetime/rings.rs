@@ -166,22 +166,46 @@ impl RingPool {
         claim: RingClaim,
         timeout: Duration,
     ) -> Result<Ring<'_>> {
-        let is_own = |ring: &RingState| {
-            ring.key.load(Ordering::Relaxed) == claim.key
-                && ring.is_exactly(&claim)
-                && ring.is_sound()
-        };
-        let ring = match self.rings.borrow(|ring| is_own(ring).then_some(())) {
+        let ring = match self.borrow_own(&claim) {
             Some(own) => own,
             None => self.lend_another(scope, claim, timeout)?,
         };
+        Ok(self.note_loan(ring, &claim))
+    }
+
+    /// The same for a ring that the work can do without. It takes none that is busy with other work.
+    pub fn lend_spare(&self, scope: &ContextScope, claim: RingClaim) -> Result<Option<Ring<'_>>> {
+        let found = self
+            .borrow_own(&claim)
+            .or_else(|| self.borrow_idle(scope, Wait::Never, |ring| ring.is_exactly(&claim)));
+        let ring = match found.map_or_else(|| self.make(scope, claim, USUAL_GPU_RINGS), Ok) {
+            Err(error) if error.is_retryable() => {
+                self.borrow_idle(scope, Wait::Never, |ring| ring.will_do_for(&claim))
+            }
+            ring => Some(ring?),
+        };
+        Ok(ring.map(|ring| self.note_loan(ring, &claim)))
+    }
+
+    #[inline]
+    fn borrow_own(&self, claim: &RingClaim) -> Option<Ring<'_>> {
+        let is_own = |ring: &RingState| {
+            ring.key.load(Ordering::Relaxed) == claim.key
+                && ring.is_exactly(claim)
+                && ring.is_sound()
+        };
+        self.rings.borrow(|ring| is_own(ring).then_some(()))
+    }
+
+    #[inline]
+    fn note_loan<'a>(&self, ring: Ring<'a>, claim: &RingClaim) -> Ring<'a> {
         ring.key.store(claim.key, Ordering::Relaxed);
         ring.gpus.store(claim.gpus, Ordering::Relaxed);
         ring.last_lent.store(
             self.loans.fetch_add(1, Ordering::Relaxed) + 1,
             Ordering::Relaxed,
         );
-        Ok(ring)
+        ring
     }
 
     fn lend_another(

@@ -67,12 +67,7 @@ impl Knowledge {
         if self.disabled.contains(&Route::Direct) && path.hops.iter().any(is_peer_hop) {
             return Err("it needs peer copies, and `direct` is disabled".into());
         }
-        if path.is_captured
-            && path
-                .hops
-                .iter()
-                .any(|hop| matches!(hop.method, Method::Nccl(_)))
-        {
+        if path.is_captured && path.uses_nccl() {
             return Err("NCCL cannot be put in a graph, whose launch could then deadlock; take another route".into());
         }
         if self.ruled_out.is_empty() {

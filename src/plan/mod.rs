@@ -352,13 +352,17 @@ impl Plan {
         self.priority
     }
 
+    /// Whether it is of a collective that the CPU reduces.
+    pub(crate) fn uses_the_cpu(&self) -> bool {
+        self.schedule
+            .as_ref()
+            .is_some_and(|schedule| schedule.uses_the_cpu())
+    }
+
     /// All that must be proven before it runs.
     pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> + Clone {
-        let of_a_collective = self.schedule.iter().flat_map(|schedule| &schedule.paths);
-        self.shares
-            .iter()
-            .map(|share| &share.path)
-            .chain(of_a_collective)
+        let scheduled = self.schedule.iter().flat_map(|schedule| &schedule.paths);
+        self.shares.iter().map(|share| &share.path).chain(scheduled)
     }
 
     /// The predicted rate to one destination, in bytes a second.

@@ -249,8 +249,10 @@ impl Path {
         )
     }
 
-    pub fn needs_kernels(&self) -> bool {
-        self.scatter_method.is_a_kernel() || self.hops[0].method == Method::Reduce
+    pub fn uses_nccl(&self) -> bool {
+        self.hops
+            .iter()
+            .any(|hop| matches!(hop.method, Method::Nccl(_)))
     }
 
     /// The two different GPUs that a hop joins.

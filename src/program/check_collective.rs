@@ -23,7 +23,7 @@ struct Term {
 enum Place {
     Input(Term),
     Output(Term),
-    Slot { lane: usize, slot: usize },
+    Slot { subring: usize, slot: usize },
 }
 
 /// An operation, as a stream and its place there.
@@ -76,8 +76,8 @@ impl Checker<'_> {
                 part,
                 chunk,
             }),
-            Spot::Lane(lane) => Place::Slot {
-                lane,
+            Spot::Subring(subring) => Place::Slot {
+                subring,
                 slot: self.chunking.slot_of(chunk),
             },
         }
@@ -218,7 +218,7 @@ impl Checker<'_> {
             return Err(format!(
                 "{operation:?} may write chunk {chunk} over what is still needed"
             ));
-        } else if contents.writer.is_some() && !matches!(operation.to, Spot::Lane(_)) {
+        } else if contents.writer.is_some() && !matches!(operation.to, Spot::Subring(_)) {
             return Err(format!("{operation:?} writes an output twice"));
         }
         *contents = Contents {
@@ -235,7 +235,7 @@ fn check(pipeline: &Pipeline, schedule: &Schedule, chunks: usize) -> Result<(), 
     let checker = Checker {
         pipeline,
         schedule,
-        chunking: Chunking::of_lanes(pipeline, chunks, 1, schedule.slots),
+        chunking: Chunking::of_subrings(pipeline, chunks, 1, schedule.slots),
         clocks: vec![vec![0; clocks]; clocks],
         events: HashMap::default(),
         memory: HashMap::default(),
@@ -281,7 +281,7 @@ mod tests {
                 Kind::Gather,
                 Kind::Reduce,
                 Kind::Reduce,
-                Kind::Scatter,
+                Kind::ReduceScatter,
                 Kind::AllToAll,
             ])
             .unwrap();
@@ -295,7 +295,7 @@ mod tests {
             let root = vec![End::plain(random.usize(..gpus))];
             match kind {
                 Kind::Gather | Kind::Reduce => shape.outputs = root,
-                Kind::Scatter => shape.inputs = root,
+                Kind::ReduceScatter => shape.inputs = root,
                 Kind::AllToAll => {}
             }
         }

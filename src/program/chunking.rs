@@ -81,8 +81,8 @@ impl Chunking {
         Self::of(pipeline, bytes, chunk_bytes, chunks, slots)
     }
 
-    /// For a collective whose longest part has `part_bytes`, and whose lanes have up to so many slots.
-    pub fn of_lanes(
+    /// For a collective whose longest part has `part_bytes`, and whose subrings have up to so many slots.
+    pub fn of_subrings(
         pipeline: &Pipeline,
         part_bytes: usize,
         chunk_bytes: usize,

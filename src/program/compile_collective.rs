@@ -21,7 +21,7 @@ struct Compiler<'a> {
     stages: Vec<Stage>,
     /// For each operation.
     stage_numbers: Vec<usize>,
-    /// For each lane, the operations that read it.
+    /// For each operation, those that read what it writes.
     readers: Vec<Vec<usize>>,
     chunk_bytes: usize,
 }
@@ -35,7 +35,7 @@ impl Pipeline {
             streams: Vec::new(),
             stages: Vec::new(),
             stage_numbers: vec![0; schedule.operations.len()],
-            readers: vec![Vec::new(); schedule.lanes.len()],
+            readers: vec![Vec::new(); schedule.operations.len()],
             chunk_bytes: schedule.chunk_bytes,
         };
         let groups = compiler.make_stages();
@@ -43,6 +43,14 @@ impl Pipeline {
             compiler.add_steps(number, operations);
         }
         compiler.add_records();
+        let cpu_stages = compiler
+            .stages
+            .iter()
+            .filter(|stage| stage.stream.is_none());
+        assert!(
+            cpu_stages.count() <= 1,
+            "the CPU runs all of its operations at once"
+        );
 
         let mut streams = Vec::new();
         for &StreamName { gpu, role, link } in &compiler.streams {
@@ -86,9 +94,9 @@ impl Compiler<'_> {
             for &index in group {
                 self.stage_numbers[index] = number;
                 let operation = &operations[index];
-                for &spot in &operation.from {
-                    if let Spot::Lane(lane) = spot {
-                        self.readers[lane].push(index);
+                for &earlier in &operation.after {
+                    if operation.from.contains(&operations[earlier].to) {
+                        self.readers[earlier].push(index);
                     }
                 }
                 for &spot in operation.from.iter().chain([&operation.to]) {
@@ -117,7 +125,7 @@ impl Compiler<'_> {
         match spot {
             Spot::Input(member) if !self.schedule.shape.is_in_place => Some(Buffer::Input(member)),
             Spot::Input(member) | Spot::Output(member) => Some(Buffer::Destination(member)),
-            Spot::Lane(_) => None,
+            Spot::Subring(_) => None,
         }
     }
 
@@ -136,8 +144,11 @@ impl Compiler<'_> {
                 self.stages[stage].is_awaited = true;
                 self.stages[number].steps.push(Step::WaitForChunk { stage });
             }
-            if let Spot::Lane(lane) = operation.to {
-                for stage in self.new_waits(number, &self.readers[lane], &mut slot_waits) {
+            // A kernel that reads over PCIe keeps no further ahead of the copies of its result than a ring
+            // would let it. Otherwise it takes the links first, and leaves those copies to run alone.
+            let is_paced = operation.action == Action::Reduce && operation.uses_pcie();
+            if is_paced || matches!(operation.to, Spot::Subring(_)) {
+                for stage in self.new_waits(number, &self.readers[index], &mut slot_waits) {
                     self.stages[stage].frees_a_slot = true;
                     self.stages[number].steps.push(Step::WaitForSlot { stage });
                 }

@@ -44,7 +44,12 @@ impl Plan {
                 }
                 Moves::Operations(schedule) => {
                     let part_bytes = self.bytes.div_ceil(schedule.parts_a_buffer());
-                    Chunking::of_lanes(pipeline, part_bytes, pipeline.chunk_bytes, schedule.slots)
+                    Chunking::of_subrings(
+                        pipeline,
+                        part_bytes,
+                        pipeline.chunk_bytes,
+                        schedule.slots,
+                    )
                 }
             };
             let Chunking {

@@ -14,7 +14,7 @@ use half::{bf16, f16};
 /// nearest even. So the result has the same bits at every size, by every route and on every machine.
 ///
 /// If any input is a NaN, or infinities of both signs are added, the result is the NaN with every
-/// bit set but the sign. Subnormal numbers are kept.
+/// bit set but the sign. Subnormal numbers are kept. A lone member's elements are copied as they are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reduction {

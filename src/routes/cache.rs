@@ -10,7 +10,7 @@ use crate::plan::request::Request;
 use crate::submit::Executable;
 use crate::sync::{Rank, RwLock};
 
-/// For each GPU. Planning again takes microseconds, since the probes' verdicts are kept apart.
+/// For each GPU. Planning again takes microseconds, or for a collective a few milliseconds, since the probes' verdicts are kept apart.
 const MOST_ENTRIES: usize = 512;
 
 /// A plan whose paths have all passed their probes, and its program.

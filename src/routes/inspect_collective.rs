@@ -6,12 +6,13 @@ use super::verdicts::Failure;
 use crate::driver::ContextScope;
 use crate::error::Result;
 use crate::pattern::first_difference;
+use crate::reduce::use_default_float_settings;
 use crate::route::Priority;
 use crate::submit::{Job, Operands};
 
 impl Routes {
     /// Reads the inputs, and returns what each part should come to.
-    pub fn work_out_result(
+    pub fn expected_result(
         &self,
         scope: &ContextScope,
         job: &Job,
@@ -24,7 +25,7 @@ impl Routes {
         {
             fence.wait(scope, "earlier work on a collective's buffers", job.timeout)?;
         }
-        let work_out = || {
+        let read_and_reduce = || {
             let staging = self.staging(scope, job.gpu(), job.timeout)?;
             let mut results = Vec::new();
             for (part, extent) in operands.extents.iter().enumerate() {
@@ -36,16 +37,22 @@ impl Routes {
                 }
                 let mut result = inputs[0].clone();
                 if let Some(operator) = operands.operator {
-                    operator.apply(
-                        &inputs.iter().map(Vec::as_slice).collect::<Vec<_>>(),
-                        &mut result,
-                    );
+                    // On a thread of its own, so that the caller's float settings neither matter nor change.
+                    std::thread::scope(|threads| {
+                        threads.spawn(|| {
+                            use_default_float_settings();
+                            operator.apply(
+                                &inputs.iter().map(Vec::as_slice).collect::<Vec<_>>(),
+                                &mut result,
+                            );
+                        });
+                    });
                 }
                 results.push(result);
             }
             Ok(results)
         };
-        work_out().map_err(|failure: Failure| failure.error().clone())
+        read_and_reduce().map_err(|failure: Failure| failure.error().clone())
     }
 
     /// Compares every byte that a collective has written.

@@ -14,7 +14,6 @@ use crate::plan::path::Path;
 use crate::plan::request::Request;
 use crate::plan::{self, Plan};
 use crate::program::Program;
-use crate::route::Route;
 
 /// Other threads may keep changing the verdicts. After this many tries, a plan is used uncached.
 const MOST_ATTEMPTS_TO_CACHE: usize = 3;
@@ -33,7 +32,9 @@ impl Routes {
         // NCCL is hundreds of megabytes, so it is loaded only where it could be the choice.
         let plan = || plan::plan(&self.topology, &self.knowledge.read(), request, bytes);
         match plan() {
-            Ok(chosen) if chosen.route() == Route::Nccl && self.nccl_failure().is_some() => plan(),
+            Ok(chosen) if chosen.paths().any(Path::uses_nccl) && self.nccl_failure().is_some() => {
+                plan()
+            }
             outcome => outcome,
         }
     }
@@ -66,7 +67,7 @@ impl Routes {
     /// NCCL copy in flight.
     pub fn close_communicators(&self) {
         self.cache
-            .invalidate(|_, prepared| prepared.plan.route() == Route::Nccl);
+            .invalidate(|_, prepared| prepared.plan.paths().any(Path::uses_nccl));
         for communicator in self.runtime().take_communicators() {
             communicator.close();
         }
@@ -74,6 +75,9 @@ impl Routes {
 
     /// Whether every path that the request would take has passed its probe.
     pub fn is_proven(&self, request: &Request) -> Result<bool> {
+        if self.cache.get(request).is_some() {
+            return Ok(true);
+        }
         let plan = self.plan(request, request.bytes)?;
         let knowledge = self.knowledge.read();
         let mut probes = plan
@@ -133,6 +137,13 @@ impl Routes {
                     last_failure = Some(error);
                     continue;
                 }
+            }
+            // A graph cannot use the CPU, and a capture is no time to load kernels or enable peers for another plan.
+            if plan.uses_the_cpu() {
+                _ = self.prepare(&Request {
+                    is_captured: true,
+                    ..request.clone()
+                });
             }
             let executable = self
                 .submitter

@@ -76,11 +76,7 @@ impl Routes {
         chunk: usize,
     ) -> Result<Executable, Failure> {
         // Starting NCCL already sends bytes between the GPUs.
-        let uses_nccl = path
-            .hops
-            .iter()
-            .any(|hop| matches!(hop.method, Method::Nccl(_)));
-        let failure = if uses_nccl {
+        let failure = if path.uses_nccl() {
             Failure::Copy
         } else {
             Failure::of_setup

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::cursor::{BoundPipeline, BoundRing, Cursor};
 use super::job::Job;
-use super::lanes::RingWanted;
 use super::ordering::Buffers;
 use super::submitter::{Executable, Submitter};
+use super::subrings::RingWanted;
 use crate::device::{Blockers, Claim, Device, Fence, Graph, Queue};
 use crate::driver::{Capture, ContextScope, StreamHandle};
 use crate::error::{Error, Result};

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use super::cursor::{BoundPipeline, BoundRing};
 use super::job::Job;
-use super::lanes::{Lanes, RingWanted};
 use super::moves::check_kernels_can_read;
 use super::operands::longest;
 use super::operations::BoundSchedule;
 use super::submitter::Submitter;
+use super::subrings::{RingWanted, Subrings};
 use crate::device::Blockers;
 use crate::driver::ContextScope;
 use crate::error::Result;
@@ -17,7 +17,7 @@ use crate::plan::path::{Location, Method};
 use crate::program::{Chunking, Program};
 
 impl Submitter {
-    /// `take` gives the rings, as for [`Lanes::new`].
+    /// `take` gives the rings, as for [`Subrings::new`].
     pub(super) fn bind_collective<'a>(
         &'a self,
         scope: &ContextScope,
@@ -29,14 +29,14 @@ impl Submitter {
         let operands = job.collective.expect("a schedule is for a collective");
         let extents = operands.extents_for(schedule.parts);
         let part_bytes = longest(&extents);
-        let lanes = Lanes::new(schedule, bound.pipeline.chunk_bytes, part_bytes, take)?;
+        let subrings = Subrings::new(schedule, bound.pipeline.chunk_bytes, part_bytes, take)?;
         let reader = schedule
             .paths
             .iter()
             .find(|path| path.hops[0].method == Method::Reduce && path.src.gpu().is_none());
         if let Some(path) = reader {
             let device = self.runtime.device(path.hops[0].by)?;
-            for ring in lanes
+            for ring in subrings
                 .rings
                 .iter()
                 .filter(|ring| ring.memory().end.gpu().is_none())
@@ -45,20 +45,20 @@ impl Submitter {
             }
         }
         bound.set_chunking(
-            Chunking::of_lanes(
+            Chunking::of_subrings(
                 bound.pipeline,
                 part_bytes,
-                lanes.chunk_bytes,
+                subrings.chunk_bytes,
                 schedule.slots,
             ),
             false,
         );
-        bound.rings.extend(lanes.rings);
+        bound.rings.extend(subrings.rings);
         bound.schedule = Some(Box::new(BoundSchedule {
             schedule,
             operands,
             extents,
-            lanes: lanes.places,
+            subrings: subrings.places,
             threads: &self.reduce_threads,
         }));
         Ok(())
@@ -66,7 +66,7 @@ impl Submitter {
 
     /// It waits only for a ring that is needed, since two threads that each held some and waited for
     /// more could wait for each other.
-    pub(super) fn lend_for_lanes(
+    pub(super) fn lend_for_subrings(
         &self,
         scope: &ContextScope,
         program: &Program,
@@ -98,14 +98,12 @@ impl Submitter {
             bytes,
             blockers,
         );
-        match self.rings.lend(
-            scope,
-            claim,
-            if is_needed { timeout } else { Duration::ZERO },
-        ) {
-            Err(error) if !is_needed && error.is_retryable() => Ok(None),
-            lent => Ok(Some(BoundRing::Lent(lent?))),
-        }
+        let ring = if is_needed {
+            Some(self.rings.lend(scope, claim, timeout)?)
+        } else {
+            self.rings.lend_spare(scope, claim)?
+        };
+        Ok(ring.map(BoundRing::Lent))
     }
 
     /// Makes the rings, and starts the threads, for a collective of `bytes`.
@@ -121,7 +119,7 @@ impl Submitter {
         }
         let part_bytes = bytes.div_ceil(schedule.parts_a_buffer());
         let lend = |wanted| {
-            self.lend_for_lanes(
+            self.lend_for_subrings(
                 scope,
                 program,
                 schedule,
@@ -130,6 +128,6 @@ impl Submitter {
                 self.runtime.timeout,
             )
         };
-        Lanes::new(schedule, program.pipelines[0].chunk_bytes, part_bytes, lend).map(drop)
+        Subrings::new(schedule, program.pipelines[0].chunk_bytes, part_bytes, lend).map(drop)
     }
 }

@@ -4,7 +4,6 @@ mod capture;
 mod collective;
 mod cursor;
 mod job;
-mod lanes;
 mod moves;
 mod operands;
 mod operations;
@@ -13,6 +12,7 @@ mod parts;
 mod reduce_threads;
 mod scattered;
 mod submitter;
+mod subrings;
 
 pub(crate) use capture::{CapturedStreams, Recording};
 pub(crate) use cursor::Cursor;

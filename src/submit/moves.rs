@@ -60,11 +60,11 @@ pub(crate) fn launch_reduce(
     dst: u64,
     bytes: usize,
 ) -> Result<()> {
-    let kernels = queue.device.kernels(scope)?;
-    let arguments = ReduceArguments::new(operator, srcs, dst, bytes);
-    queue.enqueue(scope, timeout, |driver, stream| {
-        driver.launch_kernel(kernels, Launch::Reduce(&arguments), stream)
-    })
+    queue.launch(
+        scope,
+        timeout,
+        Launch::Reduce(&ReduceArguments::new(operator, srcs, dst, bytes)),
+    )
 }
 
 impl Move<'_> {

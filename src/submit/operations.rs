@@ -24,8 +24,8 @@ pub(super) struct BoundSchedule<'a> {
     pub operands: &'a Operands<'a>,
     /// For each of the schedule's parts.
     pub extents: Vec<Extent>,
-    /// For each lane, the index of its ring and its offset there.
-    pub lanes: Vec<(usize, usize)>,
+    /// For each subring, the index of its ring and its offset there.
+    pub subrings: Vec<(usize, usize)>,
     pub threads: &'a ReduceThreads,
 }
 
@@ -56,15 +56,15 @@ impl Chunk<'_> {
         let BoundSchedule {
             operands,
             extents,
-            lanes,
+            subrings,
             ..
         } = self.bound;
         let start = self.chunking.bytes_of(self.number).start;
         let (base, offset) = match spot {
             Spot::Input(member) => (operands.inputs[member].address, extents[part].src + start),
             Spot::Output(member) => (operands.outputs[member].address, extents[part].dst + start),
-            Spot::Lane(lane) => {
-                let (ring, offset) = lanes[lane];
+            Spot::Subring(subring) => {
+                let (ring, offset) = subrings[subring];
                 (
                     self.rings[ring].memory().address,
                     offset + self.chunking.whole_slot_of(self.number).start,
@@ -107,7 +107,7 @@ impl Chunk<'_> {
                 bytes,
             );
         };
-        let of_a_copy = Move {
+        let copy = Move {
             scope: self.scope,
             runtime: self.runtime,
             job: self.job,
@@ -118,7 +118,7 @@ impl Chunk<'_> {
             bytes: 0..bytes,
             slot: 0,
         };
-        of_a_copy.queue_piece(
+        copy.queue_piece(
             queue,
             Piece {
                 dst,
@@ -144,8 +144,8 @@ impl Chunk<'_> {
                 bytes: self.bytes_in(operation),
             });
         }
-        // SAFETY: each spot of the CPU's is a slot of a host ring that this job holds. Its stage has
-        // waited for every copy that writes the inputs or reads the outputs, and no two lanes overlap.
+        // SAFETY: each spot of the CPU's is a slot of a host ring that this job holds. Its operations are
+        // all in one stage, as compiling has checked. That has waited for every copy that writes the inputs or reads the outputs, and no two subrings overlap.
         unsafe {
             self.bound
                 .threads

@@ -27,7 +27,7 @@ pub(super) struct Task {
 }
 
 /// What one thread is to do.
-struct Share {
+struct Assignment {
     operator: Operator,
     tasks: Vec<Task>,
     /// The cores near the memory, if they are known.
@@ -37,7 +37,7 @@ struct Share {
 
 /// They start when they are first needed, sleep between shares, and end when this is dropped.
 pub(crate) struct ReduceThreads {
-    threads: Vec<OnceLock<mpsc::Sender<Share>>>,
+    threads: Vec<OnceLock<mpsc::Sender<Assignment>>>,
     cpus: HashMap<Location, Arc<[u32]>>,
 }
 
@@ -133,7 +133,7 @@ impl ReduceThreads {
                     .sum::<usize>(),
             );
             for thread in 0..threads_a_node {
-                let share = Share {
+                let share = Assignment {
                     operator,
                     tasks: on_node()
                         .map(|task| task.share(thread, threads_a_node))
@@ -165,7 +165,7 @@ impl ReduceThreads {
     }
 }
 
-fn work(driver: &dyn Driver, shares: &mpsc::Receiver<Share>) {
+fn work(driver: &dyn Driver, shares: &mpsc::Receiver<Assignment>) {
     use_default_float_settings();
     let mut bound_to = None;
     for share in shares {

@@ -87,10 +87,7 @@ impl Move<'_> {
     }
 
     fn launch(&self, queue: &Queue, launch: Launch) -> Result<()> {
-        let kernels = queue.device.kernels(self.scope)?;
-        queue.enqueue(self.scope, self.job.timeout, |driver, stream| {
-            driver.launch_kernel(kernels, launch, stream)
-        })
+        queue.launch(self.scope, self.job.timeout, launch)
     }
 
     fn queue_driver_batches(&self, queue: &Queue) -> Result<()> {

@@ -88,9 +88,14 @@ impl Submitter {
             let mut of_paths = Vec::new();
             for path in pipeline.paths() {
                 of_paths.push(self.communicator(scope, path)?);
-                for hop in path.hops.iter().filter(|_| path.needs_kernels()) {
-                    let device = self.runtime.device(hop.by)?;
-                    self.runtime.as_setup(|| device.kernels(scope))?;
+                for hop in &path.hops {
+                    if path.scatter_method.is_a_kernel() {
+                        let device = self.runtime.device(hop.by)?;
+                        self.runtime.as_setup(|| device.kernels(scope))?;
+                    } else if hop.method == Method::Reduce {
+                        let device = self.runtime.device(hop.by)?;
+                        self.runtime.as_setup(|| device.reduce_kernel(scope))?;
+                    }
                 }
             }
             communicators.push(of_paths);
@@ -345,7 +350,7 @@ impl Submitter {
                 }
                 Moves::Operations(schedule) => {
                     let lend = |wanted| {
-                        self.lend_for_lanes(
+                        self.lend_for_subrings(
                             scope,
                             program,
                             schedule,
@@ -355,7 +360,7 @@ impl Submitter {
                         )
                     };
                     self.bind_collective(scope, &mut bound, job, schedule, lend)?;
-                    // Every lane is filled after some input is read, so the stages that read those wait for the rings.
+                    // Only stages that touch a buffer wait for the rings' earlier users. All others come after one of those.
                     for ring in &bound.rings {
                         for fence in ring.memory().uses.fences() {
                             cursor.earlier_users.add_for_all(fence);

@@ -67,9 +67,9 @@ fn bad_arguments_and_bad_links_are_failures() {
         ("--size 4KiB --route relay", 1, "no route"),
         ("--size 1TiB", 1, "memory"),
         (
-            "--size 8MiB --route direct --fault garble:direct,sizes=4MiB..",
+            "--size 4KiB --route direct --fault garble:direct",
             1,
-            "wrong result",
+            "wrong bytes",
         ),
     ] {
         let (_, complaint) = outputs(

@@ -297,7 +297,8 @@ impl<'a> Batch<'a> {
     }
 
     /// Adds a collective, which counts as one move. It runs in place if the inputs and the outputs are
-    /// the same keys. Its lengths and GPUs are checked when the batch is run or prepared.
+    /// the same keys. Its lengths and GPUs are checked when the batch is run or prepared. A batch
+    /// that has one reports no progress, and cannot be started.
     ///
     /// ```
     /// # use gpuferry::{Batch, Collective, Ferry, Reduction, sim::{Machine, Simulator}};

@@ -95,7 +95,7 @@ impl<T: Pod> Collective<T> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn scatter() -> Self {
-        Self::new("a scatter", Kind::Scatter, Root::Input)
+        Self::new("a scatter", Kind::ReduceScatter, Root::Input)
     }
 
     /// Each input is cut into [parts](Collective::part), and output `j` gets part `j` of every input,
@@ -201,7 +201,7 @@ impl<T: Reducible> Collective<T> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn reduce_scatter(reduction: Reduction) -> Self {
-        Self::new("a reduce-scatter", Kind::Scatter, Root::None).reducing(reduction)
+        Self::new("a reduce-scatter", Kind::ReduceScatter, Root::None).reducing(reduction)
     }
 }
 

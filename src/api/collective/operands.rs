@@ -207,7 +207,7 @@ impl Description {
                     bytes: inputs[0],
                 });
             }
-            Kind::Scatter => {
+            Kind::ReduceScatter => {
                 for &len in outputs {
                     extents.push(Extent {
                         src: total,
@@ -261,7 +261,7 @@ impl Description {
         let (len, members) = (lens[0], lens.len());
         self.check_all("buffer", lens, len)?;
         match self.kind {
-            Kind::Gather | Kind::Scatter => {
+            Kind::Gather | Kind::ReduceScatter => {
                 let parts = (0..members).map(|member| even_part(len, members, member));
                 Ok(parts.map(|part| Extent { src: part.start, dst: part.start, bytes: part.len() }).collect())
             }

@@ -9,13 +9,13 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
 
-use super::kernel::{self, Kernels, Launch};
+use super::kernel::{self, Launch};
 use super::linux::Linux;
 use super::polling::{self, PromptTimers};
 use super::{
     Capture, CaptureMode, Code, ContextHandle, DeviceFacts, Driver, EventHandle, ExecutableHandle,
-    GraphHandle, KernelHandle, LaunchGate, Nccl, Piece, Pinned, PinnedOrigin, PointerFacts,
-    PoolHandle, Rows, Status, StreamHandle, System, Wait,
+    GraphHandle, KernelHandle, LaunchGate, ModuleHandle, Nccl, Piece, Pinned, PinnedOrigin,
+    PointerFacts, PoolHandle, Rows, Status, StreamHandle, System, Wait,
 };
 use api::{Access, Api, Copy2D, CopyAttributes, Location, check};
 
@@ -495,19 +495,19 @@ impl Driver for Cuda {
         call!(self.cuMemcpy2DAsync_v2(&copy, stream))
     }
 
-    fn load_kernels(&self) -> Status<Kernels> {
-        Kernels::load(
-            |ptx| ask!(null_mut(), self.cuModuleLoadData(ptx.as_ptr().cast())),
-            |&module, name| {
-                ask!(
-                    KernelHandle(0),
-                    self.cuModuleGetFunction(module, name.as_ptr())
-                )
-            },
+    fn load_module(&self, ptx: &str) -> Status<ModuleHandle> {
+        ask!(null_mut(), self.cuModuleLoadData(ptx.as_ptr().cast()))
+            .map(|module| ModuleHandle(module as u64))
+    }
+
+    fn find_kernel(&self, module: ModuleHandle, name: &std::ffi::CStr) -> Status<KernelHandle> {
+        ask!(
+            KernelHandle(0),
+            self.cuModuleGetFunction(module.0 as _, name.as_ptr())
         )
     }
 
-    fn launch_kernel(&self, kernels: &Kernels, launch: Launch, stream: StreamHandle) -> Status {
+    fn launch_kernel(&self, kernel: KernelHandle, launch: Launch, stream: StreamHandle) -> Status {
         let argument: *const c_void = match launch {
             Launch::Blocks(arguments) => std::ptr::from_ref(arguments).cast(),
             Launch::Pieces(arguments) => std::ptr::from_ref(arguments).cast(),
@@ -516,7 +516,7 @@ impl Driver for Cuda {
         };
         let mut list = [argument.cast_mut()];
         call!(self.cuLaunchKernel(
-            kernels.handle_for(launch),
+            kernel,
             launch.thread_blocks(),
             1,
             1,

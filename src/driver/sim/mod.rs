@@ -9,12 +9,12 @@ use gpuferry_sim::raw::{self, NvLinkEnd};
 use gpuferry_sim::{Part, Simulator};
 
 use super::codes::NCCL_IN_PROGRESS;
-use super::kernel::{Kernels, Launch};
+use super::kernel::Launch;
 use super::{
     Capture, CaptureMode, Code, ContextHandle, DeviceFacts, DeviceOrder, Driver, EventHandle,
-    ExecutableHandle, GraphHandle, KernelHandle, LaunchGate, Message, Nccl, NcclFailure,
-    NcclStatus, NvmlFacts, NvmlGpu, Piece, Pinned, PinnedOrigin, PointerFacts, PoolHandle,
-    RankHandle, Rows, Status, StreamHandle, System, Timer, UniqueId, Wait,
+    ExecutableHandle, GraphHandle, KernelHandle, LaunchGate, Message, ModuleHandle, Nccl,
+    NcclFailure, NcclStatus, NvmlFacts, NvmlGpu, Piece, Pinned, PinnedOrigin, PointerFacts,
+    PoolHandle, RankHandle, Rows, Status, StreamHandle, System, Timer, UniqueId, Wait,
 };
 
 const NVML_NO_PERMISSION: i32 = 4;
@@ -541,20 +541,26 @@ impl Driver for Sim {
         unsafe { self.0.copy_2d(rectangle, stream.0) }.map_err(Code)
     }
 
-    fn load_kernels(&self) -> Status<Kernels> {
-        Kernels::load(
-            |ptx| self.0.load_module(Some(ptx)),
-            |&module, name| {
-                self.0
-                    .find_kernel(module, &name.to_string_lossy())
-                    .map(KernelHandle)
-            },
-        )
-        .map_err(Code)
+    fn load_module(&self, ptx: &str) -> Status<ModuleHandle> {
+        self.0
+            .load_module(Some(ptx))
+            .map(ModuleHandle)
+            .map_err(Code)
     }
 
-    fn launch_kernel(&self, kernels: &Kernels, launch: Launch, stream: StreamHandle) -> Status {
-        let kernel = kernels.handle_for(launch).0;
+    fn find_kernel(&self, module: ModuleHandle, name: &std::ffi::CStr) -> Status<KernelHandle> {
+        self.0
+            .find_kernel(module.0, &name.to_string_lossy())
+            .map(KernelHandle)
+            .map_err(Code)
+    }
+
+    fn launch_kernel(
+        &self,
+        KernelHandle(kernel): KernelHandle,
+        launch: Launch,
+        stream: StreamHandle,
+    ) -> Status {
         match launch {
             Launch::Blocks(copy) => {
                 let moves = &copy.moves[..copy.count as usize];

@@ -24,8 +24,8 @@ fn sent_and_fetched(kind: Kind, n: f64, cpu_reduces: bool) -> (f64, f64) {
         // An element is fetched n - 1 times before any GPU has its sum, and as often again after.
         Kind::Reduce if !cpu_reduces => (1.0, 2.0 * others),
         Kind::Reduce => (1.0, 1.0),
-        Kind::Scatter if cpu_reduces => (others, 1.0 / n),
-        Kind::Scatter | Kind::AllToAll => (others, others),
+        Kind::ReduceScatter if cpu_reduces => (others, 1.0 / n),
+        Kind::ReduceScatter | Kind::AllToAll => (others, others),
     }
 }
 
@@ -34,7 +34,7 @@ fn sent_and_fetched(kind: Kind, n: f64, cpu_reduces: bool) -> (f64, f64) {
 fn leaving_a_socket(kind: Kind, k: f64, n: f64) -> f64 {
     match kind {
         Kind::Gather => k / n,
-        Kind::Scatter | Kind::AllToAll => k * (n - k) / n,
+        Kind::ReduceScatter | Kind::AllToAll => k * (n - k) / n,
         // Only each element's sum is certain to cross, or else an input of it.
         Kind::Reduce => 1.0,
     }

@@ -80,7 +80,7 @@ struct Delivery {
 }
 
 /// A reduction, whose inputs are filled in as they are delivered.
-struct Reduction {
+struct PendingReduction {
     part: usize,
     /// Plain memory of a GPU, or pinned memory.
     at: End,
@@ -107,7 +107,7 @@ pub(super) struct Builder<'a, 'b> {
     algorithm: Algorithm,
     shape: Arc<Shape>,
     schedule: Schedule,
-    reductions: Vec<Reduction>,
+    reductions: Vec<PendingReduction>,
     /// For each link, the time that it takes for a byte of every part so far.
     busy: HashMap<Resource, f64>,
     path_numbers: HashMap<Path, usize>,
@@ -147,7 +147,7 @@ impl<'a, 'b> Builder<'a, 'b> {
                 shape.parts()
             },
             operations: Vec::new(),
-            lanes: Vec::new(),
+            subrings: Vec::new(),
             paths: Vec::new(),
             routes: Vec::new(),
             slots: 1,
@@ -205,7 +205,7 @@ impl<'a, 'b> Builder<'a, 'b> {
                 places.push((End::plain(gpu_of(shape.inputs[part])), targets.collect()))
             }
             Reducers::Cpu => {
-                let near = if shape.kind == Kind::Scatter {
+                let near = if shape.kind == Kind::ReduceScatter {
                     shape.outputs[part]
                 } else {
                     shape.inputs[part]
@@ -219,7 +219,7 @@ impl<'a, 'b> Builder<'a, 'b> {
         let first = self.reductions.len();
         for (at, outputs) in places {
             let inputs = (0..shape.inputs.len()).map(Spot::Input).collect();
-            self.reductions.push(Reduction {
+            self.reductions.push(PendingReduction {
                 part,
                 at,
                 inputs,
@@ -271,7 +271,7 @@ impl<'a, 'b> Builder<'a, 'b> {
     /// Adds the reductions, and returns the deliveries of their results.
     fn reduce_all(&mut self) -> Result<Vec<Delivery>> {
         let mut deliveries = Vec::new();
-        for Reduction {
+        for PendingReduction {
             part,
             at,
             inputs,
@@ -296,7 +296,7 @@ impl<'a, 'b> Builder<'a, 'b> {
                 .position(|&output| self.shape.outputs[output].gpu() == at.gpu());
             let (spot, end) = match own.map(|index| outputs.remove(index)) {
                 Some(output) => (Spot::Output(output), self.shape.outputs[output]),
-                None => (self.new_lane(location_of(at)), at),
+                None => (self.new_subring(location_of(at)), at),
             };
             let mut claims = Claims::new();
             for &input in &inputs {
@@ -375,7 +375,7 @@ impl<'a, 'b> Builder<'a, 'b> {
         {
             let source = delivery.holders[0];
             let end = ring_at(location_of(source.end));
-            let spot = self.new_lane(location_of(end));
+            let spot = self.new_subring(location_of(end));
             let local = self.ways.between(source.end, end)?;
             self.add_copy(&local[0], 0, delivery.part, source.spot, spot);
             delivery.holders = vec![Holder { spot, end, hops: 1 }];
@@ -477,7 +477,7 @@ impl<'a, 'b> Builder<'a, 'b> {
                     (Spot::Output(output), choice.ends.1)
                 }
                 (Buffer::Destination(_), _) if self.kernel_reads(at, hop.method, location) => break,
-                _ => (self.new_lane(location), ring_at(location)),
+                _ => (self.new_subring(location), ring_at(location)),
             };
             self.add_copy(way, number, delivery.part, at.spot, spot);
             at = Holder {
@@ -528,9 +528,9 @@ impl<'a, 'b> Builder<'a, 'b> {
         true
     }
 
-    fn new_lane(&mut self, location: Location) -> Spot {
-        self.schedule.lanes.push(location);
-        Spot::Lane(self.schedule.lanes.len() - 1)
+    fn new_subring(&mut self, location: Location) -> Spot {
+        self.schedule.subrings.push(location);
+        Spot::Subring(self.schedule.subrings.len() - 1)
     }
 
     fn path_number(&mut self, path: &Path) -> usize {
@@ -592,15 +592,15 @@ fn weight(way: &Way, hop: usize) -> f64 {
     }
 }
 
-/// Where a way can be joined: at its start, or at any of its rings in whose place a lane has the
-/// bytes already. Any lane in host memory will do for a ring there.
+/// Where a way can be joined: at its start, or at any of its rings in whose place a subring has the
+/// bytes already. Any subring in host memory will do for a ring there.
 fn starts(way: &Way, sender: Holder, holders: &[Holder]) -> Vec<(usize, Holder)> {
     let mut starts = vec![(0, sender)];
     for (number, hop) in way.path.hops.iter().enumerate().skip(1) {
         let ring = way.path.location(hop.from);
         for &holder in holders
             .iter()
-            .filter(|holder| matches!(holder.spot, Spot::Lane(_)))
+            .filter(|holder| matches!(holder.spot, Spot::Subring(_)))
         {
             let location = location_of(holder.end);
             if location == ring

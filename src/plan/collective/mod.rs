@@ -6,6 +6,7 @@ mod schedule;
 mod shape;
 mod timing;
 mod traffic;
+mod turns;
 mod ways;
 
 use std::sync::Arc;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::shape::{Kind, Shape};
+use super::turns::assign_turns;
 use crate::plan::path::{Location, Path, Role};
 use crate::plan::speeds::{Claims, Resource, slowest};
 use crate::route::Route;
@@ -15,7 +16,7 @@ pub(crate) enum Spot {
     Input(usize),
     Output(usize),
     /// A few slots of a ring. One operation writes it, a slot for each chunk in turn.
-    Lane(usize),
+    Subring(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +59,16 @@ pub(crate) struct Operation {
 }
 
 impl Operation {
+    pub fn uses_links(&self) -> bool {
+        !self.claims.is_empty()
+    }
+
+    pub fn uses_pcie(&self) -> bool {
+        self.claims
+            .iter()
+            .any(|claim| matches!(claim.0, Resource::Up(_) | Resource::Down(_)))
+    }
+
     /// For a copy that has its links to itself.
     pub fn seconds_per_byte(&self) -> f64 {
         1.0 / slowest(&self.claims)
@@ -69,12 +80,12 @@ pub(crate) struct Schedule {
     pub shape: Arc<Shape>,
     pub parts: usize,
     pub operations: Vec<Operation>,
-    pub lanes: Vec<Location>,
+    pub subrings: Vec<Location>,
     /// All that must be proven: the paths whose hops it takes, and what its kernels read.
     pub paths: Vec<Path>,
     /// Those between different GPUs, the most used first, or else just `local`.
     pub routes: Vec<Route>,
-    /// How many chunks a lane holds.
+    /// How many chunks a subring holds.
     pub slots: usize,
     /// Of each part.
     pub chunk_bytes: usize,
@@ -157,7 +168,7 @@ impl Schedule {
         for operation in &self.operations {
             if let Some(stream) = operation.stream
                 && stream.role == Role::ToPeer
-                && matches!(operation.claims[0].0, Resource::Up(_))
+                && operation.uses_pcie()
             {
                 let target = self.location(operation.to);
                 if *first_targets.entry(stream).or_insert(target) != target {
@@ -176,17 +187,32 @@ impl Schedule {
             return None;
         }
         let mut in_turns = self.clone();
-        let (mut counts, mut by_target) = (HashMap::default(), HashMap::default());
-        for (index, operation) in in_turns.operations.iter_mut().enumerate() {
-            if let Some(stream) = operation.stream.filter(|stream| colliding.contains(stream)) {
-                let count = counts.entry((stream, operation.depth)).or_insert(0);
-                *count += 1;
-                operation.turn = *count;
-                by_target.insert(
-                    (self.location(operation.to), operation.depth, operation.turn),
-                    index,
-                );
+        let mut by_target = HashMap::default();
+        let depths = self
+            .operations
+            .iter()
+            .map(|operation| operation.depth + 1)
+            .max()
+            .unwrap_or(0);
+        for depth in 0..depths {
+            let is_wanted = |operation: &&mut Operation| {
+                operation.depth == depth
+                    && operation
+                        .stream
+                        .is_some_and(|stream| colliding.contains(&stream))
+            };
+            let mut copies: Vec<&mut Operation> =
+                in_turns.operations.iter_mut().filter(is_wanted).collect();
+            let turns = assign_turns(&copies.iter().map(|copy| &copy.claims).collect::<Vec<_>>());
+            for (copy, turn) in copies.iter_mut().zip(turns) {
+                copy.turn = turn + 1;
             }
+        }
+        for (index, operation) in in_turns.operations.iter().enumerate() {
+            by_target.insert(
+                (self.location(operation.to), operation.depth, operation.turn),
+                index,
+            );
         }
         for operation in in_turns
             .operations
@@ -237,24 +263,24 @@ impl Schedule {
             .collect()
     }
 
-    /// Each place that has lanes, with their numbers.
-    pub fn lanes_by_location(&self) -> Vec<(Location, Vec<usize>)> {
+    /// Each place that has subrings, with their numbers.
+    pub fn subrings_by_location(&self) -> Vec<(Location, Vec<usize>)> {
         let mut groups: Vec<(Location, Vec<usize>)> = Vec::new();
-        for (lane, &location) in self.lanes.iter().enumerate() {
+        for (subring, &location) in self.subrings.iter().enumerate() {
             match groups.iter_mut().find(|group| group.0 == location) {
-                Some((_, lanes)) => lanes.push(lane),
-                None => groups.push((location, vec![lane])),
+                Some((_, subrings)) => subrings.push(subring),
+                None => groups.push((location, vec![subring])),
             }
         }
         groups
     }
 
-    /// How many NUMA nodes have lanes.
+    /// How many NUMA nodes have subrings.
     pub fn host_nodes(&self) -> usize {
         let on_host = self
-            .lanes
+            .subrings
             .iter()
-            .filter(|lane| matches!(lane, Location::Host(_)));
+            .filter(|subring| matches!(subring, Location::Host(_)));
         on_host.collect::<HashSet<_>>().len()
     }
 
@@ -276,7 +302,7 @@ impl Schedule {
         let end = match spot {
             Spot::Input(member) => self.shape.inputs[member],
             Spot::Output(member) => self.shape.outputs[member],
-            Spot::Lane(lane) => return self.lanes[lane],
+            Spot::Subring(subring) => return self.subrings[subring],
         };
         Location::Gpu(end.gpu().expect("a member is on a GPU"))
     }

@@ -11,7 +11,7 @@ pub(crate) enum Kind {
     /// Every output gets the inputs' reduction. The planner may cut that into parts.
     Reduce,
     /// The inputs' reduction is cut among the outputs. Each output is a part.
-    Scatter,
+    ReduceScatter,
     /// Part `i * n + j` goes from input `i` to output `j`.
     AllToAll,
 }
@@ -30,7 +30,7 @@ pub(crate) struct Shape {
 impl Shape {
     /// One input is its own reduction, and is just copied.
     pub fn reduces(&self) -> bool {
-        matches!(self.kind, Kind::Reduce | Kind::Scatter) && self.inputs.len() > 1
+        matches!(self.kind, Kind::Reduce | Kind::ReduceScatter) && self.inputs.len() > 1
     }
 
     /// How many parts it has, unless the planner cuts it.
@@ -38,7 +38,7 @@ impl Shape {
         match self.kind {
             Kind::Gather => self.inputs.len(),
             Kind::Reduce => 1,
-            Kind::Scatter => self.outputs.len(),
+            Kind::ReduceScatter => self.outputs.len(),
             Kind::AllToAll => self.inputs.len() * self.outputs.len(),
         }
     }
@@ -54,7 +54,7 @@ impl Shape {
     /// The inputs that a part comes from.
     pub fn sources(&self, part: usize) -> Range<usize> {
         let only = match self.kind {
-            Kind::Reduce | Kind::Scatter => return 0..self.inputs.len(),
+            Kind::Reduce | Kind::ReduceScatter => return 0..self.inputs.len(),
             Kind::Gather => part,
             Kind::AllToAll => part / self.outputs.len(),
         };
@@ -65,7 +65,7 @@ impl Shape {
     pub fn targets(&self, part: usize) -> Range<usize> {
         let only = match self.kind {
             Kind::Gather | Kind::Reduce => return 0..self.outputs.len(),
-            Kind::Scatter => part,
+            Kind::ReduceScatter => part,
             Kind::AllToAll => part % self.outputs.len(),
         };
         only..only + 1

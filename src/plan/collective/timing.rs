@@ -10,7 +10,6 @@ use crate::plan::estimate::{
 };
 use crate::plan::path::{Location, Method};
 use crate::plan::planner::Planner;
-use crate::plan::speeds::Resource;
 
 /// How much input one core sums, and all the cores of one node, in bytes a second.
 const CORE_RATE: f64 = 8e9;
@@ -112,7 +111,7 @@ impl Planner<'_> {
             };
             costs.push(cost);
             let is_over_pcie_to_a_peer = matches!(operation.action, Action::Copy { .. })
-                && matches!(operation.claims[0].0, Resource::Up(_))
+                && operation.uses_pcie()
                 && !is_host_traffic;
             let collides = may_collide && is_over_pcie_to_a_peer && operation.turn == 0;
             for traffic in [&mut by_depth[operation.depth], &mut whole] {
@@ -168,20 +167,21 @@ impl Planner<'_> {
 
     /// Those that are worth trying, and that fit the rings.
     fn chunk_sizes_of(&self, schedule: &Schedule, part_bytes: usize) -> Vec<usize> {
-        let mut lane_bytes = usize::MAX;
-        for (location, lanes) in schedule.lanes_by_location() {
+        let mut subring_bytes = usize::MAX;
+        for (location, subrings) in schedule.subrings_by_location() {
             let rings = location.rings_for_a_collective(
                 self.knowledge.collective_host_rings,
                 schedule.host_nodes(),
             );
-            lane_bytes = lane_bytes
-                .min(location.ring_bytes(self.knowledge.slot_bytes) / lanes.len().div_ceil(rings));
+            subring_bytes = subring_bytes.min(
+                location.ring_bytes(self.knowledge.slot_bytes) / subrings.len().div_ceil(rings),
+            );
         }
         let whole = part_bytes.next_multiple_of(CHUNK_ALIGNMENT);
-        let fitting = if whole <= lane_bytes {
+        let fitting = if whole <= subring_bytes {
             whole
         } else {
-            lane_bytes / schedule.slots
+            subring_bytes / schedule.slots
         };
         let mut chunk = fitting.min(LARGEST_CHUNK);
         let mut sizes = Vec::new();
@@ -204,6 +204,8 @@ fn handover(from: StreamName, to: Option<StreamName>) -> f64 {
 impl Timing<'_> {
     /// The time of the busiest link or stream, for one chunk of every part.
     fn busiest(&self, size: f64) -> f64 {
+        // Turns follow one another, also those that some stream has no copy in.
+        let mut turns = HashMap::default();
         // For each stream, its own work and its waits for its turns.
         let mut streams: HashMap<Option<StreamName>, (f64, f64)> = HashMap::default();
         for (operation, cost) in self.schedule.operations.iter().zip(&self.costs) {
@@ -212,8 +214,14 @@ impl Timing<'_> {
             if operation.after_turn.is_some() {
                 *waits += HANDOVER_BETWEEN_GPUS;
             }
+            if operation.turn > 0 {
+                turns.insert(
+                    (operation.depth, operation.turn),
+                    cost.call + cost.seconds_a_byte * size,
+                );
+            }
         }
-        let on_links = self.whole_link_time * size;
+        let on_links = f64::max(self.whole_link_time * size, turns.values().sum());
         streams
             .into_values()
             .map(|(work, waits)| work.max(on_links) + waits)
@@ -261,9 +269,7 @@ impl Timing<'_> {
             queuing += (2 * awaited.len() + 1) as f64 * EVENT;
             match stream {
                 Some(name) => {
-                    if stage
-                        .iter()
-                        .any(|&index| !operations[index].claims.is_empty())
+                    if stage.iter().any(|&index| operations[index].uses_links())
                         && operations[stage[0]].turn == 0
                     {
                         time = time.max(depth_starts[depth] + self.link_times[depth] * size);
