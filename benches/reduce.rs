@@ -14,12 +14,22 @@ use reduce::{Number, Operator, Reduction};
 const INPUTS: usize = 8;
 const RUNS: usize = 15;
 
+fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch of any address is harmless.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    _ = address;
+}
+
 /// Reads every input's bytes, a piece of each in turn, as simply as can be.
-fn read(inputs: &[&[u8]], piece_bytes: usize) {
+fn read(inputs: &[&[u8]], piece_bytes: usize, prefetch_bytes: usize) {
     let mut lanes = [0u64; 8];
     for start in (0..inputs[0].len()).step_by(piece_bytes) {
         for input in inputs {
             for line in input[start..][..piece_bytes].as_chunks::<64>().0 {
+                prefetch(line.as_ptr().wrapping_add(prefetch_bytes));
                 for (lane, &word) in lanes.iter_mut().zip(line.as_chunks().0) {
                     *lane ^= u64::from_ne_bytes(word);
                 }
@@ -60,8 +70,10 @@ fn main() {
         for _ in 0..RUNS {
             summing = summing.min(timed(|| operator.apply(&inputs, black_box(&mut out))));
             // Which order reads fastest depends on the CPU, and the fastest counts.
-            for piece_bytes in [64, 256, bytes] {
-                reading = reading.min(timed(|| read(&inputs, piece_bytes)));
+            for (piece_bytes, prefetch_bytes) in
+                [(64, 0), (64, 512), (256, 1024), (bytes, 0), (bytes, 2048)]
+            {
+                reading = reading.min(timed(|| read(&inputs, piece_bytes, prefetch_bytes)));
             }
         }
         println!(

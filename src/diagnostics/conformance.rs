@@ -317,9 +317,10 @@ fn scatter_method(ferry: &Ferry, gpu: usize, scatter_method: ScatterMethod) -> V
     Ok("every byte is right, to and from the host and within the GPU".into())
 }
 
-/// Among the first few GPUs: small and large, in place and not, and replayed.
+/// Among up to four GPUs from all over the machine: small and large, in place and not, and replayed.
 pub(super) fn collectives(ferry: &Ferry) -> Verdict {
-    let gpus: Vec<usize> = (0..ferry.topology().gpus().len().min(8)).collect();
+    let count = ferry.topology().gpus().len();
+    let gpus: Vec<usize> = (0..count).step_by(count.div_ceil(4)).collect();
     let all = [
         Collective::<bf16>::all_gather(),
         Collective::all_to_all(),

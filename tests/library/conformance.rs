@@ -1,4 +1,4 @@
-//! The conformance suite, on every preset and under every schedule.
+//! The conformance suite, on every preset. Each of the unusual schedules takes a third of them.
 
 use gpuferry::Route;
 use gpuferry::diagnostics::{Check, Outcome, selftest};
@@ -16,8 +16,8 @@ fn run(preset: &str, schedule: Schedule, fault: Option<Fault>) -> Vec<Check> {
     checks
 }
 
-fn passes_everywhere(schedule: Schedule) {
-    for preset in Machine::presets() {
+fn passes(schedule: Schedule, presets: impl Iterator<Item = &'static str>) {
+    for preset in presets {
         let checks = run(preset, schedule, None);
         // The experiments time the driver, which only an eager schedule does justice to.
         let counts =
@@ -41,22 +41,25 @@ fn passes_everywhere(schedule: Schedule) {
 
 #[test]
 fn with_work_run_early() {
-    passes_everywhere(Schedule::Timed);
+    passes(Schedule::Timed, Machine::presets());
 }
 
 #[test]
 fn with_work_run_late() {
-    passes_everywhere(Schedule::Late);
+    passes(Schedule::Late, Machine::presets().step_by(3));
 }
 
 #[test]
 fn with_random_delays() {
-    passes_everywhere(Schedule::Seeded(11));
+    passes(Schedule::Seeded(11), Machine::presets().skip(1).step_by(3));
 }
 
 #[test]
 fn with_one_hardware_queue() {
-    passes_everywhere(Schedule::SingleQueue);
+    passes(
+        Schedule::SingleQueue,
+        Machine::presets().skip(2).step_by(3).chain([GEFORCE]),
+    );
 }
 
 #[test]

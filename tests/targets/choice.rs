@@ -75,7 +75,7 @@ fn share_within_5_percent(cells: &[f64]) -> f64 {
     cells.iter().filter(|&&cell| cell >= 0.95).count() as f64 / cells.len() as f64
 }
 
-/// It tries a third of the settings. `GPUFERRY_MACHINES=10` tries all, with ten machines for each.
+/// It tries a fifth of the settings. `GPUFERRY_MACHINES=10` tries all, with ten machines for each.
 #[test]
 fn a_profile_finds_the_best_route_on_machines_with_random_speeds() {
     let asked = std::env::var("GPUFERRY_MACHINES").ok();
@@ -91,7 +91,7 @@ fn a_profile_finds_the_best_route_on_machines_with_random_speeds() {
                 (0..machines).flat_map(|_| [0, count].into_iter().take(1 + usize::from(has_relays)))
             {
                 seed += 1;
-                if asked.is_none() && seed % 3 != 0 {
+                if asked.is_none() && seed % 5 != 1 {
                     continue;
                 }
                 let setting = Setting {

@@ -65,7 +65,7 @@ fn bad_arguments_and_bad_links_are_failures() {
         ("--size 7", 2, "multiple of 4"),
         ("--type f64", 2, "bf16"),
         ("--size 4KiB --route relay", 1, "no route"),
-        ("--size 1TiB", 1, "memory"),
+        ("--size 1TiB", 1, "no room"),
         (
             "--size 4KiB --route direct --fault garble:direct",
             1,

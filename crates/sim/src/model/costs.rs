@@ -71,7 +71,7 @@ pub const GRACE_MEMORY_RATE: f64 = 346.0 * GB;
 pub const CORE_COPY_RATE: f64 = 10.0 * GB;
 /// Measured with `cargo bench --bench reduce`: one core of a virtual 2.0 GHz Xeon sums this much
 /// input, of the slowest type.
-pub const CORE_REDUCE_RATE: f64 = 8.7 * GB;
+pub const CORE_REDUCE_RATE: f64 = 8.2 * GB;
 /// Derived: a node's memory takes each byte that is summed from a GPU, gives it to the CPU, and
 /// gives as many to the GPUs. Assumed: no cache saves any of that.
 pub const MEMORY_SHARE_FOR_REDUCING: f64 = 1.0 / 3.0;
