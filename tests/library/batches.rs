@@ -375,12 +375,12 @@ fn very_many_moves_into_one_buffer_are_all_waited_for() {
     const MOVES: usize = 400;
     const LEN: usize = 1000;
     let rig = Rig::new(GEFORCE);
-    let sources = [7, 0].map(|gpu| filled(&rig, gpu, MOVES * LEN));
+    let sources = [0, 7].map(|gpu| filled(&rig, gpu, MOVES * LEN));
     let mut dst = rig.alloc::<u8>(0, MOVES * LEN).unwrap();
     let mut batch = Batch::new();
     let to = batch.destination(&mut dst);
     let from = [0, 1].map(|index| batch.source(&sources[index].0));
-    // The second source's moves lie on both sides of all the first's, and are quicker.
+    // The second source's moves lie on both sides of all the first's, and are queued last.
     let source_of = |index: usize| usize::from(index.is_multiple_of(2) || index == MOVES - 1);
     let mut expected: Vec<u8> = Vec::new();
     for index in 0..MOVES {
