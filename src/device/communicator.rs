@@ -26,6 +26,8 @@ pub(crate) struct Communicator {
     turn: parking_lot::Mutex<()>,
     /// Once this is set, only the threads that end the ranks may use them.
     is_ending: AtomicBool,
+    /// Whether a thread holds the launch gate only in order to wait for the ranks to end.
+    ends_within_gate: AtomicBool,
     failure: OnceLock<Error>,
     ranks_left: Mutex<usize>,
     rank_ended: Condvar,
@@ -85,6 +87,7 @@ impl Communicator {
             driver: driver.clone(),
             turn: parking_lot::Mutex::new(()),
             is_ending: AtomicBool::new(false),
+            ends_within_gate: AtomicBool::new(false),
             failure: OnceLock::new(),
             ranks_left: Mutex::new(Rank::Leaf, ranks.len()),
             rank_ended: Condvar::new(),
@@ -228,6 +231,14 @@ impl Communicator {
             });
     }
 
+    /// The same after a failed post, for a caller that still holds the launch gate. The group may be
+    /// half launched until its ranks have ended, so other threads' allocations must go on waiting.
+    pub fn wait_until_ended_within_gate(&self) {
+        self.ends_within_gate.store(true, Ordering::Release);
+        self.wait_until_ended();
+        self.ends_within_gate.store(false, Ordering::Release);
+    }
+
     /// Each rank gets a thread: ending one can block until all of them are being ended, or for ever.
     fn start_ending(self: &Arc<Self>, end_rank: EndRank) {
         if self.is_ending.swap(true, Ordering::AcqRel) {
@@ -239,7 +250,17 @@ impl Communicator {
                 // Whoever takes the turn after this sees that the communicator is ending.
                 drop(this.turn.lock());
                 // Ending a rank frees memory. It must go ahead even if a launch is stuck.
-                let no_launch = this.driver.launch_gate().for_blocking_call(LONGEST_ENDING);
+                let started = Instant::now();
+                let mut no_launch = None;
+                while no_launch.is_none()
+                    && !this.ends_within_gate.load(Ordering::Acquire)
+                    && started.elapsed() < LONGEST_ENDING
+                {
+                    no_launch = this
+                        .driver
+                        .launch_gate()
+                        .for_blocking_call(Duration::from_millis(1));
+                }
                 _ = this.driver.set_current_context(context.handle);
                 if let Ok(nccl) = this.driver.nccl() {
                     _ = end_rank(nccl, &*this.driver, rank);

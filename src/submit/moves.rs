@@ -223,8 +223,7 @@ impl Move<'_> {
             return Err(Error::timeout(Some(sending.device.gpu), operation, timeout));
         };
         if let Err(error) = communicator.post(scope, &messages, timeout) {
-            drop(launching);
-            communicator.wait_until_ended();
+            communicator.wait_until_ended_within_gate();
             return Err(error);
         }
         let joins = [
