@@ -216,6 +216,30 @@ impl Ferry {
         Ok(DeviceBuffer::new(allocation, len))
     }
 
+    /// The GPU whose memory `pointer` points into, for [`Ferry::adopt`]. `None` for host memory.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut buffer = ferry.alloc::<u32>(1, 4)?;
+    /// let pointer = buffer.use_on(&ferry.stream(1)?, |pointer| pointer)?;
+    /// assert_eq!(ferry.gpu_of(pointer)?, Some(1));
+    /// assert_eq!(ferry.gpu_of([0_u8; 4].as_ptr() as u64)?, None);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// A failure of the driver.
+    pub fn gpu_of(&self, pointer: u64) -> Result<Option<usize>> {
+        let facts = self
+            .engine
+            .runtime()
+            .driver
+            .pointer_facts(pointer)
+            .map_err(Error::cuda(None, "looking up a pointer"))?;
+        Ok(facts.map(|facts| facts.ordinal))
+    }
+
     /// Sets every element of device memory to `value`, ordered as [`Ferry::copy`] is. It blocks
     /// only if `value` is not one byte repeated, or four at an aligned address.
     ///

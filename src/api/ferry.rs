@@ -1,6 +1,7 @@
 //! The handle that callers hold: its options, and what it can say and prepare without a buffer.
 
 use std::collections::BTreeSet;
+use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -287,6 +288,38 @@ impl Ferry {
     /// [`Error::UnknownGpu`], or a failure of the driver.
     pub fn stream(&self, gpu: usize) -> Result<Stream> {
         Stream::new(self.engine.runtime(), gpu)
+    }
+
+    /// Takes a `CUstream` that somebody else made on `gpu`. `keep_alive` is dropped with the last
+    /// clone of the result, and the last handle that names it. Null, 1 and 2 all give the legacy
+    /// default stream.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// // SAFETY: the default stream is always valid.
+    /// let default = unsafe { ferry.adopt_stream(1, std::ptr::null_mut(), ()) }?;
+    /// ferry.record(&default)?.wait()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Safety
+    /// The stream belongs to `gpu`'s primary context, and stays valid until `keep_alive` is dropped.
+    ///
+    /// # Errors
+    /// [`Error::UnknownGpu`], or a failure of the driver.
+    pub unsafe fn adopt_stream(
+        &self,
+        gpu: usize,
+        stream: *mut c_void,
+        keep_alive: impl Send + Sync + 'static,
+    ) -> Result<Stream> {
+        Stream::adopt(
+            self.engine.runtime(),
+            gpu,
+            stream as u64,
+            Arc::new(keep_alive),
+        )
     }
 
     /// Waits for every copy queued or started so far, and frees the memory of dropped buffers.

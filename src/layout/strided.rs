@@ -9,6 +9,9 @@ use crate::driver::kernel::DIMENSIONS;
 use crate::error::{Error, Result};
 use crate::plan::request::Side;
 
+/// A batch compares interleaved moves pair by pair, so many more would take too long to check.
+const MOST_COVERING_MAPS: usize = 1024;
+
 /// Where the elements of a tensor of up to four dimensions lie in a source and in a destination,
 /// for [`Ferry::copy_strided`](crate::Ferry::copy_strided). Offsets and strides count elements.
 ///
@@ -53,6 +56,16 @@ fn too_large() -> Error {
     Error::invalid("this strided view lies beyond any buffer; check its shape, offset and strides")
 }
 
+fn check_stride_count(strides: &[isize], dimensions: usize) -> Result<()> {
+    if strides.len() == dimensions {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "{} strides were given for {dimensions} dimensions; give one for each",
+        strides.len()
+    )))
+}
+
 impl StridedMap {
     /// Both ends start out dense: at offset 0, with the last dimension contiguous.
     ///
@@ -66,7 +79,7 @@ impl StridedMap {
     pub fn new(shape: &[usize]) -> Result<Self> {
         if shape.len() > DIMENSIONS {
             return Err(Error::invalid(format!(
-                "a strided view has up to {DIMENSIONS} dimensions, not {}; merge some, or make several moves of a batch",
+                "a strided view has up to {DIMENSIONS} dimensions, not {}; use `StridedMap::covering`, which makes several moves of a batch",
                 shape.len()
             )));
         }
@@ -122,6 +135,61 @@ impl StridedMap {
         self.with(Side::Destination, offset, strides)
     }
 
+    /// The maps that together move a tensor of any number of dimensions, given the offset and the
+    /// strides of each end. Add each as a move of a [`Batch`](crate::Batch). There is just one unless
+    /// more than four dimensions are left once those that continue each other are merged.
+    ///
+    /// ```
+    /// use gpuferry::StridedMap;
+    ///
+    /// let dense = [32, 16, 8, 4, 2, 1];
+    /// let reversed = [1, 2, 4, 8, 16, 32];
+    /// assert_eq!(StridedMap::covering(&[2; 6], (64, &dense), (0, &dense))?.len(), 1);
+    /// assert_eq!(StridedMap::covering(&[2; 6], (0, &reversed), (0, &dense))?.len(), 4);
+    /// # Ok::<(), gpuferry::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`StridedMap::source`] and [`StridedMap::destination`], and [`Error::Invalid`] if it would
+    /// take more than 1,024 maps.
+    pub fn covering(
+        shape: &[usize],
+        source: (usize, &[isize]),
+        destination: (usize, &[isize]),
+    ) -> Result<Vec<Self>> {
+        check_stride_count(source.1, shape.len())?;
+        check_stride_count(destination.1, shape.len())?;
+        let mut given = Dimensions::new();
+        for (index, &count) in shape.iter().enumerate() {
+            let strides = [source.1[index], destination.1[index]];
+            given.push(Dimension { count, strides });
+        }
+        let whole = Self::of(given, [source.0, destination.0])?;
+        if whole.runs().dimensions.len() <= DIMENSIONS {
+            return Ok(vec![whole]);
+        }
+
+        // Each map takes one index of the shortest dimensions, since that gives the fewest maps.
+        let mut listed = whole.runs().clone();
+        listed.dimensions.sort_by_key(|dimension| dimension.count);
+        let first_kept = listed.dimensions.len() - DIMENSIONS;
+        let mut kept: Dimensions = listed.dimensions.drain(first_kept..).collect();
+        kept.push(Dimension {
+            count: listed.run_len,
+            strides: [1; 2],
+        });
+        if listed.count() > MOST_COVERING_MAPS {
+            return Err(Error::invalid(format!(
+                "this view has {} dimensions that do not merge, and would take {} moves where {MOST_COVERING_MAPS} are allowed; make it contiguous first",
+                first_kept + DIMENSIONS,
+                listed.count()
+            )));
+        }
+        (0..listed.count())
+            .map(|index| Self::of(kept.clone(), listed.offsets_of(index)))
+            .collect()
+    }
+
     /// How many elements it moves.
     ///
     /// ```
@@ -144,13 +212,7 @@ impl StridedMap {
 
     fn with(self, side: Side, offset: usize, strides: &[isize]) -> Result<Self> {
         let (mut given, mut offsets) = (self.0.given.clone(), self.0.given_offsets);
-        if strides.len() != given.len() {
-            return Err(Error::invalid(format!(
-                "{} strides were given for {} dimensions; give one for each",
-                strides.len(),
-                given.len()
-            )));
-        }
+        check_stride_count(strides, given.len())?;
         offsets[side as usize] = offset;
         for (dimension, &stride) in given.iter_mut().zip(strides) {
             dimension.strides[side as usize] = stride;
@@ -203,13 +265,13 @@ fn extent(dimensions: &[Dimension], side: usize, offset: usize) -> Result<Range<
     let (mut first, mut last) = (offset as i128, offset as i128);
     for dimension in dimensions {
         let reach = (dimension.count as i128 - 1) * dimension.strides[side] as i128;
-        first += reach.min(0);
-        last += reach.max(0);
+        first = first.saturating_add(reach.min(0));
+        last = last.saturating_add(reach.max(0));
     }
     if first < 0 {
         return Err(Error::invalid(format!(
             "this strided view reaches {} elements before the start of its buffer; with a negative stride, give the offset of element 0",
-            -first
+            first.unsigned_abs()
         )));
     } else if last >= isize::MAX as i128 {
         return Err(too_large());

@@ -13,13 +13,13 @@ use crate::driver::{ContextScope, StreamHandle};
 use crate::error::{Error, Result};
 use crate::lifetime::Runtime;
 
-/// A CUDA stream, for a program that does not use cudarc's. Clones are the same stream, which
-/// is destroyed once the last is dropped and its work is over.
+/// A CUDA stream, for a program that does not use cudarc's. Clones are the same stream. Unless
+/// it was [adopted](crate::Ferry::adopt_stream), it is destroyed once the last is dropped and its work is over.
 ///
 /// Its events are [`Receipt`](crate::Receipt)s: see [`Ferry::record`](crate::Ferry::record).
 #[derive(Clone)]
 pub struct Stream {
-    owned: Arc<OwnedStream>,
+    named: CallerStream,
     runtime: Arc<Runtime>,
 }
 
@@ -27,10 +27,43 @@ impl Stream {
     pub(crate) fn new(runtime: &Arc<Runtime>, gpu: usize) -> Result<Self> {
         let owned = OwnedStream::new(&runtime.scope(), runtime.device(gpu)?)?;
         owned.hand_to_caller();
-        Ok(Self {
-            owned: Arc::new(owned),
+        Ok(Self::of(
+            runtime,
+            owned.device.clone(),
+            owned.handle(),
+            Arc::new(owned),
+        ))
+    }
+
+    pub(crate) fn adopt(
+        runtime: &Arc<Runtime>,
+        gpu: usize,
+        handle: u64,
+        keep_alive: Arc<dyn Send + Sync>,
+    ) -> Result<Self> {
+        let device = runtime.device(gpu)?.clone();
+        Ok(Self::of(
+            runtime,
+            device,
+            fenced_through(handle),
+            keep_alive,
+        ))
+    }
+
+    fn of(
+        runtime: &Arc<Runtime>,
+        device: Arc<Device>,
+        handle: StreamHandle,
+        keep_alive: Arc<dyn Send + Sync>,
+    ) -> Self {
+        Self {
+            named: CallerStream {
+                device,
+                handle,
+                _keep_alive: keep_alive,
+            },
             runtime: runtime.clone(),
-        })
+        }
     }
 
     /// The ordinal of its GPU.
@@ -42,11 +75,11 @@ impl Stream {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn gpu(&self) -> usize {
-        self.owned.device.gpu
+        self.named.device.gpu
     }
 
-    /// Its `CUstream`, for launching kernels in the GPU's primary context. It stays gpuferry's to
-    /// destroy.
+    /// Its `CUstream`, for launching kernels in the GPU's primary context. It stays its maker's
+    /// to destroy.
     ///
     /// ```
     /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
@@ -56,7 +89,7 @@ impl Stream {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn as_raw(&self) -> *mut c_void {
-        self.owned.handle().0 as *mut c_void
+        self.named.handle.0 as *mut c_void
     }
 }
 
@@ -83,11 +116,7 @@ impl sealed::AsStream for Stream {
         if !Arc::ptr_eq(&self.runtime, lender.runtime) {
             return Err(Error::WrongInstance { what: "a stream" });
         }
-        Ok(CallerStream {
-            device: self.owned.device.clone(),
-            handle: self.owned.handle(),
-            _keep_alive: self.owned.clone(),
-        })
+        Ok(self.named.clone())
     }
 }
 

@@ -206,8 +206,19 @@ impl<T: Reducible> Collective<T> {
 }
 
 impl<T> Collective<T> {
-    /// The same on buffers of bytes, which still hold whole elements.
-    pub(crate) fn of_bytes(&self) -> Collective<u8> {
+    /// The same on buffers of bytes, for a caller who learns the type at run time. The buffers must
+    /// still hold whole elements, and counts still count those.
+    ///
+    /// ```
+    /// # use gpuferry::{Collective, Ferry, Reduction, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let bytes = 200_i32.to_ne_bytes();
+    /// let mut buffers = [ferry.alloc_from(0, &bytes)?, ferry.alloc_from(1, &bytes)?];
+    /// ferry.collective_in_place(&Collective::<i32>::all_reduce(Reduction::Sum).of_bytes(), &mut buffers)?;
+    /// assert_eq!(ferry.to_vec(&buffers[0])?, 400_i32.to_ne_bytes());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn of_bytes(&self) -> Collective<u8> {
         Collective {
             description: self.description.clone(),
             element: PhantomData,

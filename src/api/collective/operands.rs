@@ -142,6 +142,12 @@ impl Description {
                         "runs on GPUs, and {side} {index} is in host memory; copy that separately"
                     )));
                 };
+                if !region.bytes.is_multiple_of(self.element_bytes.max(1)) {
+                    return Err(self.refusal(format_args!(
+                        "has elements of {} bytes, and {side} {index} has {} bytes; give it whole elements",
+                        self.element_bytes, region.bytes
+                    )));
+                }
                 if regions[..index]
                     .iter()
                     .any(|earlier| earlier.end.gpu() == Some(gpu))
