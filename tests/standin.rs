@@ -73,6 +73,12 @@ on! { StandIn::new("hgx-8xh100"), fn nvml_is_read_through_its_real_binding() {
     assert_eq!(gpuferry::placement::Host::discover().unwrap().gpu_count(), 8);
 }}
 
+// Here the CPU moves a probe's bytes while the host waits, so the host's clock finds NVLink slow.
+on! { StandIn::new("hgx-8xh100"), fn a_host_that_is_late_to_notice_does_not_make_a_link_slow() {
+    let plan = Ferry::new().unwrap().prepare(0, 1, 64 * MIB).unwrap();
+    assert_eq!((plan.route(), plan.warnings()), (Route::Direct, &[][..]));
+}}
+
 on! { StandIn::new(NVLINK).without_library("libnccl.so.2").without_library("libnvidia-ml.so.1"), fn nccl_and_nvml_are_optional() {
     let ferry = small().build().unwrap();
     assert_eq!(checked_copy(&ferry, 0, 1, MIB).unwrap(), Route::Direct);

@@ -322,6 +322,26 @@ impl Ferry {
         )
     }
 
+    /// Calls `work` with `gpu`'s primary context current, and then puts the thread's own back. It is
+    /// for other libraries' calls that act on the current device.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// ferry.in_context(1, || println!("GPU 1 is the current device"))?;
+    /// assert_eq!(ferry.stats().contexts, [1]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::UnknownGpu`], or a failure of the driver.
+    pub fn in_context<R>(&self, gpu: usize, work: impl FnOnce() -> R) -> Result<R> {
+        let runtime = self.engine.runtime();
+        let scope = runtime.scope();
+        runtime.device(gpu)?.make_current(&scope)?;
+        Ok(scope.call_out(work))
+    }
+
     /// Waits for every copy queued or started so far, and frees the memory of dropped buffers.
     ///
     /// ```

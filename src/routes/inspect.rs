@@ -67,12 +67,7 @@ impl Routes {
     ) -> Result<Duration, Failure> {
         let runtime = self.runtime();
         let mut cursor = Cursor::new(scope, runtime, job, executable.program.priority);
-        self.submitter
-            .bind(&mut cursor, executable, Blockers::PROBE)
-            .map_err(Failure::Shortage)?;
-        cursor
-            .wait_for_other_work(runtime.timeout)
-            .map_err(Failure::Shortage)?;
+        self.bind_alone(&mut cursor, executable)?;
         let started = runtime.driver.now();
         let fence = cursor.run().map_err(Failure::Copy)?;
         drop(cursor);
@@ -82,6 +77,31 @@ impl Routes {
                 .map_err(Failure::Copy)?;
         }
         Ok(runtime.driver.now() - started)
+    }
+
+    /// As [`Routes::run_alone`], by the GPU's clock. A busy host then adds only its delays in queuing.
+    pub(super) fn time_on_gpu(
+        &self,
+        scope: &ContextScope,
+        executable: &Executable,
+        job: &Job,
+    ) -> Result<Duration, Failure> {
+        let mut cursor = Cursor::new(scope, self.runtime(), job, executable.program.priority);
+        self.bind_alone(&mut cursor, executable)?;
+        cursor.run_and_time().map_err(Failure::Copy)
+    }
+
+    fn bind_alone<'a>(
+        &'a self,
+        cursor: &mut Cursor<'a>,
+        executable: &'a Executable,
+    ) -> Result<(), Failure> {
+        self.submitter
+            .bind(cursor, executable, Blockers::PROBE)
+            .map_err(Failure::Shortage)?;
+        cursor
+            .wait_for_other_work(self.runtime().timeout)
+            .map_err(Failure::Shortage)
     }
 
     /// As [`Routes::run_alone`], as a graph. It is launched twice, to try a later launch too.

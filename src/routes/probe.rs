@@ -41,6 +41,13 @@ pub(super) enum Speed {
     Unknown,
 }
 
+/// Which clock times a probe. The GPU's takes more calls, so it only confirms that a path is slow.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Clock {
+    Host,
+    Gpu,
+}
+
 /// One path's probe, with memory for its ends.
 struct Probe<'a> {
     routes: &'a Routes,
@@ -175,7 +182,7 @@ impl<'a> Probe<'a> {
         for _ in 1..MOST_TIMINGS {
             if is_slow(taken, SLOW_MARGIN) {
                 is_under_load |= self.has_other_copies();
-                taken = taken.min(self.send(Layout::Contiguous(self.bytes))?);
+                taken = taken.min(self.send_timed(Layout::Contiguous(self.bytes), Clock::Gpu)?);
             }
         }
         if !is_slow(taken, SLOW_MARGIN) {
@@ -197,8 +204,12 @@ impl<'a> Probe<'a> {
         })
     }
 
-    /// Copies fresh bytes over wrong ones, checks them, and says how long the copy took.
     fn send(&self, layout: Layout) -> Result<Duration, Failure> {
+        self.send_timed(layout, Clock::Host)
+    }
+
+    /// Copies fresh bytes over wrong ones, checks them, and says how long the copy took.
+    fn send_timed(&self, layout: Layout, clock: Clock) -> Result<Duration, Failure> {
         let bytes = layout
             .extent(Side::Source)
             .end
@@ -255,6 +266,8 @@ impl<'a> Probe<'a> {
         let mut taken = Duration::ZERO;
         if self.path.is_captured {
             self.routes.replay_alone(self.scope, &executable, &job)?;
+        } else if clock == Clock::Gpu {
+            taken = self.routes.time_on_gpu(self.scope, &executable, &job)?;
         } else {
             taken = self
                 .routes

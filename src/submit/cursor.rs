@@ -11,7 +11,7 @@ use super::job::{Job, Moment};
 use super::moves::Move;
 use super::operations::{BoundSchedule, Chunk};
 use super::ordering::EarlierUsers;
-use crate::device::{Blockers, Communicator, Fence, Queue};
+use crate::device::{Blockers, Communicator, Fence, Queue, Stopwatch};
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 use crate::lifetime::{Access, Allocation, Ring, Runtime};
@@ -182,6 +182,17 @@ impl<'a> Cursor<'a> {
         self.begin();
         while self.queue_round()? {}
         self.finish()
+    }
+
+    /// As [`Cursor::run`], and waits. It says how long the job took by the clock of its first GPU.
+    pub fn run_and_time(&mut self) -> Result<Duration> {
+        const HAS_A_STREAM: &str = "a job has a GPU at one end";
+        let stopwatch = Stopwatch::start(self.scope, self.queues().next().expect(HAS_A_STREAM))?;
+        let Some(fence) = self.run()? else {
+            return Ok(Duration::ZERO);
+        };
+        let queue = self.queues().next().expect(HAS_A_STREAM);
+        stopwatch.stop(self.scope, queue, &fence, self.job.timeout)
     }
 
     /// Queues the steps into a capture that all of its streams have joined. Nothing runs yet, so

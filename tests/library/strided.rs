@@ -176,3 +176,67 @@ fn views_that_make_no_sense_are_refused() {
     );
     assert_eq!(rig.to_vec(&dst).unwrap(), before);
 }
+
+#[test]
+fn a_view_of_any_rank_is_covered_by_maps() {
+    let mut random = fastrand::Rng::with_seed(15);
+    let rig = Rig::new(NVLINK);
+    let mut most_maps = 0;
+    for _ in 0..40 {
+        let shape: Vec<usize> = (0..random.usize(0..8))
+            .map(|_| random.usize(1..4))
+            .collect();
+        // A dense tensor's dimensions, in any order and either direction.
+        let mut shuffled_view = || {
+            let mut order: Vec<usize> = (0..shape.len()).collect();
+            random.shuffle(&mut order);
+            let (mut offset, mut strides, mut stride) = (0, vec![0; shape.len()], 1);
+            for dimension in order {
+                strides[dimension] = stride as isize;
+                if random.bool() {
+                    strides[dimension] *= -1;
+                    offset += (shape[dimension] - 1) * stride;
+                }
+                stride *= shape[dimension];
+            }
+            (offset, strides)
+        };
+        let views = [shuffled_view(), shuffled_view()];
+        let len = shape.iter().product();
+        let (src, sent) = filled(&rig, 0, len);
+        let mut expected = vec![0; len];
+        for element in 0..len {
+            let [from, to] = views.each_ref().map(|(offset, strides)| {
+                let (mut position, mut rest) = (*offset as isize, element);
+                for (count, stride) in shape.iter().zip(strides) {
+                    position += (rest % count) as isize * stride;
+                    rest /= count;
+                }
+                position as usize
+            });
+            expected[to] = sent[from];
+        }
+
+        let [source, destination] = views
+            .each_ref()
+            .map(|(offset, strides)| (*offset, &strides[..]));
+        let maps = StridedMap::covering(&shape, source, destination).unwrap();
+        most_maps = most_maps.max(maps.len());
+        let mut batch = Batch::new();
+        let (src, dst) = (
+            batch.source(src),
+            batch.destination(rig.alloc(1, len).unwrap()),
+        );
+        for map in &maps {
+            batch.copy_strided(src, dst, map).unwrap();
+        }
+        rig.run_batch(&mut batch).unwrap();
+        assert_eq!(rig.to_vec(batch.get(dst).unwrap()).unwrap(), expected);
+    }
+    assert!(most_maps > 1);
+
+    let powers: Vec<isize> = (0..20).map(|power| 1 << power).collect();
+    let reversed: Vec<isize> = powers.iter().rev().copied().collect();
+    let refusal = StridedMap::covering(&[2; 20], (0, &powers), (0, &reversed)).unwrap_err();
+    assert!(refusal.to_string().contains("make it contiguous"));
+}

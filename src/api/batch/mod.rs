@@ -453,6 +453,28 @@ impl fmt::Debug for Batch<'_> {
     }
 }
 
+impl<T, B> BufferKey<T, B> {
+    /// The same key without its buffer's type, so that keys of different buffers fit in one list. It
+    /// names the buffer in moves, and cannot get it back.
+    ///
+    /// ```
+    /// # use gpuferry::{Batch, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let mut batch = Batch::new();
+    /// let keys = [batch.host_source([7_u32]).untyped(), batch.destination(ferry.alloc(1, 1)?).untyped()];
+    /// batch.copy(keys[0], keys[1])?;
+    /// assert!(batch.get(keys[1]).is_err());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn untyped(self) -> BufferKey<T, ()> {
+        BufferKey {
+            batch: self.batch,
+            index: self.index,
+            types: PhantomData,
+        }
+    }
+}
+
 impl<T, B> Clone for BufferKey<T, B> {
     fn clone(&self) -> Self {
         *self
