@@ -1,0 +1,150 @@
+//! Puts arrays in one of the library's batches, and runs it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use gpuferry::{Batch, BufferKey, Receipt};
+
+use crate::array::{Array, Memory};
+use crate::buffer::Allocation;
+use crate::failure::Outcome;
+use crate::import::Access;
+use crate::instance::Handle;
+
+pub type Key = BufferKey<u8, ()>;
+
+/// Host memory that an [`Array`] keeps alive. Two may interleave, so neither holds a slice.
+struct HostBytes {
+    address: u64,
+    len: usize,
+}
+
+impl HostBytes {
+    fn raw(&self) -> *mut [u8] {
+        let first = std::ptr::with_exposed_provenance_mut(self.address.max(1) as usize);
+        std::ptr::slice_from_raw_parts_mut(first, self.len)
+    }
+}
+
+impl AsRef<[u8]> for HostBytes {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: its owner has exported these bytes, and is held for longer than the batch.
+        unsafe { &*self.raw() }
+    }
+}
+
+impl AsMut<[u8]> for HostBytes {
+    fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the same, and they were exported as writable.
+        unsafe { &mut *self.raw() }
+    }
+}
+
+/// `add_moves` gets a key for each of the `ends`. It returns once no host memory is in use.
+pub fn run(
+    handle: &Handle,
+    ends: &[(&Array, Access)],
+    add_moves: impl FnOnce(&mut Batch, &[Key]) -> Outcome<()>,
+) -> Outcome<Receipt> {
+    // Each of our buffers is locked and added once, however many moves use it.
+    let mut ours: BTreeMap<*const Allocation, (&Allocation, bool)> = BTreeMap::new();
+    for (array, access) in ends {
+        if let Memory::Ours(allocation) = &array.memory {
+            let (_, is_written) = ours
+                .entry(Arc::as_ptr(allocation))
+                .or_insert((allocation, false));
+            *is_written |= *access == Access::Write;
+        }
+    }
+    let (mut read, mut written) = (Vec::new(), Vec::new());
+    let mut ordered = None;
+    for (&identity, &(allocation, is_written)) in &ours {
+        if is_written {
+            written.push((identity, allocation.buffer.write()));
+        } else {
+            read.push((identity, allocation.buffer.read()));
+        }
+        // A named stream takes the default one's place, since that would break a capture.
+        let has_named_stream = handle
+            .streams
+            .iter()
+            .any(|stream| stream.gpu() == allocation.gpu);
+        if allocation.is_exported() && !has_named_stream {
+            let stream = handle.instance.default_stream(allocation.gpu)?;
+            ordered = Some(
+                ordered
+                    .as_ref()
+                    .unwrap_or(&handle.ferry)
+                    .with_stream(&stream)?,
+            );
+        }
+    }
+
+    let mut batch = Batch::new();
+    let mut our_keys = BTreeMap::new();
+    for (identity, buffer) in &read {
+        our_keys.insert(*identity, batch.source(&**buffer).untyped());
+    }
+    for (identity, buffer) in &mut written {
+        our_keys.insert(*identity, batch.destination(&mut **buffer).untyped());
+    }
+    let some_gpu = ends.iter().find_map(|(array, _)| array.gpu());
+    let mut has_pinned_end = false;
+    let mut keys = Vec::with_capacity(ends.len());
+    for &(array, access) in ends {
+        let len = array.layout.span;
+        keys.push(match &array.memory {
+            Memory::Ours(allocation) => our_keys[&Arc::as_ptr(allocation)],
+            Memory::Device {
+                gpu,
+                address,
+                stream,
+                owner,
+            } => {
+                // SAFETY: the owner has exported this memory for use on that stream, and is held.
+                let adopted = unsafe {
+                    handle
+                        .ferry
+                        .adopt(*gpu, *address, len, Some(*stream as _), owner.clone())
+                }?;
+                batch.destination(adopted).untyped()
+            }
+            Memory::Host {
+                address,
+                is_pinned,
+                owner,
+            } => {
+                let pinned = some_gpu.filter(|_| *is_pinned).and_then(|gpu| {
+                    // SAFETY: the owner has exported this memory and is held, and the call waits for
+                    // the copy. Memory that this driver has not pinned is refused, and goes as ordinary.
+                    unsafe {
+                        handle
+                            .ferry
+                            .adopt_pinned(gpu, *address as *mut u8, len, owner.clone())
+                    }
+                    .ok()
+                });
+                has_pinned_end |= pinned.is_some();
+                let bytes = HostBytes {
+                    address: *address,
+                    len,
+                };
+                match (pinned, access) {
+                    (Some(pinned), _) => batch.destination(pinned).untyped(),
+                    (None, Access::Read) => batch.host_source(bytes).untyped(),
+                    (None, Access::Write) => batch.host_destination(bytes).untyped(),
+                }
+            }
+        });
+    }
+
+    add_moves(&mut batch, &keys)?;
+    let receipt = ordered
+        .as_ref()
+        .unwrap_or(&handle.ferry)
+        .run_batch(&mut batch)?;
+    if has_pinned_end {
+        receipt.wait()?;
+    }
+    Ok(receipt)
+}

@@ -1,0 +1,159 @@
+//! gpuferry's own device memory, and how other libraries get at it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use gpuferry::{DeviceBuffer, Stream};
+use parking_lot::RwLock;
+use pyo3::exceptions::PyBufferError;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::blocking;
+use crate::dlpack::{self, Exported};
+use crate::failure::{Failure, Outcome};
+use crate::instance::Instance;
+use crate::process::{Guarded, must_leak};
+use crate::streams::{LEGACY, checked_handle};
+
+/// As a stream, DLPack's way of asking for no ordering.
+const NO_ORDERING: i64 = -1;
+
+pub struct Allocation {
+    /// A call locks it as Rust would borrow it. Several are locked in the order of their addresses.
+    pub buffer: Guarded<RwLock<DeviceBuffer<u8>>>,
+    pub gpu: usize,
+    pub nbytes: usize,
+    /// Another library may be using it, so its copies and its free follow the default stream.
+    is_exported: AtomicBool,
+    instance: Arc<Instance>,
+}
+
+impl Allocation {
+    pub fn new(instance: &Arc<Instance>, gpu: usize, nbytes: usize) -> Outcome<Arc<Self>> {
+        Ok(Arc::new(Self {
+            buffer: Guarded::new(RwLock::new(instance.ferry().alloc(gpu, nbytes)?)),
+            gpu,
+            nbytes,
+            is_exported: AtomicBool::new(false),
+            instance: instance.clone(),
+        }))
+    }
+
+    pub fn is_exported(&self) -> bool {
+        self.is_exported.load(Ordering::Relaxed)
+    }
+
+    /// Gives its address, and makes `stream` wait for the copies so far.
+    fn address_for(&self, stream: &Stream) -> Outcome<u64> {
+        Ok(self.buffer.write().use_on(stream, |address| address)?)
+    }
+
+    fn export(&self, py: Python, stream: u64) -> Outcome<u64> {
+        self.is_exported.store(true, Ordering::Relaxed);
+        blocking::queue(py, || {
+            // SAFETY: the consumer keeps its stream alive during its call, and nothing keeps it longer.
+            let stream = unsafe {
+                self.instance
+                    .ferry()
+                    .adopt_stream(self.gpu, stream as _, ())
+            }?;
+            self.address_for(&stream)
+        })
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if self.is_exported()
+            && !must_leak()
+            && let Ok(stream) = self.instance.default_stream(self.gpu)
+        {
+            _ = self.address_for(&stream);
+        }
+    }
+}
+
+/// Bytes on a GPU, from `Ferry.alloc`. They are kept until every copy that uses them is over.
+///
+/// Other libraries take it as a row of uint8, through DLPack or the CUDA array interface. From then
+/// on its copies are also ordered with its GPU's default stream.
+#[pyclass(frozen, weakref, module = "gpuferry")]
+pub struct Buffer(pub Arc<Allocation>);
+
+#[pymethods]
+impl Buffer {
+    /// The ordinal of its GPU.
+    #[getter]
+    fn gpu(&self) -> usize {
+        self.0.gpu
+    }
+
+    /// Its size in bytes.
+    #[getter]
+    fn nbytes(&self) -> usize {
+        self.0.nbytes
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.nbytes
+    }
+
+    fn __repr__(&self) -> String {
+        format!(
+            "<gpuferry.Buffer of {} bytes on GPU {}>",
+            self.0.nbytes, self.0.gpu
+        )
+    }
+
+    /// Says that it is on a CUDA device, and on which.
+    fn __dlpack_device__(&self) -> (i32, usize) {
+        (dlpack::CUDA, self.0.gpu)
+    }
+
+    /// Exports it, and makes `stream` wait for the copies so far.
+    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<i64>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(i32, usize)>,
+        copy: Option<bool>,
+    ) -> Outcome<Bound<'py, PyAny>> {
+        if copy == Some(true) || dl_device.is_some_and(|device| device != self.__dlpack_device__())
+        {
+            return Err(PyBufferError::new_err("a gpuferry buffer exports only itself, on its own GPU; make a copy with `Ferry.copy`").into());
+        }
+        let stream = match stream {
+            None | Some(NO_ORDERING) => LEGACY,
+            Some(handle @ 1..) => checked_handle(handle as u64)?,
+            Some(other) => {
+                return Err(Failure::argument(format!(
+                    "DLPack has no stream {other}; the default stream is 1"
+                )));
+            }
+        };
+        let exported = Exported {
+            gpu: self.0.gpu,
+            address: self.0.export(py, stream)?,
+            nbytes: self.0.nbytes,
+            owner: Box::new(self.0.clone()),
+        };
+        let is_versioned = max_version.is_some_and(|(major, _)| major >= dlpack::VERSION.0);
+        Ok(exported.into_capsule(py, is_versioned)?)
+    }
+
+    /// Describes it, and makes the default stream wait for the copies so far.
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let interface = PyDict::new(py);
+        interface.set_item("version", 3)?;
+        interface.set_item("shape", (self.0.nbytes,))?;
+        interface.set_item("strides", py.None())?;
+        interface.set_item("typestr", "|u1")?;
+        interface.set_item("data", (self.0.export(py, LEGACY)?, false))?;
+        interface.set_item("stream", LEGACY)?;
+        Ok(interface)
+    }
+}

@@ -1,0 +1,235 @@
+//! Collectives on arrays. The library's take contiguous device memory, so any other array is copied
+//! through a buffer.
+
+use gpuferry::bytemuck::Pod;
+use gpuferry::half::{bf16, f16};
+use gpuferry::{Collective, Receipt, Reducible, Reduction, Route};
+
+use crate::array::Array;
+use crate::batch;
+use crate::copies::{self, Pair, packed_like};
+use crate::dtype::DType;
+use crate::failure::{Failure, Outcome};
+use crate::import::Access;
+use crate::instance::Handle;
+
+pub enum Kind {
+    Moving(Moving),
+    Reducing(Reducing, Reduction),
+}
+
+pub enum Moving {
+    AllGather,
+    Gather,
+    Scatter,
+    /// With its counts, if it has any.
+    AllToAll(Option<Vec<Vec<usize>>>),
+}
+
+#[derive(Clone, Copy)]
+pub enum Reducing {
+    AllReduce,
+    Reduce,
+    ReduceScatter,
+}
+
+impl Moving {
+    fn of<T: Pod>(&self) -> Collective<u8> {
+        let collective: Collective<T> = match self {
+            Self::AllGather => Collective::all_gather(),
+            Self::Gather => Collective::gather(),
+            Self::Scatter => Collective::scatter(),
+            Self::AllToAll(None) => Collective::all_to_all(),
+            Self::AllToAll(Some(counts)) => Collective::all_to_all_with(counts),
+        };
+        collective.of_bytes()
+    }
+}
+
+impl Reducing {
+    pub fn by(self, op: &str) -> Outcome<Kind> {
+        let reduction = match op {
+            "sum" => Reduction::Sum,
+            "min" => Reduction::Min,
+            "max" => Reduction::Max,
+            _ => {
+                return Err(Failure::argument(
+                    "`op` is not a reduction; give \"sum\", \"min\" or \"max\"",
+                ));
+            }
+        };
+        Ok(Kind::Reducing(self, reduction))
+    }
+
+    fn of<T: Reducible>(self, reduction: Reduction) -> Collective<u8> {
+        let collective: Collective<T> = match self {
+            Self::AllReduce => Collective::all_reduce(reduction),
+            Self::Reduce => Collective::reduce(reduction),
+            Self::ReduceScatter => Collective::reduce_scatter(reduction),
+        };
+        collective.of_bytes()
+    }
+}
+
+impl Kind {
+    fn on_elements_of(&self, dtype: &DType) -> Outcome<Collective<u8>> {
+        match self {
+            Self::Moving(moving) => match dtype.bytes {
+                1 => Ok(moving.of::<u8>()),
+                2 => Ok(moving.of::<u16>()),
+                4 => Ok(moving.of::<u32>()),
+                8 => Ok(moving.of::<u64>()),
+                16 => Ok(moving.of::<u128>()),
+                bytes => Err(Failure::argument(format!(
+                    "a collective takes elements of 1, 2, 4, 8 or 16 bytes, and the dtype {dtype} has {bytes}; view the arrays as bytes"
+                ))),
+            },
+            &Self::Reducing(reducing, reduction) => match dtype.to_string().as_str() {
+                "float32" => Ok(reducing.of::<f32>(reduction)),
+                "float16" => Ok(reducing.of::<f16>(reduction)),
+                "bfloat16" => Ok(reducing.of::<bf16>(reduction)),
+                "int32" => Ok(reducing.of::<i32>(reduction)),
+                _ => Err(Failure::argument(format!(
+                    "the dtype {dtype} cannot be reduced; use float32, float16, bfloat16 or int32, and for buffers of bytes name one as `dtype`"
+                ))),
+            },
+        }
+    }
+}
+
+/// The one dtype of all that are not just rows of bytes.
+fn common_dtype<'a>(
+    named: Option<DType>,
+    arrays: impl Iterator<Item = &'a Array>,
+) -> Outcome<DType> {
+    let mut common = named;
+    for array in arrays.filter(|array| !array.layout.is_raw()) {
+        let dtype = &array.layout.dtype;
+        let first = common.get_or_insert_with(|| dtype.clone());
+        if first != dtype {
+            return Err(Failure::argument(format!(
+                "a collective has one dtype, and was given {first} and {dtype}; cast the arrays first"
+            )));
+        }
+    }
+    Ok(common.unwrap_or(DType::BYTE))
+}
+
+/// A collective whose dtype has been checked.
+pub struct Call {
+    collective: Collective<u8>,
+    inputs: Vec<Array>,
+    /// `None` if it is in place.
+    outputs: Option<Vec<Array>>,
+}
+
+impl Call {
+    pub fn new(
+        kind: &Kind,
+        dtype: Option<DType>,
+        mut inputs: Vec<Array>,
+        mut outputs: Option<Vec<Array>>,
+    ) -> Outcome<Self> {
+        let dtype = common_dtype(dtype, inputs.iter().chain(outputs.iter().flatten()))?;
+        match (kind, &mut outputs) {
+            (Kind::Moving(Moving::Gather), _) => leave_out_empty_parts(&mut inputs),
+            (Kind::Moving(Moving::Scatter), Some(outputs)) => leave_out_empty_parts(outputs),
+            _ => {}
+        }
+        Ok(Self {
+            collective: kind.on_elements_of(&dtype)?,
+            inputs,
+            outputs,
+        })
+    }
+
+    pub fn has_host_end(&self) -> bool {
+        self.inputs
+            .iter()
+            .chain(self.outputs.iter().flatten())
+            .any(Array::is_on_host)
+    }
+
+    /// The receipt is for all of it, and the route is that of the collective itself.
+    pub fn run(&self, handle: &Handle) -> Outcome<(Receipt, Option<Route>)> {
+        let given_outputs = self.outputs.as_ref().unwrap_or(&self.inputs);
+        let inputs = members(handle, &self.inputs, given_outputs)?;
+        let outputs = match &self.outputs {
+            Some(outputs) => members(handle, outputs, &self.inputs)?,
+            None => inputs.clone(),
+        };
+        let (mut packing, mut unpacking) = (Vec::new(), Vec::new());
+        for (given, member) in self
+            .inputs
+            .iter()
+            .zip(&inputs)
+            .filter(|(given, _)| needs_packing(given))
+        {
+            packing.push(Pair::new(given.clone(), member.clone())?);
+        }
+        for (given, member) in given_outputs
+            .iter()
+            .zip(&outputs)
+            .filter(|(given, _)| needs_packing(given))
+        {
+            unpacking.push(Pair::new(member.clone(), given.clone())?);
+        }
+
+        let mut ends: Vec<(&Array, Access)> =
+            outputs.iter().map(|array| (array, Access::Write)).collect();
+        if self.outputs.is_some() {
+            ends.extend(inputs.iter().map(|array| (array, Access::Read)));
+        }
+        copies::run(handle, &packing)?;
+        let receipt = batch::run(handle, &ends, |batch, keys| {
+            let (output_keys, input_keys) = keys.split_at(outputs.len());
+            let input_keys = if self.outputs.is_some() {
+                input_keys
+            } else {
+                output_keys
+            };
+            Ok(batch.collective(&self.collective, input_keys, output_keys)?)
+        })?;
+        let route = receipt.route();
+        // The unpacking follows the whole collective, unless it has nothing to move.
+        let unpacked = copies::run(handle, &unpacking)?;
+        Ok((
+            if unpacked.route().is_some() {
+                unpacked
+            } else {
+                receipt
+            },
+            route,
+        ))
+    }
+}
+
+/// An empty array may not say which GPU it is on, and in a gather or a scatter nothing else does.
+fn leave_out_empty_parts(parts: &mut Vec<Array>) {
+    if parts.iter().any(|part| part.layout.nbytes > 0) {
+        parts.retain(|part| part.layout.nbytes > 0);
+    }
+}
+
+fn needs_packing(array: &Array) -> bool {
+    array.gpu().is_none() || !array.layout.is_contiguous()
+}
+
+/// Contiguous device memory for each array. One on the host goes to the GPU of the array in its
+/// position among the `opposite` ones.
+fn members(handle: &Handle, arrays: &[Array], opposite: &[Array]) -> Outcome<Vec<Array>> {
+    let mut members = Vec::new();
+    for (index, array) in arrays.iter().enumerate() {
+        if !needs_packing(array) {
+            members.push(array.clone());
+            continue;
+        }
+        let Some(gpu) = array.gpu().or_else(|| opposite.get(index)?.gpu()) else {
+            return Err(Failure::argument(format!(
+                "member {index} of the collective has no array on a GPU, so it names none; put its input or its output there"
+            )));
+        };
+        members.push(packed_like(handle, array, gpu)?);
+    }
+    Ok(members)
+}

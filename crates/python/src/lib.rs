@@ -1,0 +1,46 @@
+//! `gpuferry._native`: describes Python's arrays to the library, and keeps to the interpreter's rules.
+//!
+//! A call has two halves. With the GIL, `import` turns each argument into an `Array`. Without it,
+//! `copies` or `collectives` puts those in a batch and queues that.
+
+mod array;
+mod batch;
+mod blocking;
+mod buffer;
+mod collectives;
+mod copies;
+mod dlpack;
+mod dtype;
+mod failure;
+mod ferry;
+mod held;
+mod import;
+mod instance;
+mod plan;
+mod process;
+mod receipt;
+mod simulator;
+mod streams;
+mod topology;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<buffer::Buffer>()?;
+    module.add_class::<ferry::Ferry>()?;
+    module.add_class::<plan::Plan>()?;
+    module.add_class::<receipt::Receipt>()?;
+    module.add_class::<receipt::Wakeups>()?;
+    module.add_class::<simulator::Simulator>()?;
+    module.add_class::<topology::Gpu>()?;
+    module.add_class::<topology::Topology>()?;
+    module.add_function(wrap_pyfunction!(simulator::presets, module)?)?;
+    let before_exit = wrap_pyfunction!(process::before_exit, module)?;
+    module
+        .py()
+        .import("atexit")?
+        .call_method1("register", (before_exit,))?;
+    Ok(())
+}

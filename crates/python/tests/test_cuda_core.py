@@ -1,0 +1,173 @@
+"""NVIDIA's cuda-core as the other side. On the stand-in, a missing wait gives wrong bytes."""
+
+import ctypes
+
+import pytest
+from cuda.bindings import driver as cu
+from cuda.core import Buffer, Device, LegacyPinnedMemoryResource
+from cuda.core.utils import StridedMemoryView
+from support import Interface, filled, noise, read, same
+from torch_model import check
+
+import gpuferry
+
+SIZE = 3 << 20
+
+
+class Gpu:
+    """A GPU with a stream of its own, which does not synchronise with the default one."""
+
+    def __init__(self, ordinal):
+        self.device = Device(ordinal)
+        self.device.set_current()
+        self.stream = self.device.create_stream()
+        self.pinned = []
+
+    def pin(self, array):
+        self.device.set_current()
+        self.pinned.append(LegacyPinnedMemoryResource().allocate(array.nbytes))
+        ctypes.memmove(int(self.pinned[-1].handle), array.tobytes(), array.nbytes)
+        return self.pinned[-1]
+
+    def allocate(self):
+        self.device.set_current()
+        return self.device.allocate(SIZE, stream=self.stream)
+
+    def queue_write(self, buffer, array, stream=None):
+        buffer.copy_from(self.pin(array), stream=stream or self.stream)
+
+    def read(self, buffer, stream=None):
+        stream, out = stream or self.stream, self.pin(noise(SIZE))
+        buffer.copy_to(out, stream=stream)
+        stream.sync()
+        return ctypes.string_at(int(out.handle), SIZE)
+
+
+@pytest.fixture
+def gpus(ferry):
+    gpus = Gpu(0), Gpu(1)
+    yield gpus
+    ferry.synchronize()
+    for gpu in gpus:
+        gpu.device.set_current()
+        check(cu.cuCtxSynchronize())
+
+
+def test_buffers_are_ordered_with_named_streams_both_ways(ferry, gpus):
+    here, there = gpus
+    sent = noise(SIZE)
+    src, dst = here.allocate(), there.allocate()
+    here.queue_write(src, sent)
+    there.queue_write(dst, noise(SIZE))
+    ferry.with_stream(here.stream).with_stream(there.stream).copy(src, dst)
+    here.queue_write(src, noise(SIZE))
+    assert there.read(dst) == sent.tobytes()
+
+
+def test_buffers_are_ordered_with_the_default_stream_and_each_other(ferry, gpus):
+    here, there = gpus
+    sent = noise(SIZE)
+    first, second, third = here.allocate(), there.allocate(), here.allocate()
+    here.stream.sync()
+    there.stream.sync()
+    here.queue_write(first, sent, here.device.default_stream)
+    ferry.copy(first, second)
+    ferry.copy(second, third)
+    assert here.read(third, here.device.default_stream) == sent.tobytes()
+
+
+def test_the_array_interfaces_stream_is_ordered_both_ways(ferry, gpus):
+    here, _ = gpus
+    sent, src = noise(SIZE), here.allocate()
+    here.queue_write(src, sent)
+    described = Interface(sent, sent, data=(int(src.handle), False), stream=int(here.stream.handle))
+    dst = ferry.alloc(1, SIZE)
+    ferry.copy(described, dst)
+    here.queue_write(src, noise(SIZE))
+    here.stream.sync()
+    assert same(read(ferry, dst, sent), sent)
+
+
+def test_a_producer_is_asked_with_its_device_current(ferry, gpus):
+    class Fussy:
+        def __dlpack_device__(self):
+            return src.__dlpack_device__()
+
+        def __dlpack__(self, *, stream, max_version):
+            assert (Device().device_id, stream) == (0, 1)
+            return src.__dlpack__(stream=stream, max_version=max_version)
+
+    here, there = gpus
+    sent, src = noise(SIZE), here.allocate()
+    here.queue_write(src, sent)
+    here.stream.sync()
+    there.device.set_current()
+    assert same(read(ferry, Fussy(), sent), sent)
+    assert Device().device_id == 1
+
+
+def test_pinned_memory_is_finished_with_when_the_call_returns(ferry, gpus):
+    here, _ = gpus
+    sent, buffer = noise(SIZE), ferry.alloc(1, SIZE)
+    src, dst = here.pin(sent), here.pin(noise(SIZE))
+    ferry.copy(src, buffer)
+    ctypes.memmove(int(src.handle), noise(SIZE).tobytes(), SIZE)
+    ferry.copy(buffer, dst)
+    assert ctypes.string_at(int(dst.handle), SIZE) == sent.tobytes()
+
+
+@pytest.mark.parametrize("protocol", ["from_dlpack", "from_cuda_array_interface"])
+def test_our_buffer_is_ready_on_the_consumers_stream(ferry, gpus, protocol):
+    _, there = gpus
+    sent, ours = noise(SIZE), ferry.alloc(1, SIZE)
+    ferry.copy(filled(ferry, 0, sent), ours)
+    there.device.set_current()
+    view = getattr(StridedMemoryView, protocol)(ours, stream_ptr=int(there.stream.handle))
+    assert (view.shape, view.dtype, view.device_id) == ((SIZE,), "uint8", 1)
+    assert there.read(Buffer.from_handle(view.ptr, SIZE)) == sent.tobytes()
+
+
+def test_an_exported_buffer_follows_the_default_stream(ferry, gpus):
+    here, _ = gpus
+    sent, ours, dst = noise(SIZE), ferry.alloc(0, SIZE), ferry.alloc(1, SIZE)
+    theirs = Buffer.from_handle(ours.__cuda_array_interface__["data"][0], SIZE)
+    here.queue_write(theirs, sent, here.device.default_stream)
+    ferry.copy(ours, dst)
+    assert same(read(ferry, dst, sent), sent)
+
+    # Its memory is not given to a new buffer while that stream still uses it.
+    here.queue_write(theirs, noise(SIZE), here.device.default_stream)
+    del ours
+    reused = filled(ferry, 0, sent)
+    here.device.default_stream.sync()
+    assert same(read(ferry, reused, sent), sent)
+
+
+def test_a_stream_is_made_to_wait_for_a_receipt(ferry, gpus):
+    _, there = gpus
+    sent, dst = noise(SIZE), there.allocate()
+    there.stream.sync()
+    ferry.copy(filled(ferry, 0, sent), dst).order_before(there.stream)
+    assert there.read(dst) == sent.tobytes()
+
+
+def test_a_warm_copy_joins_a_graph(ferry, gpus):
+    here, _ = gpus
+    src, dst = ferry.alloc(0, SIZE), ferry.alloc(1, SIZE)
+    on_stream = ferry.with_stream(here.stream)
+    on_stream.copy(src, dst).wait()
+    here.device.set_current()
+    check(
+        cu.cuStreamBeginCapture(
+            here.stream.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+        )
+    )
+    on_stream.copy(src, dst)
+    with pytest.raises(gpuferry.Error, match="captured"):
+        on_stream.copy(noise(SIZE), src)
+    graph = check(cu.cuGraphInstantiate(check(cu.cuStreamEndCapture(here.stream.handle)), 0))
+    for _ in range(2):
+        sent = noise(SIZE)
+        on_stream.copy(sent, src)
+        check(cu.cuGraphLaunch(graph, here.stream.handle))
+        assert same(read(on_stream, dst, sent), sent)
