@@ -115,9 +115,17 @@ fn all_gather_takes_any_view() -> Result<()> {
         random(DType::I64, &[2; 6], &third),
     ];
     assert_gathers(&parts, 0)?;
-    assert_gathers(&parts, 4)?;
-    let rows = [&first, &second].map(|device| random(DType::F16, &[1, 50], device));
-    assert_gathers(&rows, 1)
+    assert_gathers(&parts, 4)
+}
+
+#[test]
+fn all_gather_interleaves_the_rows_of_contiguous_tensors() -> Result<()> {
+    let devices: [Device; 2] = gpus(Device::new_cuda);
+    for rows in [1, 3] {
+        let part = |device| random(DType::F16, &[rows, 50], device);
+        assert_gathers(&devices.each_ref().map(part), 1)?;
+    }
+    Ok(())
 }
 
 #[test]
