@@ -14,7 +14,7 @@ pub fn into_candle(error: gpuferry::Error) -> Error {
 /// use gpuferry_candle::gpuferry::{Ferry, Route};
 /// use gpuferry_candle::{TensorFerry, ferry_error};
 ///
-/// let x = Tensor::new(&[1_f32], &Device::new_cuda(0)?)?;
+/// let x = Tensor::new(&[1_f32], &Device::new_cuda_with_stream(0)?)?;
 /// // This route stays within one GPU.
 /// let forced = TensorFerry::new(Ferry::new()?.with_route(Route::Local));
 /// let error = forced.to_device(&x, &Device::new_cuda(1)?).unwrap_err();
