@@ -7,9 +7,15 @@ import pytest
 import gpuferry
 
 
+@pytest.fixture(scope="session")
+def shared_simulated():
+    """One for all tests, since probing takes most of their time."""
+    return gpuferry.Ferry(machine="dual-socket-8x3090")
+
+
 @pytest.fixture
-def simulated():
-    ferry = gpuferry.Ferry(machine="dual-socket-8x3090")
+def simulated(shared_simulated):
+    ferry = shared_simulated
     yield ferry
     ferry.simulator.repair()
     ferry.synchronize()

@@ -225,7 +225,8 @@ def test_importing_starts_nothing_and_needs_nothing():
     import os, sys
     import gpuferry
     assert not {"numpy", "torch", "asyncio"} & set(sys.modules)
-    assert "libcuda" not in open("/proc/self/maps").read() and len(os.listdir("/proc/self/task")) == 1
+    assert "libcuda" not in open("/proc/self/maps").read()
+    assert len(os.listdir("/proc/self/task")) == 1
     if os.fork() == 0:
         print(gpuferry.Ferry(machine="1xh100").alloc(0, 8).nbytes)
         sys.exit()

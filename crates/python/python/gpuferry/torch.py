@@ -7,7 +7,7 @@ uses one `Ferry` for the process, unless it is given another.
 import copy
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
@@ -15,7 +15,7 @@ from ._native import Ferry
 
 __all__ = ["all_reduce", "default_ferry", "state_dict_to", "to"]
 
-_Device = torch.device | str | int
+_Device: TypeAlias = torch.device | str | int
 _State = TypeVar("_State")
 
 _default: Ferry | None = None
