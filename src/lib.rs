@@ -22,7 +22,7 @@
 //! | cancel a copy | [`Transfer::cancel`] |
 //! | let a copy overtake others, or give way | [`Ferry::with_priority`] |
 //! | set up ahead of time for a server's load | [`Ferry::prepare`], [`Ferry::with_concurrency`] |
-//! | order copies with streams of your own | [`Ferry::with_stream`] |
+//! | order copies with streams of your own | [`Ferry::with_stream`], [`Ferry::adopt_stream`] |
 //! | copy memory that something else allocated | [`Ferry::adopt`], [`Ferry::adopt_pinned`], [`Ferry::pin`] |
 //! | move many scattered blocks, or a strided view | [`Ferry::copy_blocks`], [`Ferry::copy_strided`] |
 //! | move many buffers as one operation | [`Batch`], [`Ferry::copy_many`], [`Ferry::alloc_many_from`] |

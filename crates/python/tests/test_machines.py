@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+from pathlib import Path
 
 import pytest
 from support import filled, noise, read, same
@@ -99,3 +100,11 @@ def test_all_that_is_public_has_a_docstring_and_the_example_runs():
             assert member.startswith("_") or value.__doc__ or value is None, (name, member)
     results = doctest.testmod(gpuferry)
     assert results.attempted > 0 and results.failed == 0
+
+
+def test_the_manuals_example_runs():
+    manual = Path(__file__).parents[3] / "docs/python.md"
+    first = manual.read_text().split("```python\n")[1].split("```")[0]
+    names = {}
+    exec(first, names)
+    assert names["receipt"].is_done()
