@@ -166,6 +166,17 @@ pub enum Error {
     #[non_exhaustive]
     GroupEnded { cause: Arc<Error> },
 
+    /// A member of a [`Group`](crate::Group) has died, has left while it was needed, or has broken
+    /// the protocol. It comes as the cause of [`Error::GroupEnded`].
+    #[error("rank {rank} {what}")]
+    #[non_exhaustive]
+    MemberLost { rank: usize, what: &'static str },
+
+    /// A wait for a message was [cancelled](crate::Canceller).
+    #[error("the wait for a message from rank {rank} was cancelled")]
+    #[non_exhaustive]
+    WaitCancelled { rank: usize },
+
     /// A tuning profile is damaged, or was measured on another machine.
     #[error("this profile cannot be used: {reason}; make a new one with `gpuferry tune`")]
     #[non_exhaustive]
@@ -271,6 +282,28 @@ impl Error {
         }
     }
 
+    /// The member of a group that was lost, or that was being waited for.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (other, ticket) = (ferry.clone(), ferry.ticket()?);
+    /// # let same_ticket = ticket.clone();
+    /// # let rank_1 = std::thread::spawn(move || other.join_group(&same_ticket, 1, 2, 1).map(drop));
+    /// # let mut group = ferry.join_group(&ticket, 0, 2, 0)?;
+    /// // Rank 1 has dropped its group.
+    /// assert_eq!(group.recv_new::<u8>(1).unwrap_err().rank(), Some(1));
+    /// # rank_1.join().unwrap()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn rank(&self) -> Option<usize> {
+        match self {
+            Self::MemberLost { rank, .. } | Self::WaitCancelled { rank } => Some(*rank),
+            Self::GroupEnded { cause } => cause.rank(),
+            _ => None,
+        }
+    }
+
     /// Notes the route of the copy that met this error, unless one is noted already.
     pub(crate) fn on_route(mut self, taken: Option<Route>) -> Self {
         if let Self::Cuda { route, .. }
@@ -318,6 +351,17 @@ impl Error {
     pub(crate) fn invalid(reason: impl Into<String>) -> Self {
         Self::Invalid {
             reason: reason.into(),
+        }
+    }
+
+    pub(crate) fn of_system<E: Into<std::io::Error>>(
+        operation: &'static str,
+    ) -> impl FnOnce(E) -> Self {
+        move |cause| Self::Unavailable {
+            reason: format!(
+                "{operation} failed ({}); check this process's limits on files and memory",
+                cause.into()
+            ),
         }
     }
 

@@ -46,7 +46,7 @@
 //!   version features; any version will do.
 //! - `cudarc-nccl` turns on cudarc's `nccl` feature, and adds `CommGroup`, which sends buffers over
 //!   a `Comm` of your own. Beside cudarc's `dynamic-linking`, that links libnccl.
-//! - `nccl` allows the `nccl` route and [`Group`]s. It links nothing.
+//! - `nccl` allows the `nccl` route, and [`Group`]s that span hosts. It links nothing.
 //! - `sim` adds the simulator.
 
 mod api;
@@ -74,8 +74,8 @@ mod sync;
 mod topology;
 
 pub use api::{
-    Batch, BufferKey, Builder, Collective, Ferry, Group, Receipt, StartError, Stats, Ticket,
-    Transfer,
+    Batch, BufferKey, Builder, Canceller, Collective, Ferry, Group, Incoming, Receipt, StartError,
+    Stats, Ticket, Transfer,
 };
 #[cfg(feature = "cudarc-nccl")]
 pub use comm::CommGroup;
@@ -88,7 +88,7 @@ pub use memory::{
 };
 pub use plan::{Plan, Profile};
 pub use reduce::{Reducible, Reduction};
-pub use route::{Place, Priority, Rejection, Route};
+pub use route::{Place, Priority, Rejection, Route, Transport};
 pub use topology::{Gpu, GpuUuid, Link, PciAddress, PcieLink, Topology};
 pub use {bytemuck, cudarc, half};
 

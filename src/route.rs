@@ -177,3 +177,49 @@ impl fmt::Display for Place {
         }
     }
 }
+
+/// How messages go from one member of a [`Group`](crate::Group) to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Through pinned host memory that both processes map. Its route is [`Route::Staged`].
+    SharedMemory,
+    /// Through device memory of the sender's that the receiver maps. Its route is [`Route::Direct`].
+    Ipc,
+    /// By NCCL's send and receive.
+    Nccl,
+}
+
+impl Transport {
+    /// `shared-memory`, `ipc` or `nccl`.
+    ///
+    /// ```
+    /// assert_eq!(gpuferry::Transport::SharedMemory.name(), "shared-memory");
+    /// ```
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::SharedMemory => "shared-memory",
+            Self::Ipc => "ipc",
+            Self::Nccl => "nccl",
+        }
+    }
+
+    /// The route that its receipts report.
+    ///
+    /// ```
+    /// assert_eq!(gpuferry::Transport::Ipc.route(), gpuferry::Route::Direct);
+    /// ```
+    pub fn route(self) -> Route {
+        match self {
+            Self::SharedMemory => Route::Staged,
+            Self::Ipc => Route::Direct,
+            Self::Nccl => Route::Nccl,
+        }
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}

@@ -40,6 +40,7 @@ fn with_fewer_than_two_gpus_they_say_that_they_are_simulated() {
         ("tcp_feed", "every byte"),
         ("tensor_parallel", "Every sum is right"),
         ("kv_handoff", "Every block is right"),
+        ("kv_between_processes", "Every block is right"),
         ("load_safetensors", "Every tensor is right"),
     ] {
         says(
@@ -127,9 +128,5 @@ fn killing_one_rank_fails_the_others() {
         .unwrap();
     launcher.wait().unwrap();
     // Each noticed for itself, and before its deadline, which would have been another error.
-    assert_eq!(
-        complaints.matches("a peer has exited").count(),
-        3,
-        "{complaints}"
-    );
+    assert_eq!(complaints.matches(" has died").count(), 3, "{complaints}");
 }

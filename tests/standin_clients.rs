@@ -212,7 +212,10 @@ fn a_blocking_download_waits_for_a_message_from_another_rank() {
             let peer = 1 - rank;
             let ferry = small().timeout(Duration::from_secs(60)).build().unwrap();
             let stream = CudaContext::new(rank).unwrap().new_stream().unwrap();
-            let mut group = ferry.join_group(&ticket, rank, 2, rank).unwrap();
+            let mut group = ferry
+                .with_route(gpuferry::Route::Nccl)
+                .join_group(&ticket, rank, 2, rank)
+                .unwrap();
             let src = stream.clone_htod(&sent[rank]).unwrap();
             let mut dst = stream.alloc_zeros::<u8>(src.len()).unwrap();
             for _ in 0..5 {

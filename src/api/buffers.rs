@@ -131,7 +131,7 @@ impl Ferry {
     }
 
     /// It may hold a dropped buffer's bytes, so it must be filled before a caller gets it.
-    fn alloc_unfilled<T: Pod>(&self, gpu: usize, len: usize) -> Result<DeviceBuffer<T>> {
+    pub(super) fn alloc_unfilled<T: Pod>(&self, gpu: usize, len: usize) -> Result<DeviceBuffer<T>> {
         let bytes = bytes_of::<T>(len)?;
         let runtime = self.engine.runtime();
         let scope = runtime.scope();

@@ -17,6 +17,8 @@ pub(crate) const OLDEST_NCCL: u32 = 22_703;
 /// How long to wait for NCCL to end a communicator before leaving that to its threads.
 const LONGEST_ENDING: Duration = Duration::from_secs(3);
 
+const STARTING: &str = "starting NCCL";
+
 type EndRank = fn(&dyn Nccl, &dyn Driver, RankHandle) -> NcclStatus;
 
 pub(crate) struct Communicator {
@@ -55,30 +57,30 @@ fn grouped(
 }
 
 impl Communicator {
-    /// Starts the given ranks of `size`. Without an id, they are all the ranks that there are.
-    pub fn join(
+    /// Starts the given ranks of `size`. Without an id, they are all the ranks that there are. It does not
+    /// wait for ranks that are elsewhere: see [`Communicator::has_started`].
+    pub fn start(
         scope: &ContextScope,
         id: Option<UniqueId>,
         size: usize,
         members: Vec<(Arc<Context>, usize)>,
         timeout: Duration,
     ) -> Result<Arc<Self>> {
-        const OPERATION: &str = "starting NCCL";
         let driver = members[0].0.driver.clone();
         let nccl = library(&*driver)?;
         let id = match id {
             Some(id) => id,
-            None => nccl.unique_id().map_err(Error::nccl(None, OPERATION))?,
+            None => nccl.unique_id().map_err(Error::nccl(None, STARTING))?,
         };
         // NCCL allocates as it starts.
         let no_launch = driver.launch_gate().for_blocking_call(timeout);
-        let no_launch = no_launch.ok_or(Error::timeout(None, OPERATION, timeout))?;
+        let no_launch = no_launch.ok_or(Error::timeout(None, STARTING, timeout))?;
         let mut ranks = Vec::new();
-        let started = grouped(nccl, scope, OPERATION, || {
+        let started = grouped(nccl, scope, STARTING, || {
             for (context, rank) in members {
                 context.make_current(scope)?;
                 let handle = scope.call_out(|| nccl.init_rank(&id, size, rank));
-                let handle = handle.map_err(Error::nccl(Some(context.gpu), OPERATION))?;
+                let handle = handle.map_err(Error::nccl(Some(context.gpu), STARTING))?;
                 ranks.push((context, handle));
             }
             Ok(())
@@ -94,15 +96,25 @@ impl Communicator {
             ranks,
         });
         // Ranks elsewhere may take until the deadline to come, and may first need a launch of ours.
-        let _no_launch = (communicator.ranks.len() == size).then_some(no_launch);
-        if let Err(error) =
-            started.and_then(|()| communicator.wait_until_ready(scope, OPERATION, timeout))
-        {
-            let first = communicator.fail(error);
-            communicator.wait_until_ended();
-            return Err(first);
+        let no_launch = (communicator.ranks.len() == size).then_some(no_launch);
+        communicator.or_abort(started)?;
+        if no_launch.is_some() {
+            communicator.or_abort(communicator.wait_until_ready(scope, STARTING, timeout))?;
         }
         Ok(communicator)
+    }
+
+    /// Whether every rank has come. It does not block, unless it has failed and is being aborted.
+    pub fn has_started(self: &Arc<Self>, scope: &ContextScope) -> Result<bool> {
+        self.or_abort(self.are_ready(scope, STARTING))
+    }
+
+    fn or_abort<T>(self: &Arc<Self>, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|error| {
+            let first = self.fail(error);
+            self.wait_until_ended();
+            first
+        })
     }
 
     pub fn gpus(&self) -> impl Iterator<Item = usize> {

@@ -120,7 +120,7 @@ impl Gpus {
             ranks.push((self.device(gpu)?.context.clone(), rank));
         }
         let made =
-            self.as_setup(|| Communicator::join(scope, None, gpus.len(), ranks, self.timeout))?;
+            self.as_setup(|| Communicator::start(scope, None, gpus.len(), ranks, self.timeout))?;
         let mut all = self.communicators.lock();
         all.retain(|known| known.failure().is_none());
         all.push(made.clone());

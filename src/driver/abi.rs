@@ -82,12 +82,13 @@ c_types! {
     "float" => f32;
     "void" => c_void, cuda::CUmod_st, cuda::CUarray_st, cuda::CUgraphNode_st, cuda::CUuserObject_st;
     "callback" => cuda::CUhostFn;
+    "char[8]" => cuda::CUmemAllocationProp_st__bindgen_ty_1;
     "char[16]" => cuda::CUuuid;
     // An enum is an int to us, since a newer library may give a value that cudarc does not list.
     "int" => c_int, cuda::CUresult, cuda::CUdevice_attribute, cuda::CUpointer_attribute,
         cuda::CUstreamCaptureMode, cuda::CUstreamCaptureStatus, cuda::CUmemAccess_flags,
         cuda::CUmemorytype, cuda::CUmemLocationType, cuda::CUmemcpySrcAccessOrder, nccl::ncclResult_t,
-        nccl::ncclDataType_t;
+        nccl::ncclDataType_t, cuda::CUmemAllocationType, cuda::CUmemAllocationHandleType;
     "context" => cuda::CUctx_st;
     "context*" => ContextHandle;
     "stream" => cuda::CUstream_st, nccl::CUstream_st;

@@ -1,4 +1,4 @@
-//! The cores that a thread may run on.
+//! The cores that a thread may run on, and the NUMA node that memory lands on.
 
 use std::ffi::c_ulong;
 use std::io;
@@ -37,5 +37,31 @@ pub(crate) fn bind_this_thread(cpus: &[u32]) -> io::Result<()> {
     match unsafe { libc::sched_setaffinity(0, size_of::<Mask>(), mask.as_ptr().cast()) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
+    }
+}
+
+pub(super) const SMALLEST_PAGE: usize = 4096;
+
+/// Asks for a mapping's new pages to be on `node`. Docker forbids that by default, and they then
+/// land where they are first touched.
+pub(super) fn prefer_node(start: *mut std::ffi::c_void, bytes: usize, node: u32) {
+    const BITS: usize = libc::c_ulong::BITS as usize;
+    let mut nodes: Vec<libc::c_ulong> = vec![0; node as usize / BITS + 1];
+    nodes[node as usize / BITS] = 1 << (node as usize % BITS);
+    // SAFETY: it changes no byte of the range, and the mask has as many bits as it is told (it wants
+    // one more than it reads).
+    let outcome = unsafe {
+        libc::syscall(
+            libc::SYS_mbind,
+            start,
+            bytes,
+            libc::MPOL_PREFERRED,
+            nodes.as_ptr(),
+            nodes.len() * BITS + 1,
+            0,
+        )
+    };
+    if outcome != 0 {
+        tracing::debug!(node, error = %std::io::Error::last_os_error(), "mbind was refused");
     }
 }

@@ -29,6 +29,13 @@ impl System for Linux {
         std::env::var_os("CUDA_VISIBLE_DEVICES").map(|mask| mask.to_string_lossy().into_owned())
     }
 
+    fn host_id(&self) -> String {
+        std::env::var_os("NCCL_HOSTID")
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned()
+    }
+
     fn cpu_count(&self) -> usize {
         std::thread::available_parallelism().map_or(1, usize::from)
     }

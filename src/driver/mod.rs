@@ -17,17 +17,20 @@ mod loader;
 mod nccl;
 mod nvml;
 mod polling;
+pub(crate) mod shared_memory;
 #[cfg(feature = "sim")]
 pub(crate) mod sim;
 mod timer;
 
 use std::ffi::CStr;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use context_scope::ContextScope;
 use kernel::Launch;
 pub(crate) use launch_gate::LaunchGate;
+pub(crate) use polling::SPIN;
 pub(crate) use timer::Timer;
 
 /// A CUDA result code. It stays a number, since a driver may return one newer than any list.
@@ -48,6 +51,7 @@ handles!(
     StreamHandle,
     EventHandle,
     PoolHandle,
+    PhysicalHandle,
     ModuleHandle,
     KernelHandle,
     GraphHandle,
@@ -162,6 +166,9 @@ pub(crate) struct Rows {
     pub src_pitch: usize,
 }
 
+/// Device memory that is shared between processes comes in multiples of this.
+pub(crate) const MAPPING_GRANULARITY: usize = 2 << 20;
+
 /// Drivers have crashed on batches of tens of thousands. Short ones also start moving sooner.
 pub(crate) const LONGEST_BATCH: usize = 512;
 
@@ -191,6 +198,8 @@ pub(crate) trait System: Send + Sync {
     fn resolve_sysfs(&self, path: &str) -> Option<String>;
     /// The value of `CUDA_VISIBLE_DEVICES`.
     fn visible_devices(&self) -> Option<String>;
+    /// The value of `NCCL_HOSTID`. Processes that differ in it count as being on different hosts.
+    fn host_id(&self) -> String;
     /// How many cores this process may use.
     fn cpu_count(&self) -> usize;
     /// Which cores this process may use: at least one.
@@ -299,6 +308,18 @@ pub(crate) trait Driver: Send + Sync {
     fn kernels_can_address(&self, memory: u64) -> bool;
     /// `None` for what is not device memory.
     fn pointer_facts(&self, address: u64) -> Status<Option<PointerFacts>>;
+
+    /// Device memory that can be exported. It lives until every process has released and unmapped it.
+    fn create_exportable(&self, ordinal: usize, bytes: usize) -> Status<PhysicalHandle>;
+    fn export(&self, memory: PhysicalHandle) -> Status<OwnedFd>;
+    fn import(&self, descriptor: BorrowedFd) -> Status<PhysicalHandle>;
+    fn release(&self, memory: PhysicalHandle) -> Status;
+    fn reserve_addresses(&self, bytes: usize) -> Status<u64>;
+    fn free_addresses(&self, address: u64, bytes: usize) -> Status;
+    fn map(&self, address: u64, bytes: usize, memory: PhysicalHandle) -> Status;
+    /// Lets a GPU read and write a mapping.
+    fn grant_access(&self, address: u64, bytes: usize, ordinal: usize) -> Status;
+    fn unmap(&self, address: u64, bytes: usize) -> Status;
 
     /// Within one GPU, or between it and the host. In a capture, also between two GPUs.
     fn copy(&self, piece: Piece, stream: StreamHandle) -> Status;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 /// A wait spins for this long. Before then, waking from even the shortest sleep would make it
 /// more than 3% late.
-const SPIN: Duration = Duration::from_micros(1500);
+pub(crate) const SPIN: Duration = Duration::from_micros(1500);
 /// After that, each sleep is this fraction of the time waited so far.
 const SLEEP_DIVISOR: u32 = 64;
 const LONGEST_SLEEP: Duration = Duration::from_millis(2);

@@ -108,6 +108,32 @@ impl Host<'_> {
 }
 
 impl Engine {
+    /// For the library's own bytes. `dst` is as long, and is not empty.
+    pub fn upload(&self, scope: &ContextScope, bytes: &[u8], dst: &Region) -> Result<()> {
+        self.copy_own_bytes(scope, &Region::pageable(dst.bytes), dst, Host::From(bytes))
+    }
+
+    /// See [`Engine::upload`].
+    pub fn download(&self, scope: &ContextScope, src: &Region, bytes: &mut [u8]) -> Result<()> {
+        self.copy_own_bytes(scope, src, &Region::pageable(src.bytes), Host::To(bytes))
+    }
+
+    fn copy_own_bytes(
+        &self,
+        scope: &ContextScope,
+        src: &Region,
+        dst: &Region,
+        host: Host,
+    ) -> Result<()> {
+        let job = Job::new(
+            src,
+            std::slice::from_ref(dst),
+            Layout::Contiguous(src.bytes),
+            self.runtime().timeout,
+        );
+        self.copy_with_host(scope, &Options::default(), &job, host)
+    }
+
     /// Runs a job whose pageable end is `host`, and blocks until it is over.
     pub fn copy_with_host(
         &self,

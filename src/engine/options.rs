@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::memory::CallerStream;
 use crate::plan::collective::Shape;
 use crate::plan::request::{End, Request, size_class};
-use crate::route::{Priority, Route};
+use crate::route::{Priority, Route, Transport};
 use crate::submit::{Job, Tracer};
 
 pub(crate) type Progress = dyn Fn(u64, u64) + Send + Sync;
@@ -17,6 +17,8 @@ pub(crate) struct Options {
     /// By default it goes by the copy's size.
     pub priority: Option<Priority>,
     pub via: Arc<[usize]>,
+    /// For the groups that it joins.
+    pub transport: Option<Transport>,
     pub streams: Arc<[CallerStream]>,
     /// How many copies at once to prepare for. Zero counts as one.
     pub concurrency: usize,

@@ -3,6 +3,7 @@
 
 mod allocation;
 mod allocator;
+mod between_processes;
 mod block_cache;
 mod deferred_frees;
 mod graphs;

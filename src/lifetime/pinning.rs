@@ -5,20 +5,27 @@ use crate::driver::{ContextScope, Pinned};
 use crate::error::Result;
 use crate::topology::sysfs::parse_cpu_list;
 
-/// Without `mbind`, as in Docker, a page lands on the node of the thread that first touches it.
-/// So a thread that is bound to the node does the work, and the caller's keeps its own cores.
 pub(super) fn pin(
     context: &Context,
     scope: &ContextScope,
     bytes: usize,
     node: Option<u32>,
 ) -> Result<Pinned> {
-    let driver = &*context.driver;
-    let pin_under = |scope: &ContextScope| {
+    on_node(scope, node, |scope| {
         context.blocking_call(scope, "pinning host memory", |driver| {
             driver.allocate_pinned(bytes, node)
         })
-    };
+    })
+}
+
+/// Without `mbind`, as in Docker, a page lands on the node of the thread that first touches it.
+/// So a thread that is bound to the node does the work, and the caller's keeps its own cores.
+pub(super) fn on_node<R: Send>(
+    scope: &ContextScope,
+    node: Option<u32>,
+    pin_under: impl Fn(&ContextScope) -> R + Sync,
+) -> R {
+    let driver = scope.driver();
     let cores_of = |node| {
         let list = driver
             .system()

@@ -1,373 +1,409 @@
-//! One rank's side of a group. Each message is preceded by a header in both directions, and
-//! followed by a trailer.
+//! One rank of a group. It agrees on each call with its peers, and gives each message to its transport.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use foldhash::HashMap;
-
-use super::header::{Header, LONGEST_HEADER};
-use crate::device::{Blockers, Communicator, Fence, OwnedStream};
-use crate::driver::{self, ContextScope, UniqueId};
-use crate::engine::{Engine, Host, Options};
+use super::flows::{CollectivePlan, Flows};
+use super::header::{Header, not_matching};
+use super::host::HostGroup;
+use super::joining::{Invitation, Joining};
+use super::message::{Direction, Exchange, Message, Streams};
+use super::nccl_rank::NcclRank;
+use super::operation::Ends;
+use super::signals::Signals;
+use crate::device::Communicator;
+use crate::driver::ContextScope;
+use crate::engine::{Completion, Engine, Options};
 use crate::error::{Error, Result};
 use crate::layout::Layout;
-use crate::lifetime::Allocation;
-use crate::memory::{CallerStream, Region};
-use crate::route::{Priority, Route};
-use crate::submit::{Buffers, Job};
-
-/// An exchange has up to two peers, and a header goes to and comes from each.
-const HEADER_SLOTS: usize = 4;
-
-/// Memory that goes to a rank, or comes from one.
-pub(crate) struct Message<'a> {
-    pub peer: usize,
-    pub region: Region<'a>,
-}
-
-/// A send, a receive, or both at once.
-#[derive(Clone, Copy)]
-pub(crate) struct Exchange<'a> {
-    pub send: Option<&'a Message<'a>>,
-    pub recv: Option<&'a Message<'a>>,
-}
-
-/// When the caller's streams are made to wait for an exchange.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Streams {
-    WaitNow,
-    WaitFromJoin,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Direction {
-    Send,
-    Recv,
-}
-
-impl<'a> Exchange<'a> {
-    fn messages(self) -> impl Iterator<Item = (Direction, &'a Message<'a>)> {
-        let send = self.send.map(|message| (Direction::Send, message));
-        send.into_iter()
-            .chain(self.recv.map(|message| (Direction::Recv, message)))
-    }
-
-    fn buffers(self, streams: &'a [CallerStream]) -> Buffers<'a> {
-        let dsts = self
-            .recv
-            .map_or(&[][..], |message| std::slice::from_ref(&message.region));
-        Buffers::new(self.send.map(|message| &message.region), dsts, streams)
-    }
-}
+use crate::memory::Region;
+use crate::route::{Route, Transport};
+use crate::submit::Job;
 
 pub(crate) struct Member {
     rank: usize,
     size: usize,
-    communicator: Arc<Communicator>,
-    /// It waits for other processes, so no copy may share it.
-    stream: OwnedStream,
-    /// Device memory for headers and trailers.
-    scratch: Arc<Allocation>,
-    /// How many headers have been swapped with each peer.
-    headers_swapped: HashMap<usize, u64>,
-    last: Option<Fence>,
+    gpu: usize,
+    /// Before `host`, so that what NCCL has sent arrives before the peers are told that we have left.
+    nccl: Option<NcclRank>,
+    pub host: HostGroup,
+    /// Why the group has ended, if it has.
+    ended: Option<Error>,
     engine: Arc<Engine>,
+}
+
+/// Ends one wait for a message, from any thread.
+#[derive(Default)]
+pub(crate) struct Cancellation {
+    is_cancelled: AtomicBool,
+    /// How to reach the wait, while it lasts.
+    waiting: parking_lot::Mutex<Option<Waiting>>,
+}
+
+enum Waiting {
+    OnThisHost(Arc<Signals>),
+    /// A message that NCCL has been asked for can be stopped only by an abort.
+    InNccl(Arc<Communicator>, usize),
+}
+
+impl Cancellation {
+    pub fn cancel(&self) {
+        self.is_cancelled.store(true, Ordering::SeqCst);
+        match &*self.waiting.lock() {
+            Some(Waiting::OnThisHost(signals)) => signals.wake(),
+            Some(Waiting::InNccl(communicator, rank)) => {
+                _ = communicator.fail(Error::WaitCancelled { rank: *rank })
+            }
+            None => {}
+        }
+    }
+
+    fn during<T>(
+        &self,
+        rank: usize,
+        waiting: Waiting,
+        wait: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        *self.waiting.lock() = Some(waiting);
+        let outcome = if self.is_cancelled.load(Ordering::SeqCst) {
+            Err(Error::WaitCancelled { rank })
+        } else {
+            wait()
+        };
+        *self.waiting.lock() = None;
+        outcome
+    }
 }
 
 impl Member {
     pub fn join(
         engine: &Arc<Engine>,
-        id: UniqueId,
-        rank: usize,
-        size: usize,
+        invitation: &Invitation,
+        (rank, size): (usize, usize),
         gpu: usize,
+        forced: Option<Transport>,
     ) -> Result<Self> {
-        let runtime = engine.runtime();
-        let scope = &runtime.scope();
-        let device = runtime.device(gpu)?;
-        let stream = OwnedStream::new(scope, device)?;
-        let scratch = Arc::new(Allocation::on_gpu(
-            runtime,
+        let scope = &engine.runtime().scope();
+        engine.runtime().device(gpu)?;
+        let (host, communicator) = Joining {
+            engine,
             scope,
+            rank,
+            size,
             gpu,
-            HEADER_SLOTS * LONGEST_HEADER,
-        )?);
-        let ranks = vec![(device.context.clone(), rank)];
-        let communicator = runtime
-            .as_setup(|| Communicator::join(scope, Some(id), size, ranks, runtime.timeout))?;
+            forced,
+        }
+        .run(invitation)?;
+        let nccl = communicator
+            .map(|communicator| NcclRank::new(engine, scope, communicator, gpu))
+            .transpose();
+        let nccl = nccl.inspect_err(|_| host.signals.give_up(None))?;
         Ok(Self {
             rank,
             size,
-            communicator,
-            stream,
-            scratch,
-            headers_swapped: HashMap::default(),
-            last: None,
+            gpu,
+            nccl,
+            host,
+            ended: None,
             engine: engine.clone(),
         })
     }
 
-    /// Agrees on lengths with the peers, and queues the messages on which they agree.
-    pub fn exchange(
-        &mut self,
-        scope: &ContextScope,
-        exchange: Exchange,
-        streams: &[CallerStream],
-        hold: Streams,
-    ) -> Result<Fence> {
-        if let Some(error) = self.communicator.failure() {
-            return Err(self.end(error.clone()));
-        }
-        self.validate(exchange)?;
-        // From here on a failure leaves the ends out of step, and so ends the group.
-        let answers = self
-            .agree(scope, exchange)
-            .map_err(|error| self.end(error))?;
-        let is_agreed = |message: &&Message| {
-            message.region.bytes > 0
-                && answers
-                    .iter()
-                    .any(|(peer, answer)| *peer == message.peer && answer.is_ok())
-        };
-        let agreed = Exchange {
-            send: exchange.send.filter(is_agreed),
-            recv: exchange.recv.filter(is_agreed),
-        };
-        let fence = self
-            .move_payloads(scope, agreed, streams)
-            .map_err(|error| self.end(error))?;
-        self.last = Some(fence.clone());
+    fn transport(&self, direction: Direction, rank: usize, bytes: usize) -> Transport {
+        self.host.peer_of(rank).map_or(Transport::Nccl, |peer| {
+            self.host.transport(direction, peer, bytes)
+        })
+    }
 
-        let disagreement = answers.into_iter().find_map(|(_, answer)| answer.err());
-        if hold == Streams::WaitNow || disagreement.is_some() {
-            exchange
-                .buffers(streams)
-                .hold_streams(scope, &fence, self.engine.runtime().timeout)?;
+    /// Tells the peers that the group is over, and gives the error that says so.
+    fn end(&mut self, error: Error) -> Error {
+        let cause = match error {
+            Error::GroupEnded { cause, .. } => Error::clone(&cause),
+            cause => cause,
+        };
+        // NCCL does not say which rank it has lost.
+        let lost = matches!(cause, Error::Nccl { .. })
+            .then(|| self.host.signals.look_for_failure().cloned());
+        let cause = lost.flatten().unwrap_or(cause);
+        let blamed = matches!(cause, Error::MemberLost { .. }).then(|| cause.rank());
+        self.host.signals.give_up(blamed.flatten());
+        if let Some(nccl) = &self.nccl {
+            nccl.communicator.fail(cause.clone());
         }
-        match disagreement {
-            Some(error) => Err(error),
-            None => Ok(fence),
+        self.ended
+            .insert(Error::GroupEnded {
+                cause: Arc::new(cause),
+            })
+            .clone()
+    }
+
+    /// For an outcome after which a failure leaves the members out of step.
+    fn or_end<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|error| self.end(error))
+    }
+
+    fn check_not_ended(&mut self) -> Result<()> {
+        if let Some(ended) = &self.ended {
+            return Err(ended.clone());
+        }
+        let in_nccl = self
+            .nccl
+            .as_ref()
+            .and_then(|nccl| nccl.communicator.failure());
+        match self.host.signals.failure().or(in_nccl) {
+            Some(failure) => Err(self.end(failure.clone())),
+            None => Ok(()),
         }
     }
 
-    /// Aborts the group, and gives the error that says so.
-    fn end(&self, error: Error) -> Error {
-        let cause = self.communicator.fail(error).on_route(Some(Route::Nccl));
-        self.communicator.wait_until_ended();
-        Error::GroupEnded {
-            cause: Arc::new(cause),
-        }
-    }
-
-    fn validate(&self, exchange: Exchange) -> Result<()> {
-        let gpu = self.stream.device.gpu;
-        let is_with_one_peer =
-            exchange.send.map(|send| send.peer) == exchange.recv.map(|recv| recv.peer);
-        for (_, Message { peer, region }) in exchange.messages() {
-            if *peer >= self.size || (*peer == self.rank && !is_with_one_peer) {
-                return Err(Error::invalid(format!(
-                    "rank {} of {} cannot reach rank {peer}; name another rank of the group",
-                    self.rank, self.size
-                )));
-            } else if region.end.gpu() != Some(gpu) {
-                return Err(Error::invalid(format!(
-                    "the buffer is in {}, and the group on GPU {gpu}; copy it there first",
-                    region.end
-                )));
-            }
+    fn check_peer(&self, rank: usize) -> Result<()> {
+        if rank >= self.size || rank == self.rank {
+            return Err(Error::invalid(format!(
+                "rank {} of {} cannot reach rank {rank}; name another rank of the group",
+                self.rank, self.size
+            )));
         }
         Ok(())
     }
 
-    /// Swaps a header with each peer, and says for each whether its lengths match ours.
-    fn agree(
-        &mut self,
-        scope: &ContextScope,
-        exchange: Exchange,
-    ) -> Result<Vec<(usize, Result<()>)>> {
-        let mut peers: Vec<usize> = exchange
-            .messages()
-            .map(|(_, message)| message.peer)
-            .collect();
-        peers.dedup();
-        let mut headers = Vec::new();
-        for &peer in &peers {
-            let length = |message: Option<&Message>| {
-                message
-                    .filter(|message| message.peer == peer)
-                    .map(|message| message.region.bytes)
-            };
-            let number = self.headers_swapped.entry(peer).or_default();
-            headers.push(Header::new(
-                length(exchange.send),
-                length(exchange.recv),
-                *number,
-            ));
-            *number += 1;
+    fn check_on_our_gpu(&self, region: &Region) -> Result<()> {
+        if region.end.gpu() != Some(self.gpu) {
+            return Err(Error::invalid(format!(
+                "the buffer is in {}, and the group on GPU {}; copy it there first",
+                region.end, self.gpu
+            )));
         }
-        let texts = self.swap(
-            scope,
-            &peers,
-            headers.iter().map(|header| header.to_bytes()).collect(),
-        )?;
-
-        let mut answers = Vec::new();
-        for ((peer, ours), text) in peers.into_iter().zip(headers).zip(texts) {
-            let theirs = ours.read_answer(&text).map_err(|offset| Error::Corrupted {
-                src: format!("rank {peer}"),
-                dst: self.scratch.end.to_string(),
-                offset,
-                gpu: self.scratch.end.gpu(),
-                route: Some(Route::Nccl),
-            })?;
-            answers.push((peer, ours.agrees_with(theirs, peer)));
-        }
-        Ok(answers)
+        Ok(())
     }
 
-    /// Sends each peer its text, and returns the text of the same length that each sent back.
-    fn swap(
+    /// Moves the messages on whose lengths the peers agree. Only those that NCCL carries, or that a
+    /// rank sends itself, may still be in flight when it returns.
+    pub fn exchange(
+        &mut self,
+        scope: &ContextScope,
+        options: &Options,
+        exchange: Exchange,
+        hold: Streams,
+    ) -> Result<(Route, Completion)> {
+        self.check_not_ended()?;
+        for (_, message) in exchange.messages() {
+            self.check_on_our_gpu(&message.region)?;
+        }
+        if let (Some(send), Some(recv)) = (exchange.send, exchange.recv)
+            && (send.peer, recv.peer) == (self.rank, self.rank)
+        {
+            return self.copy_to_self(scope, options, &send.region, &recv.region);
+        }
+        for rank in exchange.peers() {
+            self.check_peer(rank)?;
+        }
+
+        // Every rank takes its transports in this same order, so none waits in a cycle.
+        let disagreements = self.agree_on_this_host(exchange);
+        let mut disagreements = self.or_end(disagreements)?;
+        let agreed =
+            exchange.only(|_, message| disagreements.iter().all(|(rank, _)| *rank != message.peer));
+        let transport_of = |direction, message: &Message| {
+            self.transport(direction, message.peer, message.region.bytes)
+        };
+        let route = exchange
+            .messages()
+            .last()
+            .map_or(Route::Local, |(direction, message)| {
+                transport_of(direction, message).route()
+            });
+        let by_nccl =
+            agreed.only(|direction, message| transport_of(direction, message) == Transport::Nccl);
+        let by_links =
+            agreed.only(|direction, message| transport_of(direction, message) != Transport::Nccl);
+
+        let mut completion = Completion::Over;
+        if let Some(nccl) = self.nccl.as_mut().filter(|_| !by_nccl.is_empty()) {
+            match nccl.exchange(scope, by_nccl, &options.streams, hold) {
+                Ok(fence) => completion = Completion::Queued(fence),
+                Err(error @ Error::GroupEnded { .. }) => return Err(self.end(error)),
+                Err(error) => disagreements.push((self.rank, error)),
+            }
+        }
+        let moved = self.move_by_links(scope, options, by_links);
+        self.or_end(moved.map_err(|error| error.on_route(Some(route))))?;
+        match disagreements.into_iter().next() {
+            Some((_, error)) => Err(error),
+            None => Ok((route, completion)),
+        }
+    }
+
+    fn copy_to_self(
         &self,
         scope: &ContextScope,
-        peers: &[usize],
-        mut texts: Vec<Vec<u8>>,
-    ) -> Result<Vec<Vec<u8>>> {
-        let timeout = self.engine.runtime().timeout;
-        let scratch = Region::of(&self.scratch);
-        let through_host = |src: &Region, dst: &Region, host| {
-            let job = Job::new(
+        options: &Options,
+        src: &Region,
+        dst: &Region,
+    ) -> Result<(Route, Completion)> {
+        if src.bytes != dst.bytes {
+            return Err(Error::LengthMismatch {
+                src_bytes: src.bytes,
+                dst_bytes: dst.bytes,
+            });
+        } else if src.bytes == 0 {
+            return Ok((Route::Local, Completion::Over));
+        }
+        let job = Job {
+            streams: &options.streams,
+            ..Job::new(
                 src,
                 std::slice::from_ref(dst),
                 Layout::Contiguous(src.bytes),
-                timeout,
-            );
-            self.engine
-                .copy_with_host(scope, &Options::default(), &job, host)
-        };
-        let mut messages = Vec::new();
-        for (&peer, text) in peers.iter().zip(&texts) {
-            for direction in [Direction::Send, Direction::Recv] {
-                let start = messages.len() * LONGEST_HEADER;
-                let region = scratch.part(start..start + text.len());
-                if direction == Direction::Send {
-                    through_host(&Region::pageable(text.len()), &region, Host::From(text))?;
-                }
-                messages.push((direction, Message { peer, region }));
-            }
-        }
-        let buffers = Buffers::new(None, std::slice::from_ref(&scratch), &[]);
-        let all = messages
-            .iter()
-            .map(|(direction, message)| (*direction, message));
-        self.post(scope, buffers, all)?
-            .wait(scope, "waiting for another rank", timeout)?;
-
-        let received = messages
-            .iter()
-            .filter(|(direction, _)| *direction == Direction::Recv);
-        for ((_, message), text) in received.zip(&mut texts) {
-            let pageable = [Region::pageable(text.len())];
-            let job = Job::new(
-                &message.region,
-                &pageable,
-                Layout::Contiguous(text.len()),
-                timeout,
-            );
-            self.engine
-                .copy_with_host(scope, &Options::default(), &job, Host::To(text))?;
-        }
-        Ok(texts)
-    }
-
-    /// Moves the payloads, and then a trailer after each. A send that is aborted lets its receive
-    /// finish with stale bytes and no error. So the sender posts the trailer only once it has seen
-    /// the payload succeed, and the receiver's fence comes after that.
-    fn move_payloads(
-        &self,
-        scope: &ContextScope,
-        exchange: Exchange,
-        streams: &[CallerStream],
-    ) -> Result<Fence> {
-        let timeout = self.engine.runtime().timeout;
-        let scratch = Region::of(&self.scratch);
-        let written = exchange
-            .recv
-            .map(|message| &message.region)
-            .into_iter()
-            .chain([&scratch]);
-        let written: Vec<Region> = written.map(|region| region.part(0..region.bytes)).collect();
-        let buffers = Buffers::new(
-            exchange.send.map(|message| &message.region),
-            &written,
-            streams,
-        );
-        let payloads = self.post(scope, buffers, exchange.messages())?;
-
-        let trailer = |message: &Message, byte| Message {
-            peer: message.peer,
-            region: scratch.part(byte..byte + 1),
-        };
-        let send = exchange.send.map(|message| trailer(message, 0));
-        let recv = exchange.recv.map(|message| trailer(message, 1));
-        let post_trailers = || {
-            if send.is_some() {
-                payloads.wait(scope, "sending to another rank", timeout)?;
-            }
-            self.post(
-                scope,
-                buffers,
-                Exchange {
-                    send: send.as_ref(),
-                    recv: recv.as_ref(),
-                }
-                .messages(),
+                self.engine.runtime().timeout,
             )
         };
-        post_trailers().inspect_err(|_| _ = buffers.hold_streams(scope, &payloads, timeout))
+        let (route, fence) = self.engine.copy(scope, &Options::default(), &job)?;
+        Ok((route, fence.into()))
     }
 
-    /// Queues messages that must make progress together.
-    fn post<'a>(
-        &self,
-        scope: &ContextScope,
-        buffers: Buffers,
-        messages: impl Iterator<Item = (Direction, &'a Message<'a>)>,
-    ) -> Result<Fence> {
-        let timeout = self.engine.runtime().timeout;
-        let gpu = self.stream.device.gpu;
-        let stream = self.stream.handle();
-        let mut calls = Vec::new();
-        for (direction, Message { peer, region }) in messages {
-            calls.push(driver::Message {
-                sends: direction == Direction::Send,
-                address: region.address,
-                bytes: region.bytes,
-                peer: *peer,
-                rank: self.communicator.rank_on(gpu).1,
-                stream,
-            });
-        }
-        let mut users = buffers.earlier_users(scope, Priority::Bulk)?;
-        users.communicators.push(self.communicator.clone());
-        users.blockers |= Blockers::callers_stream(gpu, stream);
-        let queue = self.stream.queue();
-        buffers.run_on(scope, &queue, users, || {
-            if calls.is_empty() {
-                return Ok(());
+    /// Swaps a header with each peer that is here, and gives the ranks whose calls do not match ours.
+    fn agree_on_this_host(&mut self, exchange: Exchange) -> Result<Vec<(usize, Error)>> {
+        let mut posted = Vec::new();
+        for rank in exchange.peers() {
+            if let Some(peer) = self.host.peer_of(rank) {
+                let header = Header::for_peer(exchange, rank);
+                self.host.post_header(peer, header);
+                posted.push((rank, peer, header));
             }
-            queue.stream().make_room(scope, 1, timeout)?;
-            self.communicator.post(scope, &calls, timeout)
-        })
-    }
-}
-
-/// What has been sent must get the chance to arrive. A wait that runs out aborts instead.
-impl Drop for Member {
-    fn drop(&mut self) {
-        let runtime = self.engine.runtime();
-        if let Some(last) = &self.last {
-            _ = last.wait(&runtime.scope(), "a group's last message", runtime.timeout);
         }
-        self.communicator.close();
+        let mut disagreements = Vec::new();
+        for (rank, peer, ours) in posted {
+            let theirs = self.host.take_header(peer)?;
+            // The others in its collective would wait for us in vain.
+            if theirs.is_collective() {
+                return Err(not_matching(rank));
+            }
+            disagreements.extend(
+                ours.agrees_with(theirs, rank)
+                    .err()
+                    .map(|error| (rank, error)),
+            );
+        }
+        Ok(disagreements)
+    }
+
+    fn move_by_links(
+        &mut self,
+        scope: &ContextScope,
+        options: &Options,
+        exchange: Exchange,
+    ) -> Result<()> {
+        if exchange.is_empty() {
+            return Ok(());
+        }
+        let flow = |message: Option<&Message>| {
+            Some((self.host.peer_of(message?.peer)?, message?.region.bytes))
+        };
+        let flows = Flows::of_messages(flow(exchange.send), flow(exchange.recv));
+        let nothing = Region::pageable(0);
+        let ends = Ends {
+            input: exchange.send.map_or(&nothing, |message| &message.region),
+            output: exchange.recv.map_or(&nothing, |message| &message.region),
+            streams: &options.streams,
+            priority: options.priority,
+        };
+        self.host.begin(scope, flows, ends)?.finish(scope)
+    }
+
+    /// Waits without limit until `rank` is sending, and says how many bytes. The message stays to be received.
+    pub fn wait_for_message(
+        &mut self,
+        scope: &ContextScope,
+        rank: usize,
+        cancellation: &Cancellation,
+    ) -> Result<usize> {
+        self.check_not_ended()?;
+        self.check_peer(rank)?;
+        let header = match (self.host.peer_of(rank), &mut self.nccl) {
+            (Some(peer), _) => {
+                cancellation.during(rank, Waiting::OnThisHost(self.host.signals.clone()), || {
+                    self.host.peek_header(peer, &cancellation.is_cancelled)
+                })
+            }
+            (None, Some(nccl)) => cancellation.during(
+                rank,
+                Waiting::InNccl(nccl.communicator.clone(), rank),
+                || nccl.listen(scope, rank),
+            ),
+            (None, None) => unreachable!("a group with a rank on another host has NCCL"),
+        };
+        match header {
+            Err(error @ Error::WaitCancelled { .. }) => Err(error),
+            header => self.or_end(header)?.announced(rank),
+        }
+    }
+
+    /// The error says why this group cannot run one.
+    pub fn route_of_collectives(&self) -> Result<Route> {
+        if self.host.peer_count() + 1 < self.size {
+            return Err(Error::invalid(
+                "a collective needs every member of its group on one host; make a group for each host",
+            ));
+        }
+        match self.host.links.collective_chunks {
+            Some(_) if self.size == 1 => Ok(Route::Local),
+            Some((_, transport)) => Ok(transport.route()),
+            None => Err(Error::invalid(
+                "a collective cannot go by NCCL, and some of this group's members have no other transport; let the group choose",
+            )),
+        }
+    }
+
+    /// `plan` is given every rank's header lengths, as its input's and its output's bytes. All
+    /// members get the same ones, so if it refuses them, it does so in every member.
+    pub fn collective(
+        &mut self,
+        scope: &ContextScope,
+        header: Header,
+        ends: Ends,
+        plan: impl FnOnce(&[[usize; 2]]) -> Result<CollectivePlan>,
+    ) -> Result<Route> {
+        self.check_not_ended()?;
+        for region in [ends.input, ends.output]
+            .into_iter()
+            .filter(|region| region.bytes > 0)
+        {
+            self.check_on_our_gpu(region)?;
+        }
+        let route = self.route_of_collectives()?;
+
+        for peer in 0..self.host.peer_count() {
+            self.host.post_header(peer, header);
+        }
+        let mut headers = Vec::new();
+        for peer in 0..self.host.peer_count() {
+            let rank = self.host.rank_of(peer);
+            let theirs = self.host.take_header(peer).and_then(|theirs| {
+                if theirs.is_collective() {
+                    Ok(theirs)
+                } else {
+                    Err(not_matching(rank))
+                }
+            });
+            headers.push(self.or_end(theirs)?);
+        }
+        headers.insert(self.rank, header);
+        if let Some(rank) = headers
+            .iter()
+            .position(|theirs| theirs.collective != header.collective)
+        {
+            return Err(not_matching(rank));
+        }
+        let lengths: Vec<[usize; 2]> = headers
+            .iter()
+            .map(|header| [header.sends as usize, header.receives as usize])
+            .collect();
+        let flows = Flows::of_collective(&plan(&lengths)?, self.rank, self.size);
+        let moved = self
+            .host
+            .begin(scope, flows, ends)
+            .and_then(|operation| operation.finish(scope));
+        self.or_end(moved.map_err(|error| error.on_route(Some(route))))?;
+        Ok(route)
     }
 }

@@ -1,6 +1,30 @@
-//! Messages to and from other processes.
+//! Messages and collectives between processes.
+//!
+//! Members on one host find each other through Unix sockets (`rendezvous`), and over those exchange
+//! memory and probe it (`setup`). A sender then fills an *outbox* of its own, chunk by chunk, and its
+//! receivers empty that (`operation`). Each chunk is an ordinary copy of the engine's. The hosts tell
+//! each other how far those have got (`signals`), so no stream ever waits for another process.
+//!
+//! Members on other hosts are reached by NCCL (`nccl_rank`).
 
+mod flows;
 mod header;
+mod host;
+mod joining;
+mod link;
 mod member;
+mod message;
+mod nccl_header;
+mod nccl_rank;
+mod operation;
+mod rendezvous;
+mod setup;
+mod signals;
+mod sockets;
 
-pub(crate) use member::{Exchange, Member, Message, Streams};
+pub(crate) use flows::{CollectivePlan, Flows};
+pub(crate) use header::Header;
+pub(crate) use joining::Invitation;
+pub(crate) use member::{Cancellation, Member};
+pub(crate) use message::{Direction, Exchange, Message, Streams};
+pub(crate) use operation::{Ends, Step};

@@ -62,6 +62,9 @@ impl System for Fixture {
     fn is_simulated(&self) -> bool {
         false
     }
+    fn host_id(&self) -> String {
+        String::new()
+    }
     fn nvml(&self) -> std::result::Result<NvmlFacts, String> {
         Ok(NvmlFacts {
             gpus: self.gpus.clone(),

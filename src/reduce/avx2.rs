@@ -102,7 +102,14 @@ impl Lines<'_> {
         for offset in self.bytes.step_by(LINE) {
             let load = |input: &[u8]| {
                 let line = input.as_ptr().wrapping_add(offset);
-                _mm_prefetch::<_MM_HINT_T0>(line.wrapping_add(PREFETCH_BYTES).cast());
+                #[allow(
+                    unused_unsafe,
+                    reason = "the call is unsafe in Rust 1.88, and safe in later releases"
+                )]
+                // SAFETY: a prefetch may be given any address.
+                unsafe {
+                    _mm_prefetch::<_MM_HINT_T0>(line.wrapping_add(PREFETCH_BYTES).cast())
+                };
                 // SAFETY: the line lies within the input.
                 unsafe {
                     (

@@ -5,6 +5,7 @@ mod access;
 mod cache;
 mod inspect;
 mod inspect_collective;
+mod members;
 mod prepare;
 mod probe;
 mod probe_layouts;

@@ -18,7 +18,7 @@ pub(crate) use capture::{CapturedStreams, Recording};
 pub(crate) use cursor::Cursor;
 pub(crate) use job::{Job, Moment, Tracer, Window};
 pub(crate) use moves::launch_reduce;
-pub(crate) use operands::{Extent, Operands};
+pub(crate) use operands::{Extent, Operands, cut_evenly};
 pub(crate) use ordering::Buffers;
 pub(crate) use parts::{Part, Parts};
 pub(crate) use reduce_threads::ReduceThreads;

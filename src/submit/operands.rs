@@ -42,19 +42,23 @@ impl Operands<'_> {
         if self.shape.kind != Kind::Reduce {
             return self.extents.clone();
         }
-        let total = self.extents[0].bytes;
-        let each = total.div_ceil(parts).next_multiple_of(PART_ALIGNMENT);
-        let mut extents = Vec::with_capacity(parts);
-        for part in 0..parts {
-            let start = total.min(part * each);
-            extents.push(Extent {
-                src: start,
-                dst: start,
-                bytes: each.min(total - start),
-            });
-        }
-        extents
+        cut_evenly(self.extents[0].bytes, parts)
     }
+}
+
+/// The parts of a reduction of `total` bytes. The last ones may be empty.
+pub(crate) fn cut_evenly(total: usize, parts: usize) -> Vec<Extent> {
+    let each = total.div_ceil(parts).next_multiple_of(PART_ALIGNMENT);
+    let mut extents = Vec::with_capacity(parts);
+    for part in 0..parts {
+        let start = total.min(part * each);
+        extents.push(Extent {
+            src: start,
+            dst: start,
+            bytes: each.min(total - start),
+        });
+    }
+    extents
 }
 
 pub(crate) fn longest(extents: &[Extent]) -> usize {

@@ -1,8 +1,8 @@
-//! Groups. Each rank is a thread with a machine of its own, as if on another host.
+//! Groups whose messages all go by NCCL. Each rank is a thread with a machine of its own.
 
 use std::time::Duration;
 
-use gpuferry::sim::{Fault, Part, Schedule, Target};
+use gpuferry::sim::{Fault, Schedule, Target};
 use gpuferry::{Error, Group, Ticket};
 
 use crate::support::*;
@@ -20,7 +20,12 @@ fn outgoing(rig: &Rig, rank: usize, len: usize) -> gpuferry::DeviceBuffer<u8> {
 }
 
 fn with_ranks(size: usize, timeout: Duration, play: impl Fn(&Rig, Group) + Sync) {
-    let ticket = Rig::new(NVLINK).ticket().unwrap().to_bytes();
+    // A ticket of the first format has only NCCL's id, so its members do not look for each other here.
+    let ticket = [
+        &b"gpuferr1"[..],
+        &Rig::new(NVLINK).sim.driver().nccl_unique_id(),
+    ]
+    .concat();
     std::thread::scope(|scope| {
         for rank in 0..size {
             let (ticket, play) = (&ticket, &play);
@@ -38,7 +43,7 @@ fn with_ranks(size: usize, timeout: Duration, play: impl Fn(&Rig, Group) + Sync)
 }
 
 /// Why the group has ended, which is never worth a retry.
-fn cause<T: std::fmt::Debug>(outcome: gpuferry::Result<T>) -> Error {
+pub fn cause<T: std::fmt::Debug>(outcome: gpuferry::Result<T>) -> Error {
     match outcome {
         Err(ref error @ Error::GroupEnded { ref cause, .. }) if !error.is_retryable() => {
             (**cause).clone()
@@ -206,15 +211,44 @@ fn a_link_that_corrupts_is_found_before_any_payload() {
 }
 
 #[test]
+fn a_wait_for_a_message_outlasts_the_timeout_and_a_cancel_ends_the_group() {
+    let done = std::sync::Barrier::new(2);
+    with_ranks(2, Duration::from_secs(2), |rig, mut group| {
+        if group.rank() == 0 {
+            std::thread::sleep(Duration::from_millis(2500));
+            group
+                .send(1, &outgoing(rig, 0, 777))
+                .unwrap()
+                .wait()
+                .unwrap();
+        } else {
+            assert_eq!(group.incoming(0).wait().unwrap(), 777);
+            assert_eq!(
+                rig.to_vec(&group.recv_new::<u8>(0).unwrap()).unwrap(),
+                message(0, 777)
+            );
+            let incoming = group.incoming(0);
+            let canceller = incoming.canceller();
+            std::thread::spawn(move || {
+                std::thread::sleep(Duration::from_millis(300));
+                canceller.cancel();
+            });
+            assert!(matches!(
+                cause(incoming.wait()),
+                Error::WaitCancelled { .. }
+            ));
+        }
+        done.wait();
+    });
+}
+
+#[test]
 fn bad_arguments_are_refused() {
     assert!(matches!(
         Ticket::from_bytes(&[7; 136]),
         Err(Error::Invalid { .. })
     ));
-    assert!(matches!(
-        Rig::faulty(NVLINK, [Fault::missing(Part::Nccl)]).ticket(),
-        Err(Error::Unavailable { .. })
-    ));
+
     with_ranks(1, AMPLE, |rig, mut group| {
         assert!(matches!(
             rig.join_group(&rig.ticket().unwrap(), 2, 2, 0),

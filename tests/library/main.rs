@@ -15,6 +15,7 @@ mod hangs;
 mod isolation;
 mod many;
 mod memory;
+mod one_host;
 mod ordering;
 mod peers;
 mod pinning;

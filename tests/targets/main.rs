@@ -5,6 +5,7 @@
 mod batches;
 mod choice;
 mod collectives;
+mod groups;
 mod load;
 mod model;
 mod routes;

@@ -19,6 +19,7 @@ pub struct Options {
     pub(crate) schedule: Schedule,
     pub(crate) visible_devices: Option<String>,
     pub(crate) pci_bus_order: bool,
+    pub(crate) host_id: String,
     pub(crate) hardware_queues: Option<usize>,
     pub(crate) launch_blocking: bool,
     pub(crate) scales: Scales,
@@ -158,8 +159,23 @@ impl Options {
         }
     }
 
+    /// As under `NCCL_HOSTID`. Members of a group whose machines differ in this are on different hosts.
+    ///
+    /// ```
+    /// # use gpuferry_sim::{Machine, Options, Simulator};
+    /// let other_host = Simulator::with_options(&Machine::preset("1xh100")?, &Options::default().host_id("node-2"));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[must_use]
+    pub fn host_id(self, id: &str) -> Self {
+        Self {
+            host_id: id.into(),
+            ..self
+        }
+    }
+
     /// Obeys this process's `CUDA_VISIBLE_DEVICES`, `CUDA_DEVICE_ORDER`,
-    /// `CUDA_DEVICE_MAX_CONNECTIONS` and `CUDA_LAUNCH_BLOCKING`.
+    /// `CUDA_DEVICE_MAX_CONNECTIONS`, `CUDA_LAUNCH_BLOCKING` and `NCCL_HOSTID`.
     ///
     /// ```
     /// # use gpuferry_sim::{Machine, Options, Schedule, Simulator};
@@ -176,6 +192,7 @@ impl Options {
             hardware_queues: number("CUDA_DEVICE_MAX_CONNECTIONS").map(|count| count.clamp(1, 32)),
             launch_blocking: number("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value != 0),
             visible_devices: variable("CUDA_VISIBLE_DEVICES"),
+            host_id: variable("NCCL_HOSTID").unwrap_or_default(),
             pci_bus_order: variable("CUDA_DEVICE_ORDER").is_some_and(|order| order == "PCI_BUS_ID"),
             ..self
         }

@@ -149,6 +149,7 @@ impl StandIn {
             "CUDA_DEVICE_MAX_CONNECTIONS",
             "CUDA_LAUNCH_BLOCKING",
             "GPUFERRY_NCCL_LIBRARY",
+            "NCCL_HOSTID",
             Variable::REAL_CLOCK,
             Variable::LENIENT,
             Variable::HAZARDS,

@@ -7,7 +7,10 @@ use crate::api::copies::overlap;
 use crate::driver::kernel::MOST_INPUTS;
 use crate::error::{Error, Result};
 use crate::memory::Region;
+use crate::pattern::Pattern;
+use crate::peers::CollectivePlan;
 use crate::plan::collective::{Kind, Shape};
+use crate::plan::request::Side;
 use crate::reduce::Operator;
 use crate::submit::{Extent, Operands};
 
@@ -66,17 +69,10 @@ impl Description {
                 .map(|region| region.bytes / self.element_bytes.max(1))
                 .collect()
         };
-        let mut extents = if is_in_place {
-            self.extents_in_place(&lens(&inputs))?
-        } else {
+        if !is_in_place {
             check_overlap(&inputs, &outputs)?;
-            self.extents(&lens(&inputs), &lens(&outputs))?
-        };
-        for Extent { src, dst, bytes } in &mut extents {
-            for count in [src, dst, bytes] {
-                *count *= self.element_bytes;
-            }
         }
+        let extents = self.extents_in_bytes(&lens(&inputs), &lens(&outputs), is_in_place)?;
         if extents.iter().all(|extent| extent.bytes == 0) || (is_in_place && inputs.len() == 1) {
             return Ok(None);
         }
@@ -87,13 +83,8 @@ impl Description {
             is_in_place,
         };
         let operator = self.operator.filter(|_| shape.reduces());
-        let alignment = operator.map_or(1, |operator| operator.number.bytes() as u64);
-        if inputs
-            .iter()
-            .chain(&outputs)
-            .any(|region| !region.address.is_multiple_of(alignment))
-        {
-            return Err(self.refusal(format_args!("needs buffers that are aligned to their elements; check the pointers that were adopted")));
+        if operator.is_some() {
+            self.check_aligned(inputs.iter().chain(&outputs).copied())?;
         }
         Ok(Some(Operands {
             shape: Arc::new(shape),
@@ -102,6 +93,163 @@ impl Description {
             extents,
             operator,
         }))
+    }
+
+    /// All that the members of a group must agree on, apart from their lengths. It is the same in every process.
+    pub fn hash_with(&self, root: Option<usize>, is_in_place: bool) -> u64 {
+        let operator = self.operator.map_or(0, |operator| {
+            1 + 8 * operator.number as usize + operator.reduction as usize
+        });
+        let root = root.map_or(0, |root| root.wrapping_add(1));
+        let mut numbers = vec![
+            self.kind as usize,
+            self.root as usize,
+            self.element_bytes,
+            operator,
+            root,
+            is_in_place.into(),
+        ];
+        for row in self.counts.iter().flat_map(|counts| counts.iter()) {
+            numbers.push(row.len());
+            numbers.extend(row);
+        }
+        numbers.into_iter().fold(0, |hash, number| {
+            u64::from_le_bytes(Pattern::seeded(hash).word(number.wrapping_add(1)))
+        })
+    }
+
+    /// Refuses what one member of a group can tell is wrong before it has heard from the others.
+    pub fn check_for_member(
+        &self,
+        size: usize,
+        root: Option<usize>,
+        is_in_place: bool,
+        buffers: [&Region; 2],
+    ) -> Result<()> {
+        match (self.root, root) {
+            _ if size > MOST_INPUTS => return Err(self.refusal(format_args!(
+                "has up to {MOST_INPUTS} members, and this group has {size}; make smaller groups"
+            ))),
+            (Root::None, None) => {}
+            (Root::None, Some(_)) => {
+                return Err(self.refusal(format_args!("has no root; use `Group::collective`")));
+            }
+            (_, None) => {
+                return Err(self.refusal(format_args!(
+                    "needs a root; use `Group::collective_with_root`"
+                )));
+            }
+            (_, Some(root)) if root >= size => {
+                return Err(self.refusal(format_args!(
+                    "cannot have rank {root} of {size} as its root; ranks count from 0"
+                )));
+            }
+            _ => {}
+        }
+        self.check_may_be_in_place(is_in_place)?;
+        if !is_in_place {
+            check_overlap(&buffers[..1], &buffers[1..])?;
+        }
+        self.check_aligned(buffers)
+    }
+
+    /// From the bytes of each rank's input and output.
+    pub fn plan_for_group(
+        &self,
+        root: Option<usize>,
+        is_in_place: bool,
+        lengths: &[[usize; 2]],
+    ) -> Result<CollectivePlan> {
+        let root = root.map(|rank| {
+            (
+                rank,
+                if self.root == Root::Input {
+                    Side::Source
+                } else {
+                    Side::Destination
+                },
+            )
+        });
+        let lens = |side: Side| -> Vec<usize> {
+            let has_one = |rank: &usize| root.is_none_or(|root| root.1 != side || root.0 == *rank);
+            (0..lengths.len())
+                .filter(has_one)
+                .map(|rank| lengths[rank][side as usize] / self.element_bytes.max(1))
+                .collect()
+        };
+        for (rank, lengths) in lengths.iter().enumerate() {
+            self.check_whole_elements("input", rank, lengths[0])?;
+            self.check_whole_elements("output", rank, lengths[1])?;
+        }
+        Ok(CollectivePlan {
+            kind: self.kind,
+            root,
+            operator: self.operator,
+            extents: self.extents_in_bytes(
+                &lens(Side::Source),
+                &lens(Side::Destination),
+                is_in_place,
+            )?,
+            is_in_place,
+        })
+    }
+
+    /// Whether this rank of a group has an input, and an output.
+    pub fn buffers_of(&self, rank: usize, root: Option<usize>) -> [bool; 2] {
+        [Root::Input, Root::Output].map(|side| self.root != side || root == Some(rank))
+    }
+
+    fn extents_in_bytes(
+        &self,
+        inputs: &[usize],
+        outputs: &[usize],
+        is_in_place: bool,
+    ) -> Result<Vec<Extent>> {
+        let mut extents = if is_in_place {
+            self.extents_in_place(inputs)?
+        } else {
+            self.extents(inputs, outputs)?
+        };
+        for Extent { src, dst, bytes } in &mut extents {
+            for count in [src, dst, bytes] {
+                *count *= self.element_bytes;
+            }
+        }
+        Ok(extents)
+    }
+
+    fn check_aligned<'a>(&self, regions: impl IntoIterator<Item = &'a Region<'a>>) -> Result<()> {
+        let alignment = self
+            .operator
+            .map_or(1, |operator| operator.number.bytes() as u64);
+        if regions
+            .into_iter()
+            .any(|region| !region.address.is_multiple_of(alignment))
+        {
+            return Err(self.refusal(format_args!("needs buffers that are aligned to their elements; check the pointers that were adopted")));
+        }
+        Ok(())
+    }
+
+    fn check_whole_elements(&self, side: &str, index: usize, bytes: usize) -> Result<()> {
+        if bytes.is_multiple_of(self.element_bytes.max(1)) {
+            return Ok(());
+        }
+        Err(self.refusal(format_args!("has elements of {} bytes, and {side} {index} has {bytes} bytes; give it whole elements", self.element_bytes)))
+    }
+
+    fn check_may_be_in_place(&self, is_in_place: bool) -> Result<()> {
+        if is_in_place && (self.root != Root::None || self.counts.is_some()) {
+            let with = if self.counts.is_some() {
+                "with counts "
+            } else {
+                ""
+            };
+            return Err(self.refusal(format_args!(
+                "{with}cannot run in place; give it inputs and outputs"
+            )));
+        }
+        Ok(())
     }
 
     fn refusal(&self, why: std::fmt::Arguments) -> Error {
@@ -114,16 +262,7 @@ impl Description {
         outputs: &[&Region],
         is_in_place: bool,
     ) -> Result<()> {
-        if is_in_place && (self.root != Root::None || self.counts.is_some()) {
-            let with = if self.counts.is_some() {
-                "with counts "
-            } else {
-                ""
-            };
-            return Err(self.refusal(format_args!(
-                "{with}cannot run in place; give it inputs and outputs"
-            )));
-        }
+        self.check_may_be_in_place(is_in_place)?;
         for (side, regions, is_single) in [
             ("input", inputs, self.root == Root::Input),
             ("output", outputs, self.root == Root::Output),
@@ -142,12 +281,7 @@ impl Description {
                         "runs on GPUs, and {side} {index} is in host memory; copy that separately"
                     )));
                 };
-                if !region.bytes.is_multiple_of(self.element_bytes.max(1)) {
-                    return Err(self.refusal(format_args!(
-                        "has elements of {} bytes, and {side} {index} has {} bytes; give it whole elements",
-                        self.element_bytes, region.bytes
-                    )));
-                }
+                self.check_whole_elements(side, index, region.bytes)?;
                 if regions[..index]
                     .iter()
                     .any(|earlier| earlier.end.gpu() == Some(gpu))

@@ -16,6 +16,9 @@ pub(super) fn check(code: c_int) -> Status {
     if code == 0 { Ok(()) } else { Err(Code(code)) }
 }
 
+/// cudarc does not have it as an enum, so it has a test of its own.
+pub(super) const HANDLE_FILE_DESCRIPTOR: c_int = 1;
+
 c_constants! {
     COMPUTE_CAPABILITY_MAJOR: c_int = 75 as CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
     COMPUTE_CAPABILITY_MINOR: c_int = 76 as CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR;
@@ -28,6 +31,7 @@ c_constants! {
     USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1 as CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
     USER_OBJECT_MOVE: c_uint = 1 as CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE;
     LOCATION_DEVICE: c_int = 1 as CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+    ALLOCATION_PINNED: c_int = 1 as CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
     ACCESS_NONE: c_int = 0 as CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_NONE;
     ACCESS_READ_WRITE: c_int = 3 as CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     SOURCE_ACCESS_IN_STREAM_ORDER: c_int = 1 as CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
@@ -55,6 +59,13 @@ c_structs! {
     Access as CUmemAccessDesc {
         location: Location as location,
         flags: c_int as flags,
+    }
+    AllocationProperties as CUmemAllocationProp {
+        kind: c_int as type_,
+        handle_types: c_int as requestedHandleTypes,
+        location: Location as location,
+        windows_only: *mut c_void as win32HandleMetaData,
+        flags: [u8; 8] as allocFlags,
     }
     #[derive(Default)]
     CopyAttributes as CUmemcpyAttributes {
@@ -128,6 +139,15 @@ c_functions! {
         cuMemAllocFromPoolAsync(*mut u64, usize, PoolHandle, StreamHandle);
         cuMemPoolGetAccess(*mut c_int, PoolHandle, *mut Location);
         cuMemPoolSetAccess(PoolHandle, *const Access, usize);
+        cuMemCreate(*mut u64, usize, *const AllocationProperties, u64);
+        cuMemRelease(u64);
+        cuMemExportToShareableHandle(*mut c_void, u64, c_int, u64);
+        cuMemImportFromShareableHandle(*mut u64, *mut c_void, c_int);
+        cuMemAddressReserve(*mut u64, usize, usize, u64, u64);
+        cuMemAddressFree(u64, usize);
+        cuMemMap(u64, usize, usize, u64, u64);
+        cuMemUnmap(u64, usize);
+        cuMemSetAccess(u64, usize, *const Access, usize);
         cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
         cuMemFreeHost(*mut c_void);
         cuMemHostRegister_v2(*mut c_void, usize, c_uint);
@@ -163,4 +183,11 @@ fn the_capture_modes_are_cudarcs() {
         CaptureMode::RELAXED.0,
         CU_STREAM_CAPTURE_MODE_RELAXED as c_int
     );
+}
+
+#[test]
+fn the_kind_of_handle_is_cudarcs() {
+    let theirs =
+        cudarc::driver::sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    assert_eq!(HANDLE_FILE_DESCRIPTOR, theirs.0 as c_int);
 }

@@ -6,6 +6,7 @@ mod open;
 mod pinned;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
 
@@ -14,10 +15,10 @@ use super::linux::Linux;
 use super::polling::{self, PromptTimers};
 use super::{
     Capture, CaptureMode, Code, ContextHandle, DeviceFacts, Driver, EventHandle, ExecutableHandle,
-    GraphHandle, KernelHandle, LaunchGate, ModuleHandle, Nccl, Piece, Pinned, PinnedOrigin,
-    PointerFacts, PoolHandle, Rows, Status, StreamHandle, System, Wait,
+    GraphHandle, KernelHandle, LaunchGate, ModuleHandle, Nccl, PhysicalHandle, Piece, Pinned,
+    PinnedOrigin, PointerFacts, PoolHandle, Rows, Status, StreamHandle, System, Wait,
 };
-use api::{Access, Api, Copy2D, CopyAttributes, Location, check};
+use api::{Access, AllocationProperties, Api, Copy2D, CopyAttributes, Location, check};
 
 pub(crate) struct Cuda {
     api: &'static Api,
@@ -407,6 +408,73 @@ impl Driver for Cuda {
                 end: (size != 0).then(|| start.saturating_add(size)),
             }),
         )
+    }
+
+    fn create_exportable(&self, ordinal: usize, bytes: usize) -> Status<PhysicalHandle> {
+        let properties = AllocationProperties {
+            kind: api::ALLOCATION_PINNED,
+            handle_types: api::HANDLE_FILE_DESCRIPTOR,
+            location: Location {
+                kind: api::LOCATION_DEVICE,
+                id: ordinal as c_int,
+            },
+            windows_only: null_mut(),
+            flags: [0; 8],
+        };
+        ask!(0, self.cuMemCreate(bytes, &properties, 0)).map(PhysicalHandle)
+    }
+
+    fn export(&self, memory: PhysicalHandle) -> Status<OwnedFd> {
+        let mut descriptor: c_int = -1;
+        call!(self.cuMemExportToShareableHandle(
+            (&raw mut descriptor).cast(),
+            memory.0,
+            api::HANDLE_FILE_DESCRIPTOR,
+            0
+        ))?;
+        // SAFETY: the call has opened it for us.
+        Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+    }
+
+    fn import(&self, descriptor: BorrowedFd) -> Status<PhysicalHandle> {
+        // The descriptor itself stands in the pointer's place.
+        let as_pointer = std::ptr::without_provenance_mut(descriptor.as_raw_fd() as usize);
+        ask!(
+            0,
+            self.cuMemImportFromShareableHandle(as_pointer, api::HANDLE_FILE_DESCRIPTOR)
+        )
+        .map(PhysicalHandle)
+    }
+
+    fn release(&self, memory: PhysicalHandle) -> Status {
+        call!(self.cuMemRelease(memory.0))
+    }
+
+    fn reserve_addresses(&self, bytes: usize) -> Status<u64> {
+        ask!(0, self.cuMemAddressReserve(bytes, 0, 0, 0))
+    }
+
+    fn free_addresses(&self, address: u64, bytes: usize) -> Status {
+        call!(self.cuMemAddressFree(address, bytes))
+    }
+
+    fn map(&self, address: u64, bytes: usize, memory: PhysicalHandle) -> Status {
+        call!(self.cuMemMap(address, bytes, 0, memory.0, 0))
+    }
+
+    fn grant_access(&self, address: u64, bytes: usize, ordinal: usize) -> Status {
+        let access = Access {
+            location: Location {
+                kind: api::LOCATION_DEVICE,
+                id: ordinal as c_int,
+            },
+            flags: api::ACCESS_READ_WRITE,
+        };
+        call!(self.cuMemSetAccess(address, bytes, &access, 1))
+    }
+
+    fn unmap(&self, address: u64, bytes: usize) -> Status {
+        call!(self.cuMemUnmap(address, bytes))
     }
 
     fn copy(&self, piece: Piece, stream: StreamHandle) -> Status {

@@ -4,12 +4,12 @@ use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 
 use super::api::{self, Api, check};
+use crate::driver::affinity::{SMALLEST_PAGE, prefer_node};
 use crate::driver::{Code, Pinned, PinnedOrigin, Status};
 
 const ALLOC_FLAGS: c_uint = api::HOST_ALLOC_PORTABLE | api::HOST_ALLOC_DEVICE_MAP;
 pub(super) const REGISTER_FLAGS: c_uint =
     api::HOST_REGISTER_PORTABLE | api::HOST_REGISTER_DEVICE_MAP;
-const SMALLEST_PAGE: usize = 4096;
 
 pub(super) fn allocate(api: &Api, bytes: usize, node: Option<u32>) -> Status<Pinned> {
     // cuMemHostAlloc takes no node, so placed memory is mapped here and then registered.
@@ -30,11 +30,7 @@ pub(super) fn allocate(api: &Api, bytes: usize, node: Option<u32>) -> Status<Pin
 }
 
 fn register_on(api: &Api, bytes: usize, node: u32) -> Status<Pinned> {
-    const BITS: usize = libc::c_ulong::BITS as usize;
-    let mut nodes: Vec<libc::c_ulong> = vec![0; node as usize / BITS + 1];
-    nodes[node as usize / BITS] = 1 << (node as usize % BITS);
-    // SAFETY: the mapping is new and ours alone, every call stays within it, and the node mask
-    // has as many bits as `mbind` is told (it wants one more than it reads).
+    // SAFETY: the mapping is new and ours alone, and every call stays within it.
     unsafe {
         let pointer = libc::mmap(
             null_mut(),
@@ -47,19 +43,7 @@ fn register_on(api: &Api, bytes: usize, node: u32) -> Status<Pinned> {
         if pointer == libc::MAP_FAILED {
             return Err(Code::OUT_OF_MEMORY);
         }
-        // Docker forbids mbind by default. The pages then land where they are first touched.
-        if libc::syscall(
-            libc::SYS_mbind,
-            pointer,
-            bytes,
-            libc::MPOL_PREFERRED,
-            nodes.as_ptr(),
-            nodes.len() * BITS + 1,
-            0,
-        ) != 0
-        {
-            tracing::debug!(node, error = %std::io::Error::last_os_error(), "mbind was refused");
-        }
+        prefer_node(pointer, bytes, node);
         // After a fork, copy-on-write could leave the CPU and the GPU on different pages.
         libc::madvise(pointer, bytes, libc::MADV_DONTFORK);
         libc::madvise(pointer, bytes, libc::MADV_HUGEPAGE);

@@ -2,6 +2,7 @@
 
 mod timers;
 
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,8 +14,9 @@ use super::kernel::Launch;
 use super::{
     Capture, CaptureMode, Code, ContextHandle, DeviceFacts, DeviceOrder, Driver, EventHandle,
     ExecutableHandle, GraphHandle, KernelHandle, LaunchGate, Message, ModuleHandle, Nccl,
-    NcclFailure, NcclStatus, NvmlFacts, NvmlGpu, Piece, Pinned, PinnedOrigin, PointerFacts,
-    PoolHandle, RankHandle, Rows, Status, StreamHandle, System, Timer, UniqueId, Wait,
+    NcclFailure, NcclStatus, NvmlFacts, NvmlGpu, PhysicalHandle, Piece, Pinned, PinnedOrigin,
+    PointerFacts, PoolHandle, RankHandle, Rows, Status, StreamHandle, System, Timer, UniqueId,
+    Wait,
 };
 
 const NVML_NO_PERMISSION: i32 = 4;
@@ -152,6 +154,10 @@ impl System for Sim {
 
     fn visible_devices(&self) -> Option<String> {
         self.0.visible_devices()
+    }
+
+    fn host_id(&self) -> String {
+        self.0.host_id()
     }
 
     fn cpu_count(&self) -> usize {
@@ -485,6 +491,50 @@ impl Driver for Sim {
                 pool: facts.pool.map(PoolHandle),
                 end: Some(facts.base + facts.len),
             }))
+    }
+
+    fn create_exportable(&self, ordinal: usize, bytes: usize) -> Status<PhysicalHandle> {
+        self.0
+            .create_exportable(ordinal, bytes as u64)
+            .map(PhysicalHandle)
+            .map_err(Code)
+    }
+
+    fn export(&self, memory: PhysicalHandle) -> Status<OwnedFd> {
+        self.0.export_physical(memory.0).map_err(Code)
+    }
+
+    fn import(&self, descriptor: BorrowedFd) -> Status<PhysicalHandle> {
+        self.0
+            .import_physical(descriptor)
+            .map(PhysicalHandle)
+            .map_err(Code)
+    }
+
+    fn release(&self, memory: PhysicalHandle) -> Status {
+        self.0.release_physical(memory.0).map_err(Code)
+    }
+
+    fn reserve_addresses(&self, bytes: usize) -> Status<u64> {
+        self.0.reserve_addresses(bytes as u64, 0).map_err(Code)
+    }
+
+    fn free_addresses(&self, address: u64, bytes: usize) -> Status {
+        self.0.free_addresses(address, bytes as u64).map_err(Code)
+    }
+
+    fn map(&self, address: u64, bytes: usize, memory: PhysicalHandle) -> Status {
+        self.0.map(address, bytes as u64, 0, memory.0).map_err(Code)
+    }
+
+    fn grant_access(&self, address: u64, bytes: usize, ordinal: usize) -> Status {
+        self.0
+            .set_access(address, bytes as u64, ordinal, true)
+            .map_err(Code)
+    }
+
+    fn unmap(&self, address: u64, bytes: usize) -> Status {
+        self.0.unmap(address, bytes as u64).map_err(Code)
     }
 
     fn copy(&self, piece: Piece, stream: StreamHandle) -> Status {

@@ -114,6 +114,7 @@ impl std::fmt::Debug for Driver {
 pub(crate) struct State {
     wiring: Arc<Wiring>,
     mask: Option<String>,
+    host_id: String,
     pci_bus_order: bool,
     launch_blocking: bool,
     /// True if all that CUDA allows is allowed.
@@ -184,6 +185,7 @@ impl Driver {
         );
         let state = State {
             mask: options.visible_devices.clone(),
+            host_id: options.host_id.clone(),
             pci_bus_order: options.pci_bus_order,
             launch_blocking: options.launch_blocking,
             lenient: options.lenient,
@@ -288,6 +290,10 @@ impl Driver {
     /// The value of `CUDA_VISIBLE_DEVICES` that the machine started under.
     pub fn visible_devices(&self) -> Option<String> {
         self.lock().mask.clone()
+    }
+
+    pub fn host_id(&self) -> String {
+        self.lock().host_id.clone()
     }
 
     /// Whether it started under `CUDA_DEVICE_ORDER=PCI_BUS_ID`.

@@ -1,12 +1,14 @@
 //! Virtual memory management: physical memory that the program maps at addresses of its choice.
 
 use std::collections::BTreeMap;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use super::memory::sized;
 use super::{Driver, INVALID_DEVICE, INVALID_VALUE, Kind, OUT_OF_MEMORY, State, Status};
 use crate::Call;
 use crate::model::costs;
-use crate::model::memory::{Allocator, Home, Mapping};
+use crate::model::exported::ExportedBytes;
+use crate::model::memory::{Allocation, Allocator, Home, Mapping};
 
 #[derive(Default)]
 pub(super) struct VirtualMemory {
@@ -62,9 +64,41 @@ impl Driver {
         if !is_granular(len) {
             return Err(INVALID_VALUE);
         }
-        let physical = state.allocate(ordinal, Allocator::Virtual { granted: 0 }, len)?;
-        state.virtual_memory.handles.push(Some(physical));
-        Ok(Kind::PhysicalMemory.handle(state.virtual_memory.handles.len() - 1))
+        state.new_physical(ordinal, len)
+    }
+
+    /// The same for memory that can be exported as a file descriptor.
+    pub fn create_exportable(&self, ordinal: usize, len: u64) -> Status<u64> {
+        let handle = self.create_physical(ordinal, len)?;
+        let mut state = self.lock();
+        let bytes = ExportedBytes::new(len, state.gpu(ordinal)?.uuid).map_err(|_| OUT_OF_MEMORY)?;
+        state.memory_of(handle)?.keep_bytes_in(bytes);
+        Ok(handle)
+    }
+
+    pub fn export_physical(&self, handle: u64) -> Status<OwnedFd> {
+        let mut state = self.cuda(Call::MemExport, costs::ALLOCATION)?;
+        let exported = state
+            .memory_of(handle)?
+            .exported
+            .as_ref()
+            .ok_or(INVALID_VALUE)?;
+        exported.export().map_err(|_| OUT_OF_MEMORY)
+    }
+
+    /// The memory outlives its exporter. The race checker does not see what other mappings of it do.
+    ///
+    /// Whether a real driver imports memory of a GPU that it hides is not documented, so this refuses.
+    pub fn import_physical(&self, descriptor: BorrowedFd) -> Status<u64> {
+        let mut state = self.cuda(Call::MemImport, costs::ALLOCATION)?;
+        let bytes = ExportedBytes::import(descriptor).map_err(|_| INVALID_VALUE)?;
+        let holds_it = |&ordinal: &usize| state.gpu(ordinal).is_ok_and(|gpu| gpu.uuid == bytes.gpu);
+        let owner = (0..state.visible.len())
+            .find(holds_it)
+            .ok_or(INVALID_DEVICE)?;
+        let handle = state.new_physical(owner, bytes.len)?;
+        state.memory_of(handle)?.keep_bytes_in(bytes);
+        Ok(handle)
     }
 
     /// The memory lives on for as long as it is mapped.
@@ -176,6 +210,17 @@ impl State {
             gpu: self.owner_of(address)?,
             allocator: Allocator::Virtual { granted },
         })
+    }
+
+    fn new_physical(&mut self, ordinal: usize, len: u64) -> Status<u64> {
+        let physical = self.allocate(ordinal, Allocator::Virtual { granted: 0 }, len)?;
+        self.virtual_memory.handles.push(Some(physical));
+        Ok(Kind::PhysicalMemory.handle(self.virtual_memory.handles.len() - 1))
+    }
+
+    fn memory_of(&mut self, handle: u64) -> Status<&mut Allocation> {
+        let (_, physical) = self.physical(handle)?;
+        Ok(self.hardware.memory.find(physical).ok_or(INVALID_VALUE)?.0)
     }
 
     fn owner_of(&mut self, address: u64) -> Status<usize> {

@@ -61,6 +61,8 @@ calls! {
     StreamBeginCapture "cuStreamBeginCapture",
     GraphInstantiate "cuGraphInstantiate",
     GraphLaunch "cuGraphLaunch",
+    MemExport "cuMemExportToShareableHandle",
+    MemImport "cuMemImportFromShareableHandle",
 }
 
 impl Call {
@@ -74,6 +76,7 @@ impl Call {
                 | Self::MemAlloc
                 | Self::MemFree
                 | Self::MemHostAlloc
+                | Self::MemImport
                 | Self::MemPoolSetAccess
                 | Self::CtxEnablePeerAccess
                 | Self::CtxDisablePeerAccess
@@ -88,6 +91,7 @@ impl Call {
             Self::MemAlloc
                 | Self::MemFree
                 | Self::MemHostAlloc
+                | Self::MemImport
                 | Self::MemPoolSetAccess
                 | Self::Memset
                 | Self::ModuleLoad

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::exported::ExportedBytes;
 use super::hazard::Shadow;
 use super::pages::{PAGE, Page, Pages};
 
@@ -40,8 +41,17 @@ pub(crate) struct Allocation {
     pub shadow: Shadow,
     /// Its free has been queued, and has yet to run.
     pub free_is_queued: bool,
-    /// Pinned memory has none: its bytes are at its address.
+    /// Pinned memory has none, since its bytes are at its address. Nor has memory that is `exported`.
     pages: Option<Pages>,
+    pub exported: Option<ExportedBytes>,
+}
+
+impl Allocation {
+    /// For memory that nothing has been written to yet.
+    pub fn keep_bytes_in(&mut self, exported: ExportedBytes) {
+        self.pages = None;
+        self.exported = Some(exported);
+    }
 }
 
 /// A range of addresses that stands for the start of another allocation.
@@ -103,6 +113,7 @@ impl Memory {
                 shadow: Shadow::new(len),
                 free_is_queued: false,
                 pages,
+                exported: None,
             },
         );
     }
@@ -164,19 +175,24 @@ impl Memory {
         ))
     }
 
-    /// Host memory counts only while it is pinned, so nothing is written after a free.
-    fn pinned(&mut self, address: u64, len: u64) -> Option<&mut [u8]> {
+    /// Bytes that are not in pages. Host memory counts only while it is pinned, so nothing is written
+    /// after a free.
+    fn flat_bytes(&mut self, address: u64, len: u64) -> Option<&mut [u8]> {
         let (allocation, offset) = self.find(address)?;
+        let address = match &allocation.exported {
+            Some(exported) => exported.host_address() + offset,
+            None => address,
+        };
         (allocation.pages.is_none() && len <= allocation.len - offset).then(|| {
             // SAFETY: whoever pinned this range promised that it stays valid, and that the
-            // simulator may access it as a GPU would, until it is unpinned.
+            // simulator may access it as a GPU would, until it is unpinned. Exported bytes are its own.
             unsafe { std::slice::from_raw_parts_mut(address as *mut u8, len as usize) }
         })
     }
 
     /// Reads device or pinned memory. What has been freed reads as it was in `out`.
     pub fn read(&mut self, mut address: u64, mut out: &mut [u8]) {
-        if let Some(bytes) = self.pinned(address, out.len() as u64) {
+        if let Some(bytes) = self.flat_bytes(address, out.len() as u64) {
             return out.copy_from_slice(bytes);
         }
         while let Some((pages, offset, len @ 1..)) = self.pages(address, out.len() as u64) {
@@ -190,7 +206,7 @@ impl Memory {
     }
 
     pub fn write(&mut self, mut address: u64, mut bytes: &[u8]) {
-        if let Some(out) = self.pinned(address, bytes.len() as u64) {
+        if let Some(out) = self.flat_bytes(address, bytes.len() as u64) {
             return out.copy_from_slice(bytes);
         }
         while let Some((pages, offset, len @ 1..)) = self.pages(address, bytes.len() as u64) {
@@ -200,7 +216,7 @@ impl Memory {
     }
 
     pub fn fill(&mut self, mut address: u64, mut left: u64, byte: u8) {
-        if let Some(out) = self.pinned(address, left) {
+        if let Some(out) = self.flat_bytes(address, left) {
             return out.fill(byte);
         }
         while let Some((pages, offset, mut len @ 1..)) = self.pages(address, left) {
@@ -221,7 +237,7 @@ impl Memory {
             len: mut left,
         }: Segment,
     ) {
-        if let Some(source) = self.pinned(src, left) {
+        if let Some(source) = self.flat_bytes(src, left) {
             let source: *const [u8] = source;
             // SAFETY: it stays pinned during this call, and overlapping copies are refused.
             return self.write(dst, unsafe { &*source });

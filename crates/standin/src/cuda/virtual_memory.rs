@@ -1,6 +1,7 @@
 //! Virtual memory management, for memory on a GPU.
 
 use std::ffi::{c_int, c_uint};
+use std::os::fd::{BorrowedFd, IntoRawFd};
 
 use gpuferry_sim::raw::{Driver, Status};
 
@@ -8,12 +9,13 @@ use super::{Access, Location, access_flags, require};
 use crate::export::{driver, exports};
 
 const ALLOCATION_PINNED: c_int = 1;
+const FILE_DESCRIPTOR: c_int = 1;
 
 /// How `CUmemAllocationProp` begins.
 #[repr(C)]
 struct Properties {
     kind: c_int,
-    /// Any may be asked for, though the calls that export memory are not modelled.
+    /// Any may be asked for, though only file descriptors are modelled.
     handle_types: c_int,
     location: Location,
 }
@@ -33,7 +35,21 @@ exports! {
     }
     fn cuMemCreate(out: *mut u64, bytes: u64, properties: *const Properties, flags: u64) {
         require(flags == 0)?;
-        *out = driver().create_physical((*properties).ordinal()?, bytes)?
+        let ordinal = (*properties).ordinal()?;
+        *out = if (*properties).handle_types & FILE_DESCRIPTOR == 0 {
+            driver().create_physical(ordinal, bytes)?
+        } else {
+            driver().create_exportable(ordinal, bytes)?
+        }
+    }
+    fn cuMemExportToShareableHandle(out: *mut c_int, handle: u64, kind: c_int, flags: u64) {
+        require(kind == FILE_DESCRIPTOR && flags == 0)?;
+        *out = driver().export_physical(handle)?.into_raw_fd()
+    }
+    // The descriptor itself stands in the pointer's place.
+    fn cuMemImportFromShareableHandle(out: *mut u64, descriptor: usize, kind: c_int) {
+        require(kind == FILE_DESCRIPTOR && descriptor as c_int >= 0)?;
+        *out = driver().import_physical(BorrowedFd::borrow_raw(descriptor as c_int))?
     }
     fn cuMemRelease(handle: u64) { driver().release_physical(handle)? }
 

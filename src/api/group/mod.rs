@@ -1,4 +1,8 @@
-//! Transfers between processes and hosts. NCCL does the moving, and the caller does the meeting.
+//! Transfers between processes and hosts. The caller only has to pass a ticket round.
+
+mod collectives;
+mod incoming;
+mod ticket;
 
 use std::fmt;
 use std::sync::{Arc, mpsc};
@@ -11,60 +15,20 @@ use super::ferry::Ferry;
 use super::receipt::Receipt;
 use super::transfer::Transfer;
 use crate::device::spawn;
-use crate::driver::UniqueId;
-use crate::engine::Completion;
 use crate::error::{Error, Result};
 use crate::memory::{Destination, Lender, Source, Within};
 use crate::peers::{Exchange, Member, Message, Streams};
-use crate::route::Route;
-
-/// The last byte is the version of what ranks say to each other.
-const MAGIC: &[u8; 8] = b"gpuferr1";
-
-/// What the members of a [`Group`] must all have. One process makes it with [`Ferry::ticket`], and
-/// passes its bytes to the others by any means: MPI, a torch store, a file. It serves one group,
-/// and its maker must stay alive until that has formed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Ticket(UniqueId);
-
-impl Ticket {
-    /// Its bytes.
-    ///
-    /// ```
-    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
-    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
-    /// let bytes = ferry.ticket()?.to_bytes();
-    /// // Another process gets the bytes, by any means.
-    /// let ticket = gpuferry::Ticket::from_bytes(&bytes)?;
-    /// assert_eq!(ticket.to_bytes(), bytes);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    pub fn to_bytes(&self) -> Vec<u8> {
-        [&MAGIC[..], &self.0].concat()
-    }
-
-    /// Reads what [`Ticket::to_bytes`] gave.
-    ///
-    /// ```
-    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
-    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
-    /// # let bytes = ferry.ticket()?.to_bytes();
-    /// let ticket = gpuferry::Ticket::from_bytes(&bytes)?;
-    /// assert!(gpuferry::Ticket::from_bytes(&bytes[1..]).is_err());
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    ///
-    /// # Errors
-    /// [`Error::Invalid`] if that is not what these bytes are.
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let id = bytes.strip_prefix(MAGIC).and_then(|id| id.try_into().ok());
-        id.map(Self).ok_or_else(|| Error::invalid(format!("these {} bytes are not a ticket; pass on all that `Ticket::to_bytes` gives, unchanged", bytes.len())))
-    }
-}
+use crate::route::{Route, Transport};
+pub use incoming::{Canceller, Incoming};
+pub use ticket::Ticket;
 
 type Task = Box<dyn FnOnce() + Send>;
 
 /// One rank of a set of processes that send device memory to each other, from [`Ferry::join_group`].
+///
+/// Members on one host reach each other through shared memory, or by CUDA IPC where their GPUs have
+/// a peer link that has passed its probe. NCCL reaches other hosts, and is also taken where it is
+/// faster. A receipt's route says which [`Transport`] it was.
 ///
 /// Messages between two ranks match in order, with no tags, and a rank handles its own in the order
 /// that they were made. Nothing is buffered, so ranks that all send first wait for each other until
@@ -72,12 +36,14 @@ type Task = Box<dyn FnOnce() + Send>;
 ///
 /// The two ends agree on the length before any payload moves. If they differ, both get
 /// [`Error::LengthMismatch`] and the group goes on. A dead peer or a missed deadline ends the
-/// group, with [`Error::GroupEnded`]. That includes a receive whose sender is merely later than the
-/// [`Builder::timeout`](crate::Builder::timeout).
+/// group, with [`Error::GroupEnded`]. That includes a [`Group::recv`] whose sender is merely later than
+/// the [`Builder::timeout`](crate::Builder::timeout): to wait without limit, use [`Group::recv_new`] or
+/// [`Group::incoming`].
 pub struct Group {
     ferry: Ferry,
     rank: usize,
     size: usize,
+    gpu: usize,
     /// The caller and the group's thread never want it at once.
     member: Arc<Mutex<Member>>,
     /// To the thread that agrees on the messages which must not block the caller.
@@ -86,39 +52,23 @@ pub struct Group {
 }
 
 impl Ferry {
-    fn check_nccl(&self) -> Result<()> {
-        match self.engine.routes.nccl_failure() {
-            Some(reason) => Err(Error::Unavailable { reason }),
-            None => Ok(()),
-        }
-    }
-
-    /// A ticket for a new group.
+    /// A handle whose groups send to members on this host by `transport` alone, or fail to form.
+    /// Collectives cannot go by NCCL. Forcing the `nccl` route does the same as forcing that transport.
     ///
     /// ```
     /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
     /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
-    /// assert_ne!(ferry.ticket()?, ferry.ticket()?);
+    /// let through_the_host = ferry.with_transport(gpuferry::Transport::SharedMemory);
+    /// let group = through_the_host.join_group(&ferry.ticket()?, 0, 1, 0)?;
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    ///
-    /// # Errors
-    /// [`Error::Unavailable`] without NCCL, or a failure of NCCL's.
-    pub fn ticket(&self) -> Result<Ticket> {
-        self.check_nccl()?;
-        let nccl = self
-            .engine
-            .runtime()
-            .driver
-            .nccl()
-            .map_err(|reason| Error::Unavailable { reason })?;
-        nccl.unique_id()
-            .map(Ticket)
-            .map_err(Error::nccl(None, "making a ticket"))
+    #[must_use]
+    pub fn with_transport(&self, transport: Transport) -> Self {
+        self.with_options(|options| options.transport = Some(transport))
     }
 
-    /// Becomes rank `rank` of `size`, on `gpu`, and blocks until all have joined. The group's
-    /// messages are ordered with this handle's streams.
+    /// Becomes rank `rank` of `size`, on `gpu`, and blocks until all have joined and the links on this
+    /// host have been probed. The group's messages have this handle's priority, and are ordered with this handle's streams.
     ///
     /// ```
     /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
@@ -142,8 +92,9 @@ impl Ferry {
     /// ```
     ///
     /// # Errors
-    /// [`Error::Timeout`] if some rank does not come, [`Error::Unavailable`] without NCCL,
-    /// [`Error::Invalid`] for a rank that is out of range, or a failure of NCCL's.
+    /// [`Error::Timeout`] if some rank does not come, [`Error::MemberLost`] if one comes and goes,
+    /// [`Error::Unavailable`] if no transport reaches one, [`Error::Invalid`] for a rank that is out
+    /// of range or taken, or a failure of NCCL's.
     pub fn join_group(
         &self,
         ticket: &Ticket,
@@ -157,13 +108,14 @@ impl Ferry {
                 "there is no rank {rank} in a group of {size}; ranks count from 0, and a group has at most {MOST_RANKS}"
             )));
         }
-        self.check_nccl()?;
+        let by_route = (self.options.route == Some(Route::Nccl)).then_some(Transport::Nccl);
+        let forced = self.options.transport.or(by_route);
         let member = Arc::new(Mutex::new(Member::join(
             &self.engine,
-            ticket.0,
-            rank,
-            size,
+            &ticket.0,
+            (rank, size),
             gpu,
+            forced,
         )?));
         let (tasks, queued) = mpsc::channel::<Task>();
         let context = self.engine.runtime().device(gpu)?.handle;
@@ -179,6 +131,7 @@ impl Ferry {
             ferry: self.clone(),
             rank,
             size,
+            gpu,
             member,
             tasks,
             has_tasks: false,
@@ -193,10 +146,11 @@ fn run(
     exchange: Exchange,
     hold: Streams,
 ) -> Result<Receipt> {
-    let fence = member
-        .lock()
-        .exchange(&lender.scope, exchange, &ferry.options.streams, hold)?;
-    Ok(ferry.receipt(Some(Route::Nccl), Completion::Queued(fence)))
+    let (route, completion) =
+        member
+            .lock()
+            .exchange(&lender.scope, &ferry.options, exchange, hold)?;
+    Ok(ferry.receipt(Some(route), completion))
 }
 
 impl Group {
@@ -224,6 +178,18 @@ impl Group {
     /// ```
     pub fn size(&self) -> usize {
         self.size
+    }
+
+    /// The ordinal of this member's GPU, on which its buffers must be.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// assert_eq!(ferry.join_group(&ferry.ticket()?, 0, 1, 1)?.gpu(), 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn gpu(&self) -> usize {
+        self.gpu
     }
 
     /// Waits until the messages that were started earlier have been queued, or have failed.
@@ -280,8 +246,8 @@ impl Group {
         )
     }
 
-    /// Receives into `dst` from rank `from`. It is ordered as [`Ferry::copy`] is, blocks until that
-    /// rank is sending, and returns once the work is queued.
+    /// Receives into `dst` from rank `from`. It is ordered as [`Ferry::copy`] is, and blocks until that
+    /// rank is sending. It returns once the bytes have arrived, or by NCCL once the work is queued.
     ///
     /// ```
     /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
@@ -379,21 +345,29 @@ impl Group {
         )
     }
 
+    /// Runs `work` after all that has been started before it.
+    fn on_its_thread<R: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&Ferry, &Mutex<Member>) -> R + Send + 'static,
+    ) -> oneshot::Receiver<R> {
+        let ferry = self.ferry.clone();
+        let member = self.member.clone();
+        let (sender, receiver) = oneshot::channel();
+        self.has_tasks = true;
+        _ = self.tasks.send(Box::new(move || {
+            let outcome = work(&ferry, &member);
+            // Let go first, so that whoever drops the group after this is its last owner.
+            drop((member, ferry));
+            _ = sender.send(outcome);
+        }));
+        receiver
+    }
+
     fn post<B: Send + 'static>(
         &mut self,
         queue: impl FnOnce(&Ferry, &Mutex<Member>) -> Result<Transfer<B>> + Send + 'static,
     ) -> Transfer<B> {
-        let ferry = self.ferry.clone();
-        let member = self.member.clone();
-        let (sender, queued) = oneshot::channel();
-        self.has_tasks = true;
-        _ = self.tasks.send(Box::new(move || {
-            let outcome = queue(&ferry, &member);
-            // Let go first, so that whoever drops the group after this message is its last owner.
-            drop((member, ferry));
-            _ = sender.send(outcome);
-        }));
-        Transfer::posted(queued)
+        Transfer::posted(self.on_its_thread(queue))
     }
 
     /// [`Group::send`] for async code: it owns `src` and does not block. Errors come from the

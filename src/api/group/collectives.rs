@@ -1,0 +1,198 @@
+//! Collectives among the members of a group that is on one host.
+
+use bytemuck::Pod;
+
+use super::Group;
+use crate::api::{Collective, Ferry, Receipt};
+use crate::engine::Completion;
+use crate::error::Result;
+use crate::memory::{Destination, Lender, Region, Source};
+use crate::peers::{Ends, Header};
+use crate::reduce::{Reducible, Reduction};
+
+impl Group {
+    /// With no `input`, it is in place.
+    fn run_collective<T>(
+        &self,
+        lender: &Lender,
+        collective: &Collective<T>,
+        root: Option<usize>,
+        input: Option<&Region>,
+        output: &Region,
+    ) -> Result<Receipt> {
+        let Ferry { options, .. } = &self.ferry;
+        let description = &collective.description;
+        let is_in_place = input.is_none();
+        let nothing = Region::pageable(0);
+        let [has_input, has_output] = description.buffers_of(self.rank, root);
+        let input = if has_input {
+            input.unwrap_or(output)
+        } else {
+            &nothing
+        };
+        let output = if has_output { output } else { &nothing };
+        description.check_for_member(self.size, root, is_in_place, [input, output])?;
+
+        let header = Header::of_collective(
+            description.hash_with(root, is_in_place),
+            input.bytes,
+            output.bytes,
+        );
+        let ends = Ends {
+            input,
+            output,
+            streams: &options.streams,
+            priority: options.priority,
+        };
+        let plan = |lengths: &[[usize; 2]]| description.plan_for_group(root, is_in_place, lengths);
+        let route = self
+            .member
+            .lock()
+            .collective(&lender.scope, header, ends, plan)?;
+        Ok(self.ferry.receipt(Some(route), Completion::Over))
+    }
+
+    fn run_between<T: Pod>(
+        &mut self,
+        collective: &Collective<T>,
+        root: Option<usize>,
+        input: &impl Source<T>,
+        output: &mut impl Destination<T>,
+    ) -> Result<Receipt> {
+        self.wait_for_started_messages();
+        let lender = self.ferry.lender();
+        let input = input.lend(&lender)?;
+        let output = output.lend_mut(&lender)?;
+        self.run_collective(&lender, collective, root, Some(&input), &output)
+    }
+
+    /// This member's part in a collective, which every member must call. They are all on one host, and
+    /// their ranks are their order. The result has the same bits as that of [`Ferry::collective`].
+    ///
+    /// It comes after earlier users of both buffers, and blocks until this member's part is over. So it
+    /// cannot be captured into a graph.
+    ///
+    /// ```
+    /// # use gpuferry::{Collective, Ferry, Reduction, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (other, ticket) = (ferry.clone(), ferry.ticket()?);
+    /// # let same_ticket = ticket.clone();
+    /// # let rank_1 = std::thread::spawn(move || -> gpuferry::Result<()> {
+    /// #     let mut group = other.join_group(&same_ticket, 1, 2, 1)?;
+    /// #     group.collective(&Collective::all_gather(), &other.alloc_from(1, &[3_u32])?, &mut other.alloc(1, 3)?)?.wait()
+    /// # });
+    /// # let mut group = ferry.join_group(&ticket, 0, 2, 0)?;
+    /// let mut whole = ferry.alloc::<u32>(0, 3)?;
+    /// group.collective(&Collective::all_gather(), &ferry.alloc_from(0, &[1, 2])?, &mut whole)?; // rank 1 gives 3
+    /// assert_eq!(ferry.to_vec(&whole)?, [1, 2, 3]);
+    /// # rank_1.join().unwrap()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the members' collectives or lengths do not match, all of them get
+    /// [`Error::Invalid`](crate::Error::Invalid), and the group goes on. Otherwise as
+    /// [`Ferry::collective`] and [`Group::send`].
+    pub fn collective<T: Pod>(
+        &mut self,
+        collective: &Collective<T>,
+        input: &impl Source<T>,
+        output: &mut impl Destination<T>,
+    ) -> Result<Receipt> {
+        self.run_between(collective, None, input, output)
+    }
+
+    /// The same for a gather, a reduce or a scatter. Rank `root` has the only output, or the only input,
+    /// and what the others give in its place is ignored.
+    ///
+    /// ```
+    /// # use gpuferry::{Collective, Ferry, Reduction, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (other, ticket) = (ferry.clone(), ferry.ticket()?);
+    /// # let same_ticket = ticket.clone();
+    /// # let rank_1 = std::thread::spawn(move || -> gpuferry::Result<()> {
+    /// #     let mut group = other.join_group(&same_ticket, 1, 2, 1)?;
+    /// #     group.collective_with_root(&Collective::reduce(Reduction::Sum), 0, &other.alloc_from(1, &[10])?, &mut other.alloc(1, 0)?)?.wait()
+    /// # });
+    /// # let mut group = ferry.join_group(&ticket, 0, 2, 0)?;
+    /// let mut sum = ferry.alloc::<i32>(0, 1)?;
+    /// let reduce = Collective::reduce(Reduction::Sum);
+    /// group.collective_with_root(&reduce, 0, &ferry.alloc_from(0, &[1])?, &mut sum)?; // rank 1 gives 10
+    /// assert_eq!(ferry.to_vec(&sum)?, [11]);
+    /// # rank_1.join().unwrap()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Group::collective`].
+    pub fn collective_with_root<T: Pod>(
+        &mut self,
+        collective: &Collective<T>,
+        root: usize,
+        input: &impl Source<T>,
+        output: &mut impl Destination<T>,
+    ) -> Result<Receipt> {
+        self.run_between(collective, Some(root), input, output)
+    }
+
+    /// [`Group::collective`] with one buffer, as in [`Ferry::collective_in_place`].
+    ///
+    /// ```
+    /// # use gpuferry::{Collective, Ferry, Reduction, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (other, ticket) = (ferry.clone(), ferry.ticket()?);
+    /// # let same_ticket = ticket.clone();
+    /// # let rank_1 = std::thread::spawn(move || -> gpuferry::Result<()> {
+    /// #     let mut group = other.join_group(&same_ticket, 1, 2, 1)?;
+    /// #     group.collective_in_place(&Collective::all_to_all(), &mut other.alloc_from(1, &[3_u32, 4])?)?.wait()
+    /// # });
+    /// # let mut group = ferry.join_group(&ticket, 0, 2, 0)?;
+    /// let mut buffer = ferry.alloc_from(0, &[1_u32, 2])?;
+    /// group.collective_in_place(&Collective::all_to_all(), &mut buffer)?; // rank 1 gives 3 and 4
+    /// assert_eq!(ferry.to_vec(&buffer)?, [1, 3]);
+    /// # rank_1.join().unwrap()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Group::collective`].
+    pub fn collective_in_place<T: Pod>(
+        &mut self,
+        collective: &Collective<T>,
+        buffer: &mut impl Destination<T>,
+    ) -> Result<Receipt> {
+        self.wait_for_started_messages();
+        let lender = self.ferry.lender();
+        let buffer = buffer.lend_mut(&lender)?;
+        self.run_collective(&lender, collective, None, None, &buffer)
+    }
+
+    /// [`Collective::all_reduce`], in place.
+    ///
+    /// ```
+    /// # use gpuferry::{Collective, Ferry, Reduction, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let (other, ticket) = (ferry.clone(), ferry.ticket()?);
+    /// # let same_ticket = ticket.clone();
+    /// # let rank_1 = std::thread::spawn(move || -> gpuferry::Result<()> {
+    /// #     let mut group = other.join_group(&same_ticket, 1, 2, 1)?;
+    /// #     group.all_reduce(&mut other.alloc_from(1, &[0.25_f32])?, Reduction::Sum)?.wait()
+    /// # });
+    /// # let mut group = ferry.join_group(&ticket, 0, 2, 0)?;
+    /// let mut partial = ferry.alloc_from(0, &[1.0_f32])?;
+    /// group.all_reduce(&mut partial, Reduction::Sum)?; // rank 1 gives 0.25
+    /// assert_eq!(ferry.to_vec(&partial)?, [1.25]);
+    /// # rank_1.join().unwrap()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Group::collective`].
+    pub fn all_reduce<T: Reducible>(
+        &mut self,
+        buffer: &mut impl Destination<T>,
+        reduction: Reduction,
+    ) -> Result<Receipt> {
+        self.collective_in_place(&Collective::all_reduce(reduction), buffer)
+    }
+}

@@ -1,0 +1,104 @@
+//! What the members of a group must all have.
+
+use std::fmt;
+
+use crate::api::Ferry;
+use crate::driver::UniqueId;
+use crate::error::{Error, Result};
+use crate::peers::Invitation;
+
+/// The last byte is the version of what ranks say to each other.
+const MAGIC: &[u8; 8] = b"gpuferr2";
+/// It holds only NCCL's id.
+const FIRST_MAGIC: &[u8; 8] = b"gpuferr1";
+const NO_NCCL: UniqueId = [0; size_of::<UniqueId>()];
+
+/// What the members of a [`Group`](crate::Group) must all have. One process makes it with
+/// [`Ferry::ticket`], and passes its bytes to the others by any means: MPI, a torch store, a file.
+///
+/// It serves one group, and is a secret: whoever has it can join. If members are on several hosts,
+/// its maker must stay alive until the group has formed.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Ticket(pub(crate) Invitation);
+
+impl Ticket {
+    /// Its bytes. All that one release makes are equally long.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// let bytes = ferry.ticket()?.to_bytes();
+    /// // Another process gets the bytes, by any means.
+    /// let ticket = gpuferry::Ticket::from_bytes(&bytes)?;
+    /// assert_eq!(ticket.to_bytes(), bytes);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let id = self.0.nccl.unwrap_or(NO_NCCL);
+        match &self.0.secret {
+            Some(secret) => [&MAGIC[..], &id, bytemuck::bytes_of(secret)].concat(),
+            None => [&FIRST_MAGIC[..], &id].concat(),
+        }
+    }
+
+    /// Reads what [`Ticket::to_bytes`] gave.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let bytes = ferry.ticket()?.to_bytes();
+    /// let ticket = gpuferry::Ticket::from_bytes(&bytes)?;
+    /// assert!(gpuferry::Ticket::from_bytes(&bytes[1..]).is_err());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if that is not what these bytes are.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        if let Some((magic, rest)) = bytes.split_first_chunk()
+            && let Some((id, rest)) = rest.split_first_chunk()
+        {
+            if magic == FIRST_MAGIC && rest.is_empty() {
+                return Ok(Self(Invitation {
+                    secret: None,
+                    nccl: Some(*id),
+                }));
+            } else if let Some(secret) = bytemuck::try_pod_read_unaligned(rest)
+                .ok()
+                .filter(|_| magic == MAGIC)
+            {
+                return Ok(Self(Invitation {
+                    secret: Some(secret),
+                    nccl: Some(*id).filter(|id| *id != NO_NCCL),
+                }));
+            }
+        }
+        Err(Error::invalid(format!(
+            "these {} bytes are not a ticket; pass on all that `Ticket::to_bytes` gives, unchanged",
+            bytes.len()
+        )))
+    }
+}
+
+impl fmt::Debug for Ticket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ticket").finish_non_exhaustive()
+    }
+}
+
+impl Ferry {
+    /// A ticket for a new group. Without NCCL, or without a network, it is for a group on one host.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// assert_ne!(ferry.ticket()?, ferry.ticket()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Unavailable`] if the system gives no random bytes.
+    pub fn ticket(&self) -> Result<Ticket> {
+        Invitation::new(&self.engine).map(Ticket)
+    }
+}

@@ -1,0 +1,287 @@
+//! One rank's messages by NCCL. Each is preceded by a header in both directions, and followed by a
+//! trailer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::header::{Header, not_matching};
+use super::message::{Direction, Exchange, Message, Streams};
+use super::nccl_header::{self, LONGEST_HEADER};
+use crate::device::{Blockers, Communicator, Fence, OwnedStream};
+use crate::driver::{self, ContextScope};
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::lifetime::Allocation;
+use crate::memory::{CallerStream, Region};
+use crate::route::{Priority, Route};
+use crate::submit::Buffers;
+
+/// An exchange has up to two peers, and a header goes to and comes from each.
+const HEADER_SLOTS: usize = 4;
+/// In place of a deadline.
+const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+pub(super) struct NcclRank {
+    pub communicator: Arc<Communicator>,
+    /// It waits for other processes, so no copy may share it.
+    stream: OwnedStream,
+    /// Device memory for headers and trailers.
+    scratch: Arc<Allocation>,
+    /// How many headers have been swapped with each peer.
+    headers_swapped: HashMap<usize, u64>,
+    last: Option<Fence>,
+    engine: Arc<Engine>,
+}
+
+impl NcclRank {
+    pub fn new(
+        engine: &Arc<Engine>,
+        scope: &ContextScope,
+        communicator: Arc<Communicator>,
+        gpu: usize,
+    ) -> Result<Self> {
+        let runtime = engine.runtime();
+        let make = || {
+            let scratch = Allocation::on_gpu(runtime, scope, gpu, HEADER_SLOTS * LONGEST_HEADER)?;
+            Ok((
+                OwnedStream::new(scope, runtime.device(gpu)?)?,
+                Arc::new(scratch),
+            ))
+        };
+        let (stream, scratch) = make().map_err(|error| communicator.fail(error))?;
+        Ok(Self {
+            communicator,
+            stream,
+            scratch,
+            headers_swapped: HashMap::default(),
+            last: None,
+            engine: engine.clone(),
+        })
+    }
+
+    /// Waits without limit for a peer's header. The peer then sends that again, for the receive itself.
+    pub fn listen(&mut self, scope: &ContextScope, peer: usize) -> Result<Header> {
+        let answers = self.swap_headers(scope, &[(peer, Header::LISTENING)], A_CENTURY);
+        Ok(answers.map_err(|error| self.end(error))?[0])
+    }
+
+    /// Agrees on lengths with the peers, and queues the messages on which they agree.
+    pub fn exchange(
+        &mut self,
+        scope: &ContextScope,
+        exchange: Exchange,
+        streams: &[CallerStream],
+        hold: Streams,
+    ) -> Result<Fence> {
+        // A failure leaves the ends out of step, and so ends the group.
+        let answers = self
+            .agree(scope, exchange)
+            .map_err(|error| self.end(error))?;
+        let agreed = exchange.only(|_, message| {
+            message.region.bytes > 0
+                && answers
+                    .iter()
+                    .any(|(peer, answer)| *peer == message.peer && answer.is_ok())
+        });
+        let fence = self
+            .move_payloads(scope, agreed, streams)
+            .map_err(|error| self.end(error))?;
+        self.last = Some(fence.clone());
+
+        let disagreement = answers.into_iter().find_map(|(_, answer)| answer.err());
+        if hold == Streams::WaitNow || disagreement.is_some() {
+            exchange
+                .buffers(streams)
+                .hold_streams(scope, &fence, self.engine.runtime().timeout)?;
+        }
+        match disagreement {
+            Some(error) => Err(error),
+            None => Ok(fence),
+        }
+    }
+
+    /// Aborts the group, and gives the error that says so.
+    fn end(&self, error: Error) -> Error {
+        let cause = self.communicator.fail(error).on_route(Some(Route::Nccl));
+        self.communicator.wait_until_ended();
+        Error::GroupEnded {
+            cause: Arc::new(cause),
+        }
+    }
+
+    /// Swaps a header with each peer, and says for each whether its lengths match ours.
+    fn agree(
+        &mut self,
+        scope: &ContextScope,
+        exchange: Exchange,
+    ) -> Result<Vec<(usize, Result<()>)>> {
+        let mut unanswered: Vec<(usize, Header)> = exchange
+            .peers()
+            .into_iter()
+            .map(|peer| (peer, Header::for_peer(exchange, peer)))
+            .collect();
+        let mut answers = Vec::new();
+        while !unanswered.is_empty() {
+            let headers = self.swap_headers(scope, &unanswered, self.engine.runtime().timeout)?;
+            for ((peer, ours), theirs) in std::mem::take(&mut unanswered).into_iter().zip(headers) {
+                match ours.announced(peer) {
+                    _ if theirs != Header::LISTENING => {
+                        answers.push((peer, ours.agrees_with(theirs, peer)))
+                    }
+                    Ok(_) => unanswered.push((peer, ours)),
+                    Err(_) => answers.push((peer, Err(not_matching(peer)))),
+                }
+            }
+        }
+        Ok(answers)
+    }
+
+    /// Sends each peer its header, and returns the one that each sent back.
+    fn swap_headers(
+        &mut self,
+        scope: &ContextScope,
+        ours: &[(usize, Header)],
+        timeout: Duration,
+    ) -> Result<Vec<Header>> {
+        let scratch = Region::of(&self.scratch);
+        let mut messages = Vec::new();
+        let mut numbers = Vec::new();
+        for &(peer, header) in ours {
+            let swapped = self.headers_swapped.entry(peer).or_default();
+            let text = nccl_header::to_bytes(header, *swapped);
+            numbers.push(*swapped);
+            *swapped += 1;
+            for direction in [Direction::Send, Direction::Recv] {
+                let start = messages.len() * LONGEST_HEADER;
+                let region = scratch.part(start..start + text.len());
+                if direction == Direction::Send {
+                    self.engine.upload(scope, &text, &region)?;
+                }
+                messages.push((direction, Message { peer, region }));
+            }
+        }
+        let buffers = Buffers::new(None, std::slice::from_ref(&scratch), &[]);
+        let all = messages
+            .iter()
+            .map(|(direction, message)| (*direction, message));
+        self.post(scope, buffers, all, timeout)?.wait(
+            scope,
+            "waiting for another rank",
+            timeout,
+        )?;
+
+        let received = messages
+            .iter()
+            .filter(|(direction, _)| *direction == Direction::Recv);
+        let mut theirs = Vec::new();
+        for ((_, message), number) in received.zip(numbers) {
+            let mut text = vec![0; message.region.bytes];
+            self.engine.download(scope, &message.region, &mut text)?;
+            theirs.push(nccl_header::from_bytes(&text, number).map_err(|offset| {
+                Error::Corrupted {
+                    src: format!("rank {}", message.peer),
+                    dst: self.scratch.end.to_string(),
+                    offset,
+                    gpu: self.scratch.end.gpu(),
+                    route: Some(Route::Nccl),
+                }
+            })?);
+        }
+        Ok(theirs)
+    }
+
+    /// Moves the payloads, and then a trailer after each. A send that is aborted lets its receive
+    /// finish with stale bytes and no error. So the sender posts the trailer only once it has seen
+    /// the payload succeed, and the receiver's fence comes after that.
+    fn move_payloads(
+        &self,
+        scope: &ContextScope,
+        exchange: Exchange,
+        streams: &[CallerStream],
+    ) -> Result<Fence> {
+        let timeout = self.engine.runtime().timeout;
+        let scratch = Region::of(&self.scratch);
+        let written = exchange
+            .recv
+            .map(|message| &message.region)
+            .into_iter()
+            .chain([&scratch]);
+        let written: Vec<Region> = written.map(|region| region.part(0..region.bytes)).collect();
+        let buffers = Buffers::new(
+            exchange.send.map(|message| &message.region),
+            &written,
+            streams,
+        );
+        let payloads = self.post(scope, buffers, exchange.messages(), timeout)?;
+
+        let trailer = |message: &Message, byte| Message {
+            peer: message.peer,
+            region: scratch.part(byte..byte + 1),
+        };
+        let send = exchange.send.map(|message| trailer(message, 0));
+        let recv = exchange.recv.map(|message| trailer(message, 1));
+        let post_trailers = || {
+            if send.is_some() {
+                payloads.wait(scope, "sending to another rank", timeout)?;
+            }
+            self.post(
+                scope,
+                buffers,
+                Exchange {
+                    send: send.as_ref(),
+                    recv: recv.as_ref(),
+                }
+                .messages(),
+                timeout,
+            )
+        };
+        post_trailers().inspect_err(|_| _ = buffers.hold_streams(scope, &payloads, timeout))
+    }
+
+    /// Queues messages that must make progress together.
+    fn post<'a>(
+        &self,
+        scope: &ContextScope,
+        buffers: Buffers,
+        messages: impl Iterator<Item = (Direction, &'a Message<'a>)>,
+        timeout: Duration,
+    ) -> Result<Fence> {
+        let gpu = self.stream.device.gpu;
+        let stream = self.stream.handle();
+        let mut calls = Vec::new();
+        for (direction, Message { peer, region }) in messages {
+            calls.push(driver::Message {
+                sends: direction == Direction::Send,
+                address: region.address,
+                bytes: region.bytes,
+                peer: *peer,
+                rank: self.communicator.rank_on(gpu).1,
+                stream,
+            });
+        }
+        let mut users = buffers.earlier_users(scope, Priority::Bulk)?;
+        users.communicators.push(self.communicator.clone());
+        users.blockers |= Blockers::callers_stream(gpu, stream);
+        let queue = self.stream.queue();
+        buffers.run_on(scope, &queue, users, || {
+            if calls.is_empty() {
+                return Ok(());
+            }
+            queue.stream().make_room(scope, 1, timeout)?;
+            self.communicator.post(scope, &calls, timeout)
+        })
+    }
+}
+
+/// What has been sent must get the chance to arrive. A wait that runs out aborts instead.
+impl Drop for NcclRank {
+    fn drop(&mut self) {
+        let runtime = self.engine.runtime();
+        if let Some(last) = &self.last {
+            _ = last.wait(&runtime.scope(), "a group's last message", runtime.timeout);
+        }
+        self.communicator.close();
+    }
+}

@@ -1,0 +1,290 @@
+//! Makes the outboxes of the members on one host, maps them in each other, and probes every link.
+//!
+//! Every member goes through the same rounds, whatever it finds.
+
+mod outboxes;
+mod probe;
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::link::{Link, Room};
+use super::signals::Signals;
+use super::sockets::{Connection, Rounds, broke_protocol};
+use crate::driver::ContextScope;
+use crate::driver::shared_memory::{self, SharedMemory};
+use crate::engine::{Engine, Options};
+use crate::error::{Error, Result};
+use crate::plan::path::FEWEST_SLOTS;
+use crate::plan::request::End;
+use crate::route::{Route, Transport};
+
+const SMALLEST_SLOT: u64 = 1 << 10;
+/// NCCL is weighed against a link for messages of each power of two from the first to the second.
+const NCCL_SIZES: std::ops::RangeInclusive<u32> = 20..=30;
+/// What NCCL's header and trailer add to a message.
+const NCCL_HANDSHAKE: Duration = Duration::from_micros(300);
+const NO_NODE: u64 = u64::MAX;
+const NEVER: u64 = u64::MAX;
+
+/// What a member says of itself.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Facts {
+    gpu_uuid: [u8; 16],
+    node: u64,
+    slot_bytes: u64,
+    /// How many other members it has found here.
+    peers: u64,
+}
+
+/// What a member has concluded.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Summary {
+    /// The largest chunk that all of its links can take in a collective, or 0 if one is missing.
+    largest_chunk: u64,
+    uses_the_host: u64,
+    has_met_a_faulty_link: u64,
+}
+
+/// What the members have agreed on. Peers are named by their positions among the connections.
+pub(super) struct Links {
+    pub to: Vec<Option<Link>>,
+    pub from: Vec<Option<Link>>,
+    /// For each peer, the size from which messages to it go by NCCL; and then those from it.
+    pub nccl_from_bytes: Vec<[u64; 2]>,
+    /// The chunks of a collective: their largest size, and the slowest transport that carries any.
+    /// `None` unless every pair has a link.
+    pub collective_chunks: Option<(usize, Transport)>,
+    /// Why the last link that failed could not be made.
+    pub failure: Option<Error>,
+}
+
+pub(super) struct Setup<'a> {
+    pub engine: &'a Arc<Engine>,
+    pub scope: &'a ContextScope<'a>,
+    pub connections: &'a [Connection],
+    pub rounds: Rounds<'a>,
+    pub rank: usize,
+    pub gpu: usize,
+    /// The one transport that this member may send by, if it has been given one.
+    pub forced: Option<Transport>,
+}
+
+/// What is known part of the way through.
+struct Progress {
+    peers: Vec<Facts>,
+    slot_bytes: usize,
+    links: Links,
+    has_met_a_faulty_link: bool,
+}
+
+impl Setup<'_> {
+    fn peer_count(&self) -> usize {
+        self.connections.len()
+    }
+
+    /// This member's position among all that are here.
+    pub fn position(&self) -> usize {
+        self.connections
+            .partition_point(|other| other.rank < self.rank)
+    }
+
+    fn may_send_by(&self, transport: Transport) -> bool {
+        match self.forced {
+            Some(forced) => forced == transport,
+            None => !self.engine.routes.is_disabled(transport.route()),
+        }
+    }
+
+    /// Our ordinal for a peer's GPU, if we can see it.
+    fn ordinal_of(&self, peer: &Facts) -> Option<usize> {
+        let gpus = self.engine.routes.topology.gpus();
+        gpus.iter()
+            .position(|gpu| gpu.uuid().to_bytes() == peer.gpu_uuid)
+    }
+
+    /// Returns the links, and the pages for [`Signals`]: our own, and each peer's.
+    pub fn run(&mut self) -> Result<(Links, (SharedMemory, Vec<SharedMemory>))> {
+        let gpu = self.engine.routes.topology.gpu(self.gpu)?;
+        let ours = Facts {
+            gpu_uuid: gpu.uuid().to_bytes(),
+            node: gpu.numa_node().map_or(NO_NODE, u64::from),
+            slot_bytes: self.engine.routes.submitter.rings.slot_bytes() as u64,
+            peers: self.peer_count() as u64,
+        };
+        let page_bytes = Signals::page_bytes(self.peer_count());
+        let file =
+            shared_memory::create(page_bytes).map_err(Error::of_system("making shared memory"))?;
+        let own_page = SharedMemory::map(file.as_fd(), page_bytes)
+            .map_err(Error::of_system("mapping shared memory"))?;
+        let answers = self
+            .rounds
+            .swap_with_files(|_| (ours, Some(file.as_fd())))?;
+
+        let mut progress = Progress {
+            peers: Vec::new(),
+            slot_bytes: ours.slot_bytes as usize,
+            links: Links {
+                to: vec![None; self.peer_count()],
+                from: vec![None; self.peer_count()],
+                nccl_from_bytes: Vec::new(),
+                collective_chunks: None,
+                failure: None,
+            },
+            has_met_a_faulty_link: false,
+        };
+        let mut pages = Vec::new();
+        for ((facts, file), connection) in answers.into_iter().zip(self.connections) {
+            let page = file.and_then(|file| SharedMemory::map(file.as_fd(), page_bytes).ok());
+            let is_valid = facts.peers == ours.peers
+                && facts.slot_bytes.is_power_of_two()
+                && facts.slot_bytes >= SMALLEST_SLOT
+                && (facts.node == NO_NODE || facts.node <= u16::MAX.into());
+            pages.push(
+                page.filter(|_| is_valid)
+                    .ok_or_else(|| broke_protocol(connection.rank))?,
+            );
+            progress.slot_bytes = progress.slot_bytes.min(facts.slot_bytes as usize);
+            progress.peers.push(facts);
+        }
+        if self.peer_count() > 0 {
+            self.link_by_ipc(&mut progress)?;
+            self.link_by_shared_memory(&mut progress, ours)?;
+        }
+        self.conclude(&mut progress)?;
+        Ok((progress.links, (own_page, pages)))
+    }
+
+    /// Agrees on the chunks of collectives, and on which messages NCCL would carry sooner.
+    fn conclude(&mut self, progress: &mut Progress) -> Result<()> {
+        let links = &mut progress.links;
+        // A peer's word must not make a chunk larger than a link that we hold can take.
+        let all = || links.to.iter().chain(&links.from);
+        let largest_chunks = all().map(|link| {
+            link.as_ref()
+                .map_or(0, |link| link.largest_chunk(Room::Own))
+        });
+        let ours = Summary {
+            largest_chunk: largest_chunks.min().unwrap_or(progress.slot_bytes) as u64,
+            uses_the_host: all()
+                .flatten()
+                .any(|link| link.transport == Transport::SharedMemory)
+                .into(),
+            has_met_a_faulty_link: progress.has_met_a_faulty_link.into(),
+        };
+        let mut whole = ours;
+        for theirs in self.rounds.swap(|_| ours)? {
+            whole.largest_chunk = whole.largest_chunk.min(theirs.largest_chunk);
+            whole.uses_the_host |= theirs.uses_the_host;
+            whole.has_met_a_faulty_link |= theirs.has_met_a_faulty_link;
+        }
+        if whole.largest_chunk.is_power_of_two()
+            && whole.largest_chunk >= SMALLEST_SLOT / FEWEST_SLOTS as u64
+        {
+            let transport = if whole.uses_the_host == 0 {
+                Transport::Ipc
+            } else {
+                Transport::SharedMemory
+            };
+            links.collective_chunks = Some((whole.largest_chunk as usize, transport));
+        }
+
+        let mut sending = Vec::new();
+        for (peer, link) in links.to.iter().enumerate() {
+            sending.push(match link {
+                // NCCL would take the very link that has failed.
+                _ if !self.may_send_by(Transport::Nccl)
+                    || (link.is_some() && whole.has_met_a_faulty_link != 0) =>
+                {
+                    NEVER
+                }
+                Some(link) => self
+                    .size_from_which_nccl_wins(&progress.peers, peer, link.transport)
+                    .unwrap_or(NEVER),
+                None => 0,
+            });
+        }
+        let receiving = self.rounds.swap(|peer| sending[peer])?;
+        links.nccl_from_bytes = sending.into_iter().zip(receiving).map(Into::into).collect();
+        Ok(())
+    }
+
+    /// By the planner's estimates, or its profile. NCCL can pass bytes through another member's GPU.
+    fn size_from_which_nccl_wins(
+        &self,
+        peers: &[Facts],
+        peer: usize,
+        transport: Transport,
+    ) -> Option<u64> {
+        let dst = self
+            .ordinal_of(&peers[peer])
+            .filter(|&dst| dst != self.gpu)?;
+        let mut via: Vec<usize> = peers
+            .iter()
+            .filter_map(|peer| self.ordinal_of(peer))
+            .collect();
+        via.sort_unstable();
+        via.dedup();
+        let predict = |route, bytes| {
+            let options = Options {
+                route: Some(route),
+                via: via.as_slice().into(),
+                ..Options::default()
+            };
+            self.engine.routes.predict(&options.request(
+                End::plain(self.gpu),
+                [End::plain(dst)],
+                bytes,
+            ))
+        };
+        let mut from = None;
+        for bytes in NCCL_SIZES.rev().map(|power| 1 << power) {
+            let times = predict(Route::Nccl, bytes).zip(predict(transport.route(), bytes));
+            // A tenth is within the estimates' error, and is not worth the SMs that NCCL takes.
+            if times.is_none_or(|(nccl, ours)| nccl + NCCL_HANDSHAKE > ours.mul_f64(0.9)) {
+                break;
+            }
+            from = Some(bytes as u64);
+        }
+        from
+    }
+}
+
+impl Links {
+    /// Keeps the reason for which a link is missing, and passes on an error that ends CUDA.
+    fn unless_failed<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
+        match outcome {
+            Ok(value) => Ok(Some(value)),
+            Err(error) if error.is_fatal() => Err(error),
+            Err(error) => {
+                tracing::info!(%error, "a link to another process cannot be used");
+                self.failure = Some(error);
+                Ok(None)
+            }
+        }
+    }
+
+    pub fn wants_nccl(&self) -> bool {
+        self.nccl_from_bytes
+            .as_flattened()
+            .iter()
+            .any(|&bytes| bytes != NEVER)
+    }
+
+    pub fn do_without_nccl(&mut self) {
+        self.nccl_from_bytes.fill([NEVER; 2]);
+    }
+
+    /// A peer for which some size of message has no transport, in one direction or the other.
+    pub fn unreachable_peer(&self) -> Option<usize> {
+        (0..self.to.len()).find(|&peer| {
+            let [to, from] = self.nccl_from_bytes[peer];
+            (self.to[peer].is_none() && to > 0) || (self.from[peer].is_none() && from > 0)
+        })
+    }
+}

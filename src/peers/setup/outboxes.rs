@@ -1,0 +1,239 @@
+//! Gives each pair of members a link: by IPC where that passes its probe, or else through the host.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Facts, NO_NODE, Progress, Setup};
+use crate::driver::{MAPPING_GRANULARITY, shared_memory};
+use crate::error::{Error, Result};
+use crate::lifetime::Allocation;
+use crate::peers::link::Link;
+use crate::peers::sockets::broke_protocol;
+use crate::plan::path::FEWEST_SLOTS;
+use crate::route::Transport;
+
+/// An outbox on a GPU is this much larger than one on the host, since its links are that much faster.
+const GPU_OUTBOX_FACTOR: usize = 2;
+
+/// An outbox, which comes with its descriptor unless there is none for this receiver.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Offer {
+    parts: u64,
+    part: u64,
+}
+
+impl Offer {
+    fn link(self, transport: Transport, outbox: Arc<Allocation>) -> Link {
+        Link {
+            transport,
+            outbox,
+            parts: self.parts as usize,
+            part: self.part as usize,
+        }
+    }
+}
+
+impl Setup<'_> {
+    /// Whether `reader` may be able to read the memory of `owner`. Where we cannot see one of them,
+    /// only trying will tell.
+    fn may_reach(&self, reader: Option<usize>, owner: Option<usize>) -> bool {
+        let topology = &self.engine.routes.topology;
+        reader
+            .zip(owner)
+            .is_none_or(|(reader, owner)| reader == owner || topology.peer_access(reader, owner))
+    }
+
+    pub(super) fn link_by_ipc(&mut self, progress: &mut Progress) -> Result<()> {
+        let runtime = self.engine.runtime();
+        let parts = self.peer_count() + 1;
+        let bytes = (parts.max(FEWEST_SLOTS) * GPU_OUTBOX_FACTOR * progress.slot_bytes)
+            .next_multiple_of(MAPPING_GRANULARITY);
+        let is_offered: Vec<bool> = progress
+            .peers
+            .iter()
+            .map(|peer| {
+                self.may_send_by(Transport::Ipc)
+                    && self.may_reach(self.ordinal_of(peer), Some(self.gpu))
+            })
+            .collect();
+        let seed = fastrand::u64(..);
+        let mut exported = None;
+        if is_offered.contains(&true) {
+            let outcome = Allocation::exported(runtime, self.scope, self.gpu, bytes).and_then(
+                |(outbox, file)| {
+                    let outbox = Arc::new(outbox);
+                    self.write_pattern(&outbox, seed)?;
+                    Ok((outbox, file))
+                },
+            );
+            exported = progress.links.unless_failed(outcome)?;
+        }
+        let offers = self.rounds.swap_with_files(|peer| {
+            let file = exported.as_ref().filter(|_| is_offered[peer]);
+            ([seed, peer as u64], file.map(|(_, file)| file.as_fd()))
+        })?;
+
+        // One member probes at a time, so that none is timed with another in its way.
+        for turn in 0..parts {
+            for (peer, ([seed, part], file)) in offers
+                .iter()
+                .enumerate()
+                .filter(|_| turn == self.position())
+            {
+                let owner = self.ordinal_of(&progress.peers[peer]);
+                let Some(file) = file
+                    .as_ref()
+                    .filter(|_| self.may_reach(Some(self.gpu), owner))
+                else {
+                    continue;
+                };
+                let offer = self.checked(
+                    peer,
+                    Offer {
+                        parts: parts as u64,
+                        part: *part,
+                    },
+                )?;
+                let outcome = Allocation::imported(runtime, self.scope, self.gpu, file.as_fd(), bytes).and_then(|outbox| {
+                    let link = offer.link(Transport::Ipc, Arc::new(outbox));
+                    self.probe(peer, &link, *seed).inspect_err(|error| {
+                        tracing::warn!(%error, "the peer link from rank {} is not used", self.connections[peer].rank);
+                        progress.has_met_a_faulty_link = true;
+                    })?;
+                    Ok(link)
+                });
+                progress.links.from[peer] = progress.links.unless_failed(outcome)?;
+            }
+            self.rounds.barrier()?;
+        }
+        let have_passed = self
+            .rounds
+            .swap_flags(|peer| progress.links.from[peer].is_some())?;
+        for peer in (0..self.peer_count()).filter(|&peer| have_passed[peer] && is_offered[peer]) {
+            let offer = Offer {
+                parts: parts as u64,
+                part: peer as u64,
+            };
+            progress.links.to[peer] = exported
+                .as_ref()
+                .map(|(outbox, _)| offer.link(Transport::Ipc, outbox.clone()));
+        }
+        Ok(())
+    }
+
+    /// A sender has an outbox on the NUMA node of each receiver that is left, as `staged` has its ring.
+    pub(super) fn link_by_shared_memory(
+        &mut self,
+        progress: &mut Progress,
+        ours: Facts,
+    ) -> Result<()> {
+        let runtime = self.engine.runtime();
+        let slot_bytes = progress.slot_bytes;
+        let bytes_of = |offer: &Offer| (offer.parts as usize).max(FEWEST_SLOTS) * slot_bytes;
+        let node_of = |facts: &Facts| (facts.node != NO_NODE).then_some(facts.node as u32);
+        let mut left: Vec<usize> = (0..self.peer_count())
+            .filter(|&peer| {
+                progress.links.to[peer].is_none() && self.may_send_by(Transport::SharedMemory)
+            })
+            .collect();
+        left.sort_by_key(|&peer| progress.peers[peer].node);
+        let mut files: Vec<(OwnedFd, &[usize])> = Vec::new();
+        let mut offered = vec![(Offer::zeroed(), None); self.peer_count()];
+        for receivers in left.chunk_by(|&a, &b| progress.peers[a].node == progress.peers[b].node) {
+            for (part, &peer) in receivers.iter().enumerate() {
+                offered[peer] = (
+                    Offer {
+                        parts: receivers.len() as u64 + 1,
+                        part: part as u64,
+                    },
+                    Some(files.len()),
+                );
+            }
+            let file = shared_memory::create(bytes_of(&offered[receivers[0]].0));
+            files.push((
+                file.map_err(Error::of_system("making shared memory"))?,
+                receivers,
+            ));
+        }
+        let offers = self.rounds.swap_with_files(|peer| {
+            (
+                offered[peer].0,
+                offered[peer].1.map(|index| files[index].0.as_fd()),
+            )
+        })?;
+
+        // Registering the same pages from two processes at once can fail, so each outbox is taken by one
+        // receiver at a time. They come before its sender, since they can touch it from the right node.
+        let mut mapped = vec![None; self.peer_count()];
+        for turn in 0..self.peer_count() {
+            let peer = (self.position() + turn) % self.peer_count();
+            if let (offer, Some(file)) = &offers[peer] {
+                let offer = self.checked(peer, *offer)?;
+                let outbox = Allocation::shared_on_host(
+                    runtime,
+                    self.scope,
+                    self.gpu,
+                    file.as_fd(),
+                    bytes_of(&offer),
+                    node_of(&ours),
+                );
+                let outbox = progress.links.unless_failed(outbox)?;
+                mapped[peer] =
+                    outbox.map(|outbox| offer.link(Transport::SharedMemory, Arc::new(outbox)));
+            }
+            self.rounds.barrier()?;
+        }
+        let seed = fastrand::u64(..);
+        let mut outboxes = Vec::new();
+        for (file, receivers) in &files {
+            let (bytes, node) = (
+                bytes_of(&offered[receivers[0]].0),
+                node_of(&progress.peers[receivers[0]]),
+            );
+            let outcome = Allocation::shared_on_host(
+                runtime,
+                self.scope,
+                self.gpu,
+                file.as_fd(),
+                bytes,
+                node,
+            )
+            .and_then(|outbox| {
+                let outbox = Arc::new(outbox);
+                self.write_pattern(&outbox, seed)?;
+                Ok(outbox)
+            });
+            outboxes.push(progress.links.unless_failed(outcome)?);
+        }
+        let outbox_for = |peer: usize| outboxes[offered[peer].1?].clone();
+
+        let patterns = self
+            .rounds
+            .swap(|peer| [u64::from(outbox_for(peer).is_some()), seed])?;
+        for (peer, [is_written, seed]) in patterns.into_iter().enumerate() {
+            if let Some(link) = mapped[peer].take().filter(|_| is_written != 0) {
+                let outcome = self.probe(peer, &link, seed).map(|()| link);
+                progress.links.from[peer] = progress.links.unless_failed(outcome)?;
+            }
+        }
+        let have_passed = self
+            .rounds
+            .swap_flags(|peer| progress.links.from[peer].is_some())?;
+        for &peer in left.iter().filter(|&&peer| have_passed[peer]) {
+            progress.links.to[peer] = outbox_for(peer)
+                .map(|outbox| offered[peer].0.link(Transport::SharedMemory, outbox));
+        }
+        Ok(())
+    }
+
+    fn checked(&self, peer: usize, offer: Offer) -> Result<Offer> {
+        if offer.parts > self.peer_count() as u64 + 1 || offer.part >= offer.parts.saturating_sub(1)
+        {
+            return Err(broke_protocol(self.connections[peer].rank));
+        }
+        Ok(offer)
+    }
+}

@@ -1,0 +1,44 @@
+//! What a group asks in order to choose how its members on one host reach each other.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::state::Routes;
+use crate::driver::ContextScope;
+use crate::error::Result;
+use crate::plan::request::Request;
+use crate::route::Route;
+use crate::submit::Job;
+
+impl Routes {
+    pub fn is_disabled(&self, route: Route) -> bool {
+        self.knowledge.read().disabled.contains(&route)
+    }
+
+    /// How long a request is expected to take, if it can be met. It does not load NCCL.
+    pub fn predict(&self, request: &Request) -> Option<Duration> {
+        let plan = crate::plan::plan(
+            &self.topology,
+            &self.knowledge.read(),
+            request,
+            request.bytes,
+        );
+        plan.ok().map(|plan| plan.predicted_time())
+    }
+
+    /// Runs a copy over a link that may hang, as a probe would, and says how long it took.
+    pub fn time_as_a_probe(
+        self: &Arc<Self>,
+        scope: &ContextScope,
+        request: &Request,
+        job: &Job,
+    ) -> Result<Duration> {
+        let prepared = self.prepare(request)?;
+        let job = Job {
+            timeout: self.probe_timeout,
+            ..*job
+        };
+        self.time_on_gpu(scope, &prepared.executable, &job)
+            .map_err(|failure| failure.error().clone())
+    }
+}

@@ -1,0 +1,381 @@
+//! Groups of real processes, on the stand-in. Each is this program again, in the test `member`.
+
+mod support;
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use gpuferry::{Ferry, Group, Reduction, Ticket};
+use gpuferry_standin::{StandIn, inside};
+use support::*;
+
+/// Its value is the member's part, its rank, the group's size and its GPU.
+const PART: &str = "GPUFERRY_TEST_MEMBER";
+const MARK: &str = "member says: ";
+const DEADLINE: Duration = Duration::from_secs(60);
+
+fn say(text: &str) {
+    println!("\n{MARK}{text}");
+}
+
+/// Blocks until the test writes a line.
+fn hear() -> String {
+    std::io::stdin().lines().next().unwrap().unwrap()
+}
+
+fn numbers(rank: usize, round: usize, len: usize) -> Vec<i32> {
+    let mut random = fastrand::Rng::with_seed((rank + 100 * round) as u64);
+    (0..len).map(|_| random.i32(-1000..1000)).collect()
+}
+
+/// Passes a message round the ring, and all-reduces it. It says whether the numbers were right.
+fn one_round(ferry: &Ferry, group: &mut Group, round: usize) -> gpuferry::Result<bool> {
+    let (rank, size, len) = (group.rank(), group.size(), [150_000, 3][round % 2]);
+    let previous = (rank + size - 1) % size;
+    let src = ferry.alloc_from(group.gpu(), &numbers(rank, round, len))?;
+    let mut dst = ferry.alloc(group.gpu(), len)?;
+    group.exchange((rank + 1) % size, &src, previous, &mut dst)?;
+    let has_arrived = ferry.to_vec(&dst)? == numbers(previous, round, len);
+    group.all_reduce(&mut dst, Reduction::Sum)?;
+    let mut total = vec![0; len];
+    for rank in 0..size {
+        total
+            .iter_mut()
+            .zip(numbers(rank, round, len))
+            .for_each(|(total, number)| *total += number);
+    }
+    Ok(has_arrived && ferry.to_vec(&dst)? == total)
+}
+
+/// The start and the length of each mapping of memory that other processes have too.
+fn shared_mappings() -> Vec<(usize, usize)> {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let address = |text| usize::from_str_radix(text, 16).unwrap();
+    let mut mappings = Vec::new();
+    for line in maps.lines().filter(|line| line.contains("memfd:gpuferry")) {
+        let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
+        mappings.push((address(start), address(end) - address(start)));
+    }
+    mappings
+}
+
+/// Overwrites a word of a header or a counter, in any member's page.
+fn scribble(random: &mut fastrand::Rng) {
+    let mut pages = shared_mappings();
+    pages.retain(|&(_, len)| len < 4 * KIB + 1 || len == 64 * KIB);
+    let (start, _) = random.choice(pages).unwrap();
+    let value = [random.u64(..), random.u64(..40), random.u64(..1 << 40)][random.usize(..3)];
+    // SAFETY: the page is mapped while the group lives, and the library reads it through atomics.
+    unsafe {
+        (start as *mut u64)
+            .add(random.usize(16..48))
+            .write_volatile(value)
+    };
+}
+
+fn context_switches() -> u64 {
+    // SAFETY: all zeros is a valid `rusage`, and the call writes one.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+        usage
+    };
+    let usage: libc::rusage = usage;
+    (usage.ru_nvcsw + usage.ru_nivcsw) as u64
+        + (usage.ru_utime.tv_sec * 1000 + usage.ru_utime.tv_usec / 1000) as u64
+}
+
+fn play(part: &str, ferry: &Ferry, group: &mut Group) -> gpuferry::Result<()> {
+    match part {
+        "rounds" => {
+            for round in 0..4 {
+                assert!(one_round(ferry, group, round)?);
+            }
+        }
+        "for-ever" => {
+            for round in 0.. {
+                assert!(one_round(ferry, group, round)?);
+            }
+        }
+        // What a hostile member sends may be wrong.
+        "whatever-comes" | "hostile" => {
+            let mut random = fastrand::Rng::with_seed(std::process::id().into());
+            for round in 0.. {
+                one_round(ferry, group, round)?;
+                if part == "hostile" {
+                    (0..8).for_each(|_| scribble(&mut random));
+                }
+            }
+        }
+        "listen" => {
+            let before = context_switches();
+            let outcome = group.incoming((group.rank() + 1) % group.size()).wait();
+            say(&format!("activity {}", context_switches() - before));
+            outcome?;
+        }
+        "fork" => {
+            // SAFETY: the child only sleeps and exits.
+            unsafe {
+                if libc::fork() == 0 {
+                    libc::sleep(3);
+                    libc::_exit(0);
+                }
+            }
+            say("forked");
+            hear();
+        }
+        "exit" => std::process::exit(0),
+        _ => unreachable!(),
+    }
+    Ok(())
+}
+
+#[test]
+fn member() {
+    let Ok(variable) = std::env::var(PART) else {
+        return;
+    };
+    let (part, numbers) = variable.split_once(' ').unwrap();
+    let numbers: Vec<usize> = numbers
+        .split(' ')
+        .map(|number| number.parse().unwrap())
+        .collect();
+    let timeout = Duration::from_secs(
+        if matches!(part, "whatever-comes" | "hostile" | "other-user" | "host") {
+            2
+        } else {
+            30
+        },
+    );
+    let ferry = small().timeout(timeout).build().unwrap();
+    if part == "other-user" {
+        // SAFETY: it only changes this process's user.
+        assert_eq!(unsafe { libc::setuid(65_534) }, 0);
+    }
+    say("ready");
+    let ticket: Vec<u8> = serde_json::from_str(&hear()).unwrap();
+    let outcome = ferry
+        .join_group(
+            &Ticket::from_bytes(&ticket).unwrap(),
+            numbers[0],
+            numbers[1],
+            numbers[2],
+        )
+        .and_then(|mut group| {
+            say("joined");
+            play(part, &ferry, &mut group)
+        });
+    match outcome {
+        Ok(()) => say("ended well"),
+        Err(error) => say(&format!("ended by rank {:?}: {error}", error.rank())),
+    }
+
+    checked_copy(&ferry, numbers[2], numbers[2], MIB).unwrap();
+    ferry.synchronize().unwrap();
+    drop(ferry);
+    assert!(eventually(|| shared_mappings().is_empty()));
+    assert_eq!(inside::hazards(), "");
+}
+
+/// It is killed when it is dropped.
+struct Process {
+    child: Child,
+    lines: Receiver<(String, Instant)>,
+}
+
+impl Process {
+    /// The next line that starts so, and when it was said.
+    fn hear(&self, start: &str) -> (String, Instant) {
+        loop {
+            let said = self
+                .lines
+                .recv_timeout(DEADLINE)
+                .unwrap_or_else(|_| panic!("a member did not say {start:?}"));
+            if said.0.starts_with(start) {
+                return said;
+            }
+        }
+    }
+
+    fn finish(mut self) {
+        assert!(self.child.wait().unwrap().success());
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+/// Each member is a part and a GPU. With `masks`, each sees only its own.
+fn start(standin: &StandIn, members: &[(&str, usize)], masks: bool) -> Vec<Process> {
+    let mut processes = Vec::new();
+    for (rank, &(part, gpu)) in members.iter().enumerate() {
+        let mut command = standin.command(std::env::current_exe().unwrap());
+        command
+            .args(["member", "--exact", "--nocapture"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        command.env(
+            PART,
+            format!(
+                "{part} {rank} {} {}",
+                members.len(),
+                if masks { 0 } else { gpu }
+            ),
+        );
+        command.envs(masks.then(|| ("CUDA_VISIBLE_DEVICES", gpu.to_string())));
+        let mut child = command.spawn().unwrap();
+        let (sender, lines) = mpsc::channel();
+        let output = BufReader::new(child.stdout.take().unwrap());
+        std::thread::spawn(move || {
+            for line in output.lines().map_while(Result::ok) {
+                if let Some(said) = line.strip_prefix(MARK) {
+                    _ = sender.send((said.to_owned(), Instant::now()));
+                }
+            }
+        });
+        processes.push(Process { child, lines });
+    }
+    let ticket = Rig::faulty(NVLINK, ["missing:nccl".parse().unwrap()])
+        .ticket()
+        .unwrap()
+        .to_bytes();
+    processes
+        .iter()
+        .for_each(|process| _ = process.hear("ready"));
+    for process in &mut processes {
+        writeln!(process.child.stdin.as_mut().unwrap(), "{ticket:?}").unwrap();
+    }
+    processes
+}
+
+fn without_nccl(machine: &str) -> StandIn {
+    StandIn::new(machine).without_library("libnccl.so.2")
+}
+
+#[test]
+fn processes_exchange_and_reduce_also_when_each_sees_only_its_own_gpu() {
+    let standin = without_nccl("dgx1-v100");
+    for masks in [false, true] {
+        for process in start(
+            &standin,
+            &[("rounds", 1), ("rounds", 4), ("rounds", 0)],
+            masks,
+        ) {
+            assert_eq!(process.hear("ended").0, "ended well");
+            process.finish();
+        }
+    }
+}
+
+/// The members' own deadline is 30 seconds, and its error names no rank.
+fn assert_are_told(survivors: Vec<Process>, victim: usize, killed: Instant) {
+    for process in survivors {
+        let (said, when) = process.hear("ended");
+        assert!(
+            said.starts_with(&format!("ended by rank Some({victim})")),
+            "{said}"
+        );
+        println!("told after {:?}: {said}", when - killed);
+        process.finish();
+    }
+}
+
+#[test]
+fn a_member_that_is_killed_at_any_moment_is_named_and_leaves_nothing_behind() {
+    let kills = std::env::var("GPUFERRY_KILLS").map_or(8, |count| count.parse().unwrap());
+    let standin = without_nccl("dgx1-v100");
+    let mut random = fastrand::Rng::with_seed(16);
+    for kill in 0..kills {
+        let mut processes = start(
+            &standin,
+            &[("for-ever", 1), ("for-ever", 4), ("for-ever", 0)],
+            false,
+        );
+        let victim = random.usize(..3);
+        if kill % 2 == 0 {
+            processes[victim].hear("joined");
+        } else {
+            // It has mapped its own page, so the others know of it, and are setting up.
+            let maps = format!("/proc/{}/maps", processes[victim].child.id());
+            assert!(eventually(|| std::fs::read_to_string(&maps)
+                .unwrap()
+                .contains("memfd:gpuferry")));
+        }
+        std::thread::sleep(Duration::from_micros(random.u64(..60_000)));
+        let killed = Instant::now();
+        drop(processes.remove(victim));
+        assert_are_told(processes, victim, killed);
+    }
+}
+
+#[test]
+fn a_death_is_noticed_by_those_who_wait_for_others_though_a_child_has_the_sockets() {
+    let standin = without_nccl(GEFORCE);
+    let mut processes = start(
+        &standin,
+        &[("listen", 0), ("listen", 1), ("fork", 2)],
+        false,
+    );
+    processes[2].hear("forked");
+    std::thread::sleep(Duration::from_secs(1));
+    let killed = Instant::now();
+    processes.pop();
+    for process in &processes {
+        // It counts context switches and milliseconds of CPU. Polling would give hundreds.
+        let (said, when) = process.hear("activity");
+        println!("{said}");
+        assert!(
+            when - killed < Duration::from_millis(1900),
+            "only the child's exit was noticed"
+        );
+        assert!(
+            said["activity ".len()..].parse::<u64>().unwrap() < 300,
+            "{said}"
+        );
+    }
+    assert_are_told(processes, 2, killed);
+}
+
+#[test]
+fn a_process_that_exits_with_its_group_open_has_left_it() {
+    let standin = without_nccl(GEFORCE);
+    let processes = start(&standin, &[("listen", 0), ("exit", 1)], false);
+    assert!(processes[0].hear("ended").0.contains("rank 1 has left"));
+}
+
+#[test]
+fn what_a_hostile_member_writes_is_an_error_and_no_bad_access() {
+    let standin = without_nccl("dgx1-v100");
+    let groups: Vec<_> = (0..4)
+        .map(|_| {
+            start(
+                &standin,
+                &[("whatever-comes", 1), ("whatever-comes", 4), ("hostile", 0)],
+                false,
+            )
+        })
+        .collect();
+    for process in groups.into_iter().flatten() {
+        println!("{}", process.hear("ended by").0);
+        process.finish();
+    }
+}
+
+#[test]
+fn another_user_cannot_join_even_with_the_ticket() {
+    // SAFETY: it only asks.
+    if unsafe { libc::geteuid() } != 0 {
+        return println!("Only root can start a process as another user.");
+    }
+    let standin = without_nccl(GEFORCE);
+    for process in start(&standin, &[("host", 0), ("other-user", 1)], false) {
+        let (said, _) = process.hear("");
+        assert!(said.contains("waiting for every rank to join"), "{said}");
+    }
+}
