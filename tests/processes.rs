@@ -75,14 +75,15 @@ fn scribble(random: &mut fastrand::Rng) {
     };
 }
 
-fn context_switches() -> u64 {
+/// This process's context switches and milliseconds of CPU, added up.
+fn activity() -> u64 {
     // SAFETY: all zeros is a valid `rusage`, and the call writes one.
-    let usage = unsafe {
+    let usage: libc::rusage = unsafe {
         let mut usage = std::mem::zeroed();
         libc::getrusage(libc::RUSAGE_SELF, &mut usage);
         usage
     };
-    let usage: libc::rusage = usage;
+
     (usage.ru_nvcsw + usage.ru_nivcsw) as u64
         + (usage.ru_utime.tv_sec * 1000 + usage.ru_utime.tv_usec / 1000) as u64
 }
@@ -110,16 +111,20 @@ fn play(part: &str, ferry: &Ferry, group: &mut Group) -> gpuferry::Result<()> {
             }
         }
         "listen" => {
-            let before = context_switches();
+            // The memory that the probes used is freed meanwhile.
+            std::thread::sleep(Duration::from_millis(1300));
+            let before = activity();
             let outcome = group.incoming((group.rank() + 1) % group.size()).wait();
-            say(&format!("activity {}", context_switches() - before));
+            say(&format!("activity {}", activity() - before));
             outcome?;
         }
         "fork" => {
             // SAFETY: the child only sleeps and exits.
             unsafe {
                 if libc::fork() == 0 {
-                    libc::sleep(3);
+                    libc::close(1);
+                    libc::close(2);
+                    libc::sleep(10);
                     libc::_exit(0);
                 }
             }
@@ -323,19 +328,19 @@ fn a_death_is_noticed_by_those_who_wait_for_others_though_a_child_has_the_socket
         false,
     );
     processes[2].hear("forked");
-    std::thread::sleep(Duration::from_secs(1));
+    std::thread::sleep(Duration::from_millis(2300));
     let killed = Instant::now();
     processes.pop();
     for process in &processes {
-        // It counts context switches and milliseconds of CPU. Polling would give hundreds.
+        // Polling would give hundreds.
         let (said, when) = process.hear("activity");
         println!("{said}");
         assert!(
-            when - killed < Duration::from_millis(1900),
+            when - killed < Duration::from_secs(6),
             "only the child's exit was noticed"
         );
         assert!(
-            said["activity ".len()..].parse::<u64>().unwrap() < 300,
+            said["activity ".len()..].parse::<u64>().unwrap() < 50,
             "{said}"
         );
     }

@@ -45,7 +45,14 @@ pub(super) unsafe fn reduce(operator: Operator, inputs: &[&[u8]], out: &mut [u8]
         }
     }
     // Streaming stores are not ordered with later ones otherwise.
-    _mm_sfence();
+    #[allow(
+        unused_unsafe,
+        reason = "the call is unsafe in Rust 1.88, and safe in later releases"
+    )]
+    // SAFETY: every x86-64 processor has it.
+    unsafe {
+        _mm_sfence()
+    };
     bytes
 }
 

@@ -140,12 +140,17 @@ fn a_peer_link_is_passed_over_unless_it_is_proven() {
             },
         );
     }
-    let disabled = changed(on(NVLINK, &[0, 1]), |member| {
-        member.builder = small().disable(Route::Direct)
-    });
-    with(&disabled, |ferry, mut group| {
-        assert_eq!(pass_round(ferry, &mut group, KIB), Route::Staged)
-    });
+    for builder in [
+        small().disable(Route::Direct),
+        small().memory_limit(0, MIB).memory_limit(1, MIB),
+    ] {
+        let members = changed(on(NVLINK, &[0, 1]), |member| {
+            member.builder = builder.clone().pinned_limit(256 * KIB).disable(Route::Nccl)
+        });
+        with(&members, |ferry, mut group| {
+            assert_eq!(pass_round(ferry, &mut group, KIB), Route::Staged)
+        });
+    }
 }
 
 #[test]

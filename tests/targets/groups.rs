@@ -7,7 +7,8 @@ use gpuferry::{Ferry, Reduction};
 
 use crate::support::*;
 
-/// A rig for the work within one process, and a group on the same machine. No bytes move after this.
+/// A rig for the work within one process, and a group on the same machine. NCCL is left out, since its
+/// time between processes is not modelled.
 fn group_on(machine: &str, gpus: &[usize]) -> (Rig, GroupTimer) {
     let rig = Rig::timed(machine);
     let members = gpus.iter().map(|&gpu| {
@@ -24,7 +25,6 @@ fn group_on(machine: &str, gpus: &[usize]) -> (Rig, GroupTimer) {
     (rig, timer)
 }
 
-/// Probes need bytes, so the work is first done once at a size that takes the same paths.
 fn time_warm(rig: &Rig, mut work: impl FnMut()) -> Duration {
     work();
     rig.synchronize().unwrap();

@@ -1,5 +1,6 @@
 //! Arguments that several commands take.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::path::PathBuf;
 
@@ -164,6 +165,30 @@ impl Trip {
 
     pub fn open(&self, builder: Builder) -> Result<Ferry, Failure> {
         self.routing.open(builder)
+    }
+
+    pub fn open_without_route(&self, builder: Builder) -> Result<Ferry, Failure> {
+        self.routing.reach.open(builder)
+    }
+
+    pub fn route(&self) -> Option<Route> {
+        self.routing.route.0
+    }
+
+    /// The arguments by which a child makes the same copy.
+    pub fn flags_for_a_child(&self) -> Vec<OsString> {
+        let route = self.route().map_or("auto", Route::name);
+        let flags = [
+            self.src.clone(),
+            self.dst.clone(),
+            format!("--size={}", self.size),
+            format!("--route={route}"),
+        ];
+        let mut flags = Vec::from(flags.map(OsString::from));
+        if let Some(path) = &self.routing.reach.profile {
+            flags.extend(["--profile".into(), path.into()]);
+        }
+        flags
     }
 }
 

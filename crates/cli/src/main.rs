@@ -1,6 +1,7 @@
 //! The `gpuferry` command.
 
 mod arguments;
+mod child;
 mod commands;
 mod failure;
 mod files;

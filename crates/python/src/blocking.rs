@@ -79,12 +79,11 @@ fn start_worker() -> Outcome<Sender<Job>> {
             job();
         }
     };
-    match thread::Builder::new().name("gpuferry".into()).spawn(run) {
-        Ok(_) => Ok(sender),
-        Err(error) => Err(Failure::Other(format!(
-            "cannot start a thread ({error}); raise the limit on threads"
-        ))),
-    }
+    thread::Builder::new()
+        .name("gpuferry".into())
+        .spawn(run)
+        .map_err(Failure::of_thread)?;
+    Ok(sender)
 }
 
 fn receive<T>(receiver: &Receiver<T>, timeout: Duration) -> Result<T, RecvTimeoutError> {

@@ -49,6 +49,14 @@ impl Allocation {
         Ok(self.buffer.write().use_on(stream, |address| address)?)
     }
 
+    /// If it has been exported, puts its next use after the work that is on the default stream.
+    pub fn follow_default_stream(&self) -> Outcome<()> {
+        if self.is_exported() {
+            self.address_for(&self.instance.default_stream(self.gpu)?)?;
+        }
+        Ok(())
+    }
+
     fn export(&self, py: Python, stream: u64) -> Outcome<u64> {
         self.is_exported.store(true, Ordering::Relaxed);
         blocking::queue(py, || {
@@ -65,11 +73,8 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.is_exported()
-            && !must_leak()
-            && let Ok(stream) = self.instance.default_stream(self.gpu)
-        {
-            _ = self.address_for(&stream);
+        if !must_leak() {
+            _ = self.follow_default_stream();
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::array::Array;
 use crate::batch;
 use crate::copies::{self, Pair, packed_like};
 use crate::dtype::DType;
-use crate::failure::{Failure, Outcome};
+use crate::failure::{Count, Failure, Outcome};
 use crate::import::Access;
 use crate::instance::Handle;
 
@@ -72,7 +72,14 @@ impl Reducing {
 }
 
 impl Kind {
-    fn on_elements_of(&self, dtype: &DType) -> Outcome<Collective<u8>> {
+    pub fn all_to_all(counts: Option<Vec<Vec<Count>>>) -> Self {
+        let numbers = |row: &Vec<Count>| row.iter().map(|count| count.0).collect();
+        Self::Moving(Moving::AllToAll(
+            counts.map(|rows| rows.iter().map(numbers).collect()),
+        ))
+    }
+
+    pub fn on_elements_of(&self, dtype: &DType) -> Outcome<Collective<u8>> {
         match self {
             Self::Moving(moving) => match dtype.bytes {
                 1 => Ok(moving.of::<u8>()),
@@ -98,7 +105,7 @@ impl Kind {
 }
 
 /// The one dtype of all that are not just rows of bytes.
-fn common_dtype<'a>(
+pub fn common_dtype<'a>(
     named: Option<DType>,
     arrays: impl Iterator<Item = &'a Array>,
 ) -> Outcome<DType> {

@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
 use crate::failure::{Failure, Outcome};
 
 #[derive(Clone, PartialEq, Eq)]
@@ -150,4 +153,13 @@ impl fmt::Display for DType {
             Kind::Other(name) => f.write_str(name),
         }
     }
+}
+
+/// From a name, from NumPy's or PyTorch's dtype, or from a class such as `numpy.float32`.
+pub fn named_dtype(dtype: &Bound<PyAny>) -> Outcome<DType> {
+    let name = match dtype.cast::<PyType>() {
+        Ok(class) => class.name()?,
+        Err(_) => dtype.str()?,
+    };
+    DType::from_name(&name.to_string_lossy())
 }

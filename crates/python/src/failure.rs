@@ -15,6 +15,8 @@ pub enum Failure {
     Library(Box<Error>),
     /// An `ArgumentError`.
     Argument(String),
+    /// A `TimedOutError`.
+    TimedOut(String),
     /// A plain `Error`.
     Other(String),
     Python(PyErr),
@@ -29,15 +31,23 @@ impl Failure {
         Self::Python(PyTypeError::new_err(message))
     }
 
+    pub fn of_thread(error: std::io::Error) -> Self {
+        Self::Other(format!(
+            "cannot start a thread ({error}); raise the limit on threads"
+        ))
+    }
+
     fn into_exception(self, py: Python) -> PyResult<PyErr> {
         let classes = py.import("gpuferry._errors")?;
         let exception = match self {
             Self::Python(error) => return Ok(error),
             Self::Argument(message) => classes.call_method1("ArgumentError", (message,))?,
+            Self::TimedOut(message) => classes.call_method1("TimedOutError", (message,))?,
             Self::Other(message) => classes.call_method1("Error", (message,))?,
             Self::Library(error) => {
                 let exception = classes.call_method1(class_of(&error), (error.to_string(),))?;
                 exception.setattr("gpu", error.gpu())?;
+                exception.setattr("rank", error.rank())?;
                 exception.setattr("route", error.route().map(|route| route.name()))?;
                 exception.setattr("is_retryable", error.is_retryable())?;
                 exception.setattr("is_fatal", error.is_fatal())?;
@@ -55,6 +65,8 @@ fn class_of(error: &Error) -> &'static str {
         Error::NoRoute { .. } => "NoRouteError",
         Error::Timeout { .. } => "TimedOutError",
         Error::Corrupted { .. } => "CorruptedError",
+        Error::GroupEnded { .. } | Error::MemberLost { .. } => "GroupEndedError",
+        Error::WaitCancelled { .. } => "CancelledError",
         Error::UnknownGpu { .. }
         | Error::LengthMismatch { .. }
         | Error::OutOfRange { .. }

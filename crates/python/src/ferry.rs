@@ -4,16 +4,17 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use gpuferry::{Priority, Profile};
+use gpuferry::{Priority, Profile, Ticket, Transport};
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple, PyType};
+use pyo3::types::{PyList, PyTuple};
 
 use crate::array::Array;
 use crate::buffer::{Allocation, Buffer};
 use crate::collectives::{Call, Kind, Moving, Reducing};
 use crate::copies::{self, Pair};
-use crate::dtype::DType;
+use crate::dtype::named_dtype;
 use crate::failure::{Count, Failure, Outcome, duration};
+use crate::group::Group;
 use crate::import::{Access, import, type_name};
 use crate::instance::{Handle, Instance};
 use crate::plan::{End, Plan};
@@ -130,15 +131,6 @@ impl<'py> FromPyObject<'_, 'py> for Members<'py> {
         }
         Ok(Self(object.extract()?))
     }
-}
-
-/// From a name, from NumPy's or PyTorch's dtype, or from a class such as `numpy.float32`.
-fn named_dtype(dtype: &Object) -> Outcome<DType> {
-    let name = match dtype.cast::<PyType>() {
-        Ok(class) => class.name()?,
-        Err(_) => dtype.str()?,
-    };
-    DType::from_name(&name.to_string_lossy())
 }
 
 #[pymethods]
@@ -415,15 +407,39 @@ impl Ferry {
         counts: Option<Vec<Vec<Count>>>,
         dtype: Option<Object>,
     ) -> Outcome<Receipt> {
-        let numbers = |row: &Vec<Count>| row.iter().map(|count| count.0).collect();
-        let counts = counts.map(|rows| rows.iter().map(numbers).collect());
-        self.collective(
-            py,
-            Kind::Moving(Moving::AllToAll(counts)),
-            inputs,
-            out,
-            dtype,
-        )
+        self.collective(py, Kind::all_to_all(counts), inputs, out, dtype)
+    }
+
+    /// A ticket for a new group. Pass it to the other processes by any means that keeps it secret.
+    fn ticket(&self, py: Python) -> Outcome<Vec<u8>> {
+        self.wait(py, |handle| Ok(handle.ferry.ticket()?.to_bytes()))
+    }
+
+    /// Becomes rank `rank` of `size`, on `gpu`, and blocks until all have joined.
+    fn join_group(
+        &self,
+        py: Python,
+        ticket: &[u8],
+        rank: Count,
+        size: Count,
+        gpu: Count,
+    ) -> Outcome<Group> {
+        let ticket = Ticket::from_bytes(ticket)?;
+        let group = self.wait(py, move |handle| {
+            Ok(handle.ferry.join_group(&ticket, rank.0, size.0, gpu.0)?)
+        })?;
+        Ok(Group::new(Arc::clone(&self.0), group))
+    }
+
+    /// A handle whose groups send to members on this host only by "shared-memory", "ipc" or "nccl".
+    fn with_transport(&self, transport: &str) -> Outcome<Self> {
+        let all = [Transport::SharedMemory, Transport::Ipc, Transport::Nccl];
+        match all.into_iter().find(|each| each.name() == transport) {
+            Some(transport) => Ok(self.with(self.0.ferry.with_transport(transport), None)),
+            None => Err(Failure::argument(
+                "this is not a transport; give \"shared-memory\", \"ipc\" or \"nccl\"",
+            )),
+        }
     }
 
     /// Says which route a copy would take. Each end is a GPU's ordinal, "host" or "pinned".

@@ -13,6 +13,8 @@ mod dlpack;
 mod dtype;
 mod failure;
 mod ferry;
+mod group;
+mod group_buffers;
 mod held;
 mod import;
 mod instance;
@@ -30,6 +32,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<buffer::Buffer>()?;
     module.add_class::<ferry::Ferry>()?;
+    module.add_class::<group::Group>()?;
     module.add_class::<plan::Plan>()?;
     module.add_class::<receipt::Receipt>()?;
     module.add_class::<receipt::Wakeups>()?;

@@ -14,8 +14,9 @@ use crate::peers::sockets::broke_protocol;
 use crate::plan::path::FEWEST_SLOTS;
 use crate::route::Transport;
 
-/// An outbox on a GPU is this much larger than one on the host, since its links are that much faster.
-const GPU_OUTBOX_FACTOR: usize = 2;
+/// Each part of an outbox on a GPU is as large as this many of a host ring's slots. Its links are so
+/// fast that the host could not queue smaller chunks in time.
+const GPU_PART_SLOTS: usize = 8;
 
 /// An outbox, which comes with its descriptor unless there is none for this receiver.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -49,8 +50,8 @@ impl Setup<'_> {
     pub(super) fn link_by_ipc(&mut self, progress: &mut Progress) -> Result<()> {
         let runtime = self.engine.runtime();
         let parts = self.peer_count() + 1;
-        let bytes = (parts.max(FEWEST_SLOTS) * GPU_OUTBOX_FACTOR * progress.slot_bytes)
-            .next_multiple_of(MAPPING_GRANULARITY);
+        let bytes =
+            (parts * GPU_PART_SLOTS * progress.slot_bytes).next_multiple_of(MAPPING_GRANULARITY);
         let is_offered: Vec<bool> = progress
             .peers
             .iter()

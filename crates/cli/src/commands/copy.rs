@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use gpuferry::diagnostics::Trial;
 use gpuferry::{Place, Topology};
 
+use super::copy_processes;
 use crate::arguments::{self, Shape, Trip, show_size};
 use crate::failure::Failure;
 use crate::files::{check_writable, write_file};
@@ -27,6 +28,12 @@ pub struct Args {
     /// Write a timeline of the chunks, which ui.perfetto.dev opens
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Run each end in a process of its own
+    #[arg(long, conflicts_with_all = ["both_ways", "buffers", "blocks", "rows", "replay", "behind", "trace"])]
+    processes: bool,
+    /// Be one of those processes
+    #[arg(long, hide = true)]
+    as_rank: Option<usize>,
 }
 
 /// The copy to make, and its ends in words.
@@ -75,6 +82,15 @@ fn broadcast(args: &Args, topology: &Topology) -> Result<(Trial, String), Failur
 }
 
 pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
+    if let Some(rank) = args.as_rank {
+        return copy_processes::be_rank(&args.trip, session, rank);
+    } else if args.processes && args.trip.is_broadcast() {
+        return Err(Failure::usage(
+            "--processes is for one destination, not a list",
+        ));
+    } else if args.processes {
+        return copy_processes::run(&args.trip, session);
+    }
     if let Some(path) = &args.trace {
         check_writable(path)?;
     }

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod collective;
 pub mod copy;
+mod copy_processes;
 pub mod doctor;
 pub mod place;
 pub mod plan;

@@ -13,22 +13,38 @@ For PyTorch, import `gpuferry.torch`.
 
 from ._errors import (
     ArgumentError,
+    CancelledError,
     CorruptedError,
     Error,
+    GroupEndedError,
     NoDriverError,
     NoRouteError,
     OutOfMemoryError,
     TimedOutError,
 )
-from ._native import Buffer, Ferry, Gpu, Plan, Receipt, Simulator, Topology, __version__, presets
+from ._native import (
+    Buffer,
+    Ferry,
+    Gpu,
+    Group,
+    Plan,
+    Receipt,
+    Simulator,
+    Topology,
+    __version__,
+    presets,
+)
 
 __all__ = [
     "ArgumentError",
     "Buffer",
+    "CancelledError",
     "CorruptedError",
     "Error",
     "Ferry",
     "Gpu",
+    "Group",
+    "GroupEndedError",
     "NoDriverError",
     "NoRouteError",
     "OutOfMemoryError",

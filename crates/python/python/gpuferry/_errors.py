@@ -6,6 +6,8 @@ class Error(Exception):
 
     gpu: int | None = None
     """The ordinal of the GPU on which it happened."""
+    rank: int | None = None
+    """The member of a group that was lost, or that was being waited for."""
     route: str | None = None
     """The route of the copy that failed, or the forced route that could not be taken."""
     is_retryable: bool = False
@@ -36,3 +38,11 @@ class TimedOutError(Error, TimeoutError):
 
 class CorruptedError(Error):
     """A copy reported success, and its bytes were wrong."""
+
+
+class GroupEndedError(Error):
+    """A member has died, left or missed a deadline, so the group cannot go on or cannot form."""
+
+
+class CancelledError(Error):
+    """A wait for a message was cancelled."""

@@ -1,7 +1,7 @@
 //! `gpuferry selftest`.
 
-mod children;
-mod process;
+mod groups;
+mod masks;
 
 use gpuferry::diagnostics::{self, Outcome};
 use serde_json::{Value, json};
@@ -23,7 +23,13 @@ type Check = (String, Outcome, String);
 
 pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     if let Some(part) = &args.as_child {
-        return children::play(part, session);
+        let outcome = match &part[..] {
+            [_count] => Some(masks::say_counts(session)),
+            [transport, rank, gpu] => groups::be_rank(session, transport, rank, gpu),
+            _ => None,
+        };
+        return outcome
+            .unwrap_or_else(|| Err(Failure::usage("--as-child is for selftest's own use")));
     }
     let (bar, mut checks) = (progress_bar(0), Vec::<Check>::new());
     diagnostics::selftest(&session.builder(), |check| {
@@ -32,11 +38,9 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         bar.set_message(check.name.clone());
         checks.push((check.name, check.outcome, check.reason));
     })?;
-    let topology = session.builder().build()?.topology().clone();
-    checks.extend([
-        children::two_ranks(session, &topology),
-        children::masks(session),
-    ]);
+    let ferry = session.builder().build()?;
+    checks.extend(groups::checks(session, &ferry));
+    checks.push(masks::check(session));
     if let Some(hazards) = session.simulator().map(|simulator| simulator.hazards()) {
         let (outcome, reason) = hazards
             .first()
@@ -72,7 +76,7 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         format_args!(
             "gpuferry {} on {}\n{}\n\n{passed} passed, {failed} failed, {skipped} skipped, {observed} observed",
             diagnostics::BUILD,
-            wording::models(&topology),
+            wording::models(ferry.topology()),
             table(&["", "Check", "What was seen"], rows)
         ),
     )?;

@@ -1,18 +1,50 @@
-//! A child process, with a deadline. Threads drain its pipes, since a full one would block it.
+//! This command again, as a child process with a deadline. Threads drain its pipes, since a full one would block it.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
+use gpuferry::Ticket;
+use gpuferry::sim::Machine;
 use wait_timeout::ChildExt;
 
+use crate::failure::Failure;
+use crate::session::Session;
+
 /// NCCL may log to standard output, so our own lines are marked.
-pub const MARK: &str = "gpuferry says: ";
+const MARK: &str = "gpuferry says: ";
 /// A child's own waits have deadlines. This one is for a child that is stuck outside them.
 const DEADLINE: Duration = Duration::from_secs(120);
 /// The end of a failed child's standard error is reported, since the cause comes after any log.
 const REPORTED_BYTES: usize = 2000;
+
+/// Unlike a command line, a process's environment is hidden from other users.
+const TICKET_VARIABLE: &str = "GPUFERRY_CHILD_TICKET";
+
+/// A member of a group, with this session's faults and timeout.
+pub fn this_command(session: &Session, ticket: &Ticket) -> io::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(session.flags_for_a_child());
+    command.env(
+        TICKET_VARIABLE,
+        serde_json::Value::from(ticket.to_bytes()).to_string(),
+    );
+    Ok(command)
+}
+
+/// For the child: the ticket that it was given.
+pub fn ticket() -> Result<Ticket, Failure> {
+    let text = std::env::var(TICKET_VARIABLE).unwrap_or_default();
+    let bytes: Vec<u8> = serde_json::from_str(&text)
+        .map_err(|_| Failure::usage("this flag is for the command's own children"))?;
+    Ok(Ticket::from_bytes(&bytes)?)
+}
+
+/// For the child: says a line that its parent [hears](Running::hear).
+pub fn say(text: &str) -> Result<(), Failure> {
+    writeln!(io::stdout(), "{MARK}{text}").map_err(Failure::job)
+}
 
 /// Kills the child if it is dropped early.
 pub struct Running {
@@ -22,8 +54,17 @@ pub struct Running {
 }
 
 impl Running {
+    /// Starts this command, on the session's machine if that is simulated.
+    pub fn start_on(command: &mut Command, session: &Session) -> io::Result<Self> {
+        command.args(session.machine().map(|_| "--machine=-"));
+        Self::start(
+            command,
+            &session.machine().map(Machine::to_toml).unwrap_or_default(),
+        )
+    }
+
     /// Starts `command` with `input` as its standard input.
-    pub fn start(command: &mut Command, input: &str) -> io::Result<Self> {
+    fn start(command: &mut Command, input: &str) -> io::Result<Self> {
         let mut child = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

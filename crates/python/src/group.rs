@@ -1,0 +1,432 @@
+//! The `Group` class.
+
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use gpuferry::{Canceller, Error};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use crate::array::Array;
+use crate::blocking;
+use crate::buffer::{Allocation, Buffer};
+use crate::collectives::{Kind, Moving, Reducing, common_dtype};
+use crate::dtype::named_dtype;
+use crate::failure::{Count, Failure, Outcome, duration};
+use crate::group_buffers::{Buffers, with_buffers};
+use crate::import::{Access, import};
+use crate::instance::Handle;
+use crate::process::{Guarded, check_not_forked};
+use crate::receipt::Receipt;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+struct Shared {
+    /// `None` once it is closed. Calls from several threads take turns.
+    group: Mutex<Option<gpuferry::Group>>,
+    waits: Mutex<Waits>,
+    handle: Arc<Handle>,
+}
+
+/// Lets other threads cancel waits for a message, also those that have yet to get their turn.
+#[derive(Default)]
+struct Waits {
+    cancels: u64,
+    current: Option<Canceller>,
+}
+
+/// One rank of a set of processes that send GPU memory to each other, from `Ferry.join_group`.
+///
+/// Messages between two ranks match in order, and only their sizes in bytes are compared. Every
+/// call blocks until its part is over. An array that is strided, or is not on the group's GPU, is
+/// copied through a buffer there. A dead member, or one that is later than the Ferry's timeout,
+/// ends the group with `GroupEndedError`.
+#[pyclass(frozen, module = "gpuferry")]
+pub struct Group {
+    shared: Guarded<Arc<Shared>>,
+    /// This process's rank.
+    #[pyo3(get)]
+    rank: usize,
+    /// How many ranks there are.
+    #[pyo3(get)]
+    size: usize,
+    /// The ordinal of this member's GPU.
+    #[pyo3(get)]
+    gpu: usize,
+}
+
+impl Shared {
+    fn with_group<R>(&self, call: impl FnOnce(&mut gpuferry::Group) -> Outcome<R>) -> Outcome<R> {
+        match &mut *self.group.lock() {
+            Some(group) => call(group),
+            None => Err(Failure::argument(
+                "this group has been closed; join a new one",
+            )),
+        }
+    }
+
+    fn cancel(&self) {
+        let mut waits = self.waits.lock();
+        waits.cancels += 1;
+        if let Some(current) = waits.current.take() {
+            current.cancel();
+        }
+    }
+
+    /// It is cancelled at once if `cancels` is no longer their count.
+    fn wait_for_message(
+        &self,
+        from: usize,
+        timeout: Option<Duration>,
+        cancels: u64,
+    ) -> Outcome<usize> {
+        self.with_group(|group| {
+            let incoming = group.incoming(from);
+            let mut waits = self.waits.lock();
+            let canceller = waits.current.insert(incoming.canceller()).clone();
+            if waits.cancels != cancels {
+                canceller.cancel();
+            }
+            drop(waits);
+            let (_is_waiting, has_ended) = mpsc::channel::<()>();
+            if let Some(timeout) = timeout {
+                let timer = std::thread::Builder::new().spawn(move || {
+                    _ = has_ended.recv_timeout(timeout);
+                    canceller.cancel();
+                });
+                timer.map_err(Failure::of_thread)?;
+            }
+            match (incoming.wait(), timeout) {
+                (Err(Error::WaitCancelled { .. }), Some(timeout)) if self.waits.lock().cancels == cancels => {
+                    Err(Failure::TimedOut(format!("rank {from} sent nothing within {timeout:?}; wait again, or give no timeout")))
+                }
+                (outcome, _) => Ok(outcome?),
+            }
+        })
+    }
+}
+
+impl Group {
+    pub fn new(handle: Arc<Handle>, group: gpuferry::Group) -> Self {
+        let (rank, size, gpu) = (group.rank(), group.size(), group.gpu());
+        let shared = Shared {
+            group: Mutex::new(Some(group)),
+            waits: Mutex::default(),
+            handle,
+        };
+        Self {
+            shared: Guarded::new(Arc::new(shared)),
+            rank,
+            size,
+            gpu,
+        }
+    }
+
+    fn import(&self, object: &Object, access: Access) -> Outcome<Array> {
+        let role = if access == Access::Read {
+            "the source"
+        } else {
+            "the destination"
+        };
+        import(&self.shared.handle, object, access, || role.into())
+    }
+
+    fn run(
+        &self,
+        py: Python,
+        arrays: [Option<Array>; 2],
+        keeps_output: bool,
+        call: impl FnOnce(&mut gpuferry::Group, Buffers) -> gpuferry::Result<gpuferry::Receipt>
+        + Send
+        + 'static,
+    ) -> Outcome<Receipt> {
+        let shared = Arc::clone(&self.shared);
+        let receipt = blocking::wait(py, move || {
+            shared.with_group(|group| {
+                with_buffers(
+                    &shared.handle,
+                    group.gpu(),
+                    arrays,
+                    keeps_output,
+                    |buffers| call(group, buffers),
+                )
+            })
+        })?;
+        Ok(Receipt::new(&self.shared.handle.instance, receipt))
+    }
+
+    /// With no `out` and no root, it is in place.
+    fn collective(
+        &self,
+        py: Python,
+        kind: Kind,
+        root: Option<Count>,
+        [input, out]: [Option<Object>; 2],
+        dtype: Option<Object>,
+    ) -> Outcome<Receipt> {
+        let is_in_place = root.is_none() && out.is_none();
+        let [input, out] = if is_in_place {
+            [None, input]
+        } else {
+            [input, out]
+        };
+        let arrays = [
+            input
+                .map(|input| self.import(&input, Access::Read))
+                .transpose()?,
+            out.map(|out| self.import(&out, Access::Write))
+                .transpose()?,
+        ];
+        let dtype = common_dtype(
+            dtype.as_ref().map(named_dtype).transpose()?,
+            arrays.iter().flatten(),
+        )?;
+        let collective = kind.on_elements_of(&dtype)?;
+        self.run(
+            py,
+            arrays,
+            is_in_place,
+            move |group, Buffers { input, output }| match root {
+                Some(Count(root)) => group.collective_with_root(&collective, root, input, output),
+                None if is_in_place => group.collective_in_place(&collective, output),
+                None => group.collective(&collective, input, output),
+            },
+        )
+    }
+
+    /// Leaves out what only the root gives.
+    fn at_root<'py>(&self, root: Count, array: Option<Object<'py>>) -> Option<Object<'py>> {
+        array.filter(|_| root.0 == self.rank)
+    }
+}
+
+#[pymethods]
+impl Group {
+    /// Sends `src` to rank `to`, which must be receiving as many bytes.
+    fn send(&self, to: Count, src: &Object) -> Outcome<Receipt> {
+        let arrays = [Some(self.import(src, Access::Read)?), None];
+        self.run(src.py(), arrays, false, move |group, buffers| {
+            group.send(to.0, buffers.input)
+        })
+    }
+
+    /// Receives into `dst` from rank `sender`, within the Ferry's timeout.
+    fn recv(&self, sender: Count, dst: &Object) -> Outcome<Receipt> {
+        let arrays = [None, Some(self.import(dst, Access::Write)?)];
+        self.run(dst.py(), arrays, false, move |group, buffers| {
+            group.recv(sender.0, buffers.output)
+        })
+    }
+
+    /// Sends and receives at once, so that a pair or a ring of ranks can all do so together.
+    fn exchange(&self, to: Count, src: &Object, sender: Count, dst: &Object) -> Outcome<Receipt> {
+        let arrays = [
+            Some(self.import(src, Access::Read)?),
+            Some(self.import(dst, Access::Write)?),
+        ];
+        self.run(src.py(), arrays, false, move |group, buffers| {
+            group.exchange(to.0, buffers.input, sender.0, buffers.output)
+        })
+    }
+
+    /// Waits until rank `sender` is sending, and returns the message's size in bytes.
+    ///
+    /// The message stays to be received. It waits without limit, or raises `TimedOutError` after
+    /// `timeout` seconds; `cancel` makes it raise `CancelledError`. The group goes on after either,
+    /// unless that rank is on another host.
+    #[pyo3(signature = (sender, timeout=None))]
+    fn wait_for_message(&self, py: Python, sender: Count, timeout: Option<f64>) -> Outcome<usize> {
+        check_not_forked()?;
+        let timeout = timeout.map(duration).transpose()?;
+        let shared = Arc::clone(&self.shared);
+        let cancels = shared.waits.lock().cancels;
+        let outcome = blocking::wait(py, move || {
+            shared.wait_for_message(sender.0, timeout, cancels)
+        });
+        // After Ctrl-C, the worker would go on waiting.
+        if matches!(outcome, Err(Failure::Python(_))) {
+            self.shared.cancel();
+        }
+        outcome
+    }
+
+    /// As `wait_for_message`, and then receives the message into a new buffer.
+    #[pyo3(signature = (sender, timeout=None))]
+    fn recv_new(&self, py: Python, sender: Count, timeout: Option<f64>) -> Outcome<Buffer> {
+        let nbytes = self.wait_for_message(py, sender, timeout)?;
+        let allocation = blocking::queue(py, || {
+            Allocation::new(&self.shared.handle.instance, self.gpu, nbytes)
+        })?;
+        let arrays = [None, Some(Array::of(allocation.clone()))];
+        self.run(py, arrays, false, move |group, buffers| {
+            group.recv(sender.0, buffers.output)
+        })?;
+        Ok(Buffer(allocation))
+    }
+
+    /// Ends the waits for a message that other threads have begun.
+    fn cancel(&self) -> Outcome<()> {
+        check_not_forked()?;
+        self.shared.cancel();
+        Ok(())
+    }
+
+    /// This member's part in `Ferry.all_reduce`. Every member calls it, and all are on one host.
+    #[pyo3(signature = (array, out=None, *, op="sum", dtype=None))]
+    fn all_reduce(
+        &self,
+        py: Python,
+        array: Object,
+        out: Option<Object>,
+        op: &str,
+        dtype: Option<Object>,
+    ) -> Outcome<Receipt> {
+        self.collective(
+            py,
+            Reducing::AllReduce.by(op)?,
+            None,
+            [Some(array), out],
+            dtype,
+        )
+    }
+
+    /// This member's part in `Ferry.reduce`. Only rank `root` needs `out`.
+    #[pyo3(signature = (array, out=None, *, root, op="sum", dtype=None))]
+    fn reduce(
+        &self,
+        py: Python,
+        array: Object,
+        out: Option<Object>,
+        root: Count,
+        op: &str,
+        dtype: Option<Object>,
+    ) -> Outcome<Receipt> {
+        self.collective(
+            py,
+            Reducing::Reduce.by(op)?,
+            Some(root),
+            [Some(array), self.at_root(root, out)],
+            dtype,
+        )
+    }
+
+    /// This member's part in `Ferry.reduce_scatter`.
+    #[pyo3(signature = (array, out=None, *, op="sum", dtype=None))]
+    fn reduce_scatter(
+        &self,
+        py: Python,
+        array: Object,
+        out: Option<Object>,
+        op: &str,
+        dtype: Option<Object>,
+    ) -> Outcome<Receipt> {
+        self.collective(
+            py,
+            Reducing::ReduceScatter.by(op)?,
+            None,
+            [Some(array), out],
+            dtype,
+        )
+    }
+
+    /// This member's part in `Ferry.all_gather`.
+    #[pyo3(signature = (array, out=None, *, dtype=None))]
+    fn all_gather(
+        &self,
+        py: Python,
+        array: Object,
+        out: Option<Object>,
+        dtype: Option<Object>,
+    ) -> Outcome<Receipt> {
+        self.collective(
+            py,
+            Kind::Moving(Moving::AllGather),
+            None,
+            [Some(array), out],
+            dtype,
+        )
+    }
+
+    /// This member's part in `Ferry.gather`. Only rank `root` needs `out`.
+    #[pyo3(signature = (array, out=None, *, root, dtype=None))]
+    fn gather(
+        &self,
+        py: Python,
+        array: Object,
+        out: Option<Object>,
+        root: Count,
+        dtype: Option<Object>,
+    ) -> Outcome<Receipt> {
+        self.collective(
+            py,
+            Kind::Moving(Moving::Gather),
+            Some(root),
+            [Some(array), self.at_root(root, out)],
+            dtype,
+        )
+    }
+
+    /// This member's part in `Ferry.scatter`. Every rank but `root` may give None as `src`.
+    #[pyo3(signature = (src, out, *, root, dtype=None))]
+    fn scatter(
+        &self,
+        py: Python,
+        src: Option<Object>,
+        out: Object,
+        root: Count,
+        dtype: Option<Object>,
+    ) -> Outcome<Receipt> {
+        self.collective(
+            py,
+            Kind::Moving(Moving::Scatter),
+            Some(root),
+            [self.at_root(root, src), Some(out)],
+            dtype,
+        )
+    }
+
+    /// This member's part in `Ferry.all_to_all`. Every member gives the same `counts`.
+    #[pyo3(signature = (array, out=None, *, counts=None, dtype=None))]
+    fn all_to_all(
+        &self,
+        py: Python,
+        array: Object,
+        out: Option<Object>,
+        counts: Option<Vec<Vec<Count>>>,
+        dtype: Option<Object>,
+    ) -> Outcome<Receipt> {
+        self.collective(
+            py,
+            Kind::all_to_all(counts),
+            None,
+            [Some(array), out],
+            dtype,
+        )
+    }
+
+    /// Cancels any wait for a message, and leaves the group. So does the end of a `with` block.
+    fn close(&self, py: Python) -> Outcome<()> {
+        self.cancel()?;
+        let shared = Arc::clone(&self.shared);
+        blocking::wait(py, move || {
+            *shared.group.lock() = None;
+            Ok(())
+        })
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python, _exception: Object) -> Outcome<()> {
+        self.close(py)
+    }
+
+    fn __repr__(&self) -> String {
+        format!(
+            "<gpuferry.Group, rank {} of {} on GPU {}>",
+            self.rank, self.size, self.gpu
+        )
+    }
+}

@@ -1,0 +1,138 @@
+//! Lends arrays to a group's call, which takes contiguous memory on the group's own GPU.
+
+use std::sync::Arc;
+
+use gpuferry::{DeviceBuffer, Receipt};
+use parking_lot::{RwLockReadGuard, RwLockWriteGuard};
+
+use crate::array::{Array, Memory};
+use crate::copies::{self, Pair, packed_like};
+use crate::failure::{Failure, Outcome};
+use crate::instance::Handle;
+
+/// One that the call lacks is empty.
+pub struct Buffers<'a> {
+    pub input: &'a DeviceBuffer<u8>,
+    pub output: &'a mut DeviceBuffer<u8>,
+}
+
+enum Lent<'a> {
+    Read(RwLockReadGuard<'a, DeviceBuffer<u8>>),
+    Written(RwLockWriteGuard<'a, DeviceBuffer<u8>>),
+    Owned(DeviceBuffer<u8>),
+}
+
+impl Lent<'_> {
+    fn get(&self) -> &DeviceBuffer<u8> {
+        match self {
+            Self::Read(buffer) => buffer,
+            Self::Written(buffer) => buffer,
+            Self::Owned(buffer) => buffer,
+        }
+    }
+
+    fn get_mut(&mut self) -> &mut DeviceBuffer<u8> {
+        match self {
+            Self::Read(_) => unreachable!("an output is lent for writing"),
+            Self::Written(buffer) => buffer,
+            Self::Owned(buffer) => buffer,
+        }
+    }
+}
+
+fn lend<'a>(
+    handle: &Handle,
+    gpu: usize,
+    array: Option<&'a Array>,
+    is_written: bool,
+) -> Outcome<Lent<'a>> {
+    Ok(
+        match array.map(|array| (&array.memory, array.layout.nbytes)) {
+            Some((Memory::Ours(allocation), _)) => {
+                allocation.follow_default_stream()?;
+                if is_written {
+                    Lent::Written(allocation.buffer.write())
+                } else {
+                    Lent::Read(allocation.buffer.read())
+                }
+            }
+            Some((
+                Memory::Device {
+                    address,
+                    stream,
+                    owner,
+                    ..
+                },
+                nbytes,
+            )) => {
+                // SAFETY: the owner has exported this memory for use on that stream, and is held.
+                Lent::Owned(unsafe {
+                    handle
+                        .ferry
+                        .adopt(gpu, *address, nbytes, Some(*stream as _), owner.clone())
+                }?)
+            }
+            _ => Lent::Owned(handle.ferry.alloc(gpu, 0)?),
+        },
+    )
+}
+
+fn identity(array: Option<&Array>) -> Option<usize> {
+    match &array?.memory {
+        Memory::Ours(allocation) => Some(Arc::as_ptr(allocation).addr()),
+        _ => None,
+    }
+}
+
+/// Runs `call` on the input and the output, and waits for it. If it `keeps_output`, it also reads that.
+pub fn with_buffers(
+    handle: &Handle,
+    gpu: usize,
+    [input, output]: [Option<Array>; 2],
+    keeps_output: bool,
+    call: impl FnOnce(Buffers) -> gpuferry::Result<Receipt>,
+) -> Outcome<Receipt> {
+    let (mut packing, mut unpacking) = (Vec::new(), Vec::new());
+    let mut pack = |array: Array, is_read: bool, is_written: bool| -> Outcome<Array> {
+        if array.gpu() == Some(gpu) && array.layout.is_contiguous() {
+            return Ok(array);
+        }
+        let packed = packed_like(handle, &array, gpu)?;
+        if is_read {
+            packing.push(Pair::new(array.clone(), packed.clone())?);
+        }
+        if is_written {
+            unpacking.push(Pair::new(packed.clone(), array)?);
+        }
+        Ok(packed)
+    };
+    let input = input.map(|input| pack(input, true, false)).transpose()?;
+    let output = output
+        .map(|output| pack(output, keeps_output, true))
+        .transpose()?;
+    let (input, output) = (input.as_ref(), output.as_ref());
+    if identity(input).is_some() && identity(input) == identity(output) {
+        return Err(Failure::argument(
+            "the source and the destination overlap; give two buffers",
+        ));
+    }
+    copies::run(handle, &packing)?;
+
+    // Our buffers are always locked in the order of their addresses.
+    let (lent_input, mut lent_output);
+    if identity(input) < identity(output) {
+        lent_input = lend(handle, gpu, input, false)?;
+        lent_output = lend(handle, gpu, output, true)?;
+    } else {
+        lent_output = lend(handle, gpu, output, true)?;
+        lent_input = lend(handle, gpu, input, false)?;
+    }
+    let receipt = call(Buffers {
+        input: lent_input.get(),
+        output: lent_output.get_mut(),
+    })?;
+    drop((lent_input, lent_output));
+    receipt.wait()?;
+    copies::run(handle, &unpacking)?.wait()?;
+    Ok(receipt)
+}

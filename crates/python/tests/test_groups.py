@@ -1,0 +1,141 @@
+"""Groups. Members are threads with machines of their own, or processes on the stand-in."""
+
+import concurrent.futures
+import threading
+
+import numpy
+import pytest
+from support import RANDOM, Interface, filled, noise, read, run_program, same
+
+import gpuferry
+
+
+def with_members(play):
+    ferries = [gpuferry.Ferry("2x3090-nvlink", pinned_limit=1 << 20) for _ in range(2)]
+    ticket = ferries[0].ticket()
+
+    def be_member(rank):
+        with ferries[rank].join_group(ticket, rank, 2, gpu=rank) as group:
+            play(ferries[rank], group)
+        assert ferries[rank].simulator.hazards == []
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(be_member, range(2), timeout=60))
+
+
+def test_any_kind_of_array_is_sent_and_received():
+    sent = [noise((300, 500), "f4") for _ in range(2)]
+
+    def play(ferry, group):
+        mine, theirs, peer = sent[group.rank], sent[1 - group.rank], 1 - group.rank
+        src, dst = filled(ferry, group.gpu, mine), ferry.alloc(group.gpu, mine.nbytes)
+        assert group.exchange(peer, src, peer, Interface(dst, mine)).route == "direct"
+        assert same(read(ferry, dst, theirs), theirs)
+        with pytest.raises(gpuferry.ArgumentError, match="overlap"):
+            group.exchange(peer, src, peer, src)
+
+        if group.rank == 0:
+            with pytest.raises(gpuferry.ArgumentError, match="600000 bytes"):
+                group.send(1, src)
+            group.send(1, Interface(src, mine, mine[::2].T))
+            group.send(1, b"of any length")
+        else:
+            with pytest.raises(gpuferry.ArgumentError, match="600000 bytes"):
+                group.recv(0, bytearray(7))
+            out = noise((150, 500), "f4")
+            group.recv(0, out.T)
+            assert same(out, theirs[::2])
+            assert group.wait_for_message(0) == 13
+            assert read(ferry, group.recv_new(0), noise(13)).tobytes() == b"of any length"
+
+    with_members(play)
+
+
+def test_every_collective_gives_numpys_result():
+    inputs = [RANDOM.integers(-1000, 1000, 12, "i4") for _ in range(2)]
+    total, whole = inputs[0] + inputs[1], numpy.concatenate(inputs)
+
+    def play(ferry, group):
+        rank, mine = group.rank, inputs[group.rank]
+        half = slice(6 * rank, 6 * rank + 6)
+        buffer = filled(ferry, group.gpu, mine)
+        group.all_reduce(buffer, dtype="int32")
+        assert same(read(ferry, buffer, total), total)
+
+        small, middling, large = (noise(count, "i4") for count in (6, 12, 24))
+        group.reduce_scatter(mine, small)
+        assert same(small, total[half])
+        group.all_gather(mine, large)
+        assert same(large, whole)
+        middling[:] = mine
+        group.all_to_all(middling)
+        assert same(middling, numpy.concatenate([each[half] for each in inputs]))
+        group.scatter(mine if rank == 1 else None, small, root=1)
+        assert same(small, inputs[1][half])
+        large[:] = 0
+        group.gather(mine, large, root=0)
+        group.reduce(mine, middling if rank == 0 else None, root=0, op="max")
+        assert same(large, whole * (rank == 0))
+        assert rank == 1 or same(middling, numpy.maximum(*inputs))
+
+    with_members(play)
+
+
+def test_a_wait_times_out_or_is_cancelled_and_the_group_goes_on():
+    has_waited = threading.Event()
+
+    def play(ferry, group):
+        if group.rank == 0:
+            has_waited.wait(60)
+            group.send(1, b"late")
+            return
+        with pytest.raises(gpuferry.TimedOutError):
+            group.recv_new(0, timeout=0.05)
+        threading.Timer(0.5, group.cancel).start()
+        with pytest.raises(gpuferry.CancelledError):
+            group.recv_new(0)
+        has_waited.set()
+        assert group.recv_new(0).nbytes == 4
+        with pytest.raises(gpuferry.GroupEndedError, match="rank 0 has left") as caught:
+            group.recv_new(0)
+        assert caught.value.rank == 0
+        group.close()
+        with pytest.raises(gpuferry.ArgumentError, match="closed"):
+            group.send(0, b"")
+
+    with_members(play)
+
+
+def test_processes_answer_ctrl_c_and_name_one_that_is_killed(ferry):
+    program = """
+    import os, signal, subprocess, sys, threading
+    import gpuferry
+
+    MEMBER = '''if True:
+        import gpuferry, sys
+        group = gpuferry.Ferry().join_group(bytes.fromhex(input()), 1, 2, gpu=1)
+        group.send(0, group.recv_new(0))
+        input()
+    '''
+    ferry = gpuferry.Ferry().with_transport("shared-memory")
+    ticket = ferry.ticket()
+    child = subprocess.Popen([sys.executable, "-c", MEMBER], stdin=subprocess.PIPE, text=True)
+    print(ticket.hex(), file=child.stdin, flush=True)
+    group = ferry.join_group(ticket, 0, 2, gpu=0)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        group.recv_new(1)
+    except KeyboardInterrupt:
+        sent, echo = os.urandom(1 << 20), bytearray(1 << 20)
+        print(group.send(1, sent).route)
+    group.recv(1, echo)
+    child.kill()
+    try:
+        group.recv_new(1)
+    except gpuferry.GroupEndedError as error:
+        print(echo == sent, error.rank)
+    child.communicate()
+    """
+    assert run_program(program).split() == ["staged", "True", "1"]
