@@ -31,7 +31,8 @@
 //! | all-reduce, all-gather and the like | [`Ferry::all_reduce`], [`Collective`] |
 //! | read from, or write to, the host | [`Ferry::upload`], [`Ferry::download`], [`Ferry::upload_from`] |
 //! | see or choose the route | [`Ferry::plan`], [`Ferry::with_route`], [`Ferry::with_via`] |
-//! | reach another process or host | [`Ferry::join_group`], [`placement`] |
+//! | send to another process or host, or all-reduce with it | [`Ferry::join_group`], [`Group`] |
+//! | give each process its GPU and cores | [`placement`] |
 //! | check and measure a machine | [`diagnostics`] |
 //! | test with no GPU, or with a broken one | `sim` |
 //!
@@ -105,6 +106,7 @@ mod manual {
         readme "../README.md"
         batches "../docs/batches.md"
         collectives "../docs/collectives.md"
+        groups "../docs/groups.md"
         machines "../docs/machines.md"
         ownership "../docs/ownership.md"
         processes "../docs/processes.md"
