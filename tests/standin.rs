@@ -152,12 +152,13 @@ fn copy_over_a_link_gone_bad(ferry: &Ferry) -> gpuferry::Result<(Route, bool)> {
 fn environment_switches_are_read_by_value() {
     const NAME: &str = "environment_switches_are_read_by_value";
     if StandIn::is_inside() {
-        return println!(
-            "{:?}",
-            small().build().and_then(|ferry| ferry
-                .ticket()
-                .and_then(|_| copy_over_a_link_gone_bad(&ferry)))
-        );
+        let outcome = small().build().and_then(|ferry| {
+            if std::env::var_os("NCCL_COMM_BLOCKING").is_some() {
+                ferry.with_route(Route::Nccl).prepare(0, 1, MIB)?;
+            }
+            copy_over_a_link_gone_bad(&ferry)
+        });
+        return println!("{outcome:?}");
     }
     let standin = StandIn::new(NVLINK);
     for (variable, value, said) in [

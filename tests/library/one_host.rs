@@ -433,7 +433,9 @@ fn a_member_that_leaves_is_named_only_by_those_who_need_it() {
 
 #[test]
 fn a_copy_that_hangs_ends_the_group_and_no_other_stream_waits() {
-    try_with(&on(GEFORCE, &[0, 1]), |ferry, sim, group| {
+    let mut members = on(GEFORCE, &[0, 1]);
+    members[0].builder = small().timeout(Duration::from_secs(2));
+    try_with(&members, |ferry, sim, group| {
         let mut group = group.unwrap();
         let mut buffer = ferry.alloc::<u8>(group.gpu(), MIB).unwrap();
         if group.rank() == 0 {
@@ -582,14 +584,16 @@ fn in_one_process(ferry: &Ferry, gpus: &[usize], case: &Case) -> Vec<Option<Vec<
 fn collectives_give_the_bits_that_they_give_within_one_process() {
     let mut random = fastrand::Rng::with_seed(16);
     let reference = Rig::new(GEFORCE);
-    for (machine, gpus) in [
-        (GEFORCE, &[3][..]),
-        (GEFORCE, &[7, 0]),
-        (GEFORCE, &[5, 0, 1, 6, 2]),
-        ("dgx1-v100", &[1, 4, 0]),
+    for (machine, gpus, longest) in [
+        (GEFORCE, &[3][..], 150_000),
+        (GEFORCE, &[7, 0], 150_000),
+        (GEFORCE, &[5, 0, 1, 6, 2], 150_000),
+        ("dgx1-v100", &[1, 4, 0], 150_000),
+        // Long enough for PCIe peers to take turns.
+        (PCIE_PEERS, &[2, 0, 3], 1_200_000),
     ] {
         let mut cases = random_cases(&mut random, gpus.len(), 40);
-        cases.extend(random_cases(&mut random, gpus.len(), 150_000));
+        cases.extend(random_cases(&mut random, gpus.len(), longest));
         let expected: Vec<_> = cases
             .iter()
             .map(|case| in_one_process(&reference, gpus, case))

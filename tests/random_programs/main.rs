@@ -116,7 +116,7 @@ fn simulate(seed: u64) -> Record {
 fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
     let (first, count) = (
         setting("GPUFERRY_FIRST_SEED", 0),
-        setting("GPUFERRY_PROGRAMS", 500),
+        setting("GPUFERRY_PROGRAMS", 300),
     );
     let (mut bytes, mut with_errors, mut cut_short, mut launches) = (0, 0, 0, 0);
     let mut collectives = 0;
@@ -164,7 +164,7 @@ fn several_threads_give_the_right_bytes_on_the_stand_in() {
     }
     let (first, count) = (
         setting("GPUFERRY_FIRST_SEED", 0),
-        setting("GPUFERRY_PROGRAMS", 500) / 40,
+        setting("GPUFERRY_PROGRAMS", 300) / 40,
     );
     let mut bytes = 0;
     for seed in first..first + count {

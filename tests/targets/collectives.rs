@@ -4,24 +4,11 @@ use gpuferry::diagnostics::CollectiveTrial;
 use gpuferry::sim::Schedule;
 use gpuferry::{Batch, Collective, Ferry, Reduction};
 
-use super::{at_least, seconds};
+use super::{at_least, is_thorough, large_sizes, seconds};
 use crate::support::*;
 
 const ALL: [usize; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
 const OPERATIONS: [&str; 4] = ["all-gather", "all-to-all", "reduce-scatter", "all-reduce"];
-
-/// `GPUFERRY_THOROUGH=1` tries more sizes and machines, and takes a few minutes.
-fn is_thorough() -> bool {
-    std::env::var_os("GPUFERRY_THOROUGH").is_some()
-}
-
-fn large_sizes() -> &'static [usize] {
-    if is_thorough() {
-        &[64 * MIB, 256 * MIB, GIB]
-    } else {
-        &[64 * MIB]
-    }
-}
 
 fn collective(name: &str) -> Collective<f32> {
     match name {

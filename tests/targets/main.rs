@@ -16,6 +16,19 @@ use gpuferry::sim::Simulator;
 use gpuferry::{Ferry, Place, Priority, Receipt, Route};
 use support::*;
 
+/// `GPUFERRY_THOROUGH=1` tries more sizes and machines, and takes a few minutes.
+fn is_thorough() -> bool {
+    std::env::var_os("GPUFERRY_THOROUGH").is_some()
+}
+
+fn large_sizes() -> &'static [usize] {
+    if is_thorough() {
+        &[64 * MIB, 256 * MIB, GIB]
+    } else {
+        &[64 * MIB]
+    }
+}
+
 fn at_least(what: &str, figure: f64, target: f64) {
     println!("simulated: {what}: {figure:.3} (target {target})");
     assert!(figure >= target, "{what}: {figure} is under {target}");

@@ -213,3 +213,46 @@ fn plan_says_how_rows_and_replays_go() {
     assert!(text(&plan["reason"]).contains("with 2D copies, in a graph"));
     assert!(why_not(&plan, "nccl").contains("graph"));
 }
+
+#[test]
+fn a_copy_between_processes_verifies_on_every_preset_with_or_without_nccl() {
+    for preset in gpuferry::sim::Machine::presets() {
+        let (ends, transport) = match preset {
+            "1xh100" => ("0 0", "ipc"),
+            "dual-socket-8x3090" => ("7 0", "shared-memory"),
+            _ => ("1 0", "ipc"),
+        };
+        for fault in ["", "--fault missing:nccl"] {
+            let copied = sound_copy(&format!(
+                "{ends} --processes --size 1000001 --machine {preset} {fault}"
+            ));
+            assert_eq!(copied["transport"], transport, "{preset} {fault}");
+            assert!(number(&copied["gbs"]) > 1.0, "{copied}");
+        }
+    }
+}
+
+#[test]
+fn processes_take_the_route_that_is_forced_or_is_left() {
+    let line = "0 1 --processes --size 1MiB --machine 2x3090-nvlink";
+    for (flags, route, transport) in [
+        ("--route staged", "staged", "shared-memory"),
+        ("--route nccl", "nccl", "nccl"),
+        ("--fault drop:direct", "staged", "shared-memory"),
+    ] {
+        let copied = sound_copy(&format!("{line} {flags}"));
+        assert_eq!(
+            json!([copied["route"], copied["transport"]]),
+            json!([route, transport])
+        );
+        assert_eq!(copied["seconds"].is_null(), route == "nccl");
+    }
+    for (flags, status, said) in [
+        ("--route relay", 2, "no relay route"),
+        ("--both-ways", 2, "--processes"),
+        ("--route nccl --fault missing:nccl", 1, "NCCL is missing"),
+    ] {
+        let (_, errors) = support::outputs(&format!("copy {line} {flags}"), status);
+        assert!(errors.contains(said), "{errors}");
+    }
+}

@@ -68,7 +68,11 @@ fn it_fails_on_a_link_that_corrupts() {
 #[test]
 fn with_one_gpu_it_says_what_it_could_not_cover() {
     let report = on_the_stand_in("1xh100");
-    assert_passes(&report, "hardware", &["local", "staged", "nccl"]);
+    assert_passes(
+        &report,
+        "hardware",
+        &["local", "staged", "nccl", "by shared-memory", "by ipc"],
+    );
     assert!(!items(&report["skipped"]).is_empty());
 }
 
@@ -78,6 +82,13 @@ fn it_passes_on_the_stand_in_with_two_gpus() {
     assert_passes(
         &report,
         "hardware",
-        &["direct", "staged", "nccl", "two ranks"],
+        &[
+            "direct",
+            "staged",
+            "nccl",
+            "two ranks",
+            "by shared-memory",
+            "by ipc",
+        ],
     );
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::turns::Turns;
 use super::{
     Count, DOWNLOADS, Ends, FIRST_PEER, LOCAL_COPIES, Operation, Owner, Receiving, Reducing,
     Sending, UPLOADS,
@@ -29,10 +30,17 @@ impl HostGroup {
         let priority = ends
             .priority
             .unwrap_or(Priority::for_size(ends.input.bytes.max(ends.output.bytes)));
-        let common_chunk = flows
-            .longest_part
-            .zip(self.links.collective_chunks)
-            .map(|(bytes, (largest, transport))| chunk_bytes(transport, bytes, largest));
+        let common_chunk = flows.longest_part.zip(self.links.collective_chunks).map(
+            |(bytes, (largest, transport))| {
+                // Peer links run side by side, so the host has a copy to start for each peer in one chunk's time.
+                let copies = if transport == Transport::Ipc {
+                    self.peer_count()
+                } else {
+                    1
+                };
+                chunk_bytes(transport, bytes.saturating_mul(copies), largest)
+            },
+        );
         let slots_of = |link: &Link, room, bytes| {
             let chunk = common_chunk.unwrap_or_else(|| {
                 chunk_bytes(link.transport, bytes, link.largest_chunk(Room::Whole))
@@ -107,6 +115,9 @@ impl HostGroup {
             blockers: users.blockers,
             after: users.into_fences(),
             in_flight: vec![VecDeque::new(); FIRST_PEER + self.peer_count()],
+            turns: flows
+                .longest_part
+                .and_then(|bytes| Turns::for_collective(self, &sending, bytes)),
             host: self,
             ends,
             sending,

@@ -3,12 +3,14 @@
 
 mod begin;
 mod queuing;
+mod turns;
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::turns::Turns;
 use super::flows::Reduce;
 use super::host::HostGroup;
 use super::link::Slots;
@@ -112,6 +114,7 @@ pub(crate) struct Operation<'a> {
     sending: Vec<Sending>,
     receiving: Vec<Receiving>,
     reducing: Option<Reducing>,
+    turns: Option<Turns>,
     /// By kind.
     in_flight: Vec<VecDeque<(Fence, Owner)>>,
 }
@@ -137,6 +140,13 @@ impl<'a> Ends<'a> {
 }
 
 impl Sending {
+    /// Says that so many chunks are in the outbox.
+    fn tell(&self, host: &HostGroup, peer: usize, chunks: usize) {
+        let total = host.totals[peer].chunks_sent[self.channel] + chunks as u64;
+        host.signals
+            .publish(peer, Counter::Filled(self.channel), total);
+    }
+
     fn taken_by_all(&self) -> usize {
         self.receivers
             .iter()
@@ -165,6 +175,7 @@ impl Operation<'_> {
         let is_present = self.host.check_present(self.awaited_peers());
         let mut has_progressed = self.note_finished_work(scope)?;
         has_progressed |= self.read_counters()?;
+        self.pass_turn();
         while is_present.is_ok() && self.queue_round(scope)? {
             has_progressed = true;
         }
@@ -250,10 +261,10 @@ impl Operation<'_> {
                     Owner::Sending(index) => {
                         let flow = &mut self.sending[index];
                         flow.count.finished += 1;
-                        for &(peer, _) in &flow.receivers {
-                            let total =
-                                totals[peer].chunks_sent[flow.channel] + flow.count.finished as u64;
-                            signals.publish(peer, Counter::Filled(flow.channel), total);
+                        if self.turns.is_none() || !flow.is_read_from_our_gpu() {
+                            for &(peer, _) in &flow.receivers {
+                                flow.tell(self.host, peer, flow.count.finished);
+                            }
                         }
                     }
                     Owner::Receiving(index) => {
