@@ -30,7 +30,7 @@ fn large_sizes() -> &'static [usize] {
 }
 
 fn at_least(what: &str, figure: f64, target: f64) {
-    println!("simulated: {what}: {figure:.3} (target {target})");
+    println!("simulated: {what}: {figure:.3} (held to {target})");
     assert!(figure >= target, "{what}: {figure} is under {target}");
 }
 

@@ -152,9 +152,11 @@ impl State {
             {
                 let may_stage =
                     method == Method::PeerCopy || (self.lenient && method != Method::Kernel);
-                if !may_stage {
+                // Imported memory is often granted only to the GPU that reads it, and so cannot be staged.
+                let owners_map = self.maps(from, src) && self.maps(to, dst);
+                if !may_stage || (!owners_map && method != Method::PeerCopy) {
                     mapped.then_some(Traffic::Peer { from, to })
-                } else if !self.maps(from, src) || !self.maps(to, dst) {
+                } else if !owners_map {
                     None
                 } else if self.uses_peer_link(from, src, to, dst) {
                     Some(Traffic::Peer { from, to })
