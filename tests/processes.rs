@@ -298,7 +298,7 @@ fn assert_are_told(survivors: Vec<Process>, victim: usize, killed: Instant) {
 #[test]
 fn a_member_that_is_killed_at_any_moment_is_named_and_leaves_nothing_behind() {
     let kills = std::env::var("GPUFERRY_KILLS").map_or(8, |count| count.parse().unwrap());
-    let standin = || without_nccl("dgx1-v100");
+    let standin = without_nccl("dgx1-v100");
     let mut random = fastrand::Rng::with_seed(16);
     for kill in 0..kills {
         let mut processes = start(
@@ -360,7 +360,7 @@ fn a_process_that_exits_with_its_group_open_has_left_it() {
 
 #[test]
 fn what_a_hostile_member_writes_is_an_error_and_no_bad_access() {
-    let standin = || without_nccl("dgx1-v100");
+    let standin = without_nccl("dgx1-v100");
     let groups: Vec<_> = (0..4)
         .map(|_| {
             start(
