@@ -37,7 +37,8 @@ def compile_source(source: Path) -> str:
     nvrtc.nvrtcCreateProgram(
         ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None
     )
-    if nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(OLDEST_GPU)) != 0:
+    options = (ctypes.c_char_p * 2)(OLDEST_GPU, b"--include-path=" + bytes(HERE))
+    if nvrtc.nvrtcCompileProgram(program, len(options), options) != 0:
         sys.exit(output(nvrtc, program, "ProgramLog"))
     return output(nvrtc, program, "PTX")
 
