@@ -176,6 +176,11 @@ pub enum Error {
         route: Option<Route>,
     },
 
+    /// Bytes that one rank's kernel read from another do not have the sum that came with them.
+    #[error("bytes from {src} reached {dst} with the wrong checksum; run `gpuferry doctor`")]
+    #[non_exhaustive]
+    ChecksumMismatch { src: String, dst: String },
+
     /// The copy of this receipt was [cancelled](crate::Transfer::cancel).
     #[error("the copy was cancelled after {done} of {total} bytes")]
     #[non_exhaustive]
@@ -321,11 +326,14 @@ impl Error {
         }
     }
 
+    /// The failure that it goes back to.
+    pub(crate) fn origin(&self) -> &Self {
+        self.wrapped().map_or(self, Self::origin)
+    }
+
     /// Whether both go back to one failure.
     pub(crate) fn has_same_origin(&self, other: &Self) -> bool {
-        let origin =
-            |error| std::iter::successors(Some(error), |error: &&Self| error.wrapped()).last();
-        origin(self).map(Self::to_string) == origin(other).map(Self::to_string)
+        self.origin().to_string() == other.origin().to_string()
     }
 
     /// Notes which member of a group a timeout was waiting for.

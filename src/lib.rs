@@ -85,7 +85,7 @@ pub use memory::{
 };
 pub use plan::{Plan, Profile};
 pub use reduce::{Reducible, Reduction};
-pub use route::{Place, Priority, Rejection, Route, Transport};
+pub use route::{Place, Priority, Rejection, Route, Runner, Transport};
 pub use topology::{Gpu, GpuUuid, Link, PciAddress, PcieLink, Topology};
 pub use {bytemuck, cudarc, half};
 

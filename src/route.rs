@@ -208,3 +208,36 @@ impl fmt::Display for Transport {
         f.pad(self.name())
     }
 }
+
+/// What can run a rank's part of a collective or a message, besides the host. Each is probed before it is used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Runner {
+    /// One kernel on each GPU moves the bytes, and waits for the other GPUs' kernels.
+    Kernels,
+    /// The same, with copy engines to carry a large call's bytes over PCIe. It needs [`Runner::Kernels`].
+    CopyEngines,
+}
+
+impl Runner {
+    /// Every runner.
+    pub const ALL: &[Runner] = &[Self::Kernels, Self::CopyEngines];
+
+    /// `kernels` or `copy-engines`, as `GPUFERRY_DISABLE` spells it.
+    ///
+    /// ```
+    /// assert_eq!(gpuferry::Runner::CopyEngines.name(), "copy-engines");
+    /// ```
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Kernels => "kernels",
+            Self::CopyEngines => "copy-engines",
+        }
+    }
+}
+
+impl fmt::Display for Runner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}

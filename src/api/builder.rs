@@ -12,7 +12,7 @@ use crate::executor::{CpuThreads, Executor};
 use crate::lifetime::{RingPool, Runtime};
 use crate::plan::Profile;
 use crate::plan::knowledge::Knowledge;
-use crate::route::Route;
+use crate::route::{Route, Runner};
 use crate::router::Router;
 use crate::topology::Topology;
 
@@ -25,7 +25,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 /// The settings of a [`Ferry`].
 ///
 /// Two environment variables add to them, so that a program can be changed without rebuilding it:
-/// `GPUFERRY_DISABLE`, a comma-separated list of routes, and `GPUFERRY_VERIFY`, which is `1` or `0`.
+/// `GPUFERRY_DISABLE`, a comma-separated list of routes and runners, and `GPUFERRY_VERIFY`, which is `1` or `0`.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -35,6 +35,7 @@ pub struct Builder {
     memory_limits: Vec<(usize, usize)>,
     verify: bool,
     disabled: Vec<Route>,
+    disabled_runners: Vec<Runner>,
     grant_pool_access: bool,
     cpu_threads: usize,
     profile: Option<Profile>,
@@ -51,6 +52,7 @@ impl Default for Builder {
             memory_limits: Vec::new(),
             verify: false,
             disabled: Vec::new(),
+            disabled_runners: Vec::new(),
             grant_pool_access: false,
             cpu_threads: 0,
             profile: None,
@@ -201,6 +203,20 @@ impl Builder {
         self
     }
 
+    /// Rules a runner out. Without [`Runner::Kernels`], no kernel of ours waits for another GPU, and the host runs every call.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, Runner, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// let ferry = Ferry::builder().disable_runner(Runner::Kernels).simulator(&machine).build()?;
+    /// assert!(ferry.join_group(&ferry.ticket()?, 0, 1, 0)?.check_runner(Runner::Kernels).is_err());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn disable_runner(mut self, runner: Runner) -> Self {
+        self.disabled_runners.push(runner);
+        self
+    }
+
     /// Lets gpuferry open the caller's memory pools to peer GPUs, which saves two hops on each
     /// peer copy of a cudarc slice. The grant is probed, and taken back if that fails. It is off
     /// by default, since it changes a pool that is not ours.
@@ -279,11 +295,18 @@ impl Builder {
                 .to_string_lossy()
                 .into_owned()
         };
-        let disabled = [
-            routes(&variable("GPUFERRY_DISABLE"))?,
-            self.disabled.clone(),
-        ]
-        .concat();
+        let (mut disabled, mut disabled_runners) =
+            (self.disabled.clone(), self.disabled_runners.clone());
+        for name in variable("GPUFERRY_DISABLE").split(',') {
+            let runner = Runner::ALL
+                .iter()
+                .find(|runner| name.trim().eq_ignore_ascii_case(runner.name()));
+            match runner {
+                Some(&runner) => disabled_runners.push(runner),
+                None if switch(name).ok() == Some(false) => {}
+                None => disabled.push(route_to_disable(name)?),
+            }
+        }
         let verify = switch(&variable("GPUFERRY_VERIFY"))? || self.verify;
 
         let driver = self.open().map_err(Error::no_driver)?;
@@ -321,7 +344,12 @@ impl Builder {
         let router = Router::new(executor, topology, knowledge, self.probe_timeout);
         Ok(Ferry {
             options: Options::default(),
-            engine: Engine::new(router, verify, self.timeout.unwrap_or(DEFAULT_PEER_TIMEOUT)),
+            engine: Engine::new(
+                router,
+                verify,
+                disabled_runners,
+                self.timeout.unwrap_or(DEFAULT_PEER_TIMEOUT),
+            ),
         })
     }
 
@@ -335,16 +363,12 @@ impl Builder {
     }
 }
 
-fn routes(list: &str) -> Result<Vec<Route>> {
-    let names = list
-        .split(',')
-        .filter(|name| !name.trim().is_empty() && switch(name).ok() != Some(false));
-    names
-        .map(|name| {
-            name.parse()
-                .map_err(|error| Error::invalid(format!("GPUFERRY_DISABLE: {error}")))
-        })
-        .collect()
+fn route_to_disable(name: &str) -> Result<Route> {
+    name.parse().map_err(|error| {
+        Error::invalid(format!(
+            "GPUFERRY_DISABLE: {error}; it also takes kernels and copy-engines"
+        ))
+    })
 }
 
 /// Read by value, so that `0` means off.

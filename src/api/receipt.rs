@@ -200,7 +200,7 @@ impl Future for Receipt {
             return Poll::Ready(Ok(()));
         }
         let runtime = self.engine.runtime();
-        let timeout = runtime.timeout;
+        let timeout = self.completion.with_patience(runtime.timeout);
         let now = runtime.driver.now();
         let since = match &self.awaited {
             Some((_, waiter)) if !waiter.has_fired() => return Poll::Pending,

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use crate::driver::kernel::{Kernels, load_reduce_kernel};
+use crate::driver::kernel::{Kernels, load_rank_kernel, load_reduce_kernel};
 use crate::driver::{
     Capture, Code, ContextHandle, ContextScope, Driver, KernelHandle, Status, StreamHandle,
 };
@@ -24,6 +24,7 @@ pub(crate) struct Context {
     pub(super) timeouts: Arc<AtomicU64>,
     kernels: OnceLock<Kernels>,
     reduce_kernel: OnceLock<KernelHandle>,
+    rank_kernel: OnceLock<KernelHandle>,
 }
 
 impl Context {
@@ -44,6 +45,7 @@ impl Context {
             timeouts,
             kernels: OnceLock::new(),
             reduce_kernel: OnceLock::new(),
+            rank_kernel: OnceLock::new(),
         })
     }
 
@@ -98,22 +100,44 @@ impl Context {
         self.call(scope, "switching context", |_| Ok(()))
     }
 
-    /// The copy kernels, which are loaded when they are first asked for.
-    pub fn kernels(&self, scope: &ContextScope) -> Result<&Kernels> {
-        if let Some(kernels) = self.loaded_kernels() {
-            return Ok(kernels);
-        }
-        let kernels = self.blocking_call(scope, "loading the copy kernel", Kernels::load)?;
-        Ok(self.kernels.get_or_init(|| kernels))
-    }
-
-    /// The reduce kernel too is loaded when it is first asked for.
-    pub fn reduce_kernel(&self, scope: &ContextScope) -> Result<KernelHandle> {
-        if let Some(&kernel) = self.reduce_kernel.get() {
+    fn load_once<'a, K>(
+        &self,
+        scope: &ContextScope,
+        (loaded, operation): (&'a OnceLock<K>, &'static str),
+        load: fn(&dyn Driver) -> Status<K>,
+    ) -> Result<&'a K> {
+        if let Some(kernel) = loaded.get() {
             return Ok(kernel);
         }
-        let kernel = self.blocking_call(scope, "loading the reduce kernel", load_reduce_kernel)?;
-        Ok(*self.reduce_kernel.get_or_init(|| kernel))
+        let kernel = self.blocking_call(scope, operation, load)?;
+        Ok(loaded.get_or_init(|| kernel))
+    }
+
+    /// The copy kernels. Each kernel is loaded when it is first asked for.
+    pub fn kernels(&self, scope: &ContextScope) -> Result<&Kernels> {
+        self.load_once(
+            scope,
+            (&self.kernels, "loading the copy kernel"),
+            Kernels::load,
+        )
+    }
+
+    pub fn reduce_kernel(&self, scope: &ContextScope) -> Result<KernelHandle> {
+        self.load_once(
+            scope,
+            (&self.reduce_kernel, "loading the reduce kernel"),
+            load_reduce_kernel,
+        )
+        .copied()
+    }
+
+    pub fn rank_kernel(&self, scope: &ContextScope) -> Result<KernelHandle> {
+        self.load_once(
+            scope,
+            (&self.rank_kernel, "loading the rank kernel"),
+            load_rank_kernel,
+        )
+        .copied()
     }
 
     pub fn loaded_kernels(&self) -> Option<&Kernels> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::cancellation::{self, LONGEST_SLEEP};
-use super::communicator::Communicator;
+use super::carrier::{Carrier, Carriers};
 use super::context::Context;
 use super::event::Event;
 use super::stream::SharedStream;
@@ -17,10 +17,6 @@ use crate::error::{Error, Result};
 use crate::route::Priority;
 use crate::sync::{LockRank, Mutex};
 
-/// The communicators whose failure would make the bytes before a fence wrong. An aborted NCCL
-/// operation lets its stream go on, so the event alone does not tell.
-pub(crate) type Communicators = SmallVec<[Arc<Communicator>; 1]>;
-
 /// Beyond this many on a GPU, an event that is given back is destroyed.
 const MOST_SPARE_EVENTS: usize = 4096;
 
@@ -28,7 +24,7 @@ const PENDING: u8 = 0;
 /// Pending, and a wait for it has run out.
 const OVERDUE: u8 = 1;
 const PASSED: u8 = 2;
-/// Passed, and its communicators were healthy at the time.
+/// Passed, and its carriers were healthy at the time.
 const SUCCEEDED: u8 = 3;
 
 /// The streams that some work waits for and that may take long: callers' streams, which run
@@ -100,7 +96,7 @@ struct FenceState {
     follower: AtomicU64,
     progress: AtomicU8,
     slow_streams: SlowStreams,
-    communicators: Communicators,
+    carriers: Carriers,
     /// The streams that the work before it runs on.
     streams: SmallVec<[Arc<SharedStream>; 4]>,
 }
@@ -133,7 +129,7 @@ impl EventPool {
             follower: AtomicU64::new(0),
             progress: AtomicU8::new(PENDING),
             slow_streams: SlowStreams::default(),
-            communicators: Communicators::new(),
+            carriers: Carriers::new(),
             streams: SmallVec::new(),
         })
     }
@@ -230,15 +226,15 @@ impl Fence {
     pub(super) fn describe(
         &mut self,
         streams: impl IntoIterator<Item = Arc<SharedStream>>,
-        communicators: &[Arc<Communicator>],
+        carriers: &[Carrier],
         slow_streams: SlowStreams,
     ) {
         let state = self.unshared();
         for stream in streams {
             state.streams.push(stream);
         }
-        for communicator in communicators {
-            state.communicators.push(communicator.clone());
+        for carrier in carriers {
+            state.carriers.push(carrier.clone());
         }
         state.slow_streams |= slow_streams;
     }
@@ -297,17 +293,17 @@ impl Fence {
         self.progress() == SUCCEEDED
     }
 
-    /// Whether NCCL carries some of the work before it, and that work has not been seen to succeed.
+    /// Whether a carrier has some of the work before it, and that work has not been seen to succeed.
     /// Only such work can fail once it is queued and leave CUDA usable.
     #[inline]
     pub fn is_unconfirmed(&self) -> bool {
-        !self.state().communicators.is_empty() && !self.is_known_to_have_succeeded()
+        !self.state().carriers.is_empty() && !self.is_known_to_have_succeeded()
     }
 
     /// Why the work before it has failed, as far as is known without asking the driver.
     pub fn failure(&self) -> Option<&Error> {
-        let mut communicators = self.state().communicators.iter();
-        let failure = communicators.find_map(|communicator| communicator.failure());
+        let mut carriers = self.state().carriers.iter();
+        let failure = carriers.find_map(|carrier| carrier.failure());
         failure.filter(|_| !self.is_known_to_have_succeeded())
     }
 
@@ -322,16 +318,23 @@ impl Fence {
         this.stream != 0 && this.stream == that.stream && this.fences_before >= that.fences_after
     }
 
-    /// Adds its communicators to those of work that reads its bytes, which fails if they do.
-    pub fn pass_on_communicators(&self, communicators: &mut Communicators) {
-        for communicator in &self.state().communicators {
-            let is_known = communicators
-                .iter()
-                .any(|known| Arc::ptr_eq(known, communicator));
-            if !is_known && !self.is_known_to_have_succeeded() {
-                communicators.push(communicator.clone());
+    /// Adds its carriers to those of work that reads its bytes, which fails if they do.
+    pub fn pass_on_carriers(&self, carriers: &mut Carriers) {
+        for carrier in &self.state().carriers {
+            if !self.is_known_to_have_succeeded() {
+                carrier.add_to(carriers);
             }
         }
+    }
+
+    pub fn is_carried_only_by(&self, carrier: &Carrier) -> bool {
+        self.state().carriers.iter().all(|own| own.is_same(carrier))
+    }
+
+    /// `timeout`, and as long again as the work may rightly wait for another process.
+    pub fn with_patience(&self, timeout: Duration) -> Duration {
+        let patience = self.state().carriers.iter().map(Carrier::patience).max();
+        timeout.saturating_add(patience.unwrap_or_default())
     }
 
     /// Makes a stream of `context` wait for this.
@@ -376,7 +379,7 @@ impl Fence {
         }
         let passed = self.state().event()?.has_passed(scope, "a copy", wait)?;
         if passed {
-            self.advance(if self.state().communicators.is_empty() {
+            self.advance(if self.state().carriers.is_empty() {
                 SUCCEEDED
             } else {
                 PASSED
@@ -389,8 +392,8 @@ impl Fence {
     pub fn check(&self, scope: &ContextScope, wait: Wait) -> Result<bool> {
         let passed = self.has_passed(scope, wait)?;
         if !self.is_known_to_have_succeeded() {
-            for communicator in &self.state().communicators {
-                communicator.check(scope)?;
+            for carrier in &self.state().carriers {
+                carrier.check(scope)?;
             }
             if passed {
                 self.advance(SUCCEEDED);
@@ -407,7 +410,7 @@ impl Fence {
         self.check_until(scope, timeout, || false)
     }
 
-    /// As [`Fence::check_for`], in short waits. Between those it looks at its communicators, and answers
+    /// As [`Fence::check_for`], in short waits. Between those it looks at its carriers, and answers
     /// "not yet" if it `should_stop`.
     fn check_until(
         &self,
@@ -436,6 +439,7 @@ impl Fence {
         operation: &'static str,
         timeout: Duration,
     ) -> Result<()> {
+        let timeout = self.with_patience(timeout);
         self.conclude_wait(self.check_for(scope, timeout), operation, timeout)
     }
 
@@ -450,6 +454,7 @@ impl Fence {
         if !cancellation::is_possible() {
             return self.wait(scope, operation, timeout);
         }
+        let timeout = self.with_patience(timeout);
         let has_passed = self.check_until(scope, timeout, || cancellation::check().is_err());
         if matches!(has_passed, Ok(false)) {
             cancellation::check()?;
@@ -468,25 +473,23 @@ impl Fence {
             Ok(false) => self.give_up(operation, timeout),
             Err(error) => error,
         };
-        // An abort frees the streams that the caller's next copy may need.
-        for communicator in &self.state().communicators {
-            if communicator.failure().is_some() {
-                communicator.wait_until_ended();
-            }
-        }
+        self.state()
+            .carriers
+            .iter()
+            .for_each(Carrier::wait_until_ended);
         Err(error)
     }
 
     /// Takes the work for hung, without blocking. Its streams are not used again while it lasts. A
-    /// copy cannot be stopped, but NCCL can, and spins until it is.
+    /// copy cannot be stopped, but a carrier's work can, and spins until it is.
     pub fn give_up(&self, operation: &'static str, after: Duration) -> Error {
         let error = self.context().timed_out(operation, after);
         self.advance(OVERDUE);
         for stream in &self.state().streams {
             stream.is_overdue.store(true, Ordering::Relaxed);
         }
-        for communicator in &self.state().communicators {
-            communicator.fail(error.clone());
+        for carrier in &self.state().carriers {
+            carrier.fail(&error);
         }
         error
     }
@@ -505,7 +508,7 @@ impl Drop for Fence {
             shared = Arc::new(last);
         }
         let state = Arc::get_mut(&mut shared).expect("this is the last reference");
-        state.communicators.clear();
+        state.carriers.clear();
         state.streams.clear();
         // A wait binds to the latest record when it is queued, so even a pending event is reusable.
         if let (Some(pool), Ok(_)) = (state.pool.take(), &state.event) {

@@ -11,6 +11,7 @@
 
 use std::sync::Arc;
 
+use super::carrier::{Carrier, Carriers};
 use super::event::Event;
 use super::fence::{Fence, SlowStreams};
 use super::queue::{Device, Queue};
@@ -35,6 +36,7 @@ pub(crate) struct Launches {
     recording_start: parking_lot::Mutex<()>,
     /// One for each call. The graph refers to all of them, and the last follows the others.
     ends: Mutex<Vec<Event>>,
+    carriers: Mutex<Carriers>,
 }
 
 impl Launches {
@@ -45,6 +47,7 @@ impl Launches {
             start: Event::new(scope, &device.context)?,
             recording_start: parking_lot::Mutex::new(()),
             ends: Mutex::new(LockRank::Leaf, Vec::new()),
+            carriers: Mutex::new(LockRank::Leaf, Carriers::new()),
         })
     }
 
@@ -63,6 +66,18 @@ impl Launches {
         self.device.call(scope, OPERATION, record)?;
         self.ends.lock().push(end);
         Ok(())
+    }
+
+    pub fn add_carrier(&self, carrier: &Carrier) {
+        carrier.add_to(&mut self.carriers.lock());
+    }
+
+    /// Adds those of the captured calls to the carriers of work that reads what a launch has written.
+    pub fn pass_on_carriers(&self, carriers: &mut Carriers) {
+        self.carriers
+            .lock()
+            .iter()
+            .for_each(|carrier| carrier.add_to(carriers));
     }
 
     /// A stream of ours that has been made to wait for `event`.
@@ -96,8 +111,9 @@ impl Launches {
         }
         // The next launch records `end` again, so a fence of our own keeps this launch's place.
         let queue = self.queue_after(scope, end, self.slow_streams)?;
+        let carriers = self.carriers.lock().clone();
         queue
-            .last_fence(scope, [&queue], &[], self.slow_streams)
+            .last_fence(scope, [&queue], &carriers, self.slow_streams)
             .map(Some)
     }
 

@@ -2,6 +2,7 @@
 //! call the driver for us.
 
 pub(crate) mod cancellation;
+mod carrier;
 mod communicator;
 mod context;
 mod event;
@@ -10,6 +11,7 @@ mod gpus;
 mod graph;
 mod launches;
 mod queue;
+mod rank_status;
 mod stopwatch;
 mod stream;
 mod stream_lending;
@@ -17,14 +19,16 @@ mod stream_pool;
 mod stream_table;
 mod threads;
 
+pub(crate) use carrier::{Carrier, Carriers};
 pub(crate) use communicator::{Communicator, OLDEST_NCCL};
 pub(crate) use context::Context;
 pub(crate) use event::Event;
-pub(crate) use fence::{Communicators, Fence, SlowStreams};
+pub(crate) use fence::{Fence, SlowStreams};
 pub(crate) use gpus::{Gpus, SLOWEST_SETUP};
 pub(crate) use graph::Graph;
 pub(crate) use launches::Launches;
 pub(crate) use queue::{Device, OwnedStream, Queue};
+pub(crate) use rank_status::{Explain, RankStatus};
 pub(crate) use stopwatch::Stopwatch;
 pub(crate) use stream_table::{MOST_HUNG_PROBES, StreamPurpose};
 pub(crate) use threads::{Worker, spawn, spawn_on_a_timer, with_deadline};

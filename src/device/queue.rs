@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use super::communicator::Communicator;
+use super::carrier::Carrier;
 use super::context::Context;
 use super::event::Event;
 use super::fence::{EventPool, Fence, SlowStreams};
@@ -30,6 +30,8 @@ pub(crate) struct Device {
     pub expects_urgent_copies: AtomicBool,
     /// The GPUs with which this one has had peer access. A free here waits for their work too.
     peers: Mutex<Vec<usize>>,
+    /// The latest launch of each rank's kernels. It may be on a caller's stream, which cannot be asked.
+    rank_launches: Mutex<Vec<(Carrier, Fence)>>,
 }
 
 impl Deref for Device {
@@ -49,6 +51,7 @@ impl Device {
             reserved: Default::default(),
             expects_urgent_copies: AtomicBool::new(false),
             peers: Mutex::new(LockRank::Leaf, Vec::new()),
+            rank_launches: Mutex::new(LockRank::Uses, Vec::new()),
             context,
         }
     }
@@ -109,6 +112,31 @@ impl Device {
         self.events.record(scope, stream, None)
     }
 
+    /// The same after a launch of a rank's `kernels`, which then counts as work on our streams. `carriers` has those too.
+    pub fn record_rank_launch(
+        &self,
+        scope: &ContextScope,
+        stream: StreamHandle,
+        kernels: &Carrier,
+        (carriers, slow_streams): (&[Carrier], SlowStreams),
+    ) -> Result<Fence> {
+        let mut fence = self.record(scope, stream)?;
+        fence.describe([], carriers, slow_streams);
+        let mut launches = self.rank_launches.lock();
+        launches
+            .retain(|(other, fence)| !other.is_same(kernels) && !fence.is_known_to_have_passed());
+        launches.push((kernels.clone(), fence.clone()));
+        Ok(fence)
+    }
+
+    fn rank_launches(&self) -> Vec<Fence> {
+        self.rank_launches
+            .lock()
+            .iter()
+            .map(|(_, fence)| fence.clone())
+            .collect()
+    }
+
     /// See [`EventPool::after_failure`].
     pub fn fence_after_failure(
         &self,
@@ -135,13 +163,13 @@ impl Device {
     /// Those that a caller has are left out.
     pub fn is_idle(&self, scope: &ContextScope, timeout: Option<Duration>) -> bool {
         let started = self.driver.now();
-        self.streams.without_callers().iter().all(|stream| {
-            let wait = match timeout {
-                Some(timeout) => Wait::For(timeout.saturating_sub(self.driver.now() - started)),
-                None => Wait::Never,
-            };
-            stream.is_idle(scope, wait).unwrap_or(false)
-        })
+        let wait = || match timeout {
+            Some(timeout) => Wait::For(timeout.saturating_sub(self.driver.now() - started)),
+            None => Wait::Never,
+        };
+        (self.rank_launches().iter()).all(|fence| fence.has_passed(scope, wait()).unwrap_or(false))
+            && (self.streams.without_callers().iter())
+                .all(|stream| stream.is_idle(scope, wait()).unwrap_or(false))
     }
 
     /// Whether any work but a probe is on the streams that copies share.
@@ -165,6 +193,13 @@ impl Device {
     /// a caller has are left out.
     pub fn synchronize(&self, scope: &ContextScope, timeout: Duration) -> Result<()> {
         const OPERATION: &str = "waiting for its streams";
+        for fence in self.rank_launches() {
+            let timeout = fence.with_patience(timeout);
+            // A failed launch is over, and is reported as any other late failure is.
+            if !fence.is_overdue() && !fence.has_passed(scope, Wait::For(timeout))? {
+                return Err(fence.give_up(OPERATION, timeout));
+            }
+        }
         let started = self.driver.now();
         let left = || timeout.saturating_sub(self.driver.now() - started);
         let mut fences = Vec::new();
@@ -311,6 +346,7 @@ impl<'a> Queue<'a> {
             Launch::Pieces(_) => self.device.kernels(scope)?.pieces,
             Launch::Strided(_) => self.device.kernels(scope)?.strided,
             Launch::Reduce(_) => self.device.reduce_kernel(scope)?,
+            Launch::Rank(..) => self.device.rank_kernel(scope)?,
         };
         self.enqueue(scope, timeout, |driver, stream| {
             driver.launch_kernel(kernel, launch, stream)
@@ -329,15 +365,11 @@ impl<'a> Queue<'a> {
 
     /// Marks where the stream has got to.
     #[inline]
-    pub fn fence(
-        &self,
-        scope: &ContextScope,
-        communicators: &[Arc<Communicator>],
-    ) -> Result<Fence> {
+    pub fn fence(&self, scope: &ContextScope, carriers: &[Carrier]) -> Result<Fence> {
         self.stream().make_room(scope, 1, self.device.timeout)?;
         let mut fence = self.fence_without_waiting(scope)?;
-        if !communicators.is_empty() {
-            fence.describe([], communicators, SlowStreams::default());
+        if !carriers.is_empty() {
+            fence.describe([], carriers, SlowStreams::default());
         }
         Ok(fence)
     }
@@ -363,12 +395,12 @@ impl<'a> Queue<'a> {
         &self,
         scope: &ContextScope,
         queues: impl IntoIterator<Item = &'q Queue<'d>>,
-        communicators: &[Arc<Communicator>],
+        carriers: &[Carrier],
         slow_streams: SlowStreams,
     ) -> Result<Fence> {
         let mut fence = self.fence(scope, &[])?;
         let streams = queues.into_iter().flat_map(Queue::streams);
-        fence.describe(streams, communicators, slow_streams);
+        fence.describe(streams, carriers, slow_streams);
         Ok(fence)
     }
 

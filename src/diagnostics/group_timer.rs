@@ -87,6 +87,18 @@ impl GroupTimer {
         }
     }
 
+    /// Runs `work` with every member in its queued form.
+    pub(super) fn queued<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let switch = |timer: &mut Self, is_queued| {
+            timer
+                .members
+                .iter_mut()
+                .try_for_each(|group| group.set_queued(is_queued))
+        };
+        let outcome = switch(self, true).and_then(|()| work(self));
+        switch(self, false).and(outcome)
+    }
+
     /// Runs `work` on every member at once, each with one of `items`.
     pub(super) fn on_each<I: Send, T: Send>(
         &mut self,

@@ -45,7 +45,7 @@ pub(crate) fn bind_this_thread(cpus: &[u32]) -> io::Result<()> {
     }
 }
 
-pub(super) const SMALLEST_PAGE: usize = 4096;
+pub(crate) const SMALLEST_PAGE: usize = 4096;
 
 /// Asks for a mapping's new pages to be on `node`. Docker forbids that by default, and they then
 /// land where they are first touched.

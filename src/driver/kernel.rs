@@ -4,11 +4,12 @@ pub(crate) use super::kernel_arguments::{
     BlockArguments, DIMENSIONS, MOST_INPUTS, MOVES_A_LAUNCH, PIECES_A_LAUNCH, PieceArguments,
     ReduceArguments, SEGMENT_BYTES, StridedArguments,
 };
-pub(crate) use super::kernel_launch::{Launch, NO_WORK, THREADS};
+pub(crate) use super::kernel_launch::{Launch, NO_WORK};
 use super::{Driver, KernelHandle, Status};
 use crate::reduce::Operator;
 
 const COPY_PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/copy.ptx")), "\0");
+const RANK_PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/rank.ptx")), "\0");
 const REDUCE_PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/reduce.ptx")), "\0");
 /// One thread block copies a piece, so longer ones are cut up.
 pub(crate) const LONGEST_PIECE: usize = 32 << 10;
@@ -35,6 +36,10 @@ impl Kernels {
 /// It has a module of its own, so that a program that only copies does not wait for it to be compiled.
 pub(crate) fn load_reduce_kernel(driver: &dyn Driver) -> Status<KernelHandle> {
     driver.find_kernel(driver.load_module(REDUCE_PTX)?, c"gpuferry_reduce")
+}
+
+pub(crate) fn load_rank_kernel(driver: &dyn Driver) -> Status<KernelHandle> {
+    driver.find_kernel(driver.load_module(RANK_PTX)?, c"gpuferry_rank")
 }
 
 impl ReduceArguments {

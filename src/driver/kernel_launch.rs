@@ -4,8 +4,9 @@ use super::kernel_arguments::{
     BlockArguments, MOVES_A_LAUNCH, PieceArguments, ReduceArguments, SEGMENT_BYTES,
     StridedArguments,
 };
+use super::rank_program::{RANK_THREADS, RankProgram};
 
-pub(crate) const THREADS: u32 = 256;
+const THREADS: u32 = 256;
 /// Enough to fill the largest GPU. The strided and reduce kernels' threads loop over what is left.
 const MOST_THREAD_BLOCKS: u64 = 1024;
 
@@ -15,11 +16,22 @@ pub(crate) enum Launch<'a> {
     Pieces(&'a PieceArguments),
     Strided(&'a StridedArguments),
     Reduce(&'a ReduceArguments),
+    /// With its number of blocks.
+    Rank(&'a RankProgram, u32),
 }
 
 impl Launch<'_> {
+    /// Of each block.
+    pub fn threads(self) -> u32 {
+        match self {
+            Self::Rank(..) => RANK_THREADS,
+            _ => THREADS,
+        }
+    }
+
     pub fn thread_blocks(self) -> u32 {
         match self {
+            Self::Rank(_, blocks) => blocks,
             Self::Blocks(arguments) => arguments.count as u32,
             Self::Pieces(arguments) => arguments.count as u32,
             Self::Reduce(arguments) => {

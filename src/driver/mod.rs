@@ -18,6 +18,7 @@ mod loader;
 mod nccl;
 mod nvml;
 mod polling;
+pub(crate) mod rank_program;
 pub(crate) mod shared_memory;
 #[cfg(feature = "sim")]
 pub(crate) mod sim;
@@ -214,6 +215,10 @@ pub(crate) trait System: Send + Sync {
     fn cuda_devices_of_a_child(&self) -> Result<Vec<DeviceFacts>, String>;
 }
 
+/// A signal that a peer needs could lie behind the wait for that peer.
+const ONE_HARDWARE_QUEUE: &str =
+    "CUDA_DEVICE_MAX_CONNECTIONS is 1; raise it, or take it out of the environment";
+
 /// An initialised CUDA driver.
 pub(crate) trait Driver: Send + Sync {
     fn system(&self) -> &dyn System;
@@ -223,6 +228,9 @@ pub(crate) trait Driver: Send + Sync {
     fn launch_gate(&self) -> &LaunchGate;
     /// Whether `CUDA_LAUNCH_BLOCKING` makes each launch wait for its kernel.
     fn launches_block(&self) -> bool;
+    /// How many blocks of the rank kernel a GPU runs at once. The error says why no kernel should wait there for
+    /// another GPU's.
+    fn room_for_spinning_blocks(&self, ordinal: usize) -> Result<usize, &'static str>;
     /// Lets the calling thread run on these cores only.
     fn bind_this_thread(&self, cpus: &[u32]) -> std::io::Result<()>;
 

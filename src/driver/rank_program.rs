@@ -93,8 +93,11 @@ pub(crate) struct Staged {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct RankProgram {
-    /// In host memory that all ranks map. They start as zeros, and so does the state.
-    pub counters: u64,
+    /// The words by which ranks report and end a failure, in host memory that all of them map.
+    pub status: u64,
+    /// For each rank, where the flags and acknowledgements lie that it polls. All may be the same memory.
+    /// These, the status and the state start as zeros.
+    pub counters: [u64; MOST_RANKS],
     /// In this GPU's memory.
     pub state: u64,
     /// For each wait.
@@ -122,6 +125,13 @@ pub(crate) struct RankProgram {
     pub places: [Place; MOST_PLACES],
 }
 
+impl RankProgram {
+    /// How many times as wide as an element a partial result is. The 16-bit floats are types 1 and 2.
+    pub fn partial_width(&self) -> u32 {
+        if matches!(self.number, 1 | 2) { 2 } else { 1 }
+    }
+}
+
 const _: () = assert!(size_of::<RankProgram>() <= 4096);
 
 /// Why a kernel has given up.
@@ -143,6 +153,11 @@ pub(crate) struct Failure {
 }
 
 impl Failure {
+    /// For a rank that has given up by itself.
+    pub fn word_of_an_abort(rank: usize) -> u32 {
+        u32::from_le_bytes([1, rank as u8, rank as u8, 0])
+    }
+
     pub fn from_word(word: u32) -> Option<Self> {
         let [cause, peer, finder, _] = word.to_le_bytes().map(usize::from);
         let cause = match cause {
@@ -151,16 +166,20 @@ impl Failure {
             4 => Cause::Corrupted,
             _ => Cause::Aborted,
         };
-        (word != 0).then_some(Self { cause, peer, finder })
+        (word != 0).then_some(Self {
+            cause,
+            peer,
+            finder,
+        })
     }
 }
 
-/// Where the counters hold a rank's [`Failure`].
+/// Where the status holds a rank's [`Failure`].
 pub(crate) fn failure_offset(rank: usize) -> usize {
     2 * rank * LINE_BYTES
 }
 
-/// Where they hold the rank that its kernel has long been waiting for, plus one.
+/// Where it holds the rank that its kernel has long been waiting for, plus one.
 pub(crate) fn awaited_offset(rank: usize) -> usize {
     failure_offset(rank) + 4
 }
@@ -170,8 +189,12 @@ pub(crate) fn abort_offset(rank: usize) -> usize {
     failure_offset(rank) + LINE_BYTES
 }
 
+pub(crate) fn status_bytes(ranks: usize) -> usize {
+    failure_offset(ranks)
+}
+
 pub(crate) fn counters_bytes(ranks: usize, stripes: usize) -> usize {
-    2 * (ranks + ranks * ranks * 2 * stripes) * LINE_BYTES
+    ranks * ranks * 2 * stripes * 2 * LINE_BYTES
 }
 
 pub(crate) fn state_bytes(stripes: usize) -> usize {

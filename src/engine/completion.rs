@@ -123,6 +123,14 @@ impl Completion {
         })
     }
 
+    /// See [`Fence::with_patience`].
+    pub fn with_patience(&self, timeout: Duration) -> Duration {
+        match self {
+            Self::Queued(fence) => fence.with_patience(timeout),
+            _ => timeout,
+        }
+    }
+
     /// When some of the work was last seen to finish, if that is tracked.
     pub fn last_progress(&self) -> Duration {
         let copies = self.jobs().iter().filter_map(Self::in_background);

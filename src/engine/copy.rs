@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::executor::Job;
 use crate::lifetime::Runtime;
 use crate::plan::request::Request;
-use crate::route::{Priority, Route};
+use crate::route::{Priority, Route, Runner};
 use crate::router::{Prepared, Router};
 
 const OPERATION: &str = "a copy";
@@ -26,6 +26,7 @@ pub(crate) struct Engine {
     pub verifies: bool,
     /// How long a member of a group waits for another, unless it learns that the other has died.
     pub peer_timeout: Duration,
+    pub(super) disabled_runners: Vec<Runner>,
     pub wakers: Wakers,
     pub unreported: Unreported,
     /// Before `router`, since dropping it queues what is left of its copies.
@@ -34,11 +35,17 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn new(router: Router, verifies: bool, peer_timeout: Duration) -> Arc<Self> {
+    pub fn new(
+        router: Router,
+        verifies: bool,
+        disabled_runners: Vec<Runner>,
+        peer_timeout: Duration,
+    ) -> Arc<Self> {
         let router = Arc::new(router);
         Arc::new(Self {
             verifies,
             peer_timeout,
+            disabled_runners,
             wakers: Wakers::new(),
             unreported: Unreported::new(),
             background: Background::new(&router),

@@ -12,6 +12,7 @@ mod options;
 mod owned_job;
 mod progress;
 mod run;
+mod runners;
 mod start;
 mod unreported;
 mod waker;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use super::completion::Completion;
-use crate::device::cancellation;
+use crate::device::{RankStatus, cancellation};
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 use crate::route::Route;
@@ -36,6 +36,9 @@ struct Watched {
 
 pub(crate) struct Unreported {
     entries: Mutex<VecDeque<Watched>>,
+    /// The ranks whose kernels are in callers' graphs. A launch of one has no receipt.
+    in_graphs: Mutex<Vec<Weak<RankStatus>>>,
+    has_any_in_graphs: AtomicBool,
     /// So that a call takes no lock while all work is of the kind that cannot fail late.
     is_empty: AtomicBool,
 }
@@ -97,6 +100,8 @@ impl Unreported {
     pub(super) fn new() -> Self {
         Self {
             entries: Mutex::new(LockRank::Unreported, VecDeque::new()),
+            in_graphs: Mutex::new(LockRank::Unreported, Vec::new()),
+            has_any_in_graphs: AtomicBool::new(false),
             is_empty: AtomicBool::new(true),
         }
     }
@@ -135,10 +140,45 @@ impl Unreported {
         (reporter, posting)
     }
 
+    /// For a rank whose kernel has been captured.
+    pub fn watch_launches(&self, status: &Arc<RankStatus>) {
+        let (mut watched, status) = (self.in_graphs.lock(), Arc::downgrade(status));
+        if !watched.iter().any(|known| known.ptr_eq(&status)) {
+            watched.push(status);
+        }
+        self.has_any_in_graphs.store(true, Ordering::Release);
+    }
+
+    /// Reports, once, a failure in a graph's launch that `is_wanted`.
+    #[inline]
+    fn report_launches(&self, is_wanted: impl Fn(&Error) -> bool) -> Result<()> {
+        if !self.has_any_in_graphs.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        let mut first = None;
+        self.in_graphs.lock().retain(|status| {
+            let Some(status) = status.upgrade() else {
+                return false;
+            };
+            let failure = status.failure().filter(|failure| is_wanted(failure));
+            failure.is_none_or(|failure| {
+                !first
+                    .get_or_insert(failure.clone())
+                    .has_same_origin(failure)
+            })
+        });
+        first.map_or(Ok(()), |cause| {
+            Err(Error::Unreported {
+                cause: Arc::new(cause),
+            })
+        })
+    }
+
     /// Reports a failure of abandoned work. Any other failure is left to its receipt, since the
     /// caller of this may be a thread that has nothing to do with it.
     #[inline]
     pub fn report_abandoned(&self, scope: &ContextScope) -> Result<()> {
+        self.report_launches(|_| true)?;
         if self.is_empty.load(Ordering::Acquire) {
             return Ok(());
         }
@@ -164,13 +204,15 @@ impl Unreported {
         for work in self.select(is_wanted) {
             work.refresh(scope);
         }
-        self.report(is_wanted)
+        self.report(is_wanted)?;
+        self.report_launches(|_| true)
     }
 
     /// To be called with an error that the caller is given, and that tells of earlier work: a read
     /// of what that wrote, or the end of its group. The same failure is then not reported again.
     pub fn note_given(&self, error: &Error) {
         if cancellation::check().is_ok() {
+            _ = self.report_launches(|failure| failure.has_same_origin(error));
             let is_same = |failure: Error| failure.has_same_origin(error);
             _ = self
                 .report(|entry| entry.is_abandoned() && entry.work.failure().is_some_and(is_same));

@@ -9,7 +9,8 @@ use super::cursor::Cursor;
 use super::job::Job;
 use super::pipeline::BoundPipeline;
 use crate::device::{
-    Communicator, Fence, SLOWEST_SETUP, SlowStreams, StreamPurpose, cancellation, with_deadline,
+    Carrier, Communicator, Fence, SLOWEST_SETUP, SlowStreams, StreamPurpose, cancellation,
+    with_deadline,
 };
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
@@ -347,8 +348,8 @@ impl Executor {
         };
         for (index, bytes) in executable.program.split(job.bytes(), job.moves.unit()) {
             let (pipeline, communicators) = (&pipelines[index], &executable.communicators[index]);
-            let carriers = communicators.iter().flatten().cloned();
-            cursor.earlier_users.communicators.extend(carriers);
+            let carriers = communicators.iter().flatten().cloned().map(Carrier::Nccl);
+            cursor.earlier_users.carriers.extend(carriers);
             // Only a ring that is needed is waited for, since two threads that each held some and waited
             // for more could wait for each other.
             let lend = |demand: RingDemand, number, is_needed| {

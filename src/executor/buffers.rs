@@ -140,6 +140,23 @@ impl<'a> Buffers<'a> {
         });
     }
 
+    /// The same for only the ends that are read, which in place are destinations too.
+    #[inline]
+    pub(super) fn for_each_read_of(
+        &self,
+        is_wanted: impl Fn(&Allocation) -> bool,
+        mut visit: impl FnMut(BufferUse<'a>),
+    ) {
+        self.for_each_use_of(&is_wanted, |used| {
+            if used.access == Access::Read {
+                visit(used);
+            }
+        });
+        for in_place in self.in_place() {
+            in_place.for_each_use_of(&is_wanted, &mut visit);
+        }
+    }
+
     /// As [`Buffers::for_each_use`], but very many uses of one allocation become one that spans them all. Otherwise
     /// tracking them would take quadratic time.
     #[inline]
@@ -217,6 +234,15 @@ impl<'a> Buffers<'a> {
         for named in self.streams {
             add(None, &named.device, named.handle);
         }
+        streams
+    }
+
+    pub(super) fn callers_streams_beside(
+        &self,
+        own: Option<(usize, StreamHandle)>,
+    ) -> CallersStreams<'a> {
+        let mut streams = self.callers_streams();
+        streams.retain(|(_, device, stream)| Some((device.gpu, *stream)) != own);
         streams
     }
 

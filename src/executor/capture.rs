@@ -1,6 +1,7 @@
 //! Runs programs into a graph: a caller's that is being captured, or a recording of our own.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::bind::{Executable, Executor};
 use super::buffers::Buffers;
@@ -18,9 +19,9 @@ use crate::route::Priority;
 
 /// The caller's streams of one call that are in a capture.
 pub(crate) struct CapturedStreams<'a> {
-    capture: Capture,
+    pub(super) capture: Capture,
     /// At least one.
-    streams: Vec<(&'a Arc<Device>, StreamHandle)>,
+    pub(super) streams: Vec<(&'a Arc<Device>, StreamHandle)>,
 }
 
 /// Jobs as a graph of our own, with the rings that it passes through.
@@ -81,6 +82,40 @@ impl CapturedStreams<'_> {
 }
 
 impl<'a> Buffers<'a> {
+    /// Waits for the work that a captured call on these buffers comes after, and says what the call does to them.
+    pub(super) fn uses_in_a_graph(
+        &self,
+        scope: &ContextScope,
+        timeout: Duration,
+    ) -> Result<Vec<CapturedUse>> {
+        let mut uses = Vec::new();
+        let mut earlier = Vec::new();
+        self.for_each_tracked(|used| {
+            let allocation = used.allocation.clone();
+            earlier.extend(
+                allocation
+                    .uses
+                    .conflicting_fences(&used.footprint, used.access),
+            );
+            uses.push(CapturedUse {
+                allocation,
+                bounds: used.footprint.bounds,
+                access: used.access,
+            });
+        });
+        // A capture cannot wait for a fence from outside it, so the host does.
+        for fence in earlier {
+            fence.wait(
+                scope,
+                "earlier work on the buffers of a captured copy",
+                timeout,
+            )?;
+        }
+        self.wait_until_readable(scope)?;
+
+        Ok(uses)
+    }
+
     /// `None` if none of their streams is in a capture. Asking harms no capture.
     pub fn captured_streams(&self, scope: &ContextScope) -> Result<Option<CapturedStreams<'a>>> {
         let mut found: Option<Capture> = None;
@@ -124,31 +159,7 @@ impl Executor {
         jobs: &[(&Executable, Job)],
         buffers: Buffers,
     ) -> Result<()> {
-        let mut uses = Vec::new();
-        let mut earlier = Vec::new();
-        buffers.for_each_tracked(|used| {
-            let allocation = used.allocation.clone();
-            earlier.extend(
-                allocation
-                    .uses
-                    .conflicting_fences(&used.footprint, used.access),
-            );
-            uses.push(CapturedUse {
-                allocation,
-                bounds: used.footprint.bounds,
-                access: used.access,
-            });
-        });
-        // A capture cannot wait for a fence from outside it, so the host does.
-        for fence in earlier {
-            fence.wait(
-                scope,
-                "earlier work on the buffers of a captured copy",
-                self.runtime.timeout,
-            )?;
-        }
-        buffers.wait_until_readable(scope)?;
-
+        let uses = buffers.uses_in_a_graph(scope, self.runtime.timeout)?;
         let CapturedStreams {
             capture,
             ref streams,
@@ -170,7 +181,7 @@ impl Executor {
             scope,
             (capture, device, stream),
             uses,
-            rings.into_taken(),
+            (rings.into_taken(), None),
             add_nodes,
         )
     }

@@ -12,7 +12,7 @@ use crate::reduce::Operator;
 const PART_ALIGNMENT: usize = 256;
 
 /// Where a part lies, in bytes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub(crate) struct Extent {
     /// In each input that it comes from.
     pub src: usize,
@@ -102,7 +102,7 @@ impl<'a> Operands<'a> {
 }
 
 /// The parts of a reduction of these bytes. The last ones may be empty.
-fn cut_evenly(bytes: Range<usize>, parts: usize) -> Vec<Extent> {
+pub(super) fn cut_evenly(bytes: Range<usize>, parts: usize) -> Vec<Extent> {
     let each = bytes.len().div_ceil(parts).next_multiple_of(PART_ALIGNMENT);
     let extent = |part: usize| {
         let start = bytes.end.min(bytes.start + part * each);

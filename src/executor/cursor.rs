@@ -419,7 +419,7 @@ impl<'a> Cursor<'a> {
         match &mut bound.events[event] {
             // A wait that is queued already still refers to the earlier record, so this is safe.
             Some(fence) => queue.record_again(self.scope, fence)?,
-            unused => *unused = Some(queue.fence(self.scope, &self.earlier_users.communicators)?),
+            unused => *unused = Some(queue.fence(self.scope, &self.earlier_users.carriers)?),
         }
         Ok(())
     }
@@ -431,7 +431,7 @@ impl<'a> Cursor<'a> {
         };
         let previous = self.job.window.and_then(|window| window.previous);
         if let Some(previous) = previous {
-            previous.pass_on_communicators(&mut self.earlier_users.communicators);
+            previous.pass_on_carriers(&mut self.earlier_users.carriers);
         }
         let queue = self.pipelines[joining_stage.0].queue_of(joining_stage.1);
         self.wait(queue, previous)?;
@@ -452,7 +452,7 @@ impl<'a> Cursor<'a> {
             .last_fence(
                 self.scope,
                 self.queues(),
-                &self.earlier_users.communicators,
+                &self.earlier_users.carriers,
                 slow_streams,
             )
             .map(Some)

@@ -4,7 +4,7 @@
 use std::cell::Cell;
 
 use super::buffers::{BufferUse, Buffers};
-use crate::device::Fence;
+use crate::device::{Carrier, Fence};
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 use crate::lifetime::{Access, Allocation, Fences};
@@ -36,19 +36,11 @@ impl<'a> Buffers<'a> {
         mut visit: impl FnMut(BufferUse<'a>) -> Result<()>,
     ) -> Result<()> {
         let mut outcome = Ok(());
-        let mut read = |used| {
+        self.for_each_read_of(is_in_doubt, |used| {
             if outcome.is_ok() {
                 outcome = visit(used);
             }
-        };
-        self.for_each_use_of(is_in_doubt, |used| {
-            if used.access == Access::Read {
-                read(used);
-            }
         });
-        for in_place in self.in_place() {
-            in_place.for_each_use_of(is_in_doubt, &mut read);
-        }
         outcome
     }
 
@@ -68,6 +60,18 @@ impl<'a> Buffers<'a> {
         self.try_each_read_in_doubt(|used| {
             used.allocation.wait_until_readable(scope, &used.footprint)
         })
+    }
+
+    /// The same for an operation of `carrier`'s, which itself fails once that carrier's earlier work has.
+    pub fn wait_unless_carried_by(&self, scope: &ContextScope, carrier: &Carrier) -> Result<()> {
+        match self
+            .check_readable()?
+            .iter()
+            .all(|fence| fence.is_carried_only_by(carrier))
+        {
+            true => Ok(()),
+            false => self.wait_until_readable(scope),
+        }
     }
 
     /// Notes that all of the operation's writes are queued, and that `fence` ends them.

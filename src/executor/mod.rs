@@ -14,6 +14,7 @@ mod cursor;
 mod driver_calls;
 mod half_written;
 mod job;
+mod kernels;
 mod moves;
 mod ordering;
 mod pipeline;
@@ -28,5 +29,8 @@ pub(crate) use channels::{BoundRing, Channels};
 pub(crate) use collective_buffers::{Extent, Operands, longest};
 pub(crate) use cpu_reduce::CpuThreads;
 pub(crate) use job::{Job, TraceEvent, Tracer, Window};
+pub(crate) use kernels::{
+    KernelCall, KernelProbe, KernelRank, KernelTask, ProbeStreams, RankMemory,
+};
 pub(crate) use moves::{Move, Moves};
 pub(crate) use rank_run::{Counters, RankBinding, RankRun};

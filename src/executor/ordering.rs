@@ -6,9 +6,10 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::buffers::Buffers;
-use crate::device::{Communicators, Fence, Launches, Queue, SlowStreams};
-use crate::driver::{ContextScope, Wait};
+use crate::device::{Carriers, Fence, Launches, Queue, SlowStreams};
+use crate::driver::{ContextScope, StreamHandle, Wait};
 use crate::error::{Error, Result};
+use crate::lifetime::Access;
 use crate::plan::path::Buffer;
 use crate::route::Priority;
 
@@ -21,7 +22,7 @@ pub(crate) struct EarlierUsers {
     /// Each with the buffer that it uses, or `None` if it may use any.
     fences: SmallVec<[(Option<Buffer>, Fence); 4]>,
     /// Those that carried bytes which the operation reads.
-    pub communicators: Communicators,
+    pub carriers: Carriers,
     pub slow_streams: SlowStreams,
 }
 
@@ -36,7 +37,7 @@ impl EarlierUsers {
             .map(|(_, fence)| fence)
     }
 
-    pub(super) fn all(&self) -> impl Iterator<Item = &Fence> {
+    pub(super) fn all(&self) -> impl Iterator<Item = &Fence> + Clone {
         self.fences.iter().map(|(_, fence)| fence)
     }
 
@@ -83,6 +84,22 @@ impl Buffers<'_> {
         found
     }
 
+    #[inline]
+    fn launches_that_write_what_is_read(&self) -> Vec<Arc<Launches>> {
+        let mut found = Vec::new();
+        self.for_each_read_of(
+            |allocation| !allocation.graph_uses.is_empty(),
+            |used| {
+                (used.allocation.graph_uses).find_conflicts(
+                    &used.footprint.bounds,
+                    Access::Read,
+                    &mut found,
+                )
+            },
+        );
+        found
+    }
+
     pub fn are_used_by_a_graph(&self) -> bool {
         !self.conflicting_launches().is_empty()
     }
@@ -95,8 +112,23 @@ impl Buffers<'_> {
         priority: Priority,
         users: &mut EarlierUsers,
     ) -> Result<()> {
+        for named in self.streams {
+            named.check_not_capturing(scope)?;
+        }
+        self.find_earlier_users_beside(scope, priority, None, users)
+    }
+
+    /// The same for an operation that runs on a caller's stream, with that stream's GPU. No stream is being captured.
+    #[inline]
+    pub(super) fn find_earlier_users_beside(
+        &self,
+        scope: &ContextScope,
+        priority: Priority,
+        own: Option<(usize, StreamHandle)>,
+        users: &mut EarlierUsers,
+    ) -> Result<()> {
         for fence in self.check_readable()? {
-            fence.pass_on_communicators(&mut users.communicators);
+            fence.pass_on_carriers(&mut users.carriers);
         }
         self.for_each_tracked(|used| {
             let uses = &used.allocation.uses;
@@ -109,12 +141,12 @@ impl Buffers<'_> {
                 users.add(None, fence);
             }
         }
+        for launches in self.launches_that_write_what_is_read() {
+            launches.pass_on_carriers(&mut users.carriers);
+        }
         let tracked = users.fences.len();
         if self.has_callers_streams() {
-            for named in self.streams {
-                named.check_not_capturing(scope)?;
-            }
-            for (buffer, device, stream) in self.callers_streams() {
+            for (buffer, device, stream) in self.callers_streams_beside(own) {
                 let fence = device.record(scope, stream)?;
                 users.slow_streams |= fence.slow_streams();
                 users.add(buffer, fence);
@@ -183,10 +215,22 @@ impl Buffers<'_> {
         fences: &[Fence],
         timeout: Duration,
     ) -> Result<()> {
+        self.hold_streams_beside(scope, None, fences, timeout)
+    }
+
+    /// The same for fences that are on one of those streams, which need not wait for itself.
+    #[inline]
+    pub(super) fn hold_streams_beside(
+        &self,
+        scope: &ContextScope,
+        own: Option<(usize, StreamHandle)>,
+        fences: &[Fence],
+        timeout: Duration,
+    ) -> Result<()> {
         if fences.is_empty() || !self.has_callers_streams() {
             return Ok(());
         }
-        let (streams, mut outcome) = (self.callers_streams(), Ok(()));
+        let (streams, mut outcome) = (self.callers_streams_beside(own), Ok(()));
         for fence in fences {
             let ordered = (streams.iter())
                 .try_for_each(|&(_, device, stream)| fence.order_before(scope, device, stream));
@@ -208,14 +252,19 @@ impl Buffers<'_> {
         timeout: Duration,
     ) -> Option<Fence> {
         let fence = queue.fence_after_failure(scope, cause, timeout)?;
+        self.guard_until(scope, &fence, timeout);
+        Some(fence)
+    }
+
+    /// The same for the work before a fence.
+    pub(super) fn guard_until(&self, scope: &ContextScope, fence: &Fence, timeout: Duration) {
         self.for_each_tracked(|used| {
             used.allocation
                 .uses
-                .add_unordered(used.footprint, used.access, &fence)
+                .add_unordered(used.footprint, used.access, fence)
         });
-        self.hold_launches(scope, &fence);
-        _ = self.hold_streams(scope, &fence, timeout);
-        Some(fence)
+        self.hold_launches(scope, fence);
+        _ = self.hold_streams(scope, fence, timeout);
     }
 
     /// Runs an operation that lives on one stream: after `users`, and noted for later ones.
@@ -232,7 +281,7 @@ impl Buffers<'_> {
             }
             self.note_writing();
             work()?;
-            queue.last_fence(scope, [queue], &users.communicators, users.slow_streams)
+            queue.last_fence(scope, [queue], &users.carriers, users.slow_streams)
         };
         let queued = queue_all();
         match &queued {

@@ -10,7 +10,7 @@ use super::collective_buffers::Extent;
 use super::cursor::Cursor;
 use super::job::Job;
 use super::pipeline::BoundPipeline;
-use crate::device::{Communicator, Fence, OwnedStream};
+use crate::device::{Carrier, Communicator, Fence, OwnedStream};
 use crate::driver::{ContextScope, Message, Wait};
 use crate::error::{Error, Result};
 use crate::plan::path::Location;
@@ -121,8 +121,8 @@ impl Executor {
         let mut cursor = self.rank_cursor(scope, job, binding)?;
         cursor
             .earlier_users
-            .communicators
-            .push(communicator.clone());
+            .carriers
+            .push(Carrier::Nccl(communicator.clone()));
         cursor.pipelines[0].queues.push(Some(stream.queue()));
         cursor.begin();
         let (bound, queue) = (&cursor.pipelines[0], stream.queue());

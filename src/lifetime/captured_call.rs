@@ -4,10 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::allocation::Allocation;
-use super::graph_rings::GraphRing;
 use super::runtime::Runtime;
 use super::uses::Access;
-use crate::device::{Device, Launches};
+use crate::device::{Carrier, Device, Launches};
 use crate::driver::{Capture, ContextScope, StreamHandle};
 use crate::error::Result;
 
@@ -26,12 +25,12 @@ impl Runtime {
         scope: &ContextScope,
         (capture, device, stream): (Capture, &Arc<Device>, StreamHandle),
         mut uses: Vec<CapturedUse>,
-        rings: Vec<Arc<GraphRing>>,
+        (also_kept, carrier): (impl Send + 'static, Option<&Carrier>),
         add_nodes: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
         let memory: Vec<_> = uses.iter().map(|each| each.allocation.clone()).collect();
         // The runtime is kept for its contexts and kernels.
-        let kept = (memory, rings, self.clone());
+        let kept = (memory, also_kept, self.clone());
         // Memory that has a stream of its owner's is ordered through that, as cudarc's slices are.
         uses.retain(|each| each.allocation.owners_stream.is_none());
         if uses.is_empty() {
@@ -52,6 +51,7 @@ impl Runtime {
             launches.capture_start(scope, stream)?;
             self.graphs.add(branch, &launches);
         }
+        carrier.inspect(|carrier| launches.add_carrier(carrier));
         for used in uses {
             used.allocation
                 .graph_uses

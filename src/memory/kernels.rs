@@ -23,7 +23,7 @@ pub(super) fn use_on<R>(
         let place = (capture, &stream.device, handle);
         return borrower
             .runtime
-            .capture_call(scope, place, vec![uses], Vec::new(), queue_work);
+            .capture_call(scope, place, vec![uses], ((), None), queue_work);
     }
 
     let footprint = allocation.footprint();

@@ -134,6 +134,11 @@ impl Borrower<'_> {
         for stream in named {
             self.check_stream(&stream.device, stream.handle)?;
         }
-        Ok(self.has_met_a_capture.as_ref().is_some_and(Cell::get))
+        Ok(self.has_met_a_capture())
+    }
+
+    /// The same for the streams that have been asked about so far.
+    pub(crate) fn has_met_a_capture(&self) -> bool {
+        self.has_met_a_capture.as_ref().is_some_and(Cell::get)
     }
 }

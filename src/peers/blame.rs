@@ -60,6 +60,13 @@ pub(super) fn died(rank: usize) -> Error {
     }
 }
 
+pub(super) fn has_left(rank: usize) -> Error {
+    Error::MemberLost {
+        rank,
+        what: "has left the group; keep each member's group until the others are done with it",
+    }
+}
+
 pub(super) fn broke_protocol(rank: usize) -> Error {
     Error::MemberLost {
         rank,

@@ -19,7 +19,7 @@ use crate::plan::request::End;
 use crate::plan::shape::Shape;
 use crate::program::print_steps;
 use crate::reduce::Operator;
-use crate::route::{Priority, Route, Transport};
+use crate::route::{Priority, Route};
 
 /// A collective that has been checked against every member's lengths. Its shape names ranks.
 pub(crate) struct Agreed {
@@ -88,7 +88,7 @@ impl Member {
                 mesh.size
             )));
         }
-        let route = (self.programs.lock().transport()).map_or(Route::Local, Transport::route);
+        let route = self.route_of_collectives();
         let check = |ends: &Ends| {
             self.check_may_begin(scope, Some(ends[0]))?;
             let mut buffers = ends.iter().filter(|region| region.bytes > 0);

@@ -19,7 +19,7 @@ pub(crate) struct Header {
 }
 
 /// All that the members of a collective must agree on, apart from their own arguments. Zeros for a message.
-#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
+#[derive(Clone, Copy, PartialEq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Signature {
     /// As an error shows it, with zeros after.
@@ -83,6 +83,15 @@ impl TypeName {
 }
 
 impl ElementTypes {
+    /// The name of the elements that go in a lane.
+    pub(super) fn of(self, lane: Lane) -> [u8; 8] {
+        if lane == Lane::Recv {
+            self.received.0
+        } else {
+            self.sent.0
+        }
+    }
+
     pub fn new(sent: Option<&str>, received: Option<&str>) -> Self {
         Self {
             sent: sent.map_or(TypeName::ANY, TypeName::new),

@@ -39,6 +39,7 @@ pub(super) struct Joining<'a> {
     pub size: usize,
     pub gpu: usize,
     pub forced: Option<Transport>,
+    pub lets_kernels_share_a_gpu: bool,
 }
 
 /// A communicator that is aborted unless it is taken.
@@ -89,10 +90,11 @@ impl Joining<'_> {
             let place = (rank, size, self.gpu);
             let start = |communicator| NcclRank::new(self.engine, self.scope, communicator, place);
             let nccl = nccl.0.take().map(start).transpose()?;
+            let kernels = setup.start_kernels(&links, size, self.lets_kernels_share_a_gpu)?;
             setup.rounds.barrier()?;
-            Ok((links, shared, nccl))
+            Ok((links, shared, nccl, kernels))
         });
-        let (links, shared, nccl) = linked.inspect_err(|error| {
+        let (links, shared, nccl, kernels) = linked.inspect_err(|error| {
             let blame = Blame::of(error, rank);
             connections.iter().for_each(|here| here.give_up(blame));
             network
@@ -100,9 +102,28 @@ impl Joining<'_> {
                 .for_each(|elsewhere| say_last(elsewhere, gave_up(blame)));
         })?;
         let communicator = nccl.as_ref().map(|nccl| &nccl.communicator);
-        let pages = Pages::start(driver, rank, shared, (connections, network), communicator)?;
+        let status = kernels
+            .as_ref()
+            .ok()
+            .map(|kernels| kernels.rank.status.clone());
+        let pages = Pages::start(
+            driver,
+            rank,
+            shared,
+            (connections, network),
+            (communicator, status),
+        )?;
+        kernels
+            .iter()
+            .for_each(|kernels| kernels.learn_from(&pages));
         let signals = Signals::new(pages);
-        Ok(Mesh::new(self.engine, self.gpu, signals, links, nccl))
+        Ok(Mesh::new(
+            self.engine,
+            self.gpu,
+            signals,
+            links,
+            (nccl, kernels),
+        ))
     }
 
     fn start_nccl(&self, id: UniqueId) -> Result<Starting> {

@@ -1,11 +1,9 @@
 //! What carries a member's bytes to each other member, and theirs to it.
 
-use std::sync::Arc;
-
 use super::lane::Lane;
 use super::outbox::{OutboxLink, SlotBytes};
 use crate::error::{Error, Result};
-use crate::lifetime::{Allocation, Charge};
+use crate::lifetime::Charge;
 use crate::plan::collective::RankLink;
 use crate::plan::path::Location;
 
@@ -23,6 +21,12 @@ pub(super) struct Links {
     /// Each member's link to each other member. `None` unless every pair has one.
     pub table: Option<Vec<Vec<RankLink>>>,
     pub slot_bytes: SlotBytes,
+    /// The NUMA node of each member here, this one too.
+    pub nodes: Vec<Option<u32>>,
+    /// Whether two of them are on one GPU.
+    pub has_a_shared_gpu: bool,
+    /// Whether this member reaches some peer's memory over PCIe.
+    pub has_a_pcie_peer: bool,
     /// Counts this member's outboxes in host memory against its pinned limit.
     pub charges: Vec<Charge>,
     /// Why the last link that failed could not be made.
@@ -76,7 +80,7 @@ impl Links {
     }
 
     /// Our mapping of one of a sender's outboxes, if we fill it or read it.
-    pub fn outbox(&self, sender: usize, at: Location) -> Option<&Arc<Allocation>> {
+    pub fn outbox(&self, sender: usize, at: Location) -> Option<&OutboxLink> {
         let links = match self.ranks.binary_search(&sender) {
             Ok(peer) => &self.from[peer..=peer],
             Err(_) => &self.to[..],
@@ -85,7 +89,6 @@ impl Links {
             RankLink::Host(outbox) => at == Location::Host(Some(outbox)),
             _ => at == Location::Gpu(sender),
         };
-        let link = links.iter().flatten().find(is_there);
-        link.map(|link| &link.outbox)
+        links.iter().flatten().find(is_there)
     }
 }

@@ -13,13 +13,13 @@ use super::mesh::Mesh;
 use super::programs::Programs;
 use crate::driver::ContextScope;
 use crate::driver::kernel::MOST_INPUTS;
-use crate::engine::Engine;
+use crate::engine::{Engine, Options};
 use crate::error::{Error, Result};
 use crate::executor::{Buffers, Job};
 use crate::memory::Region;
 use crate::plan::collective::{RankLink, RankTable};
 use crate::plan::speeds::host_link_rate;
-use crate::route::Transport;
+use crate::route::{Route, Transport};
 
 /// Several threads may be in its calls at once, but only one in each lane.
 pub(crate) struct Member {
@@ -39,8 +39,9 @@ impl Member {
         invitation: &Invitation,
         (rank, size): (usize, usize),
         gpu: usize,
-        forced: Option<Transport>,
+        options: &Options,
     ) -> Result<Self> {
+        let by_route = (options.route == Some(Route::Nccl)).then_some(Transport::Nccl);
         let scope = &engine.runtime().scope();
         engine.runtime().device(gpu)?;
         let joining = Joining {
@@ -49,7 +50,8 @@ impl Member {
             rank,
             size,
             gpu,
-            forced,
+            forced: options.transport.or(by_route),
+            lets_kernels_share_a_gpu: options.lets_kernels_share_a_gpu,
         };
         let mesh = joining.run(invitation)?;
         let pcie_rate = host_link_rate(engine.router.topology.gpu(gpu)?);
@@ -78,6 +80,11 @@ impl Member {
         link.map_or(Transport::Nccl, |link| link.transport())
     }
 
+    /// The route of its collectives' receipts.
+    pub fn route_of_collectives(&self) -> Route {
+        (self.programs.lock().transport()).map_or(Route::Local, Transport::route)
+    }
+
     /// Tells the peers and this member's other threads that the group is over, and gives the error that says so.
     pub fn end(&self, error: Error) -> Error {
         let end = || {
@@ -104,7 +111,17 @@ impl Member {
 
     pub fn check_not_ended(&self) -> Result<()> {
         let in_nccl = (self.mesh.nccl.as_ref()).and_then(|nccl| nccl.communicator.failure());
-        match self.mesh.pages().failure().or(in_nccl) {
+        let in_kernels = self
+            .mesh
+            .kernels
+            .as_ref()
+            .ok()
+            .and_then(|kernels| kernels.rank.status.failure());
+        match in_kernels
+            .map(Error::origin)
+            .or(self.mesh.pages().failure())
+            .or(in_nccl)
+        {
             Some(failure) => Err(self.end(failure.clone())),
             None => Ok(()),
         }
@@ -131,7 +148,7 @@ impl Member {
         )))
     }
 
-    pub(super) fn check_on_our_gpu(&self, region: &Region) -> Result<()> {
+    pub fn check_on_our_gpu(&self, region: &Region) -> Result<()> {
         if region.end.gpu() != Some(self.mesh.gpu) {
             return Err(Error::invalid(format!(
                 "the buffer is in {}, and the group on GPU {}; copy it there first",

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use super::blame::is_late;
+use super::blame::{has_left, is_late};
+use super::kernels::GroupKernels;
 use super::lane::Lane;
 use super::links::Links;
 use super::nccl_rank::NcclRank;
@@ -12,13 +13,15 @@ use super::pages::Pages;
 use super::signals::Signals;
 use crate::device::cancellation;
 use crate::engine::Engine;
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 pub(crate) struct Mesh {
     pub(super) signals: Signals,
     pub(super) links: Links,
     /// Only if some pair of members needs it.
     pub(super) nccl: Option<NcclRank>,
+    /// Or why the host must run every call.
+    pub(super) kernels: Result<GroupKernels>,
     /// For each rank and each lane of messages, how many have been started and are not over.
     started: Arc<[[AtomicUsize; 2]]>,
     /// A collective uses all of this member's outboxes, and each message only its receiver's part.
@@ -50,7 +53,7 @@ impl Mesh {
         gpu: usize,
         signals: Signals,
         links: Links,
-        nccl: Option<NcclRank>,
+        (nccl, kernels): (Option<NcclRank>, Result<GroupKernels>),
     ) -> Self {
         let (rank, size) = (signals.pages.rank, signals.pages.size());
         Self {
@@ -58,6 +61,7 @@ impl Mesh {
             signals,
             links,
             nccl,
+            kernels,
             outboxes: parking_lot::RwLock::new(()),
             rank,
             size,
@@ -116,13 +120,8 @@ impl Mesh {
         if let Some(failure) = self.pages().failure() {
             return Err(failure.clone());
         }
-        match needed.into_iter().find(|&rank| self.pages().has_left(rank)) {
-            None => Ok(()),
-            Some(rank) => Err(Error::MemberLost {
-                rank,
-                what: "has left the group; keep each member's group until the others are done with it",
-            }),
-        }
+        let gone = needed.into_iter().find(|&rank| self.pages().has_left(rank));
+        gone.map_or(Ok(()), |rank| Err(has_left(rank)))
     }
 
     /// One sleep, of up to `longest`, in a wait for these ranks that has lasted for `waited`. See [`Pages::sleep`].
@@ -151,6 +150,13 @@ impl Mesh {
 
 impl Drop for Mesh {
     fn drop(&mut self) {
+        if let Ok(GroupKernels { rank, .. }) = &self.kernels {
+            let runtime = self.engine.runtime();
+            rank.drain_within(&runtime.scope(), runtime.timeout + self.engine.peer_timeout);
+            rank.status
+                .failure()
+                .inspect(|failure| self.pages().give_up(failure.origin()));
+        }
         self.pages().leave();
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::agreement::Asked;
 use super::calls::{Call, CallContext};
-use super::header::Header;
+use super::header::{ElementTypes, Header};
 use super::lane::{Lane, Message};
 use super::member::Member;
 use super::nccl_run::NcclRun;
@@ -37,7 +37,7 @@ impl OverLink<'_> {
             ..
         } = self.link;
         let (capacity, bytes) = (
-            capacity_of_each(*receivers, 1, outbox.bytes),
+            capacity_of_each(*receivers, 1, self.link.bytes),
             self.job.total_bytes(),
         );
         let chunk_bytes = chunk_bytes(self.link.transport(), bytes, capacity);
@@ -72,6 +72,37 @@ fn buffers_of<'a>(messages: &[&'a Message], streams: &'a [CallerStream]) -> Buff
 }
 
 impl Member {
+    fn is_to_itself(&self, calls: &[(usize, Lane)]) -> bool {
+        matches!(*calls, [(to, _), (from, _)] if [to, from] == [self.mesh.rank; 2])
+    }
+
+    /// Refuses what this member can tell alone is wrong with its messages. There is a region for each call.
+    pub fn check_messages(&self, calls: &[(usize, Lane)], regions: &[Region]) -> Result<()> {
+        if let [src, dst] = regions {
+            let ends = [
+                src.as_whole_end(Side::Source),
+                dst.as_whole_end(Side::Destination),
+            ];
+            refuse_overlap(
+                2,
+                |end| ends[end],
+                |_, _| "the source and the destination".into(),
+            )?;
+        }
+        regions
+            .iter()
+            .try_for_each(|region| self.check_on_our_gpu(region))?;
+        (calls.iter().filter(|_| !self.is_to_itself(calls)))
+            .try_for_each(|call| self.check_peer(call.0))
+    }
+
+    /// Refuses a message to this member itself whose ends differ.
+    pub fn check_to_itself(&self, types: ElementTypes, src: &Region, dst: &Region) -> Result<()> {
+        let sent = Header::of_message(Lane::Send, types, src.bytes);
+        let received = Header::of_message(Lane::Recv, types, dst.bytes);
+        sent.agrees_with(received, (self.mesh.rank, self.mesh.rank))
+    }
+
     /// Moves a send, a receive, or a send and then a receive, each if its peer agrees on the length. Only
     /// what a rank sends itself may still be in flight when it returns. `calls` names the messages' ranks,
     /// which are told if the buffers could not be `lent`.
@@ -81,26 +112,11 @@ impl Member {
         calls: &[(usize, Lane)],
         lent: Result<Vec<Region>>,
     ) -> Result<(Route, Completion)> {
-        let is_to_itself =
-            matches!(*calls, [(to, _), (from, _)] if [to, from] == [self.mesh.rank; 2]);
+        let is_to_itself = self.is_to_itself(calls);
         let check = |regions: &[Region]| {
-            if let [src, dst] = regions {
-                let ends = [
-                    src.as_whole_end(Side::Source),
-                    dst.as_whole_end(Side::Destination),
-                ];
-                refuse_overlap(
-                    2,
-                    |end| ends[end],
-                    |_, _| "the source and the destination".into(),
-                )?;
-            }
+            self.check_messages(calls, regions)?;
             let sent = regions.first().filter(|_| calls[0].1 == Lane::Send);
-            self.check_may_begin(&context.borrower.scope, sent)?;
-            regions
-                .iter()
-                .try_for_each(|region| self.check_on_our_gpu(region))?;
-            (calls.iter().filter(|_| !is_to_itself)).try_for_each(|call| self.check_peer(call.0))
+            self.check_may_begin(&context.borrower.scope, sent)
         };
         let regions = lent
             .and_then(|regions| check(&regions).map(|()| regions))
@@ -126,9 +142,7 @@ impl Member {
         src: &Region,
         dst: &Region,
     ) -> Result<(Route, Completion)> {
-        let sent = Header::of_message(Lane::Send, context.types, src.bytes);
-        let received = Header::of_message(Lane::Recv, context.types, dst.bytes);
-        sent.agrees_with(received, (self.mesh.rank, self.mesh.rank))?;
+        self.check_to_itself(context.types, src, dst)?;
         if src.bytes == 0 {
             return Ok((Route::Local, Completion::Over));
         }

@@ -7,6 +7,8 @@
 //! `collectives`): a sender fills an *outbox* of its own, chunk by chunk, and its receivers empty that.
 //! The hosts tell each other how far those copies have got (`signals`), so no stream waits for another
 //! process. Where no outbox joins two members, NCCL carries the bytes (`nccl_rank`, `nccl_run`).
+//!
+//! A queued or captured call is one kernel instead (`kernels`), whose channels lie behind the outboxes.
 
 mod agreement;
 mod arguments;
@@ -16,6 +18,7 @@ mod collectives;
 mod header;
 mod invitation;
 mod joining;
+mod kernels;
 mod lane;
 mod links;
 mod listening;
@@ -39,6 +42,7 @@ pub(crate) use calls::{CallContext, Caller};
 pub(crate) use collectives::Agreed;
 pub(crate) use header::{ElementTypes, Signature};
 pub(crate) use invitation::Invitation;
+pub(crate) use kernels::{GroupKernels, QueuedMessage};
 pub(crate) use lane::Lane;
 pub(crate) use listening::{Announcement, Cancellation};
 pub(crate) use member::Member;

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::lane::{Lane, Message};
 use super::test_bytes::TestBytes;
-use crate::device::{Communicator, Fence, OwnedStream, SlowStreams};
+use crate::device::{Carrier, Communicator, Fence, OwnedStream, SlowStreams};
 use crate::driver::{self, ContextScope};
 use crate::engine::Engine;
 use crate::error::Result;
@@ -113,7 +113,9 @@ impl NcclRank {
         };
         let calls: Vec<_> = messages.into_iter().map(call).collect();
         let mut users = buffers.earlier_users(scope, Priority::Bulk)?;
-        users.communicators.push(self.communicator.clone());
+        users
+            .carriers
+            .push(Carrier::Nccl(self.communicator.clone()));
         users.slow_streams |= SlowStreams::callers_stream(gpu, stream);
         let (queue, timeout) = (self.stream.queue(), self.engine.runtime().timeout);
         buffers.run_on(scope, &queue, users, || {

@@ -3,8 +3,12 @@
 use std::sync::Arc;
 
 use crate::driver::MAPPING_GRANULARITY;
+use crate::driver::affinity::SMALLEST_PAGE;
+use crate::driver::rank_program::MOST_RANKS;
+use crate::executor::KernelRank;
 use crate::lifetime::Allocation;
 use crate::plan::collective::RankLink;
+use crate::plan::kernels::ChannelTable;
 use crate::plan::path::FEWEST_SLOTS;
 use crate::route::Transport;
 
@@ -23,6 +27,8 @@ const SMALLEST_CHUNK: usize = 64 << 10;
 pub(super) struct OutboxLink {
     pub kind: RankLink,
     pub outbox: Arc<Allocation>,
+    /// How much of it the host's calls use. The rest holds the channels of the ranks' kernels.
+    pub bytes: usize,
     /// For messages the outbox is cut evenly among its receivers, so that none waits for another.
     pub receivers: usize,
     /// This receiver's place among those.
@@ -53,6 +59,36 @@ pub(super) struct SlotBytes {
 impl SlotBytes {
     pub fn gpu_outbox_bytes(self, members: usize) -> usize {
         (members * GPU_SLOTS_A_MEMBER * self.on_gpu).next_multiple_of(MAPPING_GRANULARITY)
+    }
+
+    /// What follows a GPU's outbox: the counters and the channels that its peers' kernels write.
+    pub fn gpu_channels_bytes(self, members: usize) -> usize {
+        let bytes = KernelRank::counters_bytes(members) + (members - 1) * 2 * self.on_gpu;
+        if members > MOST_RANKS {
+            0
+        } else {
+            bytes.next_multiple_of(MAPPING_GRANULARITY)
+        }
+    }
+
+    /// The slot of a kernel's channel, unless all links are peer links. With one peer a rank has few channels, and can
+    /// afford slots that copy engines are quick on.
+    pub fn of_host_channels(self, members: usize) -> usize {
+        if members == 2 {
+            self.on_host
+        } else {
+            self.on_host / 4
+        }
+    }
+
+    /// What follows an outbox in host memory.
+    pub fn host_channels_bytes(self, receivers: usize, members: usize) -> usize {
+        let bytes = ChannelTable::channels_for(receivers) * 2 * self.of_host_channels(members);
+        if members > MOST_RANKS {
+            0
+        } else {
+            bytes.next_multiple_of(SMALLEST_PAGE)
+        }
     }
 
     pub fn host_outbox_bytes(self, receivers: usize) -> usize {

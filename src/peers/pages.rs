@@ -17,7 +17,7 @@ use rustix::thread::futex;
 use super::blame::{Blame, died};
 use super::network::NetworkConnection;
 use super::sockets::Connection;
-use crate::device::{Communicator, cancellation, spawn};
+use crate::device::{Communicator, RankStatus, cancellation, spawn};
 use crate::driver::shared_memory::{self, SharedMemory};
 use crate::driver::{Driver, SPIN};
 use crate::error::{Error, Result};
@@ -63,6 +63,8 @@ pub(super) struct Pages {
     is_closed: AtomicBool,
     /// It is aborted when a member is lost, which frees its stream.
     communicator: Option<Weak<Communicator>>,
+    /// The same for this member's kernels, which also stop waiting for a member that has left.
+    kernels: Option<Arc<RankStatus>>,
 }
 
 fn wake_owner(page: &SharedMemory) {
@@ -110,7 +112,7 @@ impl Pages {
         rank: usize,
         shared: Vec<SharedMemory>,
         (mut here, elsewhere): (Vec<Connection>, BTreeMap<usize, NetworkConnection>),
-        communicator: Option<&Arc<Communicator>>,
+        (communicator, kernels): (Option<&Arc<Communicator>>, Option<Arc<RankStatus>>),
     ) -> Result<Arc<Self>> {
         let bytes = SharedMemory::bytes_for_words(shared[0].words().len());
         let position = here.partition_point(|connection| connection.rank < rank);
@@ -135,6 +137,7 @@ impl Pages {
             failure: OnceLock::new(),
             is_closed: AtomicBool::new(false),
             communicator: communicator.map(Arc::downgrade),
+            kernels,
         });
         let watched = pages.clone();
         spawn(driver, move || watched.watch())?;
@@ -233,9 +236,15 @@ impl Pages {
             state => Some(Blame::from_word(state - GAVE_UP).told_by(rank)),
         };
         match failure {
-            None => self.by_rank[rank].has_left.store(true, Ordering::Release),
+            None => {
+                self.by_rank[rank].has_left.store(true, Ordering::Release);
+                self.kernels
+                    .iter()
+                    .for_each(|kernels| kernels.stop_waiting_for(rank));
+            }
             Some(failure) => {
                 let first = self.failure.get_or_init(|| failure);
+                self.kernels.iter().for_each(|kernels| kernels.abort(first));
                 if let Some(communicator) = self.communicator.as_ref().and_then(Weak::upgrade) {
                     communicator.fail(first.clone());
                 }
@@ -271,12 +280,18 @@ impl Pages {
 
     pub fn leave(&self) {
         self.close(LEFT);
+        // A graph may outlive the group, and nobody would tell its kernels of a death.
+        let left = Error::invalid(
+            "a graph was launched after its group had been dropped; keep the group for as long as the graph",
+        );
+        self.kernels.iter().for_each(|kernels| kernels.abort(&left));
     }
 
     pub fn give_up(&self, cause: &Error) {
         self.close(gave_up(Blame::of(cause, self.rank)));
         // The member's other threads may be waiting too.
-        self.failure.get_or_init(|| cause.clone());
+        let first = self.failure.get_or_init(|| cause.clone());
+        self.kernels.iter().for_each(|kernels| kernels.abort(first));
         self.wake();
     }
 

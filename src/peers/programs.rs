@@ -202,9 +202,12 @@ impl Programs {
         let mut found: Vec<Home> = Vec::new();
         for &(home, index) in &compiled.homes {
             let (memory, stride) = match home {
-                Home::Outbox { sender, at } => {
-                    (mesh.links.outbox(sender, at).cloned(), compiled.capacity)
-                }
+                Home::Outbox { sender, at } => (
+                    mesh.links
+                        .outbox(sender, at)
+                        .map(|link| link.outbox.clone()),
+                    compiled.capacity,
+                ),
                 _ if home == own => (
                     Some(self.scratch(mesh, scope, scratch_bytes)?),
                     scratch_stride,

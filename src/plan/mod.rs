@@ -5,6 +5,7 @@ mod candidates;
 pub(crate) mod collective;
 mod end;
 mod estimate;
+pub(crate) mod kernels;
 pub(crate) mod knowledge;
 mod multipath;
 pub(crate) mod path;

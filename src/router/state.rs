@@ -37,7 +37,7 @@ pub(crate) struct Router {
     /// The pairs of GPUs, the lower first, that are being probed. A GPU with itself stands for its
     /// own memory and its host link.
     pub(super) pairs: KeyLocks<(usize, usize)>,
-    pub(super) probe_timeout: Duration,
+    pub probe_timeout: Duration,
     pub(super) probe_nanoseconds: AtomicU64,
     /// Last, since everything above leaves memory for the runtime to free.
     pub executor: Executor,

@@ -157,10 +157,13 @@ impl Description {
                 }
             }
         }
-        let mut whole = self.clone();
-        if let Some(Counts::Own(_)) = self.counts {
-            whole.counts = Some(self.counts_of(ranks)?);
-        }
+        let whole = match self.counts {
+            Some(Counts::Own(_)) => &Self {
+                counts: Some(self.counts_of(ranks)?),
+                ..self.clone()
+            },
+            _ => self,
+        };
         let extents = whole.extents_in_bytes(&lens[0], &lens[1], is_in_place)?;
         let [inputs, outputs] = ends;
         let shape = Shape {

@@ -3,6 +3,7 @@
 mod calls;
 mod in_group;
 mod operands;
+mod queued;
 
 use std::fmt;
 use std::marker::PhantomData;

@@ -226,7 +226,7 @@ impl Description {
         Ok(())
     }
 
-    fn check_len(&self, side: &str, index: usize, len: usize, due: usize) -> Result<()> {
+    pub(super) fn check_len(&self, side: &str, index: usize, len: usize, due: usize) -> Result<()> {
         if len == due {
             return Ok(());
         }

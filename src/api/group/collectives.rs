@@ -3,6 +3,7 @@
 use bytemuck::Pod;
 
 use super::Group;
+use super::queued::OwnSide;
 use crate::api::{Collective, Receipt};
 use crate::engine::Completion;
 use crate::error::Result;
@@ -21,7 +22,7 @@ impl Group {
     ) -> Result<Receipt> {
         self.threads.stop_listening();
         let (this, description) = (&*self, &collective.description);
-        let borrower = this.ferry.borrower();
+        let borrower = this.ferry.borrower_for_captures();
         let (lent, nothing) = (lend(&borrower), Region::pageable(0));
         let [has_input, has_output] = description.buffers_of(this.rank(), root);
         let is_in_place = is_in_place
@@ -38,6 +39,19 @@ impl Group {
                     description.arguments_of_rank(this.size(), root, is_in_place, ends)?,
                 ))
             });
+        // A barrier has no buffer, and so nothing to do with any stream.
+        let is_on_a_gpu =
+            !matches!(&lent, Ok((None, output)) if output.end.gpu().is_none() && output.bytes == 0);
+        if is_on_a_gpu && let Some(kernels) = this.kernels_for(&borrower)? {
+            let side = |(ends, arguments)| OwnSide {
+                description,
+                root,
+                is_in_place,
+                ends,
+                arguments,
+            };
+            return this.launch_collective(&borrower, kernels, ends.map(side));
+        }
         let signature = description.signature(root, is_in_place);
         let agree = |ranks: &[RankArguments]| description.for_group(root, is_in_place, ranks);
         let run = || {
@@ -48,10 +62,10 @@ impl Group {
         Ok(this.ferry.receipt(Some(route), Completion::Over))
     }
 
-    /// For a call whose bytes are the library's own.
-    pub(super) fn without_element_types<R>(&mut self, call: impl FnOnce(&mut Self) -> R) -> R {
+    /// For a call whose bytes are the library's own. It blocks, and names no types.
+    pub(super) fn for_our_own_bytes<R>(&mut self, call: impl FnOnce(&mut Self) -> R) -> R {
         let types = std::mem::take(&mut self.types);
-        let outcome = call(self);
+        let outcome = self.blocking(call);
         self.types = types;
         outcome
     }
@@ -78,6 +92,14 @@ impl Group {
     ) -> Result<String> {
         let ranks = Vec::from_iter(lengths.iter().copied().map(RankArguments::of_lengths));
         let agreed = (collective.description).for_group(root, is_in_place, &ranks)?;
+        if let Some(kernels) = self.kernels_if_queued() {
+            let signature = collective.description.signature(root, is_in_place);
+            return Ok(kernels.rank.steps(&kernels.collective(
+                agreed,
+                (signature, self.types),
+                [&Region::pageable(0); 2],
+            )));
+        }
         self.member
             .steps(agreed, |bytes| self.ferry.options.priority_for(bytes))
     }
@@ -85,8 +107,8 @@ impl Group {
     /// This member's part in a collective, which every member must call. Their ranks are their
     /// order. The result has the same bits as that of [`Ferry::collective`](crate::Ferry::collective).
     ///
-    /// It comes after earlier users of both buffers, and blocks until this member's part is over. So it
-    /// cannot be captured into a graph.
+    /// It comes after earlier users of both buffers, and blocks until this member's part is over, unless it is
+    /// [queued](Group::set_queued) or captured. Those forms do not learn the other ranks' lengths, and so need [even parts](Collective::part).
     ///
     /// [Adopted](crate::Ferry::adopt) buffers may overlap as NCCL's may in place: one is exactly this rank's own
     /// part of the other, or in an all-reduce or an even all-to-all both are the same in every rank.
@@ -216,7 +238,7 @@ impl Group {
     /// As [`Group::collective`].
     pub fn barrier(&mut self) -> Result<()> {
         let barrier = Collective::<u8>::all_gather_for("a barrier");
-        self.without_element_types(|group| {
+        self.for_our_own_bytes(|group| {
             group.run_collective(&barrier, None, false, |_| Ok((None, Region::pageable(0))))
         })
         .map(drop)

@@ -175,7 +175,9 @@ impl Incoming<'_> {
             .group
             .ferry
             .alloc_unfilled(self.group.gpu(), bytes / size_of::<T>().max(1))?;
-        self.group.recv(from, &mut buffer)?.wait()?;
+        self.group
+            .blocking(|group| group.recv(from, &mut buffer))?
+            .wait()?;
         Ok(buffer)
     }
 }

@@ -31,9 +31,17 @@ impl<'a> MessageCall<'a> {
     {
         let borrower = self.ferry.borrower();
         let lent = lend(&borrower);
+        self.make_lent(&borrower, lent)
+    }
+
+    fn make_lent(
+        &self,
+        borrower: &Borrower,
+        lent: Result<Vec<Region>>,
+    ) -> Result<(Receipt, usize)> {
         let bytes = lent.iter().flatten().map(|region| region.bytes).sum();
         let context = CallContext {
-            borrower: &borrower,
+            borrower,
             options: &self.ferry.options,
             types: self.types,
             caller: self.caller,
@@ -46,11 +54,11 @@ impl<'a> MessageCall<'a> {
 impl Group {
     /// Makes the call on the caller's thread, after the messages that were started in its lanes.
     pub(super) fn call_now<'a>(
-        &'a mut self,
+        &'a self,
         lanes: &'a [(usize, Lane)],
         make: impl FnOnce(&MessageCall<'a>) -> Result<(Receipt, usize)>,
     ) -> Result<Receipt> {
-        (self.threads).finish(
+        self.threads.finish(
             lanes
                 .iter()
                 .map(|&(rank, lane)| GroupThread::Lane(rank, lane)),
@@ -65,6 +73,20 @@ impl Group {
         Ok(self
             .call(&self.ferry.engine.runtime().scope(), || make(&call))?
             .0)
+    }
+
+    /// The same in whichever form the group and the streams call for. `lend` gives the memory for each lane.
+    fn move_messages<'a>(
+        &'a self,
+        lanes: &[(usize, Lane)],
+        lend: impl FnOnce(&Borrower<'a>) -> Result<Vec<Region<'a>>>,
+    ) -> Result<Receipt> {
+        let borrower = self.ferry.borrower_for_captures();
+        let lent = lend(&borrower);
+        match self.kernels_for(&borrower)? {
+            Some(kernels) => self.launch_messages(&borrower, kernels, lanes, lent),
+            None => self.call_now(lanes, |call| call.make_lent(&borrower, lent)),
+        }
     }
 
     /// Has the lane's thread make the call, with buffers that the transfer then owns.
@@ -144,8 +166,8 @@ impl Group {
     /// [`Error::LengthMismatch`](crate::Error::LengthMismatch); [`Error::Invalid`](crate::Error::Invalid) for a bad rank, memory that is not on the
     /// group's GPU, or a peer that is not receiving or has a bad argument itself; and whatever has ended the group.
     pub fn send<T: Pod>(&mut self, to: usize, src: &impl Source<T>) -> Result<Receipt> {
-        self.call_now(&[(to, Lane::Send)], |call| {
-            call.make(|borrower| Ok(vec![src.lend(borrower)?]))
+        self.move_messages(&[(to, Lane::Send)], |borrower| {
+            Ok(vec![src.lend(borrower)?])
         })
     }
 
@@ -164,8 +186,8 @@ impl Group {
     /// # Errors
     /// As [`Group::send`].
     pub fn recv<T: Pod>(&mut self, from: usize, dst: &mut impl Destination<T>) -> Result<Receipt> {
-        self.call_now(&[(from, Lane::Recv)], |call| {
-            call.make(|borrower| Ok(vec![dst.lend_mut(borrower)?]))
+        self.move_messages(&[(from, Lane::Recv)], |borrower| {
+            Ok(vec![dst.lend_mut(borrower)?])
         })
     }
 
@@ -193,8 +215,8 @@ impl Group {
         from: usize,
         dst: &mut impl Destination<T>,
     ) -> Result<Receipt> {
-        self.call_now(&[(to, Lane::Send), (from, Lane::Recv)], |call| {
-            call.make(|borrower| Ok(vec![src.lend(borrower)?, dst.lend_mut(borrower)?]))
+        self.move_messages(&[(to, Lane::Send), (from, Lane::Recv)], |borrower| {
+            Ok(vec![src.lend(borrower)?, dst.lend_mut(borrower)?])
         })
     }
 

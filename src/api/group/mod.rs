@@ -8,6 +8,7 @@ mod comm;
 mod exit;
 mod incoming;
 mod messages;
+mod queued;
 mod split;
 mod threads;
 mod ticket;
@@ -20,7 +21,7 @@ use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 use crate::memory::Borrower;
 use crate::peers::{CallContext, Caller, ElementTypes, Lane, Member};
-use crate::route::{Route, Transport};
+use crate::route::Transport;
 pub use canceller::Canceller;
 pub use incoming::{Incoming, IncomingFromAny};
 use threads::{GroupThread, Threads};
@@ -49,6 +50,7 @@ pub struct Group {
     ticket: Ticket,
     /// For the calls from now on.
     types: ElementTypes,
+    is_queued: bool,
     pub(crate) member: Arc<Member>,
     threads: Threads,
 }
@@ -109,20 +111,19 @@ impl Ferry {
                 "there is no rank {rank} in a group of {size}; ranks count from 0, and a group has at most {MOST_RANKS}"
             )));
         }
-        let by_route = (self.options.route == Some(Route::Nccl)).then_some(Transport::Nccl);
-        let forced = self.options.transport.or(by_route);
         let member = Arc::new(Member::join(
             &self.engine,
             &ticket.0,
             (rank, size),
             gpu,
-            forced,
+            &self.options,
         )?);
         Ok(Group {
             ferry: self.clone(),
             member,
             ticket: ticket.clone(),
             types: ElementTypes::default(),
+            is_queued: false,
             threads: Threads::new(self.engine.runtime(), gpu),
         })
     }
@@ -167,15 +168,13 @@ impl Group {
         for (rank, lane) in [(to, Lane::Send), (from, Lane::Recv)] {
             self.threads
                 .finish(rank.map(|rank| GroupThread::Lane(rank, lane)));
-            self.member.refuse(rank.map(|rank| (rank, lane)));
+            self.refuse(rank.map(|rank| (rank, lane)));
         }
     }
 
     /// The same for a collective.
     pub fn refuse_collective(&mut self) {
-        let others = self.member.mesh.others();
-        self.member
-            .refuse(others.map(|rank| (rank, Lane::Collective)));
+        self.refuse(self.lanes_of_a_collective());
     }
 
     /// Ends the group in every member, as a failure would. Later calls give [`Error::GroupEnded`].

@@ -49,7 +49,7 @@ impl Group {
         };
         let mut buffer = ferry.alloc_from(gpu, &vec![ours; self.size()])?;
         let gather = Collective::all_gather_for("a split");
-        self.without_element_types(|group| group.collective_in_place(&gather, &mut buffer))?;
+        self.for_our_own_bytes(|group| group.collective_in_place(&gather, &mut buffer))?;
         // The others would wait for this member to join.
         let choices = self.member.or_end(ferry.to_vec(&buffer))?;
 

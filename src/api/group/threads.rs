@@ -93,8 +93,8 @@ impl Threads {
     }
 
     /// An `Incoming` borrows its group, so it has been dropped or forgotten by the group's next call.
-    pub fn stop_listening(&mut self) {
-        if let Some(listening) = self.listening.take() {
+    pub fn stop_listening(&self) {
+        if let Some(listening) = &self.listening {
             listening.cancel();
         }
     }
@@ -102,6 +102,7 @@ impl Threads {
     /// Runs `task` after the thread's earlier ones. After an error the task has been dropped.
     pub fn run(&mut self, worker: GroupThread, task: Task) -> Result<()> {
         self.stop_listening();
+        self.listening = None;
         if !self.started.contains_key(&worker) {
             self.started
                 .insert(worker, Thread::start(&self.runtime, self.gpu)?);
@@ -117,7 +118,7 @@ impl Threads {
     }
 
     /// Waits until these threads' messages have been queued, or have failed. Each has a deadline.
-    pub fn finish(&mut self, workers: impl IntoIterator<Item = GroupThread>) {
+    pub fn finish(&self, workers: impl IntoIterator<Item = GroupThread>) {
         self.stop_listening();
         for thread in workers
             .into_iter()

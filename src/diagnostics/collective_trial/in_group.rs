@@ -1,22 +1,33 @@
 //! A collective's trial with a rank for each member.
 
+use std::sync::Arc;
+
 use super::arrays::Arrays;
 use super::measurement::RankMeasurement;
 use super::settings::CollectiveTrial;
 use crate::api::{Collective, Group, Receipt};
+use crate::device::Graph;
 use crate::diagnostics::GroupTimer;
 use crate::diagnostics::host_memory::check_host_has_room;
 use crate::diagnostics::laps::{Lap, median_laps, usual_rounds};
 use crate::diagnostics::timeline::{self, TimelineSpan};
+use crate::engine::Completion;
 use crate::error::{Error, Result};
-use crate::memory::DeviceBuffer;
+use crate::memory::{DeviceBuffer, Stream};
+use crate::route::Runner;
 
 /// In place there is no separate output.
 struct RankBuffers {
     input: DeviceBuffer<u8>,
     output: Option<DeviceBuffer<u8>>,
-    /// Empty, for meeting the other ranks.
-    nothing: DeviceBuffer<u8>,
+    /// All of a trial's iterations, if it replays them.
+    graph: Option<Graph>,
+}
+
+/// Returns in every rank at nearly the same time. The first meeting wakes the ranks that have
+/// slept while they waited, so that all are spinning at the second.
+fn meet(group: &mut Group) -> Result<()> {
+    group.barrier().and_then(|()| group.barrier())
 }
 
 impl RankBuffers {
@@ -32,13 +43,45 @@ impl RankBuffers {
         }
     }
 
-    /// Returns in every rank at nearly the same time. The first meeting wakes the ranks that have
-    /// slept while they waited, so that all are spinning at the second.
-    fn meet(&mut self, group: &mut Group) -> Result<()> {
-        for _ in 0..2 {
-            group.collective_in_place(&Collective::all_gather(), &mut self.nothing)?;
+    /// Captures the iterations as a caller would, if kernels can run them.
+    fn capture(&mut self, group: &mut Group, trial: &CollectiveTrial) -> Result<()> {
+        if group.check_runner(Runner::Kernels).is_err() {
+            return Ok(());
         }
+        let (plain, gpu) = (group.ferry.clone(), group.gpu());
+        let runtime = plain.engine.runtime();
+        let graph = Graph::record(&runtime.scope(), runtime.device(gpu)?, |_, stream| {
+            let stream = Stream::adopt(runtime, gpu, stream.0, Arc::new(()))?;
+            group.ferry = plain.with_stream(&stream)?;
+            (0..trial.iterations).try_for_each(|_| self.call(group, trial).map(drop))
+        });
+        group.ferry = plain;
+        self.graph = Some(graph?);
         Ok(())
+    }
+
+    fn time(&mut self, group: &mut Group, trial: &CollectiveTrial) -> Result<Lap> {
+        meet(group)?;
+        let ferry = group.ferry.clone();
+        let Some(graph) = &self.graph else {
+            return Lap::of(&ferry, trial.iterations, |_| {
+                self.call(group, trial).map(Some)
+            });
+        };
+        let (runtime, rank) = (
+            ferry.engine.runtime(),
+            &group.member.check_runner(Runner::Kernels)?.rank,
+        );
+        let scope = &runtime.scope();
+        let queue = rank.stream(scope)?.queue();
+        Lap::of(&ferry, 1, |_| {
+            graph.launch(scope, &queue, runtime.timeout)?;
+            let launched = Completion::Queued(queue.fence(scope, &[rank.carrier()])?);
+            Ok(Some(ferry.receipt(
+                Some(group.member.route_of_collectives()),
+                launched,
+            )))
+        })
     }
 
     fn fill(&mut self, group: &Group, arrays: &Arrays) -> Result<()> {
@@ -63,11 +106,10 @@ impl CollectiveTrial {
                 )));
             }
             let (input, output) = arrays.alloc(&group.ferry, group.rank())?;
-            let nothing = group.ferry.alloc(group.gpu(), 0)?;
             buffers.push(RankBuffers {
                 input,
                 output,
-                nothing,
+                graph: None,
             });
         }
         if timer.members[0].ferry.topology().is_simulated() {
@@ -76,7 +118,7 @@ impl CollectiveTrial {
         Ok(buffers)
     }
 
-    /// As [`CollectiveTrial::run`], with a rank for each GPU. It gives a measurement for each of the timer's members.
+    /// As [`CollectiveTrial::run`], with a rank for each GPU, in the group's [queued form](Group::set_queued). It gives a measurement for each of the timer's members.
     ///
     /// ```
     /// use gpuferry::diagnostics::{CollectiveTrial, GroupTimer};
@@ -94,32 +136,43 @@ impl CollectiveTrial {
     /// # Errors
     /// As [`Group::collective`], if the group is on other GPUs, or if the memory is not to be had.
     pub fn run_in_group(&self, timer: &mut GroupTimer) -> Result<Vec<RankMeasurement>> {
+        timer.queued(|timer| self.measure_ranks(timer))
+    }
+
+    fn measure_ranks(&self, timer: &mut GroupTimer) -> Result<Vec<RankMeasurement>> {
         let mut arrays = Arrays::of(self)?;
         let mut buffers = self.set_up_ranks(timer, &arrays)?;
+        for (group, buffers) in timer
+            .members
+            .iter_mut()
+            .zip(&mut buffers)
+            .filter(|_| self.replays)
+        {
+            buffers.capture(group, self)?;
+        }
         let laps = median_laps(usual_rounds(&timer.members[0].ferry), |round| {
             if arrays.choose(round) {
                 for (group, buffers) in timer.members.iter().zip(&mut buffers) {
                     buffers.fill(group, &arrays)?;
                 }
             }
-            timer.on_each(&mut buffers, |group, buffers| {
-                let ferry = group.ferry.clone();
-                buffers.meet(group)?;
-                Lap::of(&ferry, self.iterations, |_| {
-                    buffers.call(group, self).map(Some)
-                })
-            })
+            timer.on_each(&mut buffers, |group, buffers| buffers.time(group, self))
         })?;
         let mut ranks = Vec::new();
         for ((group, buffers), lap) in timer.members.iter().zip(buffers).zip(laps) {
             let output = buffers.output.as_ref().unwrap_or(&buffers.input);
-            ranks.push(arrays.check(&group.ferry, group.rank(), output, lap)?);
+            ranks.push(RankMeasurement {
+                is_graph: buffers.graph.is_some(),
+                is_by_kernels: group.check_runner(Runner::Kernels).is_ok(),
+                ..arrays.check(&group.ferry, group.rank(), output, lap)?
+            });
         }
-        self.check_a_single_call(&mut ranks, |single| single.run_in_group(timer))?;
+        self.check_a_single_call(&mut ranks, |single| single.measure_ranks(timer))?;
         Ok(ranks)
     }
 
     /// As [`CollectiveTrial::timeline`], for each of the timer's members. A member's times count from its own first span.
+    /// The call blocks, since the host cannot see into a kernel.
     ///
     /// # Errors
     /// As [`CollectiveTrial::run_in_group`].
@@ -128,7 +181,7 @@ impl CollectiveTrial {
         timer.on_each(&mut buffers, |group, buffers| {
             let plain = group.ferry.clone();
             timeline::record(&plain, 1, |traced, _| {
-                buffers.meet(group)?;
+                meet(group)?;
                 group.ferry = traced.clone();
                 let receipt = buffers.call(group, self);
                 group.ferry = plain.clone();
@@ -141,12 +194,16 @@ impl CollectiveTrial {
     ///
     /// # Errors
     /// As [`CollectiveTrial::run_in_group`].
-    pub fn steps_in_group(&self, timer: &GroupTimer) -> Result<String> {
+    pub fn steps_in_group(&self, timer: &mut GroupTimer) -> Result<String> {
+        timer.queued(|timer| self.steps_of(&timer.members[0]))
+    }
+
+    fn steps_of(&self, group: &Group) -> Result<String> {
         let arrays = Arrays::of(self)?;
         let lengths: Vec<_> = (0..self.gpus.len())
             .map(|member| arrays.lengths(member))
             .collect();
-        let (group, root) = (&timer.members[0], self.root());
+        let root = self.root();
         if self.is_in_place && root.is_some() {
             return group.steps(
                 &Collective::<u8>::broadcast_in_place(),

@@ -18,7 +18,7 @@ pub struct CollectiveMeasurement {
     /// How much of that the call itself took.
     pub queuing_time: Duration,
     /// On a simulated machine, the calls to the driver that one call made. In a group they are the
-    /// busiest rank's, and include the queries by which that rank waits.
+    /// busiest rank's, and if the host runs the call they include the queries by which that rank waits.
     pub driver_calls: Option<u64>,
     /// The time that the busiest link, or the host's memory, needs for the bytes that any algorithm
     /// must move. It allows for partial sums, and for reducing on the CPU if that has been granted.
@@ -35,6 +35,8 @@ pub struct CollectiveMeasurement {
     pub is_identical: bool,
     /// A hash of the result. The inputs depend only on the type, the size and each member's place.
     pub digest: u64,
+    /// Whether one kernel on each GPU ran it.
+    pub is_by_kernels: bool,
     /// For replays: whether they launched a graph.
     pub is_graph: Option<bool>,
 }
@@ -52,6 +54,10 @@ pub struct RankMeasurement {
     pub driver_calls: Option<u64>,
     /// The route of its group's collectives.
     pub route: Option<Route>,
+    /// Whether one kernel on each GPU ran it.
+    pub is_by_kernels: bool,
+    /// Whether the calls were replayed as a graph.
+    pub is_graph: bool,
     /// In its output.
     pub wrong_elements: usize,
     /// A hash of its output.

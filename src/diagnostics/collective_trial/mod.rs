@@ -300,8 +300,8 @@ impl CollectiveTrial {
             } else {
                 digests.iter().fold(0, digest)
             },
-            // A group has no queued form, and so no graph.
-            is_graph: self.replays.then_some(false),
+            is_by_kernels: ranks[0].is_by_kernels,
+            is_graph: self.replays.then_some(ranks[0].is_graph),
         })
     }
 

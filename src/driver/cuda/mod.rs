@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::kernel::{self, Launch};
+use super::kernel::Launch;
 use super::linux::Linux;
 use super::polling::{self, PromptTimers};
 use super::{
@@ -81,6 +81,24 @@ impl Driver for Cuda {
 
     fn launches_block(&self) -> bool {
         std::env::var("CUDA_LAUNCH_BLOCKING").is_ok_and(|value| !["", "0"].contains(&value.trim()))
+    }
+
+    fn room_for_spinning_blocks(&self, ordinal: usize) -> Result<usize, &'static str> {
+        let attribute = |which| {
+            let value = self
+                .device(ordinal)
+                .and_then(|device| ask!(self.cuDeviceGetAttribute(which, device)));
+            value.map_err(|_| "the driver does not describe the GPU; run `gpuferry doctor`")
+        };
+        if std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").is_ok_and(|value| value.trim() == "1") {
+            return Err(super::ONE_HARDWARE_QUEUE);
+        } else if attribute(api::KERNEL_EXEC_TIMEOUT)? != 0 {
+            return Err(
+                "the GPU drives a display, whose watchdog would end a waiting kernel and its process; use a GPU without one",
+            );
+        }
+        // A block takes all of an SM's registers.
+        Ok(attribute(api::MULTIPROCESSOR_COUNT)? as usize)
     }
 
     fn bind_this_thread(&self, cpus: &[u32]) -> std::io::Result<()> {
@@ -487,6 +505,7 @@ impl Driver for Cuda {
             Launch::Pieces(arguments) => std::ptr::from_ref(arguments).cast(),
             Launch::Strided(arguments) => std::ptr::from_ref(arguments).cast(),
             Launch::Reduce(arguments) => std::ptr::from_ref(arguments).cast(),
+            Launch::Rank(program, _) => std::ptr::from_ref(program).cast(),
         };
         let mut list = [argument.cast_mut()];
         call!(self.cuLaunchKernel(
@@ -494,7 +513,7 @@ impl Driver for Cuda {
             launch.thread_blocks(),
             1,
             1,
-            kernel::THREADS,
+            launch.threads(),
             1,
             1,
             0,

@@ -89,6 +89,14 @@ impl Driver for Sim {
         self.0.launches_block()
     }
 
+    fn room_for_spinning_blocks(&self, _: usize) -> Result<usize, &'static str> {
+        let room = self
+            .0
+            .has_several_hardware_queues()
+            .then_some(raw::MULTIPROCESSORS);
+        room.ok_or(super::ONE_HARDWARE_QUEUE)
+    }
+
     fn bind_this_thread(&self, cpus: &[u32]) -> std::io::Result<()> {
         self.0.bind_this_thread(cpus);
         Ok(())
@@ -535,6 +543,10 @@ impl Driver for Sim {
                     srcs: reduce.srcs,
                 };
                 self.0.launch_reduce(kernel, &reduce, stream.0)
+            }
+            Launch::Rank(program, blocks) => {
+                self.0
+                    .launch_rank(kernel, bytemuck::cast_ref(program), blocks, stream.0)
             }
             Launch::Strided(copy) => {
                 let copy = raw::StridedCopy {

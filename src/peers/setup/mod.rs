@@ -2,6 +2,7 @@
 //!
 //! Every member goes through the same rounds, whatever it finds.
 
+mod kernels;
 mod outboxes;
 mod probe;
 
@@ -14,7 +15,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::blame::broke_protocol;
 use super::links::{Links, NEVER};
-use super::outbox::SlotBytes;
+use super::outbox::{OutboxLink, SlotBytes};
 use super::sockets::{Connection, Rounds};
 use crate::driver::ContextScope;
 use crate::driver::kernel::MOST_INPUTS;
@@ -24,6 +25,7 @@ use crate::error::{Error, Result};
 use crate::plan::collective::RankLink;
 use crate::plan::request::End;
 use crate::route::{Route, Transport};
+use crate::topology::Link;
 
 /// An outbox is a whole number of pages.
 const SMALLEST_SLOT: u64 = 4 << 10;
@@ -44,6 +46,12 @@ struct Facts {
     instance: u64,
     /// How many other members it has found here.
     peers: u64,
+}
+
+impl Facts {
+    fn node(&self) -> Option<u32> {
+        (self.node != NO_NODE).then_some(self.node as u32)
+    }
 }
 
 /// What a member has concluded.
@@ -157,6 +165,9 @@ impl Setup<'_> {
                 from: vec![None; self.peer_count()],
                 nccl_from_bytes: Vec::new(),
                 table: None,
+                nodes: Vec::new(),
+                has_a_shared_gpu: false,
+                has_a_pcie_peer: false,
                 failure: None,
             },
             has_met_a_faulty_link: false,
@@ -180,8 +191,36 @@ impl Setup<'_> {
             self.link_by_shared_memory(&mut progress, ours)?;
         }
         self.conclude(&mut progress)?;
+        self.describe_members(&mut progress, ours);
         pages.insert(self.position(), own_page);
         Ok((progress.links, pages))
+    }
+
+    /// Notes what the ranks' kernels are planned from, besides the table.
+    fn describe_members(
+        &self,
+        SetupProgress { peers, links, .. }: &mut SetupProgress,
+        ours: Facts,
+    ) {
+        let mut all = peers.clone();
+        all.insert(self.position(), ours);
+        links.nodes = all.iter().map(Facts::node).collect();
+        links.has_a_shared_gpu = (1..all.len()).any(|index| {
+            all[..index]
+                .iter()
+                .any(|other| other.gpu_uuid == all[index].gpu_uuid)
+        });
+        let is_over_pcie = |(peer, link): (&Facts, &Option<OutboxLink>)| match (
+            link.as_ref().map(|link| link.kind),
+            self.ordinal_of(peer),
+        ) {
+            (Some(RankLink::Ipc { .. }), Some(other)) => !matches!(
+                self.engine.router.topology.link(self.gpu, other),
+                Some(Link::NvLink(_))
+            ),
+            (kind, _) => kind == Some(RankLink::Ipc { is_over_pcie: true }),
+        };
+        links.has_a_pcie_peer = peers.iter().zip(&links.to).any(is_over_pcie);
     }
 
     /// Agrees on the table that collectives are planned from, and on which messages NCCL would carry sooner.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Facts, NO_NODE, SMALLEST_SLOT, Setup, SetupProgress, code_of, is_a_slot, link_of};
+use super::{Facts, SMALLEST_SLOT, Setup, SetupProgress, code_of, is_a_slot, link_of};
 use crate::driver::shared_memory;
 use crate::error::{Error, Result};
 use crate::lifetime::Allocation;
@@ -34,10 +34,11 @@ impl Offer {
     }
 
     /// For an offer of ours, or one that has been [checked](Setup::checked).
-    fn link(self, outbox: Arc<Allocation>) -> OutboxLink {
+    fn link(self, outbox: Arc<Allocation>, bytes: usize) -> OutboxLink {
         OutboxLink {
             kind: link_of(self.link as u8).expect("the offer is of a link"),
             outbox,
+            bytes,
             receivers: self.receivers as usize,
             receiver: self.receiver as usize,
         }
@@ -57,7 +58,8 @@ impl Setup<'_> {
     pub(super) fn link_by_ipc(&mut self, progress: &mut SetupProgress) -> Result<()> {
         let runtime = self.engine.runtime();
         let (peers, topology) = (self.peer_count(), &self.engine.router.topology);
-        let bytes = progress.links.slot_bytes.gpu_outbox_bytes(peers + 1);
+        let outbox_bytes = progress.links.slot_bytes.gpu_outbox_bytes(peers + 1);
+        let bytes = outbox_bytes + progress.links.slot_bytes.gpu_channels_bytes(peers + 1);
         let is_over_pcie = topology.gpus()[self.gpu].nvswitch_links() == 0
             && (0..topology.gpus().len())
                 .all(|other| topology.direct_nvlinks(self.gpu, other) == 0);
@@ -105,7 +107,7 @@ impl Setup<'_> {
                 };
                 let offer = self.checked(peer, *offer, Transport::Ipc)?;
                 let outcome = Allocation::imported(runtime, self.scope, self.gpu, file.as_fd(), bytes).and_then(|outbox| {
-                    let link = offer.link(Arc::new(outbox));
+                    let link = offer.link(Arc::new(outbox), outbox_bytes);
                     self.probe(peer, &link, seeds[peer]).inspect_err(|error| {
                         tracing::warn!(%error, "the peer link from rank {} is not used", self.connections[peer].rank);
                         progress.has_met_a_faulty_link = true;
@@ -122,7 +124,7 @@ impl Setup<'_> {
         for peer in (0..self.peer_count()).filter(|&peer| have_passed[peer] && is_offered[peer]) {
             progress.links.to[peer] = exported
                 .as_ref()
-                .map(|(outbox, _)| offer_to(peer).link(outbox.clone()));
+                .map(|(outbox, _)| offer_to(peer).link(outbox.clone(), outbox_bytes));
         }
         Ok(())
     }
@@ -141,10 +143,12 @@ impl Setup<'_> {
             .filter(|peer| peer.instance == ours.instance);
         let room =
             self.engine.router.executor.rings.room_for_charges() / 4 * 3 / (1 + sharers.count());
+        let members = self.peer_count() + 1;
         let pinned = |slots: SlotBytes| {
-            by_node
-                .iter()
-                .map(move |receivers| slots.host_outbox_bytes(receivers.len()))
+            by_node.iter().map(move |receivers| {
+                slots.host_outbox_bytes(receivers.len())
+                    + slots.host_channels_bytes(receivers.len(), members)
+            })
         };
         let mut slots = progress.links.slot_bytes;
         while pinned(slots).sum::<usize>() > room && slots.on_host as u64 > SMALLEST_SLOT {
@@ -167,7 +171,6 @@ impl Setup<'_> {
         ours: Facts,
     ) -> Result<()> {
         let runtime = self.engine.runtime();
-        let node_of = |facts: &Facts| (facts.node != NO_NODE).then_some(facts.node as u32);
         let mut left: Vec<usize> = (0..self.peer_count())
             .filter(|&peer| {
                 progress.links.to[peer].is_none() && self.may_send_by(Transport::SharedMemory)
@@ -179,7 +182,11 @@ impl Setup<'_> {
         let by_node: Vec<&[usize]> = left.chunk_by(is_on_one_node).collect();
         let slot_bytes = self.agree_on_host_slots(progress, ours, &by_node)?;
         progress.links.slot_bytes = slot_bytes;
-        let bytes_of = |offer: &Offer| slot_bytes.host_outbox_bytes(offer.receivers as usize);
+        let members = self.peer_count() + 1;
+        let outbox_bytes = |offer: &Offer| slot_bytes.host_outbox_bytes(offer.receivers as usize);
+        let bytes_of = |offer: &Offer| {
+            outbox_bytes(offer) + slot_bytes.host_channels_bytes(offer.receivers as usize, members)
+        };
         let mut files: Vec<(OwnedFd, &[usize])> = Vec::new();
         let mut offered = vec![(Offer::zeroed(), None); self.peer_count()];
         for &receivers in &by_node {
@@ -216,10 +223,11 @@ impl Setup<'_> {
                     self.gpu,
                     file.as_fd(),
                     bytes_of(&offer),
-                    node_of(&ours),
+                    ours.node(),
                 );
                 let outbox = progress.links.unless_failed(outbox)?;
-                mapped[peer] = outbox.map(|outbox| offer.link(Arc::new(outbox)));
+                mapped[peer] =
+                    outbox.map(|outbox| offer.link(Arc::new(outbox), outbox_bytes(&offer)));
             }
             self.rounds.barrier()?;
         }
@@ -228,7 +236,7 @@ impl Setup<'_> {
         for (file, receivers) in &files {
             let (bytes, node) = (
                 bytes_of(&offered[receivers[0]].0),
-                node_of(&progress.peers[receivers[0]]),
+                progress.peers[receivers[0]].node(),
             );
             let mut pin = || {
                 let charge = self.engine.router.executor.rings.charge_pinned(bytes)?;
@@ -263,7 +271,9 @@ impl Setup<'_> {
             .rounds
             .swap_flags(|peer| progress.links.from[peer].is_some())?;
         for &peer in left.iter().filter(|&&peer| have_passed[peer]) {
-            progress.links.to[peer] = outbox_for(peer).map(|outbox| offered[peer].0.link(outbox));
+            let offer = offered[peer].0;
+            progress.links.to[peer] =
+                outbox_for(peer).map(|outbox| offer.link(outbox, outbox_bytes(&offer)));
         }
         Ok(())
     }

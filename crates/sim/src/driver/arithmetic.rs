@@ -66,48 +66,83 @@ impl Reduce {
 
     /// Writes the first `bytes` of the result.
     pub(super) fn run(&self, memory: &mut Memory, bytes: u64) {
-        let run = match self.number {
-            F32 => Self::run_on::<f32>,
-            F16 => Self::run_on::<f16>,
-            BF16 => Self::run_on::<bf16>,
-            I32 => Self::run_on::<i32>,
-            F64 => Self::run_on::<f64>,
-            I8 => Self::run_on::<i8>,
-            U8 => Self::run_on::<u8>,
-            U32 => Self::run_on::<u32>,
-            I64 => Self::run_on::<i64>,
-            _ => Self::run_on::<u64>,
+        const STEP: u64 = 64 << 10;
+        let combination = Combination {
+            number: self.number,
+            reduction: self.reduction,
+            divisor: self.count,
+            takes_partial: false,
+            gives_partial: false,
         };
-        run(self, memory, bytes);
+        for start in (0..bytes).step_by(STEP as usize) {
+            let len = (bytes - start).min(STEP);
+            let read = |&src: &u64| {
+                let mut input = vec![0; len.next_multiple_of(self.element_bytes()) as usize];
+                memory.read(src + start, &mut input[..len as usize]);
+                input
+            };
+            let inputs = Vec::from_iter(self.inputs().iter().map(read));
+            memory.write(self.dst + start, &combination.of(&inputs)[..len as usize]);
+        }
+    }
+}
+
+/// How many times as wide as an element of this type its partial result is.
+pub(super) fn widening(number: u32) -> u64 {
+    if matches!(number, F16 | BF16) { 2 } else { 1 }
+}
+
+/// One step of a reduction, which may begin or end with partial results.
+pub(super) struct Combination {
+    pub number: u32,
+    pub reduction: u32,
+    /// Of an average.
+    pub divisor: u64,
+    pub takes_partial: bool,
+    pub gives_partial: bool,
+}
+
+fn elements_of<T: Pod>(bytes: &[u8]) -> impl Iterator<Item = T> {
+    bytes
+        .chunks_exact(size_of::<T>())
+        .map(bytemuck::pod_read_unaligned)
+}
+
+impl Combination {
+    pub fn of(&self, inputs: &[Vec<u8>]) -> Vec<u8> {
+        let combine = match self.number {
+            F32 => Self::combine::<f32>,
+            F16 => Self::combine::<f16>,
+            BF16 => Self::combine::<bf16>,
+            I32 => Self::combine::<i32>,
+            F64 => Self::combine::<f64>,
+            I8 => Self::combine::<i8>,
+            U8 => Self::combine::<u8>,
+            U32 => Self::combine::<u32>,
+            I64 => Self::combine::<i64>,
+            _ => Self::combine::<u64>,
+        };
+        combine(self, inputs)
     }
 
-    fn run_on<E: Element>(&self, memory: &mut Memory, bytes: u64) {
-        const STEP: u64 = 64 << 10;
-        for start in (0..bytes).step_by(STEP as usize) {
-            let len = (bytes - start).min(STEP) as usize;
-            let mut elements = vec![E::zeroed(); len.div_ceil(size_of::<E>())];
-            let mut partials = Vec::new();
-            for &src in self.inputs() {
-                memory.read(
-                    src + start,
-                    &mut bytemuck::cast_slice_mut(&mut elements)[..len],
-                );
-                if partials.is_empty() {
-                    partials.extend(elements.iter().map(|element| element.widen()));
-                    continue;
-                }
-                for (partial, element) in partials.iter_mut().zip(&elements) {
-                    *partial = partial.combine(element.widen(), self.reduction);
-                }
+    fn combine<E: Element>(&self, inputs: &[Vec<u8>]) -> Vec<u8> {
+        let mut partials: Vec<E::Partial> = match self.takes_partial {
+            true => elements_of(&inputs[0]).collect(),
+            false => elements_of(&inputs[0]).map(E::widen).collect(),
+        };
+        for input in &inputs[1..] {
+            for (partial, element) in partials.iter_mut().zip(elements_of::<E>(input)) {
+                *partial = partial.combine(element.widen(), self.reduction);
             }
-            for (element, mut partial) in elements.iter_mut().zip(partials) {
-                if self.reduction == AVERAGE {
-                    partial = partial.divide(self.count);
-                }
-                *element = E::narrow(partial);
-            }
-            memory.write(self.dst + start, &bytemuck::cast_slice(&elements)[..len]);
         }
+        if self.gives_partial {
+            return bytemuck::cast_slice(&partials).to_vec();
+        }
+        let conclude = |partial: E::Partial| match self.reduction {
+            AVERAGE => E::narrow(partial.divide(self.divisor)),
+            _ => E::narrow(partial),
+        };
+        bytemuck::cast_slice(&Vec::from_iter(partials.into_iter().map(conclude))).to_vec()
     }
 }
 
@@ -118,7 +153,7 @@ trait Element: Pod {
 }
 
 /// A type in which elements are combined.
-trait Partial: Copy {
+trait Partial: Pod {
     fn combine(self, next: Self, reduction: u32) -> Self;
     fn divide(self, count: u64) -> Self;
 }

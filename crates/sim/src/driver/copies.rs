@@ -276,6 +276,7 @@ impl State {
             Command::Fill { address, len, word } => self.fill(stream, address, len, word),
             Command::EmptyKernel => self.launch_empty_kernel(stream),
             Command::Reduce(reduce) => self.reduce(stream, reduce),
+            Command::Rank(program, blocks) => self.run_rank_kernel(stream, program, blocks),
         }
     }
 

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::arithmetic::Reduce;
 use super::rank::Rank;
+use super::rank_kernel::RankKernel;
 use super::recordings::UserObject;
 use super::remote::Exchange;
 use crate::fault::Action;
 use crate::model::memory::{Memory, Segment};
-use crate::model::scheduler::World;
+use crate::model::scheduler::{Next, World};
 
 pub(super) enum Effect {
     Nothing,
@@ -32,6 +35,9 @@ pub(super) enum Effect {
     Release(Vec<Arc<UserObject>>),
     /// Sends to, and receives from, other processes.
     Remote(Exchange),
+    Rank(Box<RankKernel>),
+    /// Tells a rank kernel which faults have struck its traffic under load.
+    Struck(Arc<Mutex<Vec<Action>>>),
 }
 
 impl Effect {
@@ -47,7 +53,11 @@ pub(super) struct Hardware {
     pub communicators: Vec<Rank>,
     pub poison: Option<i32>,
     pub faults_fired: u64,
-    random: fastrand::Rng,
+    /// The rank kernels whose peers keep real time: those that have been launched and are not over, and
+    /// those that are spinning.
+    pub kernels_among_strangers: usize,
+    pub kernels_awaiting_strangers: usize,
+    pub random: fastrand::Rng,
 }
 
 impl Hardware {
@@ -57,17 +67,22 @@ impl Hardware {
             communicators: Vec::new(),
             poison: None,
             faults_fired: 0,
+            kernels_among_strangers: 0,
+            kernels_awaiting_strangers: 0,
             random: fastrand::Rng::with_seed(1),
         }
     }
 
     pub fn has_remote_ranks(&self) -> bool {
-        self.communicators.iter().any(|rank| rank.wire.is_some())
+        self.kernels_awaiting_strangers > 0
+            || self.communicators.iter().any(|rank| rank.wire.is_some())
     }
 
     /// Whether a rank is waiting for a peer that is elsewhere, and is not known to be gone.
     pub fn awaits_a_peer(&self) -> bool {
-        self.poison.is_none() && self.communicators.iter().any(Rank::awaits_a_peer)
+        self.poison.is_none()
+            && (self.kernels_awaiting_strangers > 0
+                || self.communicators.iter().any(Rank::awaits_a_peer))
     }
 
     fn copy(&mut self, segments: &[Segment], injected: &[Action]) {
@@ -89,6 +104,17 @@ impl Hardware {
             let segment = segments[self.random.usize(..segments.len())];
             self.garble(segment.dst, segment.len);
         }
+    }
+
+    /// For faults that have struck a kernel.
+    fn is_poisoned_by(&mut self, injected: &[Action]) -> bool {
+        for action in injected {
+            if let Action::Fail(code) | Action::Poison(code) = *action {
+                self.poison = Some(code);
+                return true;
+            }
+        }
+        false
     }
 
     fn garble(&mut self, start: u64, len: u64) {
@@ -132,7 +158,8 @@ impl Hardware {
 impl World<Effect> for Hardware {
     fn attempt(&mut self, effect: &mut Effect) -> bool {
         match effect {
-            Effect::Nothing => {}
+            Effect::Nothing | Effect::Rank(_) => {}
+            Effect::Struck(injected) => return !self.is_poisoned_by(&injected.lock()),
             Effect::Copy {
                 segments,
                 injected,
@@ -153,11 +180,8 @@ impl World<Effect> for Hardware {
                 self.copy(segments, injected);
             }
             Effect::Reduce { reduce, injected } => {
-                for action in &*injected {
-                    if let Action::Fail(code) | Action::Poison(code) = *action {
-                        self.poison = Some(code);
-                        return false;
-                    }
+                if self.is_poisoned_by(injected) {
+                    return false;
                 }
                 if let Some(reduce) = reduce {
                     self.reduce(reduce, injected);
@@ -175,8 +199,19 @@ impl World<Effect> for Hardware {
 
     fn strike(&mut self, effect: &mut Effect, action: Action) {
         self.faults_fired += 1;
-        if let Effect::Copy { injected, .. } | Effect::Reduce { injected, .. } = effect {
-            injected.push(action);
+        match effect {
+            Effect::Copy { injected, .. } | Effect::Reduce { injected, .. } => {
+                injected.push(action)
+            }
+            Effect::Struck(injected) => injected.lock().push(action),
+            _ => {}
+        }
+    }
+
+    fn resume(&mut self, effect: &mut Effect, now: f64) -> Next<Effect> {
+        match effect {
+            Effect::Rank(kernel) => kernel.resume(self, now),
+            _ => Next::Done,
         }
     }
 

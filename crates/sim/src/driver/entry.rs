@@ -52,6 +52,14 @@ impl Driver {
     /// For a thread that keeps the machine running in real time, as a GPU does while its host is busy
     /// elsewhere. Each call moves the clock on, and says whether the machine still exists.
     pub(super) fn timekeeper(&self) -> impl FnMut() -> bool + Send + use<> {
+        self.timekeeper_while(|_| true)
+    }
+
+    /// The same, for only as long as `is_needed` says.
+    pub(super) fn timekeeper_while(
+        &self,
+        is_needed: fn(&mut State) -> bool,
+    ) -> impl FnMut() -> bool + Send + use<> {
         let machine = Arc::downgrade(&self.0);
         let (mut last_tick, mut clock) = (Instant::now(), None);
         move || {
@@ -59,6 +67,9 @@ impl Driver {
                 return false;
             };
             let state = &mut *machine.state.lock();
+            if !is_needed(state) {
+                return false;
+            }
             let tick = std::mem::replace(&mut last_tick, Instant::now())
                 .elapsed()
                 .as_secs_f64();

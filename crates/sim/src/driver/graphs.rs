@@ -69,6 +69,7 @@ impl Driver {
             .ok_or(INVALID_VALUE)?;
         let outcome = state.launch_branches(&launched, stream);
         state.executables[executable as u32 as usize] = Some(launched);
+        self.keep_time_for_rank_kernels(&mut state);
         outcome
     }
 

@@ -18,14 +18,16 @@ pub enum CopyKernel {
     Pieces,
     Strided,
     Reduce,
+    Rank,
 }
 
 impl CopyKernel {
-    const NAMES: [(Self, &str); 4] = [
+    const NAMES: [(Self, &str); 5] = [
         (Self::Blocks, "gpuferry_copy_blocks"),
         (Self::Pieces, "gpuferry_copy_pieces"),
         (Self::Strided, "gpuferry_copy_strided"),
         (Self::Reduce, "gpuferry_reduce"),
+        (Self::Rank, "gpuferry_rank"),
     ];
 
     pub(super) fn named(name: &str) -> Option<Self> {

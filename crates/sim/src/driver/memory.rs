@@ -287,11 +287,14 @@ impl State {
         let Some((allocation, _)) = self.hardware.memory.find(address) else {
             return;
         };
-        if let Some((earlier, bytes)) =
-            allocation
-                .shadow
-                .touch(0..len, true, None, &self.seen, &self.seen)
-        {
+        let unordered = allocation
+            .shadow
+            .unfinished_use(&self.seen)
+            .map(|earlier| (earlier, 0..len));
+        let racing = allocation
+            .shadow
+            .touch(0..len, true, None, &self.seen, &self.seen);
+        if let Some((earlier, bytes)) = racing.or(unordered) {
             let message = format!(
                 "bytes {bytes:?} at {address:#x} were freed while {} may still use them",
                 self.describe(Some(earlier))
@@ -390,6 +393,13 @@ impl State {
                 len += more;
             }
             self.touch(address, len, write, Some(access));
+        }
+    }
+
+    /// Notes a use of an allocation that only a free can conflict with.
+    pub(super) fn note_in_use(&mut self, address: u64, access: Access) {
+        if let Some((allocation, _)) = self.hardware.memory.find(address) {
+            allocation.shadow.note_in_use(access);
         }
     }
 

@@ -6,6 +6,7 @@ use std::thread::ThreadId;
 
 use super::arithmetic::Reduce;
 use super::codes::{INVALID_VALUE, Status};
+use super::rank_kernel::RankProgram;
 use crate::model::costs;
 use crate::model::hazard::Clock;
 use crate::model::memory::Segment;
@@ -75,6 +76,8 @@ pub(super) enum Command {
     },
     EmptyKernel,
     Reduce(Box<Reduce>),
+    /// With its number of blocks.
+    Rank(Box<RankProgram>, u32),
 }
 
 #[derive(Clone)]

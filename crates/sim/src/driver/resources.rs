@@ -91,7 +91,7 @@ pub(super) struct VirtualMemory {
 }
 
 /// Owns host memory that the simulator handed out.
-pub(super) struct HostBlock(#[expect(dead_code, reason = "held to be dropped")] pub Vec<u8>);
+pub(super) struct HostBlock(pub Vec<u8>);
 
 /// One GPU's address for one registered range.
 pub(super) struct Alias {

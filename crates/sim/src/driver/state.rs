@@ -32,6 +32,7 @@ pub(crate) struct State {
     pub(super) host_id: String,
     pub(super) pci_bus_order: bool,
     pub(super) launch_blocking: bool,
+    pub(super) has_several_hardware_queues: bool,
     /// True if all that CUDA allows is allowed.
     pub(super) lenient: bool,
     pub(super) on_hazard: Option<fn(&Hazard)>,
@@ -53,6 +54,8 @@ pub(crate) struct State {
     pub(super) now: f64,
     /// With a real clock, when `now` was last brought up to it.
     pub(super) real_time: Option<Instant>,
+    /// Whether a thread moves the clock on for rank kernels.
+    pub(super) keeps_time_for_kernels: bool,
     pub(super) seen: Clock,
     /// No wait or sleep moves the clock past this, since a background thread is due then.
     pub(super) alarm: f64,
@@ -114,6 +117,7 @@ impl State {
             host_id: options.host_id.clone(),
             pci_bus_order: options.pci_bus_order,
             launch_blocking: options.launch_blocking,
+            has_several_hardware_queues: options.hardware_queues != Some(1),
             lenient: options.lenient,
             on_hazard: options.on_hazard,
             scales: options.scales,
@@ -130,6 +134,7 @@ impl State {
             only_timed: None,
             now: 0.0,
             real_time: options.real_clock.then(Instant::now),
+            keeps_time_for_kernels: false,
             seen: Clock::default(),
             alarm: f64::INFINITY,
             background_threads: HashSet::new(),

@@ -56,6 +56,23 @@ pub const KERNEL_HOST_WRITE: f64 = 53.0 / 55.1;
 const KERNEL_HOST_READ_ON_GEN4: f64 = 18.0 / 26.8;
 /// Published: kernels move 230 GB/s over NVLink, where copy engines move 274 (A100).
 pub const KERNEL_PEER: f64 = 230.0 / 274.0;
+/// Derived: from one kernel's store to another GPU's having polled it through host memory. The quickest published
+/// all-reduce of that kind takes 6.5 µs for 8 KiB (two RTX 5070 Ti). It has no fence, and moves 16 KiB each way on Gen4.
+const STORE_TO_POLL: f64 = 6.5 * MICROSECOND
+    - COPY_STARTUP * LAUNCH_FACTOR
+    - 16384.0 / (26.3 * GB)
+    - 16384.0 / (18.0 * GB);
+/// Assumed: a store takes a third of that, and a read the rest. A store to a peer takes as long, also over NVLink.
+pub const PCIE_ONE_WAY: f64 = STORE_TO_POLL / 3.0;
+pub const PCIE_ROUND_TRIP: f64 = 2.0 * PCIE_ONE_WAY;
+/// Assumed: a system-wide fence waits for an answer to its thread's stores, and takes half as long with none.
+pub const FENCE: f64 = PCIE_ROUND_TRIP;
+pub const IDLE_FENCE: f64 = PCIE_ONE_WAY;
+/// Assumed: a kernel's read of its own GPU's memory, with no help from a cache.
+pub const GPU_MEMORY_LATENCY: f64 = 0.5 * MICROSECOND;
+/// Reported: a block of 1,024 threads reads host memory at 20 GB/s (Gen5), and the rank kernel's have 512.
+/// Assumed: no other memory is quicker for it.
+pub const RANK_BLOCK_RATE: f64 = 10.0 * GB;
 /// Published: NCCL's send and receive reach 195 GB/s, of 274 (A100).
 pub const NCCL_PEER: f64 = 195.1 / 274.0;
 /// Reported: kernels that write to three PCIe peers at once send 2 GB/s in all (RTX 4090).
@@ -92,6 +109,8 @@ pub const THREAD_WAKE: f64 = 100.0 * MICROSECOND;
 pub const QUEUE_DEPTH: usize = 1024;
 /// Published: the default of `CUDA_DEVICE_MAX_CONNECTIONS`.
 pub const HARDWARE_QUEUES: usize = 8;
+/// Assumed: every GPU has as many SMs as a T4.
+pub const MULTIPROCESSORS: usize = 40;
 /// Assumed set-up costs. They show in the time to prepare, never in a copy's speed.
 pub const CONTEXT_CREATION: f64 = 0.1;
 pub const COMMUNICATOR_CREATION: f64 = 0.2;

@@ -114,11 +114,14 @@ struct Span {
 /// The last write to each byte of an allocation, and the reads since.
 pub(crate) struct Shadow {
     spans: BTreeMap<u64, Span>,
+    /// Each stream's latest use that is ordered by counters, which the clocks do not see.
+    between_ranks: BTreeMap<usize, Access>,
 }
 
 impl Shadow {
     pub fn new(bytes: u64) -> Self {
         Self {
+            between_ranks: BTreeMap::new(),
             spans: BTreeMap::from([(
                 0,
                 Span {
@@ -128,6 +131,18 @@ impl Shadow {
                 },
             )]),
         }
+    }
+
+    pub fn note_in_use(&mut self, access: Access) {
+        self.between_ranks.insert(access.stream, access);
+    }
+
+    /// One of those uses that the host has not `seen` end.
+    pub fn unfinished_use(&self, seen: &Clock) -> Option<Access> {
+        self.between_ranks
+            .values()
+            .copied()
+            .find(|access| !seen.covers(access))
     }
 
     fn split(&mut self, at: u64) {

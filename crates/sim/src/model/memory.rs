@@ -175,19 +175,22 @@ impl Memory {
         ))
     }
 
-    /// Bytes that are not in pages. Host memory counts only while it is pinned, so nothing is written
-    /// after a free.
-    fn flat_bytes(&mut self, address: u64, len: u64) -> Option<&mut [u8]> {
+    /// Where bytes that are not in pages lie. Host memory counts only while it is pinned, so nothing is
+    /// written after a free.
+    pub fn flat_address(&mut self, address: u64, len: u64) -> Option<*mut u8> {
         let (allocation, offset) = self.find(address)?;
         let address = match &allocation.exported {
             Some(exported) => exported.host_address() + offset,
             None => address,
         };
-        (allocation.pages.is_none() && len <= allocation.len - offset).then(|| {
-            // SAFETY: whoever pinned this range promised that it stays valid, and that the
-            // simulator may access it as a GPU would, until it is unpinned. Exported bytes are its own.
-            unsafe { std::slice::from_raw_parts_mut(address as *mut u8, len as usize) }
-        })
+        (allocation.pages.is_none() && len <= allocation.len - offset).then_some(address as *mut u8)
+    }
+
+    fn flat_bytes(&mut self, address: u64, len: u64) -> Option<&mut [u8]> {
+        let start = self.flat_address(address, len)?;
+        // SAFETY: whoever pinned this range promised that it stays valid, and that the
+        // simulator may access it as a GPU would, until it is unpinned. Exported bytes are its own.
+        Some(unsafe { std::slice::from_raw_parts_mut(start, len as usize) })
     }
 
     /// Reads device or pinned memory. What has been freed reads as it was in `out`.

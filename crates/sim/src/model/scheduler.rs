@@ -115,12 +115,25 @@ pub(crate) enum Work<E> {
     Transit(Transit<E>),
     /// Takes no time, but is tried again until [`World::attempt`] says that it is done.
     Attempt(E),
+    /// Goes in steps of its own, through [`World::resume`].
+    Program(E),
+}
+
+/// What a program does next.
+pub(crate) enum Next<E> {
+    /// It has changed something, and goes on at once.
+    Again,
+    /// It is resumed at this time, and whenever anything else has changed.
+    Wait(f64),
+    Transit(Transit<E>),
+    Done,
 }
 
 /// What finished work acts on.
 pub(crate) trait World<E> {
     /// Has the effect if it can, and says whether it is done.
     fn attempt(&mut self, effect: &mut E) -> bool;
+    fn resume(&mut self, effect: &mut E, now: f64) -> Next<E>;
     /// Hears that a fault has struck running work, and adds it to the effect.
     fn strike(&mut self, effect: &mut E, action: Action);
     /// Whether a sticky error has stopped every GPU.
@@ -267,12 +280,17 @@ impl<E> Scheduler<E> {
         self.queues[queue].operations.len()
     }
 
-    pub fn push(&mut self, queue: usize, queued_at: f64, mut work: Work<E>) {
+    fn admit(&mut self, mut work: Work<E>) -> Work<E> {
         if let (Work::Transit(transit), Schedule::Seeded(_)) = (&mut work, self.schedule) {
             // Mostly short, and now and then long enough to let a whole ring overtake it.
             transit.startup += 1e-3 * self.random.f64().powi(6);
         }
         self.watches_load |= matches!(&work, Work::Transit(transit) if !transit.dormant.is_empty());
+        work
+    }
+
+    pub fn push(&mut self, queue: usize, queued_at: f64, work: Work<E>) {
+        let work = self.admit(work);
         self.queued += 1;
         self.next_change = 0.0;
         if self.is_idle(queue) {
@@ -529,6 +547,22 @@ impl<E> Scheduler<E> {
                     return NOT_BY_ITSELF;
                 }
             }
+            (Work::Program(effect), _) => match world.resume(effect, now) {
+                Next::Again => return Ok(()),
+                Next::Wait(until) => return Err(until),
+                Next::Transit(transit) => {
+                    // It shares the program's place in the order, and is not counted when it finishes.
+                    let (queued_at, order) = (operation.queued_at, operation.order);
+                    let work = self.admit(Work::Transit(transit));
+                    self.queues[index].operations.push_front(Operation {
+                        queued_at,
+                        order,
+                        work,
+                    });
+                    return Ok(());
+                }
+                Next::Done => {}
+            },
             (Work::Transit(transit), Phase::Waiting) => {
                 if transit.stuck == Some(Stuck::WithItsGpu) {
                     self.stalled.insert(queue.gpu);
@@ -574,12 +608,14 @@ impl<E> Scheduler<E> {
             }
             (Work::Transit(_), _) => return NOT_BY_ITSELF,
         }
-        self.fronts.remove(&(operation.order, index));
+        let order = operation.order;
+        self.fronts.remove(&(order, index));
         queue.operations.pop_front();
+        let next = queue.operations.front().map(|next| next.order);
         self.last_finish = now;
-        (queue.phase, queue.finished) = (Phase::Waiting, queue.finished + 1);
-        self.fronts
-            .extend(queue.operations.front().map(|next| (next.order, index)));
+        queue.phase = Phase::Waiting;
+        queue.finished += u64::from(next != Some(order));
+        self.fronts.extend(next.map(|next| (next, index)));
         Ok(())
     }
 }

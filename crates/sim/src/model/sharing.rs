@@ -50,6 +50,8 @@ struct Claim {
     resource: Resource,
     capacity: f64,
     loss: Loss,
+    /// The bytes that pass through it for each of the path's.
+    weight: f64,
 }
 
 /// When a resource carries less than its capacity, and what it carries then.
@@ -93,6 +95,7 @@ impl Path {
 
     pub(super) fn claim(&mut self, resource: Resource, capacity: f64) {
         self.claims.push(Claim {
+            weight: 1.0,
             resource,
             capacity,
             loss: Loss::Never,
@@ -110,6 +113,7 @@ impl Path {
         even: f64,
     ) {
         self.claims.push(Claim {
+            weight: 1.0,
             resource,
             capacity,
             loss: Loss::InDuplex {
@@ -123,6 +127,7 @@ impl Path {
     /// Claims a resource that has no limit for one peer at a time, and `capacity` for several.
     pub(super) fn claim_for_peer(&mut self, resource: Resource, peer: usize, capacity: f64) {
         self.claims.push(Claim {
+            weight: 1.0,
             resource,
             capacity: f64::INFINITY,
             loss: Loss::WithSeveralPeers { capacity, peer },
@@ -133,6 +138,24 @@ impl Path {
         self.claims.extend(next.claims);
         self.peer_copies += next.peer_copies;
         self.limited_to(next.limit)
+    }
+
+    /// The same, while `weight` bytes take `other` for each of its own. The other's limit does not count.
+    pub fn alongside(mut self, other: &Path, weight: f64) -> Self {
+        if weight > 0.0 {
+            let weighted = |claim: &Claim| Claim {
+                weight: claim.weight * weight,
+                ..*claim
+            };
+            self.claims.extend(other.claims.iter().map(weighted));
+            self.peer_copies += other.peer_copies;
+            self.duplex_limit = self.duplex_limit.min(other.duplex_limit / weight);
+        }
+        self
+    }
+
+    pub fn limit(&self) -> f64 {
+        self.limit
     }
 
     pub fn limited_to(self, rate: f64) -> Self {
@@ -229,12 +252,13 @@ pub(crate) fn fair_rates(paths: &[&Path]) -> Vec<f64> {
             path.claims
                 .iter()
                 .filter(|claim| Some(claim.resource) == resource)
-                .count()
+                .map(|claim| claim.weight)
+                .sum::<f64>()
         };
         paths
             .iter()
             .zip(&rates)
-            .map(|(path, rate)| uses(path) as f64 * rate)
+            .map(|(path, rate)| uses(path) * rate)
             .sum()
     };
     // One direction of a link takes up what the other leaves unused.
@@ -265,7 +289,7 @@ fn share(paths: &[&Path], mut left: BTreeMap<Resource, f64>, limits: &[f64]) -> 
             .collect();
         let mut users: BTreeMap<Resource, f64> = BTreeMap::new();
         for claim in open.iter().flat_map(|&index| &paths[index].claims) {
-            *users.entry(claim.resource).or_default() += 1.0;
+            *users.entry(claim.resource).or_default() += claim.weight;
         }
         let fair = |&index: &usize| {
             let claims = paths[index].claims.iter();
@@ -284,7 +308,7 @@ fn share(paths: &[&Path], mut left: BTreeMap<Resource, f64>, limits: &[f64]) -> 
             rates[index] = Some(lowest);
             for claim in &paths[index].claims {
                 left.entry(claim.resource)
-                    .and_modify(|capacity| *capacity -= lowest);
+                    .and_modify(|capacity| *capacity -= lowest * claim.weight);
             }
         }
     }

@@ -14,22 +14,23 @@ const LAST_ATTRIBUTE: c_int = 161;
 /// The model has no multiprocessors, so their limits are ones that every GPU meets.
 fn attribute(gpu: &Gpu, attribute: c_int) -> Status<c_int> {
     Ok(match attribute {
-        1..=3 => 1024,            // MAX_THREADS_PER_BLOCK, MAX_BLOCK_DIM_X and Y
-        4 => 64,                  // MAX_BLOCK_DIM_Z
-        5 | 11 => c_int::MAX,     // MAX_GRID_DIM_X, MAX_PITCH
-        6 | 7 => 65_535,          // MAX_GRID_DIM_Y and Z
-        8 | 97 => 48 << 10,       // MAX_SHARED_MEMORY_PER_BLOCK, and with opting in
-        9 | 81 => 64 << 10,       // TOTAL_CONSTANT_MEMORY, MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
-        10 => 32,                 // WARP_SIZE
-        12 | 82 => 65_536,        // MAX_REGISTERS_PER_BLOCK, and per multiprocessor
-        14 => 512,                // TEXTURE_ALIGNMENT
-        16 | 106 => 16,           // MULTIPROCESSOR_COUNT, MAX_BLOCKS_PER_MULTIPROCESSOR
-        39 => 1024,               // MAX_THREADS_PER_MULTIPROCESSOR
-        40 => 2,                  // ASYNC_ENGINE_COUNT
-        15 | 31 | 78 => 1,        // GPU_OVERLAP, CONCURRENT_KERNELS, STREAM_PRIORITIES_SUPPORTED
-        19 | 41 => 1,             // CAN_MAP_HOST_MEMORY, UNIFIED_ADDRESSING
-        99 => 1,                  // HOST_REGISTER_SUPPORTED
-        102 | 115 => 1,           // VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, MEMORY_POOLS_SUPPORTED
+        1..=3 => 1024,        // MAX_THREADS_PER_BLOCK, MAX_BLOCK_DIM_X and Y
+        4 => 64,              // MAX_BLOCK_DIM_Z
+        5 | 11 => c_int::MAX, // MAX_GRID_DIM_X, MAX_PITCH
+        6 | 7 => 65_535,      // MAX_GRID_DIM_Y and Z
+        8 | 97 => 48 << 10,   // MAX_SHARED_MEMORY_PER_BLOCK, and with opting in
+        9 | 81 => 64 << 10,   // TOTAL_CONSTANT_MEMORY, MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
+        10 => 32,             // WARP_SIZE
+        12 | 82 => 65_536,    // MAX_REGISTERS_PER_BLOCK, and per multiprocessor
+        14 => 512,            // TEXTURE_ALIGNMENT
+        16 => gpuferry_sim::raw::MULTIPROCESSORS as c_int, // MULTIPROCESSOR_COUNT
+        106 => 16,            // MAX_BLOCKS_PER_MULTIPROCESSOR
+        39 => 1024,           // MAX_THREADS_PER_MULTIPROCESSOR
+        40 => 2,              // ASYNC_ENGINE_COUNT
+        15 | 31 | 78 => 1,    // GPU_OVERLAP, CONCURRENT_KERNELS, STREAM_PRIORITIES_SUPPORTED
+        19 | 41 => 1,         // CAN_MAP_HOST_MEMORY, UNIFIED_ADDRESSING
+        99 => 1,              // HOST_REGISTER_SUPPORTED
+        102 | 115 => 1,       // VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, MEMORY_POOLS_SUPPORTED
         33 => gpu.pci.bus.into(), // PCI_BUS_ID
         34 => gpu.pci.device.into(),
         50 => gpu.pci.domain as c_int,

@@ -23,7 +23,12 @@ fn reason(measured: &CollectiveMeasurement) -> Option<String> {
         return Some(plan.reason().into());
     }
     let transport = arguments::transport_of(*measured.routes.first()?).ok()?;
-    Some(format!("a rank for each GPU, by {transport}"))
+    let runner = if measured.is_by_kernels {
+        "a kernel"
+    } else {
+        "a rank"
+    };
+    Some(format!("{runner} for each GPU, by {transport}"))
 }
 
 fn row_json((bytes, measured): &Row) -> Value {

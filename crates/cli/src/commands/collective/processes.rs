@@ -43,6 +43,8 @@ fn to_json(measured: &RankMeasurement) -> Value {
         "queuing_seconds": measured.queuing_time.as_secs_f64(),
         "driver_calls": measured.driver_calls,
         "route": measured.route.map(Route::name),
+        "by_kernels": measured.is_by_kernels,
+        "graph": measured.is_graph,
         "wrong_elements": measured.wrong_elements,
         "digest": measured.digest,
     })
@@ -55,6 +57,8 @@ fn from_json(json: &Value) -> Option<RankMeasurement> {
     measured.queuing_time = time("queuing_seconds")?;
     measured.driver_calls = json["driver_calls"].as_u64();
     measured.route = json["route"].as_str().and_then(|name| name.parse().ok());
+    measured.is_by_kernels = json["by_kernels"].as_bool()?;
+    measured.is_graph = json["graph"].as_bool()?;
     measured.wrong_elements = json["wrong_elements"].as_u64()? as usize;
     measured.digest = json["digest"].as_u64()?;
     Some(measured)
@@ -83,7 +87,7 @@ fn run_members(
     }
     let largest = args.trial(gpus, sizes[sizes.len() - 1]);
     if args.steps {
-        reports[0]["steps"] = largest.steps_in_group(&timer)?.into();
+        reports[0]["steps"] = largest.steps_in_group(&mut timer)?.into();
     }
     if args.trace.is_some() {
         for (report, spans) in reports

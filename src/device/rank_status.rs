@@ -1,0 +1,115 @@
+//! The host's side of the words by which the ranks' kernels report a failure, and are told to give up.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use crate::driver::rank_program::{Cause, Failure, abort_offset, awaited_offset, failure_offset};
+use crate::error::Error;
+
+/// Puts a kernel's failure into words. It is also given the cause of the host's own abort, if there was one.
+pub(crate) type Explain = Box<dyn Fn(Failure, Option<&Error>) -> Error + Send + Sync>;
+
+pub(crate) struct RankStatus {
+    /// The words' address on the host, for as long as they are mapped.
+    address: parking_lot::RwLock<Option<u64>>,
+    rank: usize,
+    ranks: usize,
+    /// How much longer than for a copy the host waits for these kernels.
+    pub patience: Duration,
+    explain: Explain,
+    abort_cause: OnceLock<Error>,
+    failure: OnceLock<Error>,
+}
+
+impl RankStatus {
+    /// # Safety
+    /// The status of so many ranks is mapped at `address` until [`RankStatus::detach`].
+    pub unsafe fn new(
+        address: u64,
+        (rank, ranks): (usize, usize),
+        patience: Duration,
+        explain: Explain,
+    ) -> Self {
+        Self {
+            address: Some(address).into(),
+            rank,
+            ranks,
+            patience,
+            explain,
+            abort_cause: OnceLock::new(),
+            failure: OnceLock::new(),
+        }
+    }
+
+    /// From now on it tells only of a failure that has happened already.
+    pub fn detach(&self) {
+        self.failure();
+        *self.address.write() = None;
+    }
+
+    fn with_word<R>(&self, offset: usize, access: impl FnOnce(&AtomicU32) -> R) -> Option<R> {
+        let address = self.address.read();
+        let word = std::ptr::with_exposed_provenance_mut((*address)? as usize + offset);
+        // SAFETY: the word is aligned, and stays mapped while the lock is held. Anyone may change an atomic.
+        Some(access(unsafe { AtomicU32::from_ptr(word) }))
+    }
+
+    fn load(&self, offset: usize) -> u32 {
+        self.with_word(offset, |word| word.load(Ordering::Acquire))
+            .unwrap_or(0)
+    }
+
+    /// Follows the kernels' waits from `rank` to one that is waiting for nobody.
+    fn find_late_rank(&self, rank: usize, finder: usize) -> usize {
+        let awaited = |&rank: &usize| {
+            let next = (self.load(awaited_offset(rank)) as usize).checked_sub(1)?;
+            (next < self.ranks && next != finder).then_some(next)
+        };
+        std::iter::successors(Some(rank), awaited)
+            .take(self.ranks)
+            .last()
+            .unwrap_or(rank)
+    }
+
+    /// Why a kernel of this rank has given up, if one has. All later ones then do.
+    pub fn failure(&self) -> Option<&Error> {
+        if let Some(known) = self.failure.get() {
+            return Some(known);
+        }
+        let mut failure = Failure::from_word(self.load(failure_offset(self.rank)))?;
+        // Any rank can write any word.
+        (failure.peer, failure.finder) = (failure.peer % self.ranks, failure.finder % self.ranks);
+        if failure.cause == Cause::Late {
+            failure.peer = self.find_late_rank(failure.peer, failure.finder);
+        }
+        let error = (self.explain)(failure, self.abort_cause.get());
+        Some(self.failure.get_or_init(|| error))
+    }
+
+    pub fn check(&self) -> Result<(), Error> {
+        self.failure().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Makes this rank's kernels give up whenever they would wait for `rank`.
+    pub fn stop_waiting_for(&self, rank: usize) {
+        self.with_word(abort_offset(self.rank), |word| {
+            word.fetch_or(1 << rank, Ordering::Release)
+        });
+    }
+
+    /// The same for every rank.
+    pub fn abort(&self, cause: &Error) {
+        self.abort_cause.get_or_init(|| cause.clone());
+        (0..self.ranks).for_each(|rank| self.stop_waiting_for(rank));
+    }
+
+    /// For a rank that cannot launch the kernel which the others' are waiting for.
+    pub fn give_up(&self, cause: &Error) {
+        self.abort(cause);
+        let word = Failure::word_of_an_abort(self.rank);
+        self.with_word(failure_offset(self.rank), |failure| {
+            failure.compare_exchange(0, word, Ordering::Release, Ordering::Relaxed)
+        });
+    }
+}

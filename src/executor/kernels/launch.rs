@@ -1,0 +1,187 @@
+//! Puts a rank's kernel on a stream or in a graph, in order with the other users of its buffers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::program::BoundCall;
+use super::rank::KernelRank;
+use super::staged::Staging;
+use crate::device::{Carriers, Fence, SlowStreams};
+use crate::driver::kernel::Launch;
+use crate::driver::rank_program::RankProgram;
+use crate::driver::{ContextScope, StreamHandle, Wait};
+use crate::error::Result;
+use crate::executor::buffers::Buffers;
+use crate::executor::capture::CapturedStreams;
+use crate::executor::ordering::EarlierUsers;
+use crate::route::Priority;
+
+impl KernelRank {
+    /// The kernel has a deadline of its own, so a full stream does not block for ever.
+    pub(super) fn launch(
+        &self,
+        scope: &ContextScope,
+        stream: StreamHandle,
+        program: &RankProgram,
+        blocks: u32,
+    ) -> Result<()> {
+        let kernel = self.device.rank_kernel(scope)?;
+        self.device
+            .call(scope, "launching a rank's kernel", |driver| {
+                driver.launch_kernel(kernel, Launch::Rank(program, blocks), stream)
+            })
+    }
+
+    /// Launches a call after the fences `awaited` and this rank's earlier calls. The fence that it gives has `carriers`.
+    /// After an error, `guard` has been given the fences of what may be running.
+    pub(super) fn queue_on<'a>(
+        &self,
+        scope: &ContextScope,
+        (stream, staging, call): (StreamHandle, Option<&Staging>, &BoundCall),
+        awaited: impl Iterator<Item = &'a Fence> + Clone,
+        (carriers, slow_streams): (&Carriers, SlowStreams),
+        mut guard: impl FnMut(&Fence),
+    ) -> Result<Fence> {
+        let (device, mut order) = (&*self.device, self.order.lock());
+        let queue = || {
+            awaited
+                .clone()
+                .try_for_each(|fence| fence.order_before(scope, device, stream))?;
+            order.begin(scope, (device, stream), awaited)?;
+            match staging {
+                Some(staging) => self.queue_staged(scope, staging, stream, call)?,
+                None => self.launch(scope, stream, &call.program, call.blocks())?,
+            }
+            order.end(scope, stream)?;
+            device.record_rank_launch(scope, stream, &self.carrier(), (carriers, slow_streams))
+        };
+        let queued = queue();
+        match &queued {
+            Ok(fence) => order.note_queued(fence),
+            Err(error) => {
+                // The other ranks' kernels may be waiting for this one already.
+                self.status.give_up(error);
+                for stream in staging
+                    .into_iter()
+                    .flat_map(|staging| staging.streams())
+                    .chain([stream])
+                {
+                    let fence = device.fence_after_failure(scope, stream, error, device.timeout);
+                    fence
+                        .inspect(&mut guard)
+                        .inspect(|fence| order.note_unordered(fence));
+                }
+            }
+        }
+        queued
+    }
+
+    /// Queues this rank's part of a call, on a caller's stream if the buffers have one.
+    pub fn queue(&self, scope: &ContextScope, buffers: Buffers, call: &BoundCall) -> Result<Fence> {
+        let callers = buffers.callers_streams();
+        let stream = self.stream_among(
+            scope,
+            callers
+                .iter()
+                .map(|(_, device, stream)| (device.gpu, *stream)),
+        )?;
+        self.queue_with(scope, buffers, (stream, self.staging_for(call), call))
+    }
+
+    pub(super) fn queue_with(
+        &self,
+        scope: &ContextScope,
+        buffers: Buffers,
+        how: (StreamHandle, Option<&Staging>, &BoundCall),
+    ) -> Result<Fence> {
+        let own = Some((self.device.gpu, how.0));
+        let mut users = EarlierUsers::default();
+        buffers.find_earlier_users_beside(scope, Priority::Bulk, own, &mut users)?;
+        self.carrier().add_to(&mut users.carriers);
+        buffers.note_writing();
+        let guard = |fence: &Fence| buffers.guard_until(scope, fence, self.device.timeout);
+        let fence = self.queue_on(
+            scope,
+            how,
+            users.all(),
+            (&users.carriers, users.slow_streams),
+            guard,
+        )?;
+        buffers.note_use(scope, &fence);
+        buffers.hold_streams_beside(
+            scope,
+            own,
+            std::slice::from_ref(&fence),
+            self.device.timeout,
+        )?;
+        Ok(fence)
+    }
+
+    /// Adds this rank's part of a call to a caller's graph, which then keeps the rank and the buffers alive.
+    ///
+    /// It is never staged. The driver may run a graph's branches one after another, in another order in each rank.
+    pub fn capture(
+        self: &Arc<Self>,
+        scope: &ContextScope,
+        captured: &CapturedStreams,
+        buffers: Buffers,
+        call: &BoundCall,
+    ) -> Result<()> {
+        let (device, capture) = (&self.device, captured.capture);
+        let uses = buffers.uses_in_a_graph(scope, device.timeout)?;
+        let mut order = self.order.lock();
+        order.prepare_to_capture(scope, device)?;
+        let branch;
+        let stream = match captured
+            .streams
+            .iter()
+            .find(|(other, _)| other.gpu == device.gpu)
+        {
+            Some(&(_, stream)) => stream,
+            None => {
+                branch = device.capture_queue(scope, Some(capture.id))?;
+                branch.stream().handle
+            }
+        };
+        let others = || {
+            captured
+                .streams
+                .iter()
+                .filter(move |&&(other, theirs)| (other.gpu, theirs) != (device.gpu, stream))
+        };
+        let add_nodes = || {
+            for &(other, theirs) in others() {
+                other
+                    .record(scope, theirs)?
+                    .order_before(scope, device, stream)?;
+            }
+            let launch = || self.launch(scope, stream, &call.program, call.blocks());
+            let added = order.capture(scope, (device, stream), capture, launch);
+            // Also after a failure, since a capture cannot end while a stream of it is not joined back.
+            others().try_for_each(|&(other, theirs)| {
+                device
+                    .record(scope, stream)?
+                    .order_before(scope, other, theirs)
+            })?;
+            added
+        };
+        let origin = (capture, captured.streams[0].0, captured.streams[0].1);
+        self.runtime.capture_call(
+            scope,
+            origin,
+            uses,
+            (self.clone(), Some(&self.carrier())),
+            add_nodes,
+        )
+    }
+
+    /// Waits until this rank's plain calls are over, well or badly. Those that outlast `timeout` are aborted.
+    pub fn drain_within(&self, scope: &ContextScope, timeout: Duration) {
+        let in_flight = self.order.lock().in_flight().to_vec();
+        for fence in in_flight.iter().filter(|fence| !fence.is_overdue()) {
+            if !fence.has_passed(scope, Wait::For(timeout)).unwrap_or(true) {
+                fence.give_up("a rank's queued calls", timeout);
+            }
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Keeps one rank's calls in the order in which they were made, whatever streams and graphs they are in.
+//!
+//! Two of its kernels at once would use the same slots. A plain call waits for the fence of the call before.
+//! A graph cannot, so once there is one, every call and every launch also waits for one event and records it again.
+
+use crate::device::{Device, Event, Fence, OwnedStream};
+use crate::driver::{Capture, ContextScope, Driver, StreamHandle};
+use crate::error::Result;
+
+const OPERATION: &str = "ordering a rank's calls";
+
+pub(super) struct CallOrder {
+    /// What stands for the latest plain call: its fence, or after a failure one for each of its streams.
+    in_flight: Vec<Fence>,
+    event: Event,
+    has_graphs: bool,
+    /// The latest captured call's capture and stream, and its end within that capture.
+    captured: Option<(u64, StreamHandle, Fence)>,
+}
+
+impl CallOrder {
+    pub fn new(scope: &ContextScope, stream: &OwnedStream) -> Result<Self> {
+        let event = Event::new(scope, &stream.device.context)?;
+        // The manuals do not say what a node does with an event that was never recorded.
+        stream.queue().record(scope, &event)?;
+        Ok(Self {
+            in_flight: Vec::new(),
+            event,
+            has_graphs: false,
+            captured: None,
+        })
+    }
+
+    pub fn in_flight(&self) -> &[Fence] {
+        &self.in_flight
+    }
+
+    /// Before a plain call, whose stream has been made to wait for the fences `awaited`.
+    pub fn begin<'a>(
+        &self,
+        scope: &ContextScope,
+        (device, stream): (&Device, StreamHandle),
+        awaited: impl Iterator<Item = &'a Fence> + Clone,
+    ) -> Result<()> {
+        if self.has_graphs {
+            return device.call(scope, OPERATION, |driver| {
+                driver.stream_wait(stream, self.event.handle)
+            });
+        }
+        let mut left = self
+            .in_flight
+            .iter()
+            .filter(|last| !awaited.clone().any(|fence| fence.is_same(last)));
+        left.try_for_each(|last| last.order_before(scope, device, stream))
+    }
+
+    /// After its launches.
+    pub fn end(&self, scope: &ContextScope, stream: StreamHandle) -> Result<()> {
+        match self.has_graphs {
+            true => self.event.record(scope, stream),
+            false => Ok(()),
+        }
+    }
+
+    pub fn note_queued(&mut self, fence: &Fence) {
+        self.in_flight.clear();
+        self.in_flight.push(fence.clone());
+    }
+
+    pub fn note_unordered(&mut self, fence: &Fence) {
+        self.in_flight.push(fence.clone());
+    }
+
+    /// To be called before the first node is added. The event does not stand for the plain calls before the first graph.
+    pub fn prepare_to_capture(&mut self, scope: &ContextScope, device: &Device) -> Result<()> {
+        for fence in self.in_flight.iter().filter(|_| !self.has_graphs) {
+            fence.wait(scope, "a rank's calls before a capture", device.timeout)?;
+        }
+        self.has_graphs = true;
+        Ok(())
+    }
+
+    /// Runs `launch`, which adds a call to the capture that `stream` is in.
+    pub fn capture(
+        &mut self,
+        scope: &ContextScope,
+        (device, stream): (&Device, StreamHandle),
+        capture: Capture,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let event = self.event.handle;
+        match self.captured.take().filter(|(id, ..)| *id == capture.id) {
+            Some((_, earlier, _)) if earlier == stream => {}
+            Some((.., end)) => end.order_before(scope, device, stream)?,
+            None => device.call(scope, OPERATION, |driver: &dyn Driver| {
+                driver.capture_wait(stream, event)
+            })?,
+        }
+        launch()?;
+        device.call(scope, OPERATION, |driver| {
+            driver.capture_record(event, stream)
+        })?;
+        self.captured = Some((capture.id, stream, device.record(scope, stream)?));
+        Ok(())
+    }
+}
