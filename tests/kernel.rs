@@ -4,10 +4,10 @@
 mod kernel_arguments;
 mod support;
 
-use std::process::Command;
 use std::sync::Mutex;
 
 use kernel_arguments::*;
+use support::kernels::compile;
 use support::reductions::*;
 
 const LAUNCHER: &str = r#"
@@ -31,52 +31,10 @@ LAUNCHER(pieces, gpuferry_copy_pieces, PieceArguments)
 LAUNCHER(strided, gpuferry_copy_strided, StridedArguments)
 "#;
 
-/// A GPU converts with instructions of its own, for which the compiler's `_Float16` stands here.
 const REDUCE_HARNESS: &str = r#"
-union Single { unsigned bits; float value; };
-union Double { unsigned long long bits; double value; };
-union Half { unsigned short bits; _Float16 value; };
-static float as_float(unsigned bits) { return (union Single){.bits = bits}.value; }
-static unsigned as_bits(float value) { return (union Single){.value = value}.bits; }
-static double as_double(unsigned long long bits) { return (union Double){.bits = bits}.value; }
-static unsigned long long as_long_bits(double value) { return (union Double){.value = value}.bits; }
-static float from_f16(unsigned short bits) { return (union Half){.bits = bits}.value; }
-static unsigned short to_f16(float value) { return (union Half){.value = value}.bits; }
 #include "reduce.cu"
 LAUNCHER(launch_reduce, gpuferry_reduce, ReduceArguments)
 "#;
-
-fn compile(harness: &str) -> libloading::Library {
-    let folder = tempfile::tempdir().unwrap();
-    let (source, library) = (
-        folder.path().join("harness.c"),
-        folder.path().join("harness.so"),
-    );
-    std::fs::write(&source, [LAUNCHER, harness].concat()).unwrap();
-    // A GPU faults on a misaligned access, so this build traps on one too.
-    let flags = [
-        "-shared",
-        "-fPIC",
-        "-O1",
-        "-fno-strict-aliasing",
-        "-fsanitize=alignment",
-        "-fsanitize-undefined-trap-on-error",
-        "-I",
-        concat!(env!("CARGO_MANIFEST_DIR"), "/kernels"),
-        "-o",
-    ];
-    assert!(
-        Command::new("cc")
-            .args(flags)
-            .arg(&library)
-            .arg(&source)
-            .status()
-            .unwrap()
-            .success()
-    );
-    // SAFETY: it has no initialisers.
-    unsafe { libloading::Library::new(&library) }.unwrap()
-}
 
 /// # Safety
 /// The arguments are that kernel's, and all that they name is allocated.
@@ -88,7 +46,7 @@ unsafe fn launch<A>(name: &str, arguments: &A, thread_blocks: usize) {
     // SAFETY: this is the launchers' signature, and the caller vouches for the rest.
     let size = unsafe {
         let launcher = library
-            .get_or_insert_with(|| compile([COPY_HARNESS, REDUCE_HARNESS][which]))
+            .get_or_insert_with(|| compile(&[LAUNCHER, [COPY_HARNESS, REDUCE_HARNESS][which]]))
             .get::<unsafe extern "C" fn(&A, u32) -> usize>(name);
         launcher.unwrap()(arguments, thread_blocks as u32)
     };
@@ -271,14 +229,26 @@ fn the_reduce_kernel_gives_the_defined_bits_and_writes_nothing_else() {
     for_each_element!(check_the_reduce_kernel());
 }
 
+const RANK_PTX: &str = include_str!("../kernels/rank.ptx");
+
 /// The source gives the CPU's bits only if each operation on floats is compiled to one that IEEE 754 defines.
 #[test]
-fn the_reduce_kernels_ptx_neither_approximates_nor_fuses_nor_flushes() {
-    let ptx = include_str!("../kernels/reduce.ptx");
-    assert!(ptx.contains("div.rn.f32") && ptx.contains("div.rn.f64"));
-    for inexact in [
-        ".approx", ".full", ".ftz", "rcp.", "fma.", "mad.rn", "mad.f",
+fn the_ptx_neither_approximates_nor_fuses_nor_flushes() {
+    for (kernel, ptx) in [
+        ("reduce", include_str!("../kernels/reduce.ptx")),
+        ("rank", RANK_PTX),
     ] {
-        assert!(!ptx.contains(inexact), "{inexact}");
+        assert!(ptx.contains("div.rn.f32") && ptx.contains("div.rn.f64"));
+        for inexact in [
+            ".approx", ".full", ".ftz", "rcp.", "fma.", "mad.rn", "mad.f",
+        ] {
+            assert!(!ptx.contains(inexact), "{kernel} has {inexact}");
+        }
     }
+}
+
+/// Each thread would otherwise begin by copying the argument's 4 KB.
+#[test]
+fn the_rank_kernel_has_no_local_memory() {
+    assert!(!RANK_PTX.contains("__local_depot") && !RANK_PTX.contains(".local"));
 }

@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each test program uses its own part of this")]
 
 pub mod collectives;
+pub mod kernels;
 pub mod reductions;
 
 use std::ops::Deref;
