@@ -409,7 +409,7 @@ INLINE struct Partials combine_sources(const struct RankProgram *program, struct
 INLINE void move(const struct RankProgram *program, struct Block *block, struct Operation operation, struct Chunk chunk, u32 offset) {
     const u32 first_destination = operation.first_place + operation.sources;
     struct Wide wide;
-    if (operation.sources == 1) {
+    if (operation.sources == 1 && !operation.takes_partial && !operation.gives_partial) {
         wide = load_place(program, program->places[operation.first_place], chunk, offset);
         add_to_sum(block, program->places[operation.first_place], offset, wide);
     } else {
