@@ -519,6 +519,9 @@ INLINE u32 unfinished_tasks(const struct RankProgram *program, const struct Bloc
 // Marks the failure, and then fills this block's share of every output with ones, which as a float is a NaN.
 INLINE void give_up(const struct RankProgram *program, u32 failure) {
     if (threadIdx.x == 0) {
+        // The first failure stays, since any later one may be its consequence.
+        const u32 earlier = load_32(program->state);
+        if (earlier) failure = earlier;
         store_32(program->state, failure);
         store_32(failure_word(program, program->rank), failure);
     }
