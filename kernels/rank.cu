@@ -224,7 +224,8 @@ INLINE u32 look_for_failure(const struct RankProgram *program, struct LinkState 
     u32 failure = load_32(program->state);
     if (!failure) failure = load_32(failure_word(program, peer));
     if (!failure && load_32(abort_word(program)) >> peer & 1) failure = failure_of(program, ABORTED, peer);
-    if (!failure && now > own->waiting_since + program->deadline_nanoseconds) failure = failure_of(program, LATE, peer);
+    const u64 waited = now > own->waiting_since ? now - own->waiting_since : 0;
+    if (!failure && waited > program->deadline_nanoseconds) failure = failure_of(program, LATE, peer);
     fence();  // a peer's leaving before its last counter, since it may have done its part first
     return failure;
 }
