@@ -18,3 +18,4 @@ mod program;
 
 mod failures;
 mod results;
+mod weak_memory;
