@@ -224,7 +224,8 @@ INLINE u32 look_for_failure(const struct RankProgram *program, struct LinkState 
     u32 failure = load_32(program->state);
     if (!failure) failure = load_32(failure_word(program, peer));
     if (!failure && load_32(abort_word(program)) >> peer & 1) failure = failure_of(program, ABORTED, peer);
-    if (!failure && now > own->waiting_since + program->deadline_nanoseconds) failure = failure_of(program, LATE, peer);
+    const u64 waited = now > own->waiting_since ? now - own->waiting_since : 0;
+    if (!failure && waited > program->deadline_nanoseconds) failure = failure_of(program, LATE, peer);
     fence();  // a peer's leaving before its last counter, since it may have done its part first
     return failure;
 }
@@ -409,7 +410,7 @@ INLINE struct Partials combine_sources(const struct RankProgram *program, struct
 INLINE void move(const struct RankProgram *program, struct Block *block, struct Operation operation, struct Chunk chunk, u32 offset) {
     const u32 first_destination = operation.first_place + operation.sources;
     struct Wide wide;
-    if (operation.sources == 1) {
+    if (operation.sources == 1 && !operation.takes_partial && !operation.gives_partial) {
         wide = load_place(program, program->places[operation.first_place], chunk, offset);
         add_to_sum(block, program->places[operation.first_place], offset, wide);
     } else {
@@ -519,6 +520,9 @@ INLINE u32 unfinished_tasks(const struct RankProgram *program, const struct Bloc
 // Marks the failure, and then fills this block's share of every output with ones, which as a float is a NaN.
 INLINE void give_up(const struct RankProgram *program, u32 failure) {
     if (threadIdx.x == 0) {
+        // The first failure stays, since any later one may be its consequence.
+        const u32 earlier = load_32(program->state);
+        if (earlier) failure = earlier;
         store_32(program->state, failure);
         store_32(failure_word(program, program->rank), failure);
     }
