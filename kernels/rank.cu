@@ -82,7 +82,8 @@ struct Staged {
 };
 
 struct RankProgram {
-    u64 counters;
+    u64 status;
+    u64 counters[MOST_RANKS];
     u64 state;
     u64 deadline_nanoseconds;
     u32 stripe_bytes;
@@ -158,27 +159,28 @@ INLINE u64 nanoseconds(void) {
 
 INLINE u32 stripe_of(const struct RankProgram *program) { return program->first_stripe + blockIdx.x; }
 
-// ---- Counters. They lie in host memory that every rank maps, each in a cache line of its own.
+// ---- Counters. Each writer has cache lines of its own.
 
-// A rank has two lines. Its kernels write their failure in the first, and the rank that they have long been
+// In host memory, a rank has two lines of status. Its kernels write their failure in the first, and the rank that they have long been
 // waiting for, plus one. Its host writes in the second a bit for each rank that is not to be waited for.
-INLINE u64 failure_word(const struct RankProgram *program, u32 rank) { return program->counters + 2 * rank * LINE_BYTES; }
+INLINE u64 failure_word(const struct RankProgram *program, u32 rank) { return program->status + 2 * rank * LINE_BYTES; }
 INLINE u64 awaited_word(const struct RankProgram *program) { return failure_word(program, program->rank) + 4; }
 INLINE u64 abort_word(const struct RankProgram *program) { return failure_word(program, program->rank) + LINE_BYTES; }
 
-// A link has two lines for each block: the writer's flags, and then the reader's acknowledgement.
-INLINE u64 flag_line(const struct RankProgram *program, struct Link link) {
+// A link has two lines for each block: the writer's flags, and then the reader's acknowledgement. Each lies among the
+// counters of the rank that polls it, so over a peer link a flag takes the same way as its bytes.
+INLINE u64 line_of(const struct RankProgram *program, struct Link link, int is_acknowledgement) {
     const u32 writer = link.is_outgoing ? program->rank : link.peer;
     const u32 reader = link.is_outgoing ? link.peer : program->rank;
     const u32 index = ((writer * program->ranks + reader) * 2 + link.is_shared) * program->stripes + stripe_of(program);
-    return program->counters + 2 * (u64)(program->ranks + index) * LINE_BYTES;
+    return program->counters[is_acknowledgement ? writer : reader] + (2 * index + is_acknowledgement) * LINE_BYTES;
 }
 
-INLINE u64 acknowledgement_word(const struct RankProgram *program, struct Link link) { return flag_line(program, link) + LINE_BYTES; }
+INLINE u64 acknowledgement_word(const struct RankProgram *program, struct Link link) { return line_of(program, link, 1); }
 
 // A flag is two words, each with the slot's count in its upper half. One has the call's tag, and the other the
 // slot's sum. Two flags alternate, since a writer may be two slots ahead.
-INLINE u64 flag_of(const struct RankProgram *program, struct Link link, u32 count) { return flag_line(program, link) + count % 2 * 16; }
+INLINE u64 flag_of(const struct RankProgram *program, struct Link link, u32 count) { return line_of(program, link, 0) + count % 2 * 16; }
 
 // In the GPU's own memory, the first line holds the failure that ends all later launches. The counts follow,
 // each with the sum of a staged slot whose flag has yet to be posted.
@@ -431,7 +433,7 @@ INLINE void move(const struct RankProgram *program, struct Block *block, struct 
 
 // Runs one round of the `ready` tasks' operations, and says whether any of those writes to a channel.
 //
-// Unless they take turns, each warp begins at another operation, so that a link is busy in both directions.
+// If they take turns, one that sends begins once all before it are over. Otherwise each warp begins at another operation, so that a link is busy in both directions.
 // Each operation also begins at the thread after the last one's, so that short ones run side by side.
 INLINE int run_operations(const struct RankProgram *program, struct Block *block, u32 ready) {
     const u32 count = program->operation_count;
@@ -445,13 +447,14 @@ INLINE int run_operations(const struct RankProgram *program, struct Block *block
         // Before the operation's first round the number wraps, and so is past its last chunk.
         const struct Chunk chunk = chunk_of(program, operation, block->rounds[operation.task] - operation.lag);
         if (!chunk.bytes) continue;
+        // Channels come last among an operation's destinations.
+        const int sends = program->places[operation.first_place + operation.sources + operation.destinations - 1].channel != NO_CHANNEL;
+        if (sends && program->takes_turns) sync_block();
+        has_sent |= sends;
         const u32 warps = (chunk.bytes + 16 * WARP - 1) / (16 * WARP);
         const u32 thread = (threadIdx.x + index * warps * WARP) % blockDim.x;
 #pragma unroll 1
         for (u32 offset = 16 * thread; offset < chunk.bytes; offset += 16 * blockDim.x) move(program, block, operation, chunk, offset);
-        // Channels come last among an operation's destinations.
-        has_sent |= program->places[operation.first_place + operation.sources + operation.destinations - 1].channel != NO_CHANNEL;
-        if (program->takes_turns) sync_block();
     }
     return has_sent;
 }

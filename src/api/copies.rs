@@ -145,6 +145,12 @@ impl Ferry {
             if let Some(captured) = self.capture(borrower, Jobs::one(job))? {
                 return Ok(captured);
             }
+            if let Some(queued) =
+                self.engine
+                    .queue_as_kernels(&borrower.scope, &self.options, Jobs::one(job))?
+            {
+                return Ok(queued);
+            }
             let (route, fence) = self.engine.copy(&borrower.scope, &self.options, job)?;
             Ok((route, fence.into()))
         })

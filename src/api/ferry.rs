@@ -262,7 +262,7 @@ impl Ferry {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn reprobe(&self) {
-        self.engine.router.forget();
+        self.engine.forget();
     }
 
     /// A new stream on `gpu`.

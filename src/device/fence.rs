@@ -78,7 +78,7 @@ impl BitOrAssign for SlowStreams {
 /// Where on a stream of ours a fence was recorded.
 #[derive(Clone, Copy, Default)]
 struct Position {
-    /// The stream's id, or zero for a caller's stream.
+    /// The stream's id, or zero for a caller's stream. A rank's launches count as one stream.
     stream: u64,
     /// How many of the stream's fences were known to be recorded before it, and then with it.
     /// Threads record at once, so the two need not be neighbours.
@@ -239,6 +239,19 @@ impl Fence {
         state.slow_streams |= slow_streams;
     }
 
+    /// Makes a fence that has just been recorded the `count`th of work that runs in order, whatever streams it is on.
+    pub(super) fn place_in(&mut self, sequence: u64, count: u64) {
+        self.unshared().position = Position {
+            stream: sequence,
+            fences_before: count,
+            fences_after: count + 1,
+        };
+    }
+
+    pub fn is_in(&self, sequence: u64) -> bool {
+        self.state().position.stream == sequence
+    }
+
     /// Moves a fence of `stream`'s to where that has got to now, which costs less than a new one.
     /// Nothing else may refer to the fence.
     #[inline]
@@ -327,8 +340,8 @@ impl Fence {
         }
     }
 
-    pub fn is_carried_only_by(&self, carrier: &Carrier) -> bool {
-        self.state().carriers.iter().all(|own| own.is_same(carrier))
+    pub fn is_carried_only_by(&self, is_one: impl Fn(&Carrier) -> bool) -> bool {
+        self.state().carriers.iter().all(is_one)
     }
 
     /// `timeout`, and as long again as the work may rightly wait for another process.

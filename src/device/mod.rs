@@ -30,5 +30,6 @@ pub(crate) use launches::Launches;
 pub(crate) use queue::{Device, OwnedStream, Queue};
 pub(crate) use rank_status::{Explain, RankStatus};
 pub(crate) use stopwatch::Stopwatch;
+pub(crate) use stream::new_stream_id;
 pub(crate) use stream_table::{MOST_HUNG_PROBES, StreamPurpose};
 pub(crate) use threads::{Worker, spawn, spawn_on_a_timer, with_deadline};

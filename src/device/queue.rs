@@ -31,7 +31,7 @@ pub(crate) struct Device {
     /// The GPUs with which this one has had peer access. A free here waits for their work too.
     peers: Mutex<Vec<usize>>,
     /// The latest launch of each rank's kernels. It may be on a caller's stream, which cannot be asked.
-    rank_launches: Mutex<Vec<(Carrier, Fence)>>,
+    rank_launches: Mutex<Vec<Fence>>,
 }
 
 impl Deref for Device {
@@ -112,29 +112,25 @@ impl Device {
         self.events.record(scope, stream, None)
     }
 
-    /// The same after a launch of a rank's `kernels`, which then counts as work on our streams. `carriers` has those too.
+    /// The same after a launch of a rank's kernel, which then counts as work on our streams. See [`Fence::place_in`].
     pub fn record_rank_launch(
         &self,
         scope: &ContextScope,
         stream: StreamHandle,
-        kernels: &Carrier,
+        (sequence, count): (u64, u64),
         (carriers, slow_streams): (&[Carrier], SlowStreams),
     ) -> Result<Fence> {
         let mut fence = self.record(scope, stream)?;
         fence.describe([], carriers, slow_streams);
+        fence.place_in(sequence, count);
         let mut launches = self.rank_launches.lock();
-        launches
-            .retain(|(other, fence)| !other.is_same(kernels) && !fence.is_known_to_have_passed());
-        launches.push((kernels.clone(), fence.clone()));
+        launches.retain(|other| !other.is_in(sequence) && !other.is_known_to_have_passed());
+        launches.push(fence.clone());
         Ok(fence)
     }
 
     fn rank_launches(&self) -> Vec<Fence> {
-        self.rank_launches
-            .lock()
-            .iter()
-            .map(|(_, fence)| fence.clone())
-            .collect()
+        self.rank_launches.lock().clone()
     }
 
     /// See [`EventPool::after_failure`].

@@ -1,5 +1,6 @@
 //! The host's side of the words by which the ranks' kernels report a failure, and are told to give up.
 
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
@@ -13,7 +14,8 @@ pub(crate) type Explain = Box<dyn Fn(Failure, Option<&Error>) -> Error + Send + 
 pub(crate) struct RankStatus {
     /// The words' address on the host, for as long as they are mapped.
     address: parking_lot::RwLock<Option<u64>>,
-    rank: usize,
+    /// The ranks that it speaks for: one member of a group, or all of an instance's own.
+    own: Range<usize>,
     ranks: usize,
     /// How much longer than for a copy the host waits for these kernels.
     pub patience: Duration,
@@ -27,13 +29,13 @@ impl RankStatus {
     /// The status of so many ranks is mapped at `address` until [`RankStatus::detach`].
     pub unsafe fn new(
         address: u64,
-        (rank, ranks): (usize, usize),
+        (own, ranks): (Range<usize>, usize),
         patience: Duration,
         explain: Explain,
     ) -> Self {
         Self {
             address: Some(address).into(),
-            rank,
+            own,
             ranks,
             patience,
             explain,
@@ -72,12 +74,15 @@ impl RankStatus {
             .unwrap_or(rank)
     }
 
-    /// Why a kernel of this rank has given up, if one has. All later ones then do.
+    /// Why a kernel of its ranks has given up, if one has. All later ones then do.
     pub fn failure(&self) -> Option<&Error> {
         if let Some(known) = self.failure.get() {
             return Some(known);
         }
-        let mut failure = Failure::from_word(self.load(failure_offset(self.rank)))?;
+        let mut failure = self
+            .own
+            .clone()
+            .find_map(|rank| Failure::from_word(self.load(failure_offset(rank))))?;
         // Any rank can write any word.
         (failure.peer, failure.finder) = (failure.peer % self.ranks, failure.finder % self.ranks);
         if failure.cause == Cause::Late {
@@ -91,11 +96,13 @@ impl RankStatus {
         self.failure().cloned().map_or(Ok(()), Err)
     }
 
-    /// Makes this rank's kernels give up whenever they would wait for `rank`.
+    /// Makes its ranks' kernels give up whenever they would wait for `rank`.
     pub fn stop_waiting_for(&self, rank: usize) {
-        self.with_word(abort_offset(self.rank), |word| {
-            word.fetch_or(1 << rank, Ordering::Release)
-        });
+        for own in self.own.clone() {
+            self.with_word(abort_offset(own), |word| {
+                word.fetch_or(1 << rank, Ordering::Release)
+            });
+        }
     }
 
     /// The same for every rank.
@@ -107,8 +114,8 @@ impl RankStatus {
     /// For a rank that cannot launch the kernel which the others' are waiting for.
     pub fn give_up(&self, cause: &Error) {
         self.abort(cause);
-        let word = Failure::word_of_an_abort(self.rank);
-        self.with_word(failure_offset(self.rank), |failure| {
+        let word = Failure::word_of_an_abort(self.own.start);
+        self.with_word(failure_offset(self.own.start), |failure| {
             failure.compare_exchange(0, word, Ordering::Release, Ordering::Relaxed)
         });
     }

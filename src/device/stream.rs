@@ -22,6 +22,11 @@ const PROMPTLY: Duration = Duration::from_millis(20);
 /// What a stream that is only ever captured is allowed to hold. A query would break its capture.
 const NEVER_FILLS: u64 = u64::MAX;
 
+pub(crate) fn new_stream_id() -> u64 {
+    static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+    NEXT_ID.fetch_add(1, Ordering::Relaxed)
+}
+
 /// Several threads may queue on it at once.
 pub(crate) struct SharedStream {
     pub context: Arc<Context>,
@@ -55,7 +60,6 @@ impl SharedStream {
         context: &Arc<Context>,
         has_priority: bool,
     ) -> Result<Arc<Self>> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let checkpoint = Event::new(scope, context)?;
         let handle = context.blocking_call(scope, "creating a stream", |driver| {
             driver.create_stream(has_priority)
@@ -63,7 +67,7 @@ impl SharedStream {
         Ok(Arc::new(Self {
             context: context.clone(),
             handle,
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            id: new_stream_id(),
             is_overdue: AtomicBool::new(false),
             is_left_to_a_probe: AtomicBool::new(false),
             has_caller: AtomicBool::new(false),

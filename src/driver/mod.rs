@@ -265,6 +265,8 @@ pub(crate) trait Driver: Send + Sync {
     fn polls_background_work(&self) {}
     /// Tells a simulator that the CPU is accessing pinned memory, copying it on `cores` if any.
     fn host_touches(&self, _address: u64, _bytes: usize, _write: bool, _cores: usize) {}
+    /// Tells a simulator that `mbind` has been asked to put the memory at this address, which is yet to be registered, on a node.
+    fn host_places(&self, _address: u64, _node: u32) {}
     /// Tells a simulator that so many cores of one NUMA node have combined so many bytes.
     fn host_reduces(&self, _input_bytes: usize, _cores: usize) {}
 

@@ -110,7 +110,7 @@ pub(crate) struct RankProgram {
     pub reduction: u32,
     pub rank: u8,
     pub ranks: u8,
-    /// Whether a round's operations run one after another. Otherwise none may read what another writes.
+    /// Whether an operation that sends waits for those before it. Only then may it read what they write.
     pub takes_turns: u8,
     pub task_count: u8,
     pub link_count: u8,

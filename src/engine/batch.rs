@@ -107,6 +107,9 @@ impl Engine {
         options: &Options,
         jobs: Jobs,
     ) -> Result<(Route, Completion)> {
+        if let Some(queued) = self.queue_as_kernels(scope, options, jobs)? {
+            return Ok(queued);
+        }
         let planned = self.plan_all(jobs.each.iter().map(|job| options.request_for(job)))?;
         let route = main_route(&planned);
         if self.verifies {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::background_copy::BackgroundCopy;
-use crate::device::Fence;
+use crate::device::{Carrier, Fence};
 use crate::driver::{ContextScope, Wait};
 use crate::error::{Error, Result};
 use crate::lifetime::{Fences, Runtime};
@@ -144,6 +144,11 @@ impl Completion {
     #[inline]
     pub fn is_unconfirmed(&self) -> bool {
         (self.ends_to_watch()).any(|end| !matches!(end, Some(Ok(fence)) if !fence.is_unconfirmed()))
+    }
+
+    #[inline]
+    pub(super) fn is_carried_only_by_kernels(&self) -> bool {
+        matches!(self, Self::Queued(fence) if fence.is_carried_only_by(|carrier| matches!(carrier, Carrier::Kernels(_))))
     }
 
     /// Why the work has failed, as far as is known without asking the driver.

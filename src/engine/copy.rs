@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::background::Background;
 use super::options::Options;
+use super::own_ranks::OwnRanks;
 use super::progress::run_and_report;
 use super::run::try_queue;
 use super::unreported::Unreported;
@@ -27,6 +28,7 @@ pub(crate) struct Engine {
     /// How long a member of a group waits for another, unless it learns that the other has died.
     pub peer_timeout: Duration,
     pub(super) disabled_runners: Vec<Runner>,
+    pub(super) own_ranks: OwnRanks,
     pub wakers: Wakers,
     pub unreported: Unreported,
     /// Before `router`, since dropping it queues what is left of its copies.
@@ -46,6 +48,7 @@ impl Engine {
             verifies,
             peer_timeout,
             disabled_runners,
+            own_ranks: OwnRanks::default(),
             wakers: Wakers::new(),
             unreported: Unreported::new(),
             background: Background::new(&router),

@@ -9,6 +9,7 @@ mod fill;
 mod graphs;
 mod host;
 mod options;
+mod own_ranks;
 mod owned_job;
 mod progress;
 mod run;

@@ -36,9 +36,9 @@ struct Watched {
 
 pub(crate) struct Unreported {
     entries: Mutex<VecDeque<Watched>>,
-    /// The ranks whose kernels are in callers' graphs. A launch of one has no receipt.
-    in_graphs: Mutex<Vec<Weak<RankStatus>>>,
-    has_any_in_graphs: AtomicBool,
+    /// Ranks that run as kernels. A graph's launch has no receipt, and asking the driver about each call would cost more than the call.
+    ranks: Mutex<Vec<Weak<RankStatus>>>,
+    has_ranks: AtomicBool,
     /// So that a call takes no lock while all work is of the kind that cannot fail late.
     is_empty: AtomicBool,
 }
@@ -100,8 +100,8 @@ impl Unreported {
     pub(super) fn new() -> Self {
         Self {
             entries: Mutex::new(LockRank::Unreported, VecDeque::new()),
-            in_graphs: Mutex::new(LockRank::Unreported, Vec::new()),
-            has_any_in_graphs: AtomicBool::new(false),
+            ranks: Mutex::new(LockRank::Unreported, Vec::new()),
+            has_ranks: AtomicBool::new(false),
             is_empty: AtomicBool::new(true),
         }
     }
@@ -125,11 +125,10 @@ impl Unreported {
         }
     }
 
-    /// `None` for work that cannot fail late.
+    /// `None` for work that cannot fail late, or only with [its ranks](Unreported::watch_rank).
     #[inline]
     pub fn watch(&self, route: Option<Route>, completion: &Completion) -> Option<Reporter> {
-        completion
-            .is_unconfirmed()
+        (completion.is_unconfirmed() && !completion.is_carried_only_by_kernels())
             .then(|| self.add(route, completion.clone().into()))
     }
 
@@ -140,23 +139,23 @@ impl Unreported {
         (reporter, posting)
     }
 
-    /// For a rank whose kernel has been captured.
-    pub fn watch_launches(&self, status: &Arc<RankStatus>) {
-        let (mut watched, status) = (self.in_graphs.lock(), Arc::downgrade(status));
+    /// A failure of its kernels is then reported once, unless the caller [has been given it](Unreported::note_given).
+    pub fn watch_rank(&self, status: &Arc<RankStatus>) {
+        let (mut watched, status) = (self.ranks.lock(), Arc::downgrade(status));
         if !watched.iter().any(|known| known.ptr_eq(&status)) {
             watched.push(status);
         }
-        self.has_any_in_graphs.store(true, Ordering::Release);
+        self.has_ranks.store(true, Ordering::Release);
     }
 
-    /// Reports, once, a failure in a graph's launch that `is_wanted`.
+    /// Reports, once, a failure of a rank's kernels that `is_wanted`.
     #[inline]
-    fn report_launches(&self, is_wanted: impl Fn(&Error) -> bool) -> Result<()> {
-        if !self.has_any_in_graphs.load(Ordering::Acquire) {
+    fn report_ranks(&self, is_wanted: impl Fn(&Error) -> bool) -> Result<()> {
+        if !self.has_ranks.load(Ordering::Acquire) {
             return Ok(());
         }
         let mut first = None;
-        self.in_graphs.lock().retain(|status| {
+        self.ranks.lock().retain(|status| {
             let Some(status) = status.upgrade() else {
                 return false;
             };
@@ -178,7 +177,7 @@ impl Unreported {
     /// caller of this may be a thread that has nothing to do with it.
     #[inline]
     pub fn report_abandoned(&self, scope: &ContextScope) -> Result<()> {
-        self.report_launches(|_| true)?;
+        self.report_ranks(|_| true)?;
         if self.is_empty.load(Ordering::Acquire) {
             return Ok(());
         }
@@ -205,17 +204,24 @@ impl Unreported {
             work.refresh(scope);
         }
         self.report(is_wanted)?;
-        self.report_launches(|_| true)
+        self.report_ranks(|_| true)
     }
 
     /// To be called with an error that the caller is given, and that tells of earlier work: a read
     /// of what that wrote, or the end of its group. The same failure is then not reported again.
     pub fn note_given(&self, error: &Error) {
         if cancellation::check().is_ok() {
-            _ = self.report_launches(|failure| failure.has_same_origin(error));
+            self.note_given_of_a_rank(error);
             let is_same = |failure: Error| failure.has_same_origin(error);
             _ = self
                 .report(|entry| entry.is_abandoned() && entry.work.failure().is_some_and(is_same));
+        }
+    }
+
+    /// The same for an error that a receipt has given.
+    pub fn note_given_of_a_rank(&self, error: &Error) {
+        if cancellation::check().is_ok() {
+            _ = self.report_ranks(|failure| failure.has_same_origin(error));
         }
     }
 

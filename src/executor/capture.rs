@@ -76,6 +76,11 @@ fn key_of(jobs: &[(&Executable, Job)]) -> u64 {
 }
 
 impl CapturedStreams<'_> {
+    /// The capture, with the stream whose launches stand for the call.
+    pub(super) fn origin(&self) -> (Capture, &Arc<Device>, StreamHandle) {
+        (self.capture, self.streams[0].0, self.streams[0].1)
+    }
+
     pub fn gpu(&self) -> usize {
         self.streams[0].0.gpu
     }

@@ -67,7 +67,7 @@ impl<'a> Buffers<'a> {
         match self
             .check_readable()?
             .iter()
-            .all(|fence| fence.is_carried_only_by(carrier))
+            .all(|fence| fence.is_carried_only_by(|own| own.is_same(carrier)))
         {
             true => Ok(()),
             false => self.wait_until_readable(scope),

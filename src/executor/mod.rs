@@ -30,7 +30,8 @@ pub(crate) use collective_buffers::{Extent, Operands, longest};
 pub(crate) use cpu_reduce::CpuThreads;
 pub(crate) use job::{Job, TraceEvent, Tracer, Window};
 pub(crate) use kernels::{
-    KernelCall, KernelProbe, KernelRank, KernelTask, ProbeStreams, RankMemory,
+    AllRanks, BoundCall, KernelCall, KernelProbe, KernelRank, KernelTask, ProbeStreams, RankMemory,
+    StatusMemory,
 };
 pub(crate) use moves::{Move, Moves};
 pub(crate) use rank_run::{Counters, RankBinding, RankRun};

@@ -37,7 +37,7 @@ impl EarlierUsers {
             .map(|(_, fence)| fence)
     }
 
-    pub(super) fn all(&self) -> impl Iterator<Item = &Fence> + Clone {
+    pub(super) fn all(&self) -> impl Iterator<Item = &Fence> {
         self.fences.iter().map(|(_, fence)| fence)
     }
 

@@ -50,6 +50,7 @@ impl Allocation {
             let memory = SharedMemory::map(file, bytes)
                 .map_err(Error::of_system("mapping shared memory"))?;
             memory.populate(node);
+            node.inspect(|&node| runtime.driver.host_places(memory.address(), node));
             Self::registered(runtime, scope, gpu, memory.address(), bytes, || {
                 Box::new(memory)
             })

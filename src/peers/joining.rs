@@ -106,6 +106,9 @@ impl Joining<'_> {
             .as_ref()
             .ok()
             .map(|kernels| kernels.rank.status.clone());
+        status
+            .iter()
+            .for_each(|status| self.engine.unreported.watch_rank(status));
         let pages = Pages::start(
             driver,
             rank,

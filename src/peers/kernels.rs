@@ -18,7 +18,6 @@ use crate::driver::rank_program::Cause;
 use crate::engine::Completion;
 use crate::error::{Error, Result};
 use crate::executor::{Buffers, Extent, KernelCall, KernelRank, KernelTask};
-use crate::lifetime::Charge;
 use crate::memory::Region;
 use crate::plan::request::End;
 use crate::plan::shape::{Kind, Shape};
@@ -68,7 +67,6 @@ pub(crate) struct GroupKernels {
     /// that a peer which has made the refused call does not take the next one for it.
     refusals: Vec<[AtomicU64; Lane::ALL.len()]>,
     lost: LostMembers,
-    _status_charge: Charge,
 }
 
 /// Some bytes of a buffer that go to a rank, or come from one.
@@ -84,12 +82,7 @@ fn tag_of(call: impl Hash) -> u32 {
 }
 
 impl GroupKernels {
-    pub(super) fn new(
-        rank: KernelRank,
-        engines: Result<()>,
-        lost: LostMembers,
-        charge: Charge,
-    ) -> Self {
+    pub(super) fn new(rank: KernelRank, engines: Result<()>, lost: LostMembers) -> Self {
         Self {
             refusals: (0..rank.table.ranks())
                 .map(|_| Default::default())
@@ -97,7 +90,6 @@ impl GroupKernels {
             rank: Arc::new(rank),
             engines,
             lost,
-            _status_charge: charge,
         }
     }
 
@@ -247,10 +239,6 @@ impl Member {
             && let Some(captured) = buffers.captured_streams(&borrower.scope)?
         {
             borrower.check_slices_may_be_captured()?;
-            self.mesh
-                .engine
-                .unreported
-                .watch_launches(&kernels.rank.status);
             kernels
                 .rank
                 .capture(&borrower.scope, &captured, buffers, &bound)?;

@@ -25,8 +25,8 @@ pub(super) struct Links {
     pub nodes: Vec<Option<u32>>,
     /// Whether two of them are on one GPU.
     pub has_a_shared_gpu: bool,
-    /// Whether this member reaches some peer's memory over PCIe.
-    pub has_a_pcie_peer: bool,
+    /// See [`should_take_turns`](crate::plan::kernels::should_take_turns).
+    pub takes_turns: bool,
     /// Counts this member's outboxes in host memory against its pinned limit.
     pub charges: Vec<Charge>,
     /// Why the last link that failed could not be made.

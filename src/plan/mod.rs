@@ -73,6 +73,8 @@ pub struct Plan {
     destinations: usize,
     /// They run side by side, each on its own fraction of the bytes.
     pub(crate) schedules: Vec<Arc<Schedule>>,
+    /// In place of those, for a collective that runs as a kernel on each GPU.
+    pub(crate) kernels: Option<Arc<kernels::KernelSchedule>>,
 }
 
 /// Each route's way of carrying a request, or why it has none.
@@ -116,6 +118,7 @@ pub(crate) fn plan(
         slot_bytes: knowledge.slot_bytes,
         host_rings: knowledge.collective_host_rings,
         destinations: request.dsts.len(),
+        kernels: None,
         schedules: chosen.shares.iter().map(PathShare::schedule).collect(),
     })
 }
@@ -334,6 +337,14 @@ impl Plan {
         self.priority
     }
 
+    /// How long the host takes to queue its schedules' calls.
+    pub(crate) fn queuing_seconds(&self) -> f64 {
+        let of_a_byte = |each: &Arc<Schedule>| {
+            each.fraction * each.queuing_seconds_a_byte / each.parts_a_buffer() as f64
+        };
+        self.schedules.iter().map(of_a_byte).sum::<f64>() * self.bytes as f64
+    }
+
     pub(crate) fn reduces_on_the_cpu(&self) -> bool {
         self.schedules.iter().any(|each| each.reduces_on_the_cpu())
     }
@@ -366,4 +377,20 @@ impl fmt::Display for Plan {
         }
         Ok(())
     }
+}
+
+/// See [`Planner::plan_kernels`].
+pub(crate) fn plan_kernels(
+    topology: &Topology,
+    knowledge: &Knowledge,
+    request: &Request,
+    (table, gpus, shape): (&kernels::ChannelTable, &[usize], &shape::Shape),
+    bytes: usize,
+) -> Plan {
+    Planner {
+        topology,
+        knowledge,
+        request,
+    }
+    .plan_kernels(table, gpus, shape, bytes)
 }

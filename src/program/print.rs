@@ -20,6 +20,9 @@ impl Plan {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn steps(&self) -> String {
+        if let Some(kernels) = &self.kernels {
+            return kernels.to_string();
+        }
         let program = Program::compile(self);
         let chunkings = program
             .split(0..self.bytes, CONTIGUOUS_UNIT)

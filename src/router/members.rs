@@ -1,4 +1,4 @@
-//! What a group asks in order to choose how its members on one host reach each other.
+//! What is asked in order to choose how ranks on one host reach each other.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,10 @@ use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 use crate::executor::Job;
 use crate::memory::Region;
+use crate::plan::Plan;
+use crate::plan::kernels::ChannelTable;
 use crate::plan::request::{End, Memory, Request};
+use crate::plan::shape::Shape;
 use crate::route::Route;
 
 impl Router {
@@ -28,6 +31,22 @@ impl Router {
             request.bytes,
         );
         plan.ok().map(|plan| plan.predicted_time())
+    }
+
+    /// The plan of a request's collective as kernels, with these channels among these GPUs. The shape names ranks.
+    pub fn plan_kernels(
+        &self,
+        request: &Request,
+        among: (&ChannelTable, &[usize], &Shape),
+        bytes: usize,
+    ) -> Plan {
+        crate::plan::plan_kernels(
+            &self.topology,
+            &self.knowledge.read(),
+            request,
+            among,
+            bytes,
+        )
     }
 
     /// Whether a link from another process, which `time_link` times on as many bytes as `scratch`

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::machine::Machine;
 use crate::memory::Memory;
-use crate::rank_program::{WIDE_BYTES, counters_bytes};
+use crate::rank_program::WIDE_BYTES;
 
 pub type Wide = [u64; 2];
 type Stores = Vec<(u64, Wide)>;
@@ -84,8 +84,14 @@ impl<'a> Bus<'a> {
     }
 
     fn find_word(&mut self, address: u64, bytes: u32) -> Option<&'a Memory> {
-        let Machine { counters, gpus, .. } = self.machine;
+        let Machine { status, gpus, .. } = self.machine;
+        let counters = self.counters_at(address, bytes).unwrap_or(status);
         self.find([counters, &gpus[self.rank].state], address, bytes)
+    }
+
+    fn counters_at(&self, address: u64, bytes: u32) -> Option<&'a Memory> {
+        let mut all = self.machine.gpus.iter().map(|gpu| &gpu.counters);
+        all.find(|counters| counters.allows(address, bytes))
     }
 
     fn find_slot(&mut self, address: u64) -> Option<&'a Memory> {
@@ -103,10 +109,7 @@ impl<'a> Bus<'a> {
         if let Some(memory) = self.find_word(address, bytes) {
             memory.store(address, bytes, value);
         }
-        // The links' counters follow the ranks' own.
-        let counters = &self.machine.counters;
-        let links = counters.address + counters_bytes(self.machine.ranks(), 0) as u64;
-        if counters.allows(address, bytes) && address >= links {
+        if self.counters_at(address, bytes).is_some() {
             self.barriers_since_a_post = 0;
         }
     }

@@ -18,13 +18,15 @@ pub const DEADLINE: Duration = Duration::from_secs(20);
 
 pub struct Gpu {
     pub state: Memory,
+    /// Those that it polls.
+    pub counters: Memory,
     /// Laid out like the machine's channels.
     pub staging: Memory,
     skipped_nanoseconds: AtomicU64,
 }
 
 pub struct Machine {
-    pub counters: Memory,
+    pub status: Memory,
     /// For each writer, a channel to each other rank, and the shared one in the place of that to itself.
     pub channels: Memory,
     pub gpus: Vec<Gpu>,
@@ -47,11 +49,12 @@ impl Machine {
         let channels = || Memory::new(ranks * ranks * 2 * STRIPES * stripe_bytes);
         let gpu = |_| Gpu {
             state: Memory::new(state_bytes(STRIPES)),
+            counters: Memory::new(counters_bytes(ranks, STRIPES)),
             staging: channels(),
             skipped_nanoseconds: AtomicU64::new(0),
         };
         Self {
-            counters: Memory::new(counters_bytes(ranks, STRIPES)),
+            status: Memory::new(status_bytes(ranks)),
             channels: channels(),
             gpus: (0..ranks).map(gpu).collect(),
             stripe_bytes,
@@ -154,7 +157,7 @@ impl Machine {
     }
 
     fn counter(&self, offset: usize) -> u32 {
-        self.counters.load(self.counters.address + offset as u64, 4) as u32
+        self.status.load(self.status.address + offset as u64, 4) as u32
     }
 
     pub fn failure(&self, rank: usize) -> Option<Failure> {
@@ -172,9 +175,9 @@ impl Machine {
 
     /// Tells the rank's kernels not to wait for the peer.
     pub fn abort(&self, rank: usize, peer: usize) {
-        let word = self.counters.address + abort_offset(rank) as u64;
-        let peers = self.counters.load(word, 4) | 1 << peer;
-        self.counters.store(word, 4, peers);
+        let word = self.status.address + abort_offset(rank) as u64;
+        let peers = self.status.load(word, 4) | 1 << peer;
+        self.status.store(word, 4, peers);
     }
 
     pub fn nanoseconds(&self, rank: usize) -> u64 {
@@ -191,17 +194,18 @@ impl Machine {
 
     /// Makes the machine look as if `count` slots had passed over each link.
     pub fn set_counts(&self, count: u32) {
-        let line = |index: usize| self.counters.address + 64 * index as u64;
-        let lines = |stripes| counters_bytes(self.ranks(), stripes) / 64;
-        for flags in (lines(0)..lines(STRIPES)).step_by(2) {
-            for posted in [count - 1, count].map(u64::from) {
-                let flag = line(flags) + posted % 2 * 16;
-                self.counters.store(flag, 8, posted << 32);
-                self.counters.store(flag + 8, 8, posted << 32);
+        for Gpu {
+            state, counters, ..
+        } in &self.gpus
+        {
+            for line in (0..counters_bytes(self.ranks(), STRIPES) as u64).step_by(128) {
+                for posted in [count - 1, count].map(u64::from) {
+                    let flag = counters.address + line + posted % 2 * 16;
+                    counters.store(flag, 8, posted << 32);
+                    counters.store(flag + 8, 8, posted << 32);
+                }
+                counters.store(counters.address + line + 64, 4, count.into());
             }
-            self.counters.store(line(flags + 1), 4, count.into());
-        }
-        for Gpu { state, .. } in &self.gpus {
             for offset in (state_bytes(0)..state_bytes(STRIPES)).step_by(8) {
                 state.store(state.address + offset as u64, 4, count.into());
             }

@@ -38,7 +38,10 @@ impl<'a> Program<'a> {
         Self {
             machine,
             argument: RankProgram {
-                counters: machine.counters.address,
+                status: machine.status.address,
+                counters: std::array::from_fn(|rank| {
+                    machine.gpus.get(rank).map_or(0, |gpu| gpu.counters.address)
+                }),
                 state: machine.gpus[rank].state.address,
                 deadline_nanoseconds: DEADLINE.as_nanos() as u64,
                 stripe_bytes: machine.stripe_bytes as u32,

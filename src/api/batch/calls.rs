@@ -216,7 +216,22 @@ impl Ferry {
                 self.with_concurrency(self.options.concurrency.max(1).saturating_mul(at_once));
             let make_ready =
                 |job: &Job| ferry.make_ready(&self.options.request_for(job), job.total_bytes());
-            jobs.each.iter().map(make_ready).collect()
+            // The host's plan is made ready too, since it is the one that starts and replays the batch.
+            let mut plans = jobs
+                .each
+                .iter()
+                .map(make_ready)
+                .collect::<Result<Vec<_>>>()?;
+            if let [job] = jobs.each
+                && let Some(plan) = self.engine.prepare_kernels(
+                    &self.options,
+                    &self.options.request_for(job),
+                    job.total_bytes(),
+                )?
+            {
+                plans = vec![plan];
+            }
+            Ok(plans)
         })?;
         Ok(plans.unwrap_or_default())
     }

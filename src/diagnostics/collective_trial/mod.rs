@@ -156,9 +156,9 @@ impl CollectiveTrial {
         let plan = ferry.prepare_batch(&mut batch)?.pop();
         if ferry.topology().is_simulated() {
             // Simulated GPUs share the pages that they copy straight to each other.
-            let is_direct = plan
-                .as_ref()
-                .is_some_and(|plan| plan.paths().all(|path| path.channels.is_empty()));
+            let is_direct = plan.as_ref().is_some_and(|plan| {
+                plan.kernels.is_none() && plan.paths().all(|path| path.channels.is_empty())
+            });
             let is_whole = self.kind()? != Kind::ReduceScatter && !is_direct;
             let arrays_held = if is_whole { self.gpus.len() } else { 1 };
             check_host_has_room(self.bytes.saturating_mul(arrays_held))?;
@@ -180,11 +180,15 @@ impl CollectiveTrial {
         let (mut members, plan, is_graph) = self.measure(ferry)?;
         self.check_a_single_call(&mut members, |single| Ok(single.measure(ferry)?.0))?;
         Ok(CollectiveMeasurement {
-            routes: plan
-                .iter()
-                .flat_map(|plan| &plan.schedules)
-                .flat_map(|schedule| schedule.routes.clone())
-                .collect(),
+            routes: match &plan {
+                Some(plan) if plan.kernels.is_some() => vec![plan.route()],
+                plan => plan
+                    .iter()
+                    .flat_map(|plan| &plan.schedules)
+                    .flat_map(|schedule| schedule.routes.clone())
+                    .collect(),
+            },
+            is_by_kernels: plan.as_ref().is_some_and(|plan| plan.kernels.is_some()),
             plan,
             is_graph,
             ..self.summarize(ferry, &members)?

@@ -164,6 +164,10 @@ impl Driver for Sim {
         self.0.host_touches(address, bytes as u64, write, cores);
     }
 
+    fn host_places(&self, address: u64, node: u32) {
+        self.0.host_places(address, node);
+    }
+
     fn host_reduces(&self, input_bytes: usize, cores: usize) {
         self.0.host_reduces(input_bytes as u64, cores);
     }

@@ -9,7 +9,7 @@ use super::staged::Staging;
 use crate::device::{Carriers, Fence, SlowStreams};
 use crate::driver::kernel::Launch;
 use crate::driver::rank_program::RankProgram;
-use crate::driver::{ContextScope, StreamHandle, Wait};
+use crate::driver::{Capture, ContextScope, StreamHandle, Wait};
 use crate::error::Result;
 use crate::executor::buffers::Buffers;
 use crate::executor::capture::CapturedStreams;
@@ -32,28 +32,42 @@ impl KernelRank {
             })
     }
 
+    /// Blocks while the rank's own stream is nearly full, as it may be behind work that hangs.
+    pub(super) fn make_room(&self, scope: &ContextScope) -> Result<()> {
+        const OPERATIONS_A_CALL: u64 = 4;
+        let timeout = self.device.timeout + self.status.patience;
+        self.stream(scope)?
+            .queue()
+            .stream()
+            .make_room(scope, OPERATIONS_A_CALL, timeout)
+    }
+
     /// Launches a call after the fences `awaited` and this rank's earlier calls. The fence that it gives has `carriers`.
     /// After an error, `guard` has been given the fences of what may be running.
     pub(super) fn queue_on<'a>(
         &self,
         scope: &ContextScope,
         (stream, staging, call): (StreamHandle, Option<&Staging>, &BoundCall),
-        awaited: impl Iterator<Item = &'a Fence> + Clone,
+        awaited: impl Iterator<Item = &'a Fence>,
         (carriers, slow_streams): (&Carriers, SlowStreams),
         mut guard: impl FnMut(&Fence),
     ) -> Result<Fence> {
         let (device, mut order) = (&*self.device, self.order.lock());
         let queue = || {
-            awaited
-                .clone()
-                .try_for_each(|fence| fence.order_before(scope, device, stream))?;
-            order.begin(scope, (device, stream), awaited)?;
+            let mut others = awaited.filter(|fence| !fence.is_in(order.sequence));
+            others.try_for_each(|fence| fence.order_before(scope, device, stream))?;
+            order.begin(scope, (device, stream), self.is_own_stream(stream))?;
             match staging {
                 Some(staging) => self.queue_staged(scope, staging, stream, call)?,
                 None => self.launch(scope, stream, &call.program, call.blocks())?,
             }
             order.end(scope, stream)?;
-            device.record_rank_launch(scope, stream, &self.carrier(), (carriers, slow_streams))
+            device.record_rank_launch(
+                scope,
+                stream,
+                (order.sequence, order.calls),
+                (carriers, slow_streams),
+            )
         };
         let queued = queue();
         match &queued {
@@ -85,6 +99,9 @@ impl KernelRank {
                 .iter()
                 .map(|(_, device, stream)| (device.gpu, *stream)),
         )?;
+        if self.is_own_stream(stream) {
+            self.make_room(scope)?;
+        }
         self.queue_with(scope, buffers, (stream, self.staging_for(call), call))
     }
 
@@ -117,6 +134,24 @@ impl KernelRank {
         Ok(fence)
     }
 
+    /// To be called before the first node is added.
+    pub(super) fn prepare_to_capture(&self, scope: &ContextScope) -> Result<()> {
+        self.order.lock().prepare_to_capture(scope, &self.device)
+    }
+
+    pub(super) fn add_node(
+        &self,
+        scope: &ContextScope,
+        capture: Capture,
+        stream: StreamHandle,
+        call: &BoundCall,
+    ) -> Result<()> {
+        let launch = || self.launch(scope, stream, &call.program, call.blocks());
+        self.order
+            .lock()
+            .capture(scope, (&self.device, stream), capture, launch)
+    }
+
     /// Adds this rank's part of a call to a caller's graph, which then keeps the rank and the buffers alive.
     ///
     /// It is never staged. The driver may run a graph's branches one after another, in another order in each rank.
@@ -129,8 +164,7 @@ impl KernelRank {
     ) -> Result<()> {
         let (device, capture) = (&self.device, captured.capture);
         let uses = buffers.uses_in_a_graph(scope, device.timeout)?;
-        let mut order = self.order.lock();
-        order.prepare_to_capture(scope, device)?;
+        self.prepare_to_capture(scope)?;
         let branch;
         let stream = match captured
             .streams
@@ -155,8 +189,7 @@ impl KernelRank {
                     .record(scope, theirs)?
                     .order_before(scope, device, stream)?;
             }
-            let launch = || self.launch(scope, stream, &call.program, call.blocks());
-            let added = order.capture(scope, (device, stream), capture, launch);
+            let added = self.add_node(scope, capture, stream, call);
             // Also after a failure, since a capture cannot end while a stream of it is not joined back.
             others().try_for_each(|&(other, theirs)| {
                 device
@@ -165,10 +198,9 @@ impl KernelRank {
             })?;
             added
         };
-        let origin = (capture, captured.streams[0].0, captured.streams[0].1);
         self.runtime.capture_call(
             scope,
-            origin,
+            captured.origin(),
             uses,
             (self.clone(), Some(&self.carrier())),
             add_nodes,

@@ -3,15 +3,19 @@
 //! Two of its kernels at once would use the same slots. A plain call waits for the fence of the call before.
 //! A graph cannot, so once there is one, every call and every launch also waits for one event and records it again.
 
-use crate::device::{Device, Event, Fence, OwnedStream};
+use crate::device::{Device, Event, Fence, OwnedStream, new_stream_id};
 use crate::driver::{Capture, ContextScope, Driver, StreamHandle};
 use crate::error::Result;
 
 const OPERATION: &str = "ordering a rank's calls";
 
 pub(super) struct CallOrder {
+    /// Its plain calls run in order, so their fences have this in place of a stream's id.
+    pub sequence: u64,
+    pub calls: u64,
     /// What stands for the latest plain call: its fence, or after a failure one for each of its streams.
     in_flight: Vec<Fence>,
+    is_on_own_stream: bool,
     event: Event,
     has_graphs: bool,
     /// The latest captured call's capture and stream, and its end within that capture.
@@ -24,7 +28,10 @@ impl CallOrder {
         // The manuals do not say what a node does with an event that was never recorded.
         stream.queue().record(scope, &event)?;
         Ok(Self {
+            sequence: new_stream_id(),
+            calls: 0,
             in_flight: Vec::new(),
+            is_on_own_stream: false,
             event,
             has_graphs: false,
             captured: None,
@@ -35,22 +42,21 @@ impl CallOrder {
         &self.in_flight
     }
 
-    /// Before a plain call, whose stream has been made to wait for the fences `awaited`.
-    pub fn begin<'a>(
-        &self,
+    /// Before a plain call. A caller's stream may have the handle of one that has been destroyed, so only the rank's
+    /// own is known to be the latest call's.
+    pub fn begin(
+        &mut self,
         scope: &ContextScope,
         (device, stream): (&Device, StreamHandle),
-        awaited: impl Iterator<Item = &'a Fence> + Clone,
+        is_own: bool,
     ) -> Result<()> {
+        let was_own = std::mem::replace(&mut self.is_on_own_stream, is_own);
         if self.has_graphs {
             return device.call(scope, OPERATION, |driver| {
                 driver.stream_wait(stream, self.event.handle)
             });
         }
-        let mut left = self
-            .in_flight
-            .iter()
-            .filter(|last| !awaited.clone().any(|fence| fence.is_same(last)));
+        let mut left = self.in_flight.iter().filter(|_| !(was_own && is_own));
         left.try_for_each(|last| last.order_before(scope, device, stream))
     }
 
@@ -63,15 +69,22 @@ impl CallOrder {
     }
 
     pub fn note_queued(&mut self, fence: &Fence) {
+        self.calls += 1;
         self.in_flight.clear();
         self.in_flight.push(fence.clone());
+    }
+
+    /// For a fence that stands for every launch that its graphs will have.
+    pub fn replace_graphs_by(&mut self, fence: &Fence) {
+        (self.has_graphs, self.captured, self.is_on_own_stream) = (false, None, false);
+        self.in_flight = vec![fence.clone()];
     }
 
     pub fn note_unordered(&mut self, fence: &Fence) {
         self.in_flight.push(fence.clone());
     }
 
-    /// To be called before the first node is added. The event does not stand for the plain calls before the first graph.
+    /// The event does not stand for the plain calls before the first graph.
     pub fn prepare_to_capture(&mut self, scope: &ContextScope, device: &Device) -> Result<()> {
         for fence in self.in_flight.iter().filter(|_| !self.has_graphs) {
             fence.wait(scope, "a rank's calls before a capture", device.timeout)?;

@@ -13,7 +13,7 @@ use crate::executor::buffers::Buffers;
 use crate::executor::collective_buffers::Extent;
 use crate::lifetime::Access;
 use crate::pattern::Pattern;
-use crate::plan::kernels::{ChannelTable, KernelAlgorithm};
+use crate::plan::kernels::{BYTES_A_BLOCK, ChannelTable, KernelAlgorithm};
 use crate::plan::request::End;
 use crate::plan::shape::{Kind, Shape};
 use crate::reduce::{Number, Operator, Reduction};
@@ -30,7 +30,7 @@ const RANGES: [(KernelAlgorithm, std::ops::Range<usize>); 2] = [
         ONE_STEP_BYTES..KernelProbe::BYTES,
     ),
 ];
-const ONE_STEP_BYTES: usize = ChannelTable::MOST_STRIPES << 12;
+const ONE_STEP_BYTES: usize = ChannelTable::MOST_STRIPES * BYTES_A_BLOCK;
 
 /// Every rank must have the same seed.
 #[derive(Clone, Copy)]
@@ -53,12 +53,7 @@ impl KernelProbe {
     }
 
     /// The calls that sum the buffer at `address` in place. Each of their waits has the `deadline`.
-    pub(super) fn calls(
-        self,
-        rank: &KernelRank,
-        address: u64,
-        deadline: Duration,
-    ) -> [BoundCall; 2] {
+    pub fn calls(self, rank: &KernelRank, address: u64, deadline: Duration) -> [BoundCall; 2] {
         let ends = Vec::from_iter((0..rank.table.ranks()).map(End::plain));
         let shape = Arc::new(Shape {
             kind: Kind::Reduce,

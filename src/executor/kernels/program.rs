@@ -3,20 +3,11 @@
 use std::sync::Arc;
 
 use super::rank::KernelRank;
-use crate::driver::rank_program::{self, NO_CHANNEL, RankProgram, WIDE_BYTES};
+use crate::driver::rank_program::{self, NO_CHANNEL, RankProgram};
 use crate::executor::collective_buffers::{Extent, cut_evenly, longest};
-use crate::plan::kernels::{
-    Channel, ChannelTable, KernelAlgorithm, KernelOperation, KernelSchedule, Place,
-};
+use crate::plan::kernels::{Channel, Cut, KernelAlgorithm, KernelOperation, KernelSchedule, Place};
 use crate::plan::shape::{Kind, Shape};
 use crate::reduce::Operator;
-
-/// A part has a block for each so many of its bytes. A block moves twice as many in one pass.
-const BYTES_A_BLOCK: usize = 4 << 10;
-/// About what PCIe carries in the time that a round spends on its counters, and the same for NVLink.
-const BYTES_IN_A_ROUNDS_TIME: [usize; 2] = [256 << 10, 4 << 20];
-/// Chunks begin at multiples of this, so that no two blocks share a cache line.
-const CHUNK_ALIGNMENT: usize = 8 * WIDE_BYTES;
 
 /// A collective, or one message. Its shape names ranks.
 pub(crate) struct KernelTask {
@@ -68,21 +59,7 @@ impl KernelCall {
     }
 }
 
-/// Every rank cuts a task alike. More chunks fill the pipeline sooner, and each costs a round.
-fn cut(
-    table: &ChannelTable,
-    schedule: &KernelSchedule,
-    task: &KernelTask,
-    part_bytes: usize,
-) -> rank_program::Task {
-    let blocks = part_bytes.div_ceil(BYTES_A_BLOCK).clamp(1, table.stripes);
-    let of_a_block = part_bytes.div_ceil(blocks);
-    let room = table.stripe_bytes / schedule.chunks_a_stripe / CHUNK_ALIGNMENT * CHUNK_ALIGNMENT;
-    let in_a_round = BYTES_IN_A_ROUNDS_TIME[usize::from(table.has_only_nvlinks())];
-    let chunks = (task.bytes() * schedule.last_lag / in_a_round)
-        .isqrt()
-        .max(of_a_block.div_ceil(room))
-        .max(1);
+fn task_of(schedule: &KernelSchedule, cut: Cut, tag: u32) -> rank_program::Task {
     let lags = || {
         schedule
             .operations
@@ -90,13 +67,10 @@ fn cut(
             .map(|operation| operation.lag as u8)
     };
     rank_program::Task {
-        tag: task.tag,
-        chunks: chunks as u32,
-        chunk_bytes: of_a_block
-            .div_ceil(chunks)
-            .max(1)
-            .next_multiple_of(CHUNK_ALIGNMENT) as u32,
-        blocks: blocks as u8,
+        tag,
+        chunks: cut.chunks as u32,
+        chunk_bytes: cut.chunk_bytes as u32,
+        blocks: cut.blocks as u8,
         first_lag: lags().min().unwrap_or(0),
         last_lag: lags().max().unwrap_or(0),
         unused: 0,
@@ -219,8 +193,9 @@ impl KernelRank {
                 Kind::Reduce => &cut_evenly(0..task.bytes(), schedule.parts),
                 _ => &task.extents,
             };
+            let cut = self.table.cut(&schedule, task.bytes(), longest(extents));
             bound.program.tasks[next(&mut bound.program.task_count)] =
-                cut(&self.table, &schedule, task, longest(extents));
+                task_of(&schedule, cut, task.tag);
             for operation in &schedule.operations {
                 bound.add(self, operation, extents[operation.part], task.ends);
             }

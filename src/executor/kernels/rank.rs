@@ -1,5 +1,6 @@
 //! What one rank keeps in order to run as a kernel: its memory, its schedules and its latest launch.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use crate::driver::{ContextScope, StreamHandle};
 use crate::error::{Error, Result};
 use crate::executor::addresses::device_address_of_ours;
 use crate::executor::buffers::Buffers;
-use crate::lifetime::{Access, Allocation, Runtime};
+use crate::lifetime::{Access, Allocation, Charge, Runtime};
 use crate::memory::Region;
 use crate::plan::kernels::{Channel, ChannelTable, KernelAlgorithm, KernelSchedule};
 use crate::plan::path::Location;
@@ -25,10 +26,42 @@ use crate::route::Priority;
 /// Some memory, and where in it the channels begin. On a GPU, the counters that it polls come before those.
 pub(crate) type ChannelMemory = (Arc<Allocation>, usize);
 
+/// The host memory that every rank maps, and the host's view of it. Fences hold only the view, since they must not keep the
+/// instance alive.
+pub(crate) struct StatusMemory {
+    pub view: Arc<RankStatus>,
+    memory: Arc<Allocation>,
+    _charge: Charge,
+}
+
+impl StatusMemory {
+    /// `memory` is zeroed, and has [`KernelRank::status_bytes`]. See [`RankStatus`] for the rest.
+    pub fn new(
+        (memory, charge): (Allocation, Charge),
+        ranks: (Range<usize>, usize),
+        patience: Duration,
+        explain: Explain,
+    ) -> Arc<Self> {
+        assert!(memory.end.gpu().is_none() && memory.bytes >= status_bytes(ranks.1));
+        // SAFETY: the memory is the host's and long enough, and the view is detached before it is dropped.
+        let view = Arc::new(unsafe { RankStatus::new(memory.address, ranks, patience, explain) });
+        Arc::new(Self {
+            view,
+            memory: Arc::new(memory),
+            _charge: charge,
+        })
+    }
+}
+
+impl Drop for StatusMemory {
+    fn drop(&mut self) {
+        self.view.detach();
+    }
+}
+
 /// The memory that a rank shares with the others.
 pub(crate) struct RankMemory<'a> {
-    /// Zeroed host memory of [`KernelRank::status_bytes`], which every rank maps.
-    pub status: Arc<Allocation>,
+    pub status: Arc<StatusMemory>,
     /// This rank's mapping of a [home](ChannelTable::home) of channels.
     pub home: &'a dyn Fn(usize, Location) -> Option<ChannelMemory>,
 }
@@ -39,7 +72,8 @@ pub(crate) struct KernelRank {
     pub table: Arc<ChannelTable>,
     pub rank: usize,
     pub status: Arc<RankStatus>,
-    /// Whether it writes to one peer at a time. Over PCIe, writing to several at once is many times slower.
+    _status_memory: Arc<StatusMemory>,
+    /// See [`should_take_turns`](crate::plan::kernels::should_take_turns).
     takes_turns: bool,
     /// A program with all but its tasks.
     pub(super) blank: RankProgram,
@@ -79,14 +113,13 @@ impl KernelRank {
     }
 
     /// Loads the kernel, and zeroes this rank's counters. No rank may launch before all have done so. Each of a
-    /// kernel's waits has the `deadline`, and the host waits for so much `patience` longer than for a copy.
+    /// kernel's waits has the `deadline`.
     pub fn new(
         (runtime, scope): (&Arc<Runtime>, &ContextScope),
         table: Arc<ChannelTable>,
         (rank, gpu, takes_turns): (usize, usize, bool),
         shared: RankMemory,
-        [deadline, patience]: [Duration; 2],
-        explain: Explain,
+        deadline: Duration,
     ) -> Result<Self> {
         let device = runtime.device(gpu)?.clone();
         runtime.as_setup(|| device.rank_kernel(scope))?;
@@ -100,8 +133,8 @@ impl KernelRank {
             gpu,
             state_bytes(table.stripes),
         )?);
-        let mut memory = vec![state.clone(), shared.status.clone()];
-        let mut find = |owner: usize, at: Location, bytes: std::ops::Range<usize>| {
+        let mut memory = vec![state.clone(), shared.status.memory.clone()];
+        let mut find = |owner: usize, at: Location, bytes: Range<usize>| {
             let home =
                 (shared.home)(owner, at).filter(|(home, start)| start + bytes.end <= home.bytes);
             let (home, start) = home.ok_or_else(|| {
@@ -120,9 +153,9 @@ impl KernelRank {
         };
 
         let (ranks, polled_bytes) = (table.ranks(), Self::counters_bytes(table.ranks()));
-        let status = address_of(&shared.status)?;
+        let status_address = address_of(&shared.status.memory)?;
         let mut blank = RankProgram {
-            status,
+            status: status_address,
             state: state.address,
             deadline_nanoseconds: deadline.as_nanos() as u64,
             stripe_bytes: table.stripe_bytes as u32,
@@ -132,7 +165,7 @@ impl KernelRank {
             takes_turns: takes_turns.into(),
             ..RankProgram::zeroed()
         };
-        blank.counters[..ranks].fill(status + status_bytes(ranks) as u64);
+        blank.counters[..ranks].fill(status_address + status_bytes(ranks) as u64);
         let mut zeroed = vec![(state, 0..state_bytes(table.stripes))];
         for owner in (0..ranks).filter(|_| Self::polls_its_gpu(&table)) {
             let (address, home, start) = find(owner, Location::Gpu(owner), 0..polled_bytes)?;
@@ -171,10 +204,8 @@ impl KernelRank {
         }
         Ok(Self {
             order: Mutex::new(CallOrder::new(scope, &stream)?),
-            // SAFETY: `memory` keeps the status mapped, and dropping the rank detaches it first.
-            status: Arc::new(unsafe {
-                RankStatus::new(shared.status.address, (rank, ranks), patience, explain)
-            }),
+            status: shared.status.view.clone(),
+            _status_memory: shared.status,
             table,
             rank,
             takes_turns,
@@ -200,6 +231,10 @@ impl KernelRank {
         }
         let stream = OwnedStream::new(scope, &self.device)?;
         Ok(self.stream.get_or_init(|| stream))
+    }
+
+    pub(super) fn is_own_stream(&self, stream: StreamHandle) -> bool {
+        self.stream.get().is_some_and(|own| own.handle() == stream)
     }
 
     /// The stream of one of the caller's that is on this GPU, or else the rank's own.
@@ -242,7 +277,6 @@ impl KernelRank {
 impl Drop for KernelRank {
     fn drop(&mut self) {
         self.status.abort(&Error::CallCancelled {});
-        self.status.detach();
         let staging = self.staging.get().map(|staging| &staging.memory);
         for fence in self.order.get_mut().in_flight() {
             for allocation in self.memory.iter().chain(staging) {

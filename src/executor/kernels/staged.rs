@@ -22,8 +22,8 @@ use crate::lifetime::Allocation;
 
 /// The call's own stream is one of them.
 const STREAMS: usize = 4;
-/// With less in a slot, or in a call, starting the copies and launches costs more than the copy engines gain.
-const SMALLEST_SLOT: usize = 2 << 20;
+/// With shorter copies, or less in a call, starting the copies and launches costs more than the copy engines gain.
+const SHORTEST_COPY_SECONDS: f64 = 8e-6;
 const SMALLEST_CALL: usize = 8 << 20;
 
 pub(crate) struct Staging {
@@ -79,12 +79,16 @@ fn bytes_in_round(program: &RankProgram, channel: u32, round: u32) -> Option<Ran
 }
 
 impl KernelRank {
-    /// Whether staging would gain anything on these links.
-    pub fn is_worth_staging(&self) -> bool {
+    /// Whether staging would gain anything, on a GPU whose PCIe link has this rate. Copy engines do not keep to the
+    /// kernels' turns, which peers in different islands need in order not to get in each other's way.
+    pub fn is_worth_staging(&self, pcie_rate: f64) -> bool {
         let table = &self.table;
-        table.channel_bytes() / 2 >= SMALLEST_SLOT
-            && table.stripes >= STREAMS
+        let copy_bytes = table.stripes / STREAMS * table.stripe_bytes;
+        let has_islands_of_peers =
+            table.has_only_peer_links() && table.island_size() < table.ranks();
+        copy_bytes as f64 / pcie_rate >= SHORTEST_COPY_SECONDS
             && !table.has_only_nvlinks()
+            && !has_islands_of_peers
     }
 
     /// It has room for every channel that is not in the rank's own memory.

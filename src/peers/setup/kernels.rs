@@ -7,14 +7,14 @@ use super::Setup;
 use crate::driver::rank_program::MOST_RANKS;
 use crate::driver::shared_memory;
 use crate::error::{Error, Result};
-use crate::executor::{Buffers, KernelProbe, KernelRank, ProbeStreams, RankMemory};
+use crate::executor::{Buffers, KernelProbe, KernelRank, ProbeStreams, RankMemory, StatusMemory};
 use crate::lifetime::{Allocation, Charge};
 use crate::memory::Region;
-use crate::pattern::first_difference;
 use crate::peers::kernels::{GroupKernels, LostMembers};
 use crate::peers::links::Links;
 use crate::plan::collective::RankLink;
 use crate::plan::kernels::ChannelTable;
+use crate::plan::speeds::host_link_rate;
 use crate::route::Runner;
 
 /// The outer error ends the joining. The inner one only says why the members do without something.
@@ -83,7 +83,7 @@ impl Setup<'_> {
     }
 
     /// Rank 0 makes the memory. Registering the same pages from two processes at once can fail, so they take turns.
-    fn map_status(&mut self, table: &ChannelTable) -> Agreed<(Arc<Allocation>, Charge)> {
+    fn map_status(&mut self, table: &ChannelTable) -> Agreed<(Allocation, Charge)> {
         let bytes = KernelRank::status_bytes(table);
         let made = (self.rank == 0)
             .then(|| shared_memory::create(bytes))
@@ -114,7 +114,7 @@ impl Setup<'_> {
                             bytes,
                             node,
                         )?;
-                        Ok((Arc::new(status), charge))
+                        Ok((status, charge))
                     });
             }
             self.rounds.barrier()?;
@@ -128,30 +128,34 @@ impl Setup<'_> {
         links: &Links,
         table: &Arc<ChannelTable>,
         lost: &LostMembers,
-    ) -> Agreed<(KernelRank, Charge)> {
+    ) -> Agreed<KernelRank> {
         let home = |owner, at| {
             links
                 .outbox(owner, at)
                 .map(|link| (link.outbox.clone(), link.bytes))
         };
-        let (engine, place) = (self.engine, (self.rank, self.gpu, links.has_a_pcie_peer));
-        let made = self.map_status(table)?.and_then(|(status, charge)| {
-            let (memory, explain) = (
+        let (engine, rank, deadline) = (self.engine, self.rank, self.engine.peer_timeout);
+        let made = self.map_status(table)?.and_then(|memory| {
+            let status = StatusMemory::new(
+                memory,
+                (rank..rank + 1, table.ranks()),
+                deadline,
+                lost.explain(rank, deadline),
+            );
+            let (place, shared) = (
+                (rank, self.gpu, links.takes_turns),
                 RankMemory {
                     status,
                     home: &home,
                 },
-                lost.explain(self.rank, engine.peer_timeout),
             );
-            let rank = KernelRank::new(
+            KernelRank::new(
                 (engine.runtime(), self.scope),
                 table.clone(),
                 place,
-                memory,
-                [engine.peer_timeout; 2],
-                explain,
-            )?;
-            Ok((rank, charge))
+                shared,
+                deadline,
+            )
         });
         self.agree(made)
     }
@@ -167,45 +171,23 @@ impl Setup<'_> {
                 .fold(seed, u64::wrapping_add),
         };
         let (engine, scope, deadline) = (self.engine, self.scope, self.engine.router.probe_timeout);
-        let prepared = ProbeStreams::new(scope, rank, stages).and_then(|streams| {
-            let buffer = Arc::new(Allocation::on_gpu(
-                engine.runtime(),
-                scope,
-                self.gpu,
-                KernelProbe::BYTES,
-            )?);
-            engine.upload(scope, &probe.input(self.rank), &Region::of(&buffer))?;
-            Ok((streams, buffer))
-        });
+        let prepared = ProbeStreams::new(scope, rank, stages)
+            .and_then(|streams| Ok((streams, engine.input_of_a_probe(scope, probe, rank)?)));
         let run = |(streams, buffer): (_, Arc<Allocation>)| {
-            let region = [Region::of(&buffer)];
-            let fence = probe.queue(
+            let sum = [Region::of(&buffer)];
+            let end = probe.queue(
                 scope,
                 rank,
                 &streams,
-                (Buffers::new(None, &region, &[]), buffer.address),
+                (Buffers::new(None, &sum, &[]), buffer.address),
                 deadline,
             )?;
-            if !fence.check_for(scope, 2 * deadline)? {
-                let error = fence.give_up("a probe of the rank kernel", deadline);
-                rank.status.give_up(&error);
-                return Err(error);
-            }
-            let mut sum = vec![0; KernelProbe::BYTES];
-            engine.download(scope, &region[0], &mut sum)?;
-            match first_difference(&sum, &probe.expected(rank.table.ranks())) {
-                None => Ok(()),
-                Some(offset) => Err(Error::unavailable(format!(
-                    "its probe gave a wrong sum, first at byte {offset}; run `gpuferry doctor`"
-                ))),
-            }
+            engine.check_a_probe(scope, (probe, rank), &end, &sum)
         };
         let outcome = match self.agree(prepared)? {
             Ok(prepared) => run(prepared),
             Err(reason) => return Ok(Err(reason)),
         };
-        // A kernel that has given up is still filling its output.
-        rank.drain_within(scope, deadline);
         self.agree(outcome.map_err(|error| {
             if error.is_fatal() {
                 error
@@ -223,14 +205,18 @@ impl Setup<'_> {
         mut engines: Result<()>,
     ) -> Agreed<GroupKernels> {
         let lost = LostMembers::default();
-        let (rank, charge) = match self.new_rank(links, table, &lost)? {
+        let rank = match self.new_rank(links, table, &lost)? {
             Ok(made) => made,
             Err(reason) => return Ok(Err(reason)),
         };
         if let Err(reason) = self.probe_kernels(&rank, false)? {
             return Ok(Err(reason));
         }
-        if engines.is_ok() && !rank.is_worth_staging() {
+        if engines.is_ok()
+            && !self.rounds.all(
+                rank.is_worth_staging(host_link_rate(self.engine.router.topology.gpu(self.gpu)?)),
+            )?
+        {
             engines = Err(Error::unavailable(
                 "they would gain nothing on this group's links",
             ));
@@ -238,10 +224,10 @@ impl Setup<'_> {
         if engines.is_ok()
             && let Err(reason) = self.probe_kernels(&rank, true)?
         {
-            drop((rank, charge));
+            drop(rank);
             return self.prove(links, table, Err(reason));
         }
-        Ok(Ok(GroupKernels::new(rank, engines, lost, charge)))
+        Ok(Ok(GroupKernels::new(rank, engines, lost)))
     }
 
     /// Every member of a group of `size` comes to the same end.

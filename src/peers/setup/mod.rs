@@ -23,9 +23,9 @@ use crate::driver::shared_memory::{self, SharedMemory};
 use crate::engine::{Engine, Options};
 use crate::error::{Error, Result};
 use crate::plan::collective::RankLink;
+use crate::plan::kernels::should_take_turns;
 use crate::plan::request::End;
 use crate::route::{Route, Transport};
-use crate::topology::Link;
 
 /// An outbox is a whole number of pages.
 const SMALLEST_SLOT: u64 = 4 << 10;
@@ -167,7 +167,7 @@ impl Setup<'_> {
                 table: None,
                 nodes: Vec::new(),
                 has_a_shared_gpu: false,
-                has_a_pcie_peer: false,
+                takes_turns: false,
                 failure: None,
             },
             has_met_a_faulty_link: false,
@@ -210,17 +210,19 @@ impl Setup<'_> {
                 .iter()
                 .any(|other| other.gpu_uuid == all[index].gpu_uuid)
         });
-        let is_over_pcie = |(peer, link): (&Facts, &Option<OutboxLink>)| match (
-            link.as_ref().map(|link| link.kind),
-            self.ordinal_of(peer),
-        ) {
-            (Some(RankLink::Ipc { .. }), Some(other)) => !matches!(
-                self.engine.router.topology.link(self.gpu, other),
-                Some(Link::NvLink(_))
-            ),
-            (kind, _) => kind == Some(RankLink::Ipc { is_over_pcie: true }),
+        let needs_turns = |(peer, link): (&Facts, &Option<OutboxLink>)| {
+            let kind = link.as_ref().map(|link| link.kind);
+            match self.ordinal_of(peer) {
+                Some(other) => should_take_turns(
+                    &self.engine.router.topology,
+                    self.gpu,
+                    other,
+                    matches!(kind, Some(RankLink::Ipc { .. })),
+                ),
+                None => kind == Some(RankLink::Ipc { is_over_pcie: true }),
+            }
         };
-        links.has_a_pcie_peer = peers.iter().zip(&links.to).any(is_over_pcie);
+        links.takes_turns = peers.iter().zip(&links.to).any(needs_turns);
     }
 
     /// Agrees on the table that collectives are planned from, and on which messages NCCL would carry sooner.

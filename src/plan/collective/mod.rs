@@ -15,6 +15,7 @@ use std::sync::Arc;
 pub(crate) use among_ranks::{RankAlgorithm, RankLink, RankTable};
 pub(crate) use bound::least_seconds;
 pub(crate) use drafts::Drafts;
+pub(super) use traffic::Traffic;
 
 use super::planner::Planner;
 use super::schedule::Schedule;
@@ -135,6 +136,7 @@ impl Planner<'_> {
             slot_bytes: self.knowledge.slot_bytes,
             host_rings: self.knowledge.collective_host_rings,
             destinations: 1,
+            kernels: None,
             schedules: vec![Arc::new(schedule)],
         })
     }

@@ -14,7 +14,7 @@ struct ResourceUse {
 }
 
 #[derive(Default)]
-pub(super) struct Traffic(HashMap<Resource, ResourceUse>);
+pub(in crate::plan) struct Traffic(HashMap<Resource, ResourceUse>);
 
 impl Traffic {
     /// Passes each byte so many `times` through each of these links.

@@ -71,9 +71,19 @@ impl Builder<'_> {
         rank / self.island_size
     }
 
-    /// The rank of an island that reduces a part, or that passes it round.
+    /// The rank of an island that reduces a part, or that passes it round. Neighbouring islands count from opposite ends,
+    /// so that a peer hears from the other island just when nobody in its own is writing to it.
     fn agent(&self, island: usize, part: usize) -> usize {
-        island * self.island_size + part % self.island_size
+        let (place, islands_after) = (
+            part % self.island_size,
+            self.table.ranks() / self.island_size - 1 - island,
+        );
+        island * self.island_size
+            + if islands_after % 2 == 1 {
+                self.island_size - 1 - place
+            } else {
+                place
+            }
     }
 
     /// Makes `operation` write to channels that reach `readers`, and says where each of those finds the bytes.

@@ -5,9 +5,13 @@
 //! round later.
 
 mod algorithms;
+mod cut;
+mod estimate;
 mod schedule;
 mod table;
 
 pub(crate) use algorithms::KernelAlgorithm;
+pub(crate) use cut::{BYTES_A_BLOCK, Cut};
+pub(crate) use estimate::should_take_turns;
 pub(crate) use schedule::{KernelOperation, KernelSchedule, Place};
 pub(crate) use table::{Channel, ChannelTable};

@@ -158,7 +158,7 @@ impl ChannelTable {
 
     /// How many consecutive ranks share each NUMA node, if that is the same for all and the link between the
     /// nodes is worth sparing. Otherwise all ranks are one island.
-    pub(super) fn island_size(&self) -> usize {
+    pub fn island_size(&self) -> usize {
         let mut sizes = self.nodes.chunk_by(|a, b| a == b).map(<[_]>::len);
         let first = sizes.next().unwrap_or(0);
         match first > 1 && sizes.all(|size| size == first) && !self.has_only_nvlinks() {

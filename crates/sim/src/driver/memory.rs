@@ -128,6 +128,11 @@ impl Driver {
         Ok(address)
     }
 
+    /// Notes the node that `mbind` has been asked for, for memory that is registered next.
+    pub fn host_places(&self, address: u64, node: u32) {
+        self.lock().bound_nodes.insert(address, node);
+    }
+
     /// # Safety
     /// The range stays valid until it is unpinned, and the caller treats it as a GPU's to access.
     pub unsafe fn register(&self, address: u64, bytes: u64, portable: bool) -> Status {
@@ -135,7 +140,8 @@ impl Driver {
         if state.hardware.memory.has_any_of(address, bytes) {
             return Err(ALREADY_REGISTERED);
         }
-        state.pin(address, bytes, None, portable)?;
+        let node = state.bound_nodes.remove(&address);
+        state.pin(address, bytes, node, portable)?;
         state.add_aliases(address, bytes)
     }
 

@@ -73,6 +73,8 @@ pub(crate) struct State {
     pub(super) pushed_down: HashMap<ThreadId, Vec<usize>>,
     /// The NUMA node of each thread that has been bound to one.
     pub(super) thread_nodes: HashMap<ThreadId, u32>,
+    /// The same for memory that is yet to be registered, by address.
+    pub(super) bound_nodes: HashMap<u64, u32>,
     pub(super) peers: BTreeSet<(usize, usize)>,
     /// The owner of a pool, and a GPU that may reach it.
     pub(super) pool_grants: BTreeSet<(usize, usize)>,
@@ -145,6 +147,7 @@ impl State {
             current: HashMap::new(),
             pushed_down: HashMap::new(),
             thread_nodes: HashMap::new(),
+            bound_nodes: HashMap::new(),
             peers: BTreeSet::new(),
             pool_grants: BTreeSet::new(),
             pools: vec![Pool::default(); visible.len()],

@@ -438,6 +438,8 @@ impl RankKernel {
 
     fn give_up(&mut self, memory: &mut Memory, failure: u32) {
         let program = &*self.program;
+        let earlier = load_32(memory, program.state);
+        let failure = if earlier != 0 { earlier } else { failure };
         store_32(memory, program.state, failure);
         store_32(memory, program.failure_word(program.rank), failure);
         (self.phase, self.spinning_since) = (Phase::Over, None);

@@ -214,7 +214,9 @@ impl Transfer<'_> {
                     sources.push(bytes);
                 }
                 let result = match sources.len() {
-                    1 => sources.remove(0),
+                    1 if operation.takes_partial | operation.gives_partial == 0 => {
+                        sources.remove(0)
+                    }
                     _ => Combination {
                         number: program.number,
                         reduction: program.reduction,

@@ -1,0 +1,191 @@
+//! Decides whether a collective runs as kernels.
+
+use std::sync::Arc;
+
+use super::Choice;
+use super::setup::RankSet;
+use crate::engine::{Engine, Options};
+use crate::error::{Error, Result};
+use crate::executor::AllRanks;
+use crate::plan::Plan;
+use crate::plan::kernels::ChannelTable;
+use crate::plan::request::{End, Request};
+use crate::plan::shape::Shape;
+
+/// Calls up to this size, such as buckets of gradients, come many at a time between the caller's own launches. So
+/// for those, each second that the host would spend on queuing counts as so many more.
+const LARGEST_BUCKET: usize = 32 << 20;
+const WEIGHT_OF_QUEUING: f64 = 1.0;
+/// Each set of GPUs has channels of its own.
+const MOST_SETS: usize = 4;
+const MOST_CHOICES: usize = 4096;
+
+/// The GPUs of a collective in which each has an input and an output, and its shape among ranks.
+fn among_ranks(request: &Request) -> Option<(Vec<usize>, Shape)> {
+    let shape = request.collective.as_ref()?;
+    let gpus = |ends: &[End]| Vec::from_iter(ends.iter().filter_map(|end| end.gpu()));
+    let ranks = Vec::from_iter((0..shape.inputs.len()).map(End::plain));
+    let of_ranks = Shape {
+        inputs: ranks.clone(),
+        outputs: ranks,
+        ..Shape::clone(shape)
+    };
+    (shape.inputs.len() > 1 && gpus(&shape.inputs) == gpus(&shape.outputs))
+        .then(|| (gpus(&shape.inputs), of_ranks))
+}
+
+impl Engine {
+    /// `None` until it has been decided. A kernel cannot report its progress, be traced, or be checked by reading back.
+    pub(super) fn chosen_kernels(
+        &self,
+        options: &Options,
+        request: &Request,
+    ) -> Option<Option<Choice>> {
+        let is_watched = self.verifies || options.progress.is_some() || options.tracer.is_some();
+        if request.collective.is_none()
+            || request.route.is_some()
+            || request.is_captured
+            || is_watched
+        {
+            return Some(None);
+        }
+        let choice = self.own_ranks.known.lock().choices.get(request)?.clone();
+        let Some((ranks, failure)) = choice
+            .as_ref()
+            .and_then(|choice| Some((&choice.ranks, choice.ranks.ranks[0].status.failure()?)))
+        else {
+            return Some(choice);
+        };
+        self.rule_out(ranks, failure);
+        Some(None)
+    }
+
+    /// The host queues these GPUs' collectives from now on.
+    fn rule_out(&self, ranks: &Arc<AllRanks>, failure: &Error) {
+        tracing::warn!(error = %failure, "collectives on these GPUs no longer run as kernels");
+        let mut known = self.own_ranks.known.lock();
+        known.choices.retain(|_, choice| {
+            choice
+                .as_ref()
+                .is_none_or(|choice| !Arc::ptr_eq(&choice.ranks, ranks))
+        });
+        for set in known.sets.values_mut() {
+            set.take_if(|set| Arc::ptr_eq(set, ranks));
+        }
+        drop(known);
+        // The host's routes would take the same link.
+        if matches!(failure, Error::ChecksumMismatch { .. }) {
+            self.router.forget();
+        }
+    }
+
+    fn kernels_win(
+        &self,
+        request: &Request,
+        among: (&ChannelTable, &[usize], &Shape),
+    ) -> Option<Plan> {
+        let by_kernels = self.router.plan_kernels(request, among, request.bytes);
+        let by_the_host = self.router.plan(request, request.bytes).ok()?;
+        let weight = if request.bytes <= LARGEST_BUCKET {
+            WEIGHT_OF_QUEUING
+        } else {
+            0.0
+        };
+        let to_beat =
+            by_the_host.predicted_time().as_secs_f64() + weight * by_the_host.queuing_seconds();
+        (by_kernels.predicted_time().as_secs_f64() < to_beat).then_some(by_kernels)
+    }
+
+    /// The wiring gives a first guess at the links, so that no memory is taken for kernels that would lose.
+    fn decide(&self, request: &Request) -> Result<Option<Choice>> {
+        let Some((gpus, shape)) = among_ranks(request) else {
+            return Ok(None);
+        };
+        let set = RankSet::new(gpus, request.bytes);
+        let known = self.own_ranks.known.lock();
+        let (made, has_room) = (
+            known.sets.get(&set).cloned(),
+            known.sets.values().flatten().count() < MOST_SETS,
+        );
+        drop(known);
+        let would_win = || {
+            let guess = self.channels_among(&set, |from, to| {
+                Ok(self.router.topology.peer_access(from, to))
+            });
+            guess.is_ok_and(|table| {
+                self.kernels_win(request, (&table, &set.gpus, &shape))
+                    .is_some()
+            })
+        };
+        let ranks = match made {
+            Some(made) => made,
+            None if has_room && would_win() => {
+                let made = match self.start_ranks(&set) {
+                    Err(error) if error.is_fatal() => return Err(error),
+                    made => made.inspect_err(|error| tracing::info!(%error, "collectives on GPUs {:?} do not run as kernels", set.gpus)).ok(),
+                };
+                self.own_ranks
+                    .known
+                    .lock()
+                    .sets
+                    .insert(set.clone(), made.clone());
+                made
+            }
+            None => None,
+        };
+        Ok(ranks.and_then(|ranks| {
+            let plan = self.kernels_win(request, (&ranks.ranks[0].table, &set.gpus, &shape))?;
+            Some(Choice {
+                ranks,
+                shape: Arc::new(shape),
+                route: plan.route(),
+            })
+        }))
+    }
+
+    /// It blocks the first time that kernels are the better way among some GPUs.
+    pub(super) fn choose_kernels(
+        &self,
+        options: &Options,
+        request: &Request,
+    ) -> Result<Option<Choice>> {
+        if let Some(chosen) = self.chosen_kernels(options, request) {
+            return Ok(chosen);
+        }
+        let (runtime, timeout) = (self.runtime(), self.runtime().timeout);
+        // The ranks' streams may share hardware queues with work that hangs.
+        if self.router.hung_probes() > 0 || runtime.has_hung_work(&runtime.scope()) {
+            return Ok(None);
+        }
+        let Some(_guard) = self.own_ranks.setting_up.try_lock_for(timeout) else {
+            return Err(Error::timeout(
+                None,
+                "another thread's probe of the rank kernel",
+                timeout,
+            ));
+        };
+        let choice = self.decide(request)?;
+        let mut known = self.own_ranks.known.lock();
+        if known.choices.len() >= MOST_CHOICES {
+            known.choices.clear();
+        }
+        known.choices.insert(request.clone(), choice);
+        drop(known);
+        Ok(self.chosen_kernels(options, request).flatten())
+    }
+
+    /// The plan for so many `bytes`, if the request runs as kernels. They are then ready.
+    pub fn prepare_kernels(
+        &self,
+        options: &Options,
+        request: &Request,
+        bytes: usize,
+    ) -> Result<Option<Plan>> {
+        let plan = |Choice { ranks, shape, .. }| {
+            let gpus = Vec::from_iter(ranks.ranks.iter().map(|rank| rank.device.gpu));
+            self.router
+                .plan_kernels(request, (&ranks.ranks[0].table, &gpus, &shape), bytes)
+        };
+        Ok(self.choose_kernels(options, request)?.map(plan))
+    }
+}

@@ -1,0 +1,151 @@
+//! An instance's own collectives as a kernel on each GPU, where that is quicker than queuing each copy and reduction.
+
+mod choice;
+mod setup;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use foldhash::HashMap;
+
+use super::batch::Jobs;
+use super::completion::Completion;
+use super::copy::Engine;
+use super::options::Options;
+use crate::driver::ContextScope;
+use crate::error::Result;
+use crate::executor::{
+    AllRanks, BoundCall, CapturedStreams, KernelCall, KernelRank, KernelTask, Operands,
+};
+use crate::memory::Region;
+use crate::plan::request::Request;
+use crate::plan::shape::Shape;
+use crate::route::Route;
+use setup::RankSet;
+
+/// The ranks that run one kind of request.
+#[derive(Clone)]
+struct Choice {
+    ranks: Arc<AllRanks>,
+    /// The request's, with ranks in place of GPUs.
+    shape: Arc<Shape>,
+    route: Route,
+}
+
+#[derive(Default)]
+struct Known {
+    /// `None` where the host is to queue the request.
+    choices: HashMap<Request, Option<Choice>>,
+    /// `None` for a set whose kernels have failed.
+    sets: HashMap<RankSet, Option<Arc<AllRanks>>>,
+}
+
+#[derive(Default)]
+pub(super) struct OwnRanks {
+    known: parking_lot::Mutex<Known>,
+    /// Held while a set is made and probed.
+    setting_up: parking_lot::Mutex<()>,
+    /// Each call has another tag, so ranks that had run two graphs in different orders would notice.
+    calls: AtomicU32,
+}
+
+impl OwnRanks {
+    /// Forgets every verdict. Work in flight, and graphs, keep their ranks' memory.
+    pub fn forget(&self) {
+        let known = std::mem::take(&mut *self.known.lock());
+        drop(known);
+    }
+
+    fn bind(&self, choice: &Choice, operands: &Operands) -> Vec<BoundCall> {
+        let tag = self.calls.fetch_add(1, Ordering::Relaxed);
+        let ends = operands.inputs.iter().zip(&operands.outputs);
+        let bind = |(rank, (input, output)): (&KernelRank, (&&Region, &&Region))| {
+            let task = KernelTask {
+                shape: choice.shape.clone(),
+                extents: operands.extents.clone(),
+                ends: [input.address, output.address],
+                tag,
+            };
+            rank.bind(&KernelCall {
+                tasks: vec![task],
+                operator: operands.operator,
+                algorithm: None,
+            })
+        };
+        choice.ranks.ranks.iter().zip(ends).map(bind).collect()
+    }
+}
+
+/// Only a call that is one collective runs as kernels. Several jobs overlap better when the host queues them.
+fn lone_collective<'a>(jobs: Jobs<'a>) -> Option<&'a Operands<'a>> {
+    match jobs.each {
+        [job] => job.collective,
+        _ => None,
+    }
+}
+
+impl Engine {
+    /// `None` if the host is to queue the jobs.
+    #[inline]
+    pub fn queue_as_kernels(
+        &self,
+        scope: &ContextScope,
+        options: &Options,
+        jobs: Jobs,
+    ) -> Result<Option<(Route, Completion)>> {
+        let Some(operands) = lone_collective(jobs) else {
+            return Ok(None);
+        };
+        let Some(choice) = self.choose_kernels(options, &options.request_for(&jobs.each[0]))?
+        else {
+            return Ok(None);
+        };
+        let (buffers, route) = (jobs.buffers(), choice.route);
+        let _span = tracing::debug_span!("collective", %route, bytes = jobs.total_bytes(), why = "one kernel on each GPU").entered();
+        let queue = || {
+            let fence =
+                choice
+                    .ranks
+                    .queue(scope, buffers, &self.own_ranks.bind(&choice, operands))?;
+            buffers
+                .hold_streams(scope, &fence, self.runtime().timeout)
+                .map(|()| fence)
+        };
+        let fence = queue().map_err(|error| error.on_route(Some(route)))?;
+        Ok(Some((route, Completion::Queued(fence))))
+    }
+
+    /// The same for a capture, in which nothing can be set up.
+    pub(super) fn capture_as_kernels(
+        &self,
+        scope: &ContextScope,
+        options: &Options,
+        jobs: Jobs,
+        captured: &CapturedStreams,
+    ) -> Result<Option<Route>> {
+        let chosen = |operands| {
+            Some((
+                operands,
+                self.chosen_kernels(options, &options.request_for(&jobs.each[0]))??,
+            ))
+        };
+        let Some((operands, choice)) = lone_collective(jobs).and_then(chosen) else {
+            return Ok(None);
+        };
+        let added = choice.ranks.capture(
+            scope,
+            captured,
+            jobs.buffers(),
+            &self.own_ranks.bind(&choice, operands),
+        );
+        added
+            .map(|()| Some(choice.route))
+            .map_err(|error| error.on_route(Some(choice.route)))
+    }
+
+    /// Forgets every verdict, good or bad.
+    pub fn forget(&self) {
+        self.own_ranks.forget();
+        self.router.forget();
+    }
+}

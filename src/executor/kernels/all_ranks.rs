@@ -1,0 +1,166 @@
+//! Launches every rank of a collective from one thread.
+//!
+//! No kernel starts before all earlier users of all the buffers are over, so none spins for long.
+
+use std::sync::Arc;
+
+use super::program::BoundCall;
+use super::rank::KernelRank;
+use crate::device::{Device, Fence, Queue};
+use crate::driver::{Capture, ContextScope, StreamHandle};
+use crate::error::{Error, Result};
+use crate::executor::buffers::Buffers;
+use crate::executor::capture::CapturedStreams;
+use crate::lifetime::Charge;
+use crate::route::Priority;
+
+/// They share one status.
+pub(crate) struct AllRanks {
+    pub ranks: Vec<KernelRank>,
+    /// Counts their channels in host memory against the pinned limit.
+    pub _charge: Charge,
+}
+
+impl AllRanks {
+    /// `calls` has one for each rank. The caller's streams are still to be made to wait for the fence.
+    pub fn queue(
+        &self,
+        scope: &ContextScope,
+        buffers: Buffers,
+        calls: &[BoundCall],
+    ) -> Result<Fence> {
+        let (first, mut queues) = (&self.ranks[0], Vec::<Queue>::new());
+        for rank in &self.ranks {
+            rank.make_room(scope)?;
+            queues.push(rank.stream(scope)?.queue());
+        }
+        let mut users = buffers.earlier_users(scope, Priority::Bulk)?;
+        first.carrier().add_to(&mut users.carriers);
+        users
+            .all()
+            .try_for_each(|fence| queues[0].wait_for(scope, fence))?;
+        let start = users
+            .all()
+            .next()
+            .map(|_| queues[0].fence(scope, &[]))
+            .transpose()?;
+
+        let timeout = first.device.timeout;
+        let gate = scope.driver().launch_gate().for_launch(timeout);
+        let gate = gate.ok_or(Error::timeout(
+            Some(first.device.gpu),
+            "another thread's call that waits for kernels",
+            timeout,
+        ))?;
+        buffers.note_writing();
+        let (mut launched, mut after_a_failure) = (Vec::new(), Vec::new());
+        let outcome =
+            self.ranks
+                .iter()
+                .zip(&queues)
+                .zip(calls)
+                .try_for_each(|((rank, queue), call)| {
+                    let how = (queue.stream().handle, None, call);
+                    let guard = |fence: &Fence| after_a_failure.push(fence.clone());
+                    launched.push(rank.queue_on(
+                        scope,
+                        how,
+                        start.iter(),
+                        (&users.carriers, users.slow_streams),
+                        guard,
+                    )?);
+                    Ok(())
+                });
+        drop(gate);
+
+        let joined = outcome.and_then(|()| {
+            launched[1..]
+                .iter()
+                .try_for_each(|fence| queues[0].wait_for(scope, fence))?;
+            queues[0].last_fence(scope, &queues, &users.carriers, users.slow_streams)
+        });
+        match &joined {
+            Ok(fence) => buffers.note_use(scope, fence),
+            Err(_) => launched
+                .iter()
+                .chain(&after_a_failure)
+                .for_each(|fence| buffers.guard_until(scope, fence, timeout)),
+        }
+        joined
+    }
+
+    /// Adds a branch on each GPU to a capture, between what `origins` have captured so far and what they capture next.
+    pub fn add_branches(
+        &self,
+        scope: &ContextScope,
+        capture: Capture,
+        origins: &[(&Arc<Device>, StreamHandle)],
+        calls: &[BoundCall],
+    ) -> Result<()> {
+        let branches = self
+            .ranks
+            .iter()
+            .map(|rank| rank.device.capture_queue(scope, Some(capture.id)));
+        let branches = branches.collect::<Result<Vec<_>>>()?;
+        let forks = origins
+            .iter()
+            .map(|&(device, stream)| device.record(scope, stream))
+            .collect::<Result<Vec<_>>>()?;
+        let mut ends = Vec::new();
+        let outcome =
+            self.ranks
+                .iter()
+                .zip(&branches)
+                .zip(calls)
+                .try_for_each(|((rank, branch), call)| {
+                    forks
+                        .iter()
+                        .try_for_each(|fork| branch.wait_for(scope, fork))?;
+                    let added = rank.add_node(scope, capture, branch.stream().handle, call);
+                    // Also after a failure, since a capture cannot end while a stream of it is not joined back.
+                    ends.push(branch.fence(scope, &[])?);
+                    added
+                });
+        for end in &ends {
+            origins
+                .iter()
+                .try_for_each(|&(device, stream)| end.order_before(scope, device, stream))?;
+        }
+        // A graph with only some of the ranks would wait for the others until its deadline.
+        outcome.inspect_err(|error| self.ranks[0].status.give_up(error))
+    }
+
+    pub fn prepare_to_capture(&self, scope: &ContextScope) -> Result<()> {
+        self.ranks
+            .iter()
+            .try_for_each(|rank| rank.prepare_to_capture(scope))
+    }
+
+    /// The only graph so far is a probe's, which is launched once. So its `end` can stand for it, as a plain call's would.
+    pub fn note_probed_in_a_graph(&self, end: &Fence) {
+        self.ranks
+            .iter()
+            .for_each(|rank| rank.order.lock().replace_graphs_by(end));
+    }
+
+    /// Adds the calls to a caller's graph, which then keeps the ranks and the buffers alive.
+    pub fn capture(
+        self: &Arc<Self>,
+        scope: &ContextScope,
+        captured: &CapturedStreams,
+        buffers: Buffers,
+        calls: &[BoundCall],
+    ) -> Result<()> {
+        let first = &self.ranks[0];
+        let uses = buffers.uses_in_a_graph(scope, first.device.timeout)?;
+        self.prepare_to_capture(scope)?;
+        let add_nodes = || self.add_branches(scope, captured.capture, &captured.streams, calls);
+        first.runtime.capture_call(
+            scope,
+            captured.origin(),
+            uses,
+            (self.clone(), Some(&first.carrier())),
+            add_nodes,
+        )
+    }
+}
