@@ -25,6 +25,6 @@ pub(crate) use gpus::{Gpus, SLOWEST_SETUP};
 pub(crate) use graph::Graph;
 pub(crate) use launches::Launches;
 pub(crate) use queue::{Device, OwnedStream, Queue};
-pub(crate) use stopwatch::Stopwatch;
+pub(crate) use stopwatch::{PendingTime, Stopwatch};
 pub(crate) use stream_table::{MOST_HUNG_PROBES, StreamPurpose};
 pub(crate) use threads::{Worker, spawn, spawn_on_a_timer, with_deadline};

@@ -19,6 +19,7 @@ mod ordering;
 mod pipeline;
 mod rank_run;
 mod scattered;
+mod together;
 
 pub(crate) use addresses::device_address_of_ours;
 pub(crate) use bind::{Executable, Executor, MOST_JOBS_AT_ONCE};
@@ -27,6 +28,7 @@ pub(crate) use capture::{CapturedStreams, Recording};
 pub(crate) use channels::{BoundRing, Channels};
 pub(crate) use collective_buffers::{Extent, Operands, longest};
 pub(crate) use cpu_reduce::CpuThreads;
+pub(crate) use cursor::Cursor;
 pub(crate) use job::{Job, TraceEvent, Tracer, Window};
 pub(crate) use moves::{Move, Moves};
 pub(crate) use rank_run::{Counters, RankBinding, RankRun};

@@ -1,5 +1,7 @@
 //! What has been learned about a machine, and what its user has ruled out.
 
+use std::collections::BTreeSet;
+
 use foldhash::{HashMap, HashSet};
 
 use super::path::{Method, Path, ScatterMethod};
@@ -7,6 +9,9 @@ use super::profile::Measurements;
 use super::request::Request;
 use crate::route::Route;
 use crate::topology::Topology;
+
+/// Peer links among fewer GPUs than this are only timed one at a time.
+pub(crate) const FEWEST_TO_COLLAPSE: usize = 3;
 
 /// Why a route cannot carry a request.
 #[derive(Clone, Debug)]
@@ -41,6 +46,10 @@ pub(crate) struct Knowledge {
     pub ruled_out: HashMap<Path, Refusal>,
     /// These have passed too.
     pub slow: HashMap<Path, Slowness>,
+    /// Sets of GPUs whose peer links lose to the host's when they all run at once.
+    pub collapsed: Vec<BTreeSet<usize>>,
+    /// Sets of peer links that do not.
+    pub sound_together: HashSet<Vec<(usize, usize)>>,
     /// Pairs for which we know peer access to be enabled.
     pub peers: Vec<(usize, usize)>,
     pub disabled: Vec<Route>,
@@ -79,6 +88,16 @@ impl Knowledge {
             }
         }
         Ok(())
+    }
+
+    pub fn has_collapse_among(&self, is_one: impl Fn(usize) -> bool) -> bool {
+        let mut sets = self.collapsed.iter();
+        sets.any(|gpus| gpus.iter().all(|&gpu| is_one(gpu)))
+    }
+
+    /// Whether a request takes peer links only where the host cannot stand in for them.
+    pub(super) fn avoids_peers(&self, request: &Request) -> bool {
+        self.has_collapse_among(|gpu| request.names(gpu)) && request.may_avoid_peers()
     }
 
     /// The rate at which a probe found these very hops to be slow.

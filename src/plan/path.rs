@@ -294,6 +294,11 @@ impl Path {
         links
     }
 
+    pub fn has_peer_links(&self, topology: &Topology) -> bool {
+        let mut hops = self.hops.iter();
+        hops.any(|hop| !self.peer_links(hop, topology).is_empty())
+    }
+
     /// Every GPU that gets a context for this path.
     pub fn gpus(&self) -> impl Iterator<Item = usize> {
         let bridge = |hop: &Hop| {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 pub(crate) use super::end::{End, Memory};
+use super::knowledge::FEWEST_TO_COLLAPSE;
 use super::shape::Shape;
 use crate::route::{Priority, Route};
 
@@ -108,6 +109,12 @@ impl Request {
     /// Whether `gpu` is at an end, or may carry traffic.
     pub fn names(&self, gpu: usize) -> bool {
         self.via.contains(&gpu) || self.end_gpus().any(|end| end == gpu)
+    }
+
+    /// Whether it is a collective that would go round peer links which collapse.
+    pub fn may_avoid_peers(&self) -> bool {
+        let members = self.collective.as_ref().map(|shape| shape.gpus().len());
+        self.route.is_none() && members.is_some_and(|members| members >= FEWEST_TO_COLLAPSE)
     }
 
     pub fn destinations(&self) -> String {

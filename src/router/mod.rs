@@ -3,6 +3,7 @@
 
 mod access;
 mod cache;
+mod collapse;
 mod inspect;
 mod inspect_collective;
 mod members;
@@ -15,5 +16,8 @@ mod verdicts;
 
 pub(crate) use access::PairGuard;
 pub(crate) use cache::Prepared;
+pub(crate) use collapse::{Load, TimedCopy};
+pub(crate) use probe::SMALLEST_TIMED;
 pub(crate) use probe_layouts::TINY;
+pub(crate) use rival::ROUNDS;
 pub(crate) use state::Router;

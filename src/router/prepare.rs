@@ -121,7 +121,7 @@ impl Router {
     fn prepare_anew(self: &Arc<Self>, request: &Request) -> Result<Arc<Prepared>> {
         let _span = tracing::info_span!("prepare", src = %request.src, dst = request.destinations(), bytes = request.bytes).entered();
         let (mut attempts, mut is_first) = (0, true);
-        let mut last_failure = None;
+        let (mut last_failure, mut has_met_a_collapse) = (None, false);
         loop {
             let generation = self.cache.generation();
             let may_retry = std::mem::take(&mut is_first);
@@ -145,6 +145,11 @@ impl Router {
                     last_failure = Some(error);
                     continue;
                 }
+            }
+            // Where the host is no way round, the next plan takes the same links.
+            if !has_met_a_collapse && self.would_collapse(request, &plan)? {
+                has_met_a_collapse = true;
+                continue;
             }
             // A graph or a transfer cannot use the CPU, and neither has time to load kernels or enable peers for another plan.
             if plan.reduces_on_the_cpu() {
@@ -174,6 +179,14 @@ impl Router {
                 return Ok(prepared);
             }
         }
+    }
+
+    /// Whether a plan that has passed its probes takes peer links which it had better avoid.
+    fn would_collapse(self: &Arc<Self>, request: &Request, plan: &Plan) -> Result<bool> {
+        if !request.may_avoid_peers() || !plan.paths().any(|it| it.has_peer_links(&self.topology)) {
+            return Ok(false);
+        }
+        self.peers_collapse(&plan.paths().flat_map(Path::gpus).collect::<Vec<_>>())
     }
 
     /// Probes these paths and the links that they use, and returns the first failure.
@@ -222,7 +235,7 @@ impl Router {
     }
 
     /// For a whole probe, in case a driver call in it never returns. Its waits have shorter ones.
-    fn probe_deadline(&self) -> std::time::Duration {
+    pub(super) fn probe_deadline(&self) -> std::time::Duration {
         self.runtime()
             .timeout
             .saturating_add(self.probe_timeout)
@@ -243,6 +256,23 @@ impl Router {
         }
     }
 
+    /// Runs `work` within a probe's deadline, and counts its time as probing.
+    pub(super) fn as_a_probe<T: Send + 'static>(
+        self: &Arc<Self>,
+        gpu: Option<usize>,
+        work: impl FnOnce(&Self) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let (runtime, router) = (self.runtime(), self.clone());
+        let (started, setup_before) = (runtime.driver.now(), runtime.setup_time());
+        let (operation, work) = ("a driver call in a probe", move || work(&router));
+        let outcome = with_deadline(&runtime.driver, gpu, operation, self.probe_deadline(), work);
+        let taken =
+            (runtime.driver.now() - started).saturating_sub(runtime.setup_time() - setup_before);
+        self.probe_nanoseconds
+            .fetch_add(taken.as_nanos() as u64, Ordering::Relaxed);
+        outcome.unwrap_or_else(|error| Err(Failure::Copy(error)))
+    }
+
     fn probe_and_note(self: &Arc<Self>, path: &Path) -> Result<Probed> {
         let runtime = self.runtime();
         let is_running = Arc::new(());
@@ -256,26 +286,11 @@ impl Router {
             }
         }
         if outcome.is_ok() {
-            let started = runtime.driver.now();
-            let setup_before = runtime.setup_time();
-            let (router, owned) = (self.clone(), path.clone());
-            let work = move || {
+            let owned = path.clone();
+            outcome = self.as_a_probe(path.gpus().next(), move |router| {
                 let _is_running = is_running;
                 router.probe(&owned)
-            };
-            let operation = "a driver call in a probe";
-            outcome = with_deadline(
-                &runtime.driver,
-                path.gpus().next(),
-                operation,
-                self.probe_deadline(),
-                work,
-            )
-            .unwrap_or_else(|error| Err(Failure::Copy(error)));
-            let taken = (runtime.driver.now() - started)
-                .saturating_sub(runtime.setup_time() - setup_before);
-            self.probe_nanoseconds
-                .fetch_add(taken.as_nanos() as u64, Ordering::Relaxed);
+            });
         }
         match outcome {
             Ok(Speed::Fine) => {

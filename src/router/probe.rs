@@ -23,12 +23,12 @@ use crate::plan::request::{End, Memory, Side};
 use crate::program::Program;
 
 /// A smaller probe times the calls, and not the link.
-const SMALLEST_TIMED: usize = 1 << 20;
+pub(crate) const SMALLEST_TIMED: usize = 1 << 20;
 /// A path is slow if it takes this many times its estimate, and this much more.
 const SLOW_FACTOR: f64 = 4.0;
-const SLOW_MARGIN: Duration = Duration::from_micros(200);
+pub(super) const SLOW_MARGIN: Duration = Duration::from_micros(200);
 /// The margin while our other copies run on its GPUs, since each hop may wait for them to yield.
-const SLOW_MARGIN_UNDER_LOAD: Duration = Duration::from_millis(6);
+pub(super) const SLOW_MARGIN_UNDER_LOAD: Duration = Duration::from_millis(6);
 /// One slow run may be the host's doing, or another copy's, so the best of this many counts.
 const MOST_TIMINGS: usize = 3;
 

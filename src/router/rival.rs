@@ -12,7 +12,7 @@ use crate::plan::speeds::share_kept_through_host;
 const LOSING_FACTOR: f64 = 1.25;
 const LOSING_MARGIN: Duration = Duration::from_micros(5);
 /// The host may be late to queue any one copy, so a link must lose this many rounds running.
-const ROUNDS: usize = 5;
+pub(crate) const ROUNDS: usize = 5;
 
 /// Whether a copy that has `taken` so long is clearly slower than one that takes `other`.
 pub(super) fn loses(taken: Duration, other: Duration) -> bool {

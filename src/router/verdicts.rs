@@ -16,7 +16,7 @@ use crate::topology::Topology;
 
 /// Beyond this many, the verdicts on paths of several hops are forgotten. There are only so many
 /// links, but broadcasts and relays combine them in very many ways.
-const MOST_VERDICTS: usize = 4096;
+pub(super) const MOST_VERDICTS: usize = 4096;
 /// Each delay before a retry is four times the last, up to this.
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 const DELAY_AFTER_A_SHORTAGE: Duration = Duration::from_millis(10);
@@ -338,6 +338,8 @@ impl Router {
         knowledge.passed.clear();
         knowledge.ruled_out.clear();
         knowledge.slow.clear();
+        knowledge.collapsed.clear();
+        knowledge.sound_together.clear();
         knowledge.nccl_failure = None;
         drop(knowledge);
         self.cache.invalidate(|_, _| true);

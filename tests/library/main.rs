@@ -5,6 +5,7 @@ mod batches;
 mod cancelling;
 mod capture_rules;
 mod checker;
+mod collapse;
 mod collectives;
 mod conformance;
 mod crowding;

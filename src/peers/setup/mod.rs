@@ -2,6 +2,7 @@
 //!
 //! Every member goes through the same rounds, whatever it finds.
 
+mod collapse;
 mod outboxes;
 mod probe;
 
@@ -177,6 +178,7 @@ impl Setup<'_> {
         }
         if self.peer_count() > 0 {
             self.link_by_ipc(&mut progress)?;
+            self.drop_links_that_collapse(&mut progress)?;
             self.link_by_shared_memory(&mut progress, ours)?;
         }
         self.conclude(&mut progress)?;

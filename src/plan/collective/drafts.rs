@@ -34,10 +34,12 @@ impl Knowledge {
         let Self {
             ruled_out,
             slow,
+            collapsed,
             peers,
             disabled,
             nccl_failure,
             passed: _,
+            sound_together: _,
             launches_block: _,
             has_batch_copy: _,
             may_grant_pools: _,
@@ -55,7 +57,7 @@ impl Knowledge {
             .map(|path| hasher.hash_one(path))
             .chain(slow);
         verdicts.fold(
-            hasher.hash_one((peers, disabled, nccl_failure)),
+            hasher.hash_one((collapsed, peers, disabled, nccl_failure)),
             u64::wrapping_add,
         )
     }

@@ -124,9 +124,13 @@ impl Planner<'_> {
         }
         let (draft, pace) = best.expect("some draft takes chunks of any size");
         let schedule = pace.applied_to(&draft.schedule);
+        let mut reason = reason(shape, draft.algorithm, &schedule);
+        if self.knowledge.avoids_peers(self.request) {
+            reason += "; these GPUs' peer links collapse when all run at once";
+        }
         Ok(Plan {
             route: schedule.routes[0],
-            reason: reason(shape, draft.algorithm, &schedule),
+            reason,
             seconds: pace.seconds * (bytes as f64 / self.request.bytes as f64).max(0.5),
             rejected: Vec::new(),
             warnings: self.slow_path_warnings(),

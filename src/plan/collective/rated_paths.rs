@@ -69,18 +69,17 @@ impl<'a> RatedPaths<'a> {
             ..*self.planner
         };
         let (mut rated_paths, mut refusals) = (Vec::<RatedPath>::new(), Vec::new());
-        for route in [
-            Route::Local,
-            Route::Direct,
-            Route::Relay,
-            Route::Staged,
-            Route::Driver,
-            Route::Nccl,
-        ] {
+        let avoids_peers = planner.knowledge.avoids_peers(self.planner.request);
+        let usual = match avoids_peers {
+            true => [Route::Staged, Route::Direct, Route::Relay],
+            false => [Route::Direct, Route::Relay, Route::Staged],
+        };
+        let last_resorts = [Route::Driver, Route::Nccl];
+        for route in [Route::Local].into_iter().chain(usual).chain(last_resorts) {
             let is_worth_trying = match route {
                 _ if request.route.is_some() => request.route == Some(route),
                 Route::Local => false,
-                Route::Direct | Route::Staged => true,
+                Route::Direct | Route::Staged if !avoids_peers => true,
                 // A relay only makes up for a missing peer link, and the other two are last resorts.
                 _ => rated_paths.is_empty(),
             };
