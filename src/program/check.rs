@@ -313,7 +313,7 @@ mod tests {
     fn every_input_is_counted_exactly_once() {
         let mut random = fastrand::Rng::with_seed(5);
         let mut reasons = String::new();
-        let mut routes = BTreeSet::new();
+        let (mut routes, mut slots) = (BTreeSet::new(), BTreeSet::new());
         for preset in Machine::presets().filter(|&preset| preset != "1xh100") {
             for cpu_threads in [0, 16] {
                 let ferry = ferry(preset, cpu_threads);
@@ -340,6 +340,7 @@ mod tests {
                     }
                     reasons += plan.reason();
                     routes.extend(schedule.routes.iter().copied());
+                    slots.insert(*schedule.slots.start());
                 }
             }
         }
@@ -348,12 +349,14 @@ mod tests {
             "one part",
             "the CPU",
             "a chain",
+            "each NUMA node",
             "spread over",
             "kernels read",
         ] {
             assert!(reasons.contains(algorithm), "{algorithm} was never chosen");
         }
         assert!(routes.len() >= 5, "{routes:?}");
+        assert!(slots.contains(&2), "every channel had spare slots");
     }
 
     fn random_ends(random: &mut fastrand::Rng, gpus: usize) -> (End, Vec<End>) {

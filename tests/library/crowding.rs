@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use gpuferry::diagnostics::CollectiveTrial;
-use gpuferry::sim::Fault;
-use gpuferry::{Collective, Priority, Reduction, Route};
+use gpuferry::sim::{Fault, Schedule};
+use gpuferry::{Collective, Ferry, Priority, Reduction, Route};
 
 use crate::support::*;
 
@@ -24,6 +24,18 @@ fn an_all_reduce_does_not_read_all_pcie_peers_at_once_where_that_collapses() {
             measured.time
         );
     }
+}
+
+#[test]
+fn one_thread_keeps_up_with_eight_gpus_that_meet_in_the_host() {
+    // Small rings, which a few megabytes wrap.
+    let builder = Ferry::builder().pinned_limit(16 * MIB);
+    let rig = Rig::with("dual-socket-8x5090", Schedule::Timed, builder, []);
+    let gpus: Vec<usize> = (0..8).collect();
+    let trial = CollectiveTrial::new(&Collective::<f32>::all_to_all(), &gpus, 4 * MIB);
+    let measured = trial.run(&rig).unwrap();
+    assert_eq!(measured.wrong_elements, 0);
+    assert!(measured.time.as_micros() < 2500, "{:?}", measured.time);
 }
 
 #[test]

@@ -15,6 +15,8 @@ use crate::route::Route;
 
 /// A GPU has streams for no more peer links than this.
 const MOST_PEER_STREAMS: usize = 4;
+/// A channel has so many more slots than it needs, which lets each stream run ahead of the next.
+pub(super) const SPARE_SLOTS: usize = 2;
 /// Balancing makes the sum of this power of each link's time small, which spares the busiest links most.
 const BALANCE_POWER: i32 = 4;
 /// A host link slows down when both of its directions are busy, and a peer link does not. Without this
@@ -47,6 +49,9 @@ pub(super) struct Algorithm {
 pub(super) enum Forwarding {
     /// Each goes from its source, by the path that is quickest on an idle machine.
     Straight,
+    /// The same, but a part for many members is written to each of their NUMA nodes. No upload then
+    /// crosses between sockets, where it would hold up the uploads behind it.
+    ToEachNode,
     /// A part for many members is handed from each to the next, so that every GPU sends to just one.
     Chain,
     /// Each takes the path that adds least to the busiest links, from any member that has it.
@@ -173,12 +178,11 @@ impl<'a> ScheduleBuilder<'a> {
             });
         }
         self.schedule.order();
-        // A chunk keeps its slot from its writer's round until its last reader's, and two more slots
-        // let each stream run ahead of the next.
+        // A chunk keeps its slot from its writer's round until its last reader's.
         let (operations, mut slots) = (&self.schedule.operations, 1);
         for operation in operations {
             for &earlier in &operation.after {
-                slots = slots.max(operation.depth - operations[earlier].depth + 3);
+                slots = slots.max(operation.depth - operations[earlier].depth + 1 + SPARE_SLOTS);
             }
         }
         self.schedule.slots = slots..=slots;
@@ -388,7 +392,7 @@ impl<'a> ScheduleBuilder<'a> {
             let dst = self.end_of(delivery.unreached[target]);
             for (index, &sender) in delivery.origins.iter().enumerate() {
                 let may_send = match forwarding {
-                    Forwarding::Straight => index == 0,
+                    Forwarding::Straight | Forwarding::ToEachNode => index == 0,
                     Forwarding::Chain => index + 1 == delivery.origins.len(),
                     Forwarding::Balanced => index == 0 || sender.end.gpu().is_some(),
                 };
@@ -403,9 +407,7 @@ impl<'a> ScheduleBuilder<'a> {
                     }
                 };
                 for (number, rated_path) in rated_paths.iter().enumerate() {
-                    for (first_hop, from) in
-                        starts(self.rated_paths, rated_path, sender, &delivery.origins)
-                    {
+                    for (first_hop, from) in self.starts(rated_path, sender, &delivery.origins) {
                         let cost = self.cost(rated_path, first_hop, from)
                             * COST_OF_FORWARDING.powi(from.hops);
                         if best.as_ref().is_none_or(|best| cost < best.cost) {
@@ -423,6 +425,33 @@ impl<'a> ScheduleBuilder<'a> {
             }
         }
         best.ok_or_else(|| first_error.expect("a pair has a path, or an error"))
+    }
+
+    /// Where a path can be joined: at its start, or at any of its rings in whose place a channel has the
+    /// bytes already.
+    fn starts(
+        &self,
+        rated_path: &RatedPath,
+        sender: Origin,
+        origins: &[Origin],
+    ) -> Vec<(usize, Origin)> {
+        let serves = |channel, ring| match self.algorithm.forwarding {
+            Forwarding::ToEachNode => channel == ring,
+            _ => self.rated_paths.reads_as_well(channel, ring),
+        };
+        let mut starts = vec![(0, sender)];
+        for (number, hop) in rated_path.path.hops.iter().enumerate().skip(1) {
+            let ring = rated_path.path.location(hop.from);
+            for &origin in origins
+                .iter()
+                .filter(|origin| matches!(origin.buffer, Buffer::Channel(_)))
+            {
+                if serves(Location::of(origin.end), ring) {
+                    starts.push((number, origin));
+                }
+            }
+        }
+        starts
     }
 
     /// The links that a hop takes, if it reads from `from`, which may be on another node than its ring.
@@ -591,27 +620,4 @@ fn weight(rated_path: &RatedPath, hop: usize) -> f64 {
     } else {
         1.0
     }
-}
-
-/// Where a path can be joined: at its start, or at any of its rings in whose place a channel has the
-/// bytes already.
-fn starts(
-    wiring: &dyn Wiring,
-    rated_path: &RatedPath,
-    sender: Origin,
-    origins: &[Origin],
-) -> Vec<(usize, Origin)> {
-    let mut starts = vec![(0, sender)];
-    for (number, hop) in rated_path.path.hops.iter().enumerate().skip(1) {
-        let ring = rated_path.path.location(hop.from);
-        for &origin in origins
-            .iter()
-            .filter(|origin| matches!(origin.buffer, Buffer::Channel(_)))
-        {
-            if wiring.reads_as_well(Location::of(origin.end), ring) {
-                starts.push((number, origin));
-            }
-        }
-    }
-    starts
 }

@@ -38,12 +38,14 @@ fn algorithms(shape: &Shape, may_use_the_cpu: bool) -> Vec<Algorithm> {
     let mut algorithms = Vec::new();
     for forwarding in [
         Forwarding::Straight,
+        Forwarding::ToEachNode,
         Forwarding::Chain,
         Forwarding::Balanced,
     ] {
         for &reducers in &reducers {
             let is_sent_to_many = shape.kind == Kind::Gather || reducers == Reducers::Inputs;
-            if forwarding == Forwarding::Chain && !(is_sent_to_many && shape.outputs.len() > 2) {
+            let is_only_for_many = matches!(forwarding, Forwarding::ToEachNode | Forwarding::Chain);
+            if is_only_for_many && !(is_sent_to_many && shape.outputs.len() > 2) {
                 continue;
             }
             let algorithm = Algorithm {
@@ -73,6 +75,7 @@ fn reason(shape: &Shape, algorithm: Algorithm, schedule: &Schedule) -> String {
     let routes: Vec<&str> = schedule.routes.iter().map(|route| route.name()).collect();
     let forwarding = match algorithm.forwarding {
         Forwarding::Straight => "",
+        Forwarding::ToEachNode => ", once to each NUMA node",
         Forwarding::Chain => ", along a chain",
         Forwarding::Balanced => ", spread over the links",
     };
@@ -99,6 +102,10 @@ impl Planner<'_> {
         let (mut drafts, mut first_error) = (Vec::new(), None);
         for algorithm in algorithms(shape, may_use_the_cpu) {
             match ScheduleBuilder::build(&mut rated_paths, shape, algorithm) {
+                // With rings on one node or none, it would be the same as `Straight`.
+                Ok(schedule)
+                    if algorithm.forwarding == Forwarding::ToEachNode
+                        && schedule.host_nodes() < 2 => {}
                 Ok(schedule) => drafts.extend(Draft::variants(algorithm, schedule)),
                 Err(error) => _ = first_error.get_or_insert(error),
             }

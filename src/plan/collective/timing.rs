@@ -4,7 +4,7 @@ use foldhash::{HashMap, HashSet};
 
 use std::sync::OnceLock;
 
-use super::builder::Algorithm;
+use super::builder::{Algorithm, SPARE_SLOTS};
 use super::traffic::Traffic;
 use crate::plan::estimate::{
     COPY, DRIVER_STARTUP, EVENT, HANDOVER_BETWEEN_GPUS, HANDOVER_WITHIN_GPU, KERNEL_OTHERWISE,
@@ -35,6 +35,9 @@ const BRIEF_READ: usize = 16 << 10;
 /// Shorter chunks are taken only if they promise to be this much quicker. At 2%, the manual's table on
 /// the choice of route for collectives misses its target.
 const WORTH_MORE_CHUNKS: f64 = 1.005;
+/// The host counts as the limit if queuing a chunk takes this share of the chunk's time on the links.
+/// The estimate leaves out the calls that yield to urgent copies.
+const SHARE_OF_A_BUSY_HOST: f64 = 0.8;
 /// Chunks are a multiple of this, so that every slot is as well aligned as an allocation.
 const CHUNK_ALIGNMENT: usize = 256;
 const SMALLEST_CHUNK: usize = 32 << 10;
@@ -68,6 +71,7 @@ pub(super) struct Timing {
 pub(super) struct Pace {
     pub seconds: f64,
     chunk_bytes: usize,
+    slots: usize,
     /// The time from one chunk to the next.
     period: f64,
     queuing_seconds_a_byte: f64,
@@ -77,6 +81,7 @@ impl Pace {
     pub fn applied_to(self, schedule: &Schedule) -> Schedule {
         let mut schedule = Schedule {
             chunk_bytes: self.chunk_bytes,
+            slots: self.slots..=self.slots,
             queuing_seconds_a_byte: self.queuing_seconds_a_byte,
             ..schedule.clone()
         };
@@ -127,23 +132,25 @@ impl Planner<'_> {
         let timing = draft.timings[usize::from(is_brief)]
             .get_or_init(|| self.timing(schedule, is_brief, draft.may_collide));
         let mut chunks = chunk_sizes(schedule, part_bytes, timing.channel_bytes);
-        chunks.retain(|&chunk| part_bytes.div_ceil(chunk) <= draft.most_chunks);
+        chunks.retain(|&(chunk, _)| part_bytes.div_ceil(chunk) <= draft.most_chunks);
         let size_of = |chunk: usize| chunk.min(part_bytes) as f64;
-        let total = |size: f64, first: f64, period: f64| {
-            ROUND_TRIP + first + (part_bytes as f64 / size - 1.0) * period
+        // A short last chunk takes as many calls as any other.
+        let total = |size: f64, first: f64, period: f64, queuing: f64| {
+            let later = part_bytes as f64 / size - 1.0;
+            ROUND_TRIP + first + f64::max(later * period, later.ceil() * queuing)
         };
 
         // No chunk is quicker than its calls, nor a later one than the busiest link. Most drafts lose on that alone.
         let calls: f64 = timing.costs.iter().map(|cost| cost.call).sum();
-        let least = |size| total(size, calls, calls.max(timing.whole_link_time * size));
+        let least = |size| total(size, calls, calls.max(timing.whole_link_time * size), calls);
         if !chunks
             .iter()
-            .any(|&chunk| is_quick_enough(least(size_of(chunk))))
+            .any(|&(chunk, _)| is_quick_enough(least(size_of(chunk))))
         {
             return None;
         }
         let mut best: Option<Pace> = None;
-        for chunk_bytes in chunks {
+        for (chunk_bytes, slots) in chunks {
             let size = size_of(chunk_bytes);
             let is_better =
                 |seconds| best.is_none_or(|best| seconds * WORTH_MORE_CHUNKS < best.seconds);
@@ -151,12 +158,20 @@ impl Planner<'_> {
                 continue;
             }
             let (first, queuing) = timing.first_chunk(&schedule.operations, size);
+            // Streams have no use for spare slots only while they wait for the host.
+            if slots < *schedule.slots.start() {
+                let shorter = (timing.channel_bytes / (slots + 1)) as f64;
+                if queuing < SHARE_OF_A_BUSY_HOST * timing.busiest(&schedule.operations, shorter) {
+                    continue;
+                }
+            }
             let period = queuing.max(timing.busiest(&schedule.operations, size));
-            let seconds = total(size, first, period);
+            let seconds = total(size, first, period, queuing);
             if is_better(seconds) {
                 best = Some(Pace {
                     seconds,
                     chunk_bytes,
+                    slots,
                     period,
                     queuing_seconds_a_byte: queuing / size,
                 });
@@ -279,19 +294,36 @@ impl Planner<'_> {
     }
 }
 
-/// Those that are worth trying, and that fit the rings.
-fn chunk_sizes(schedule: &Schedule, part_bytes: usize, channel_bytes: usize) -> Vec<usize> {
+/// Those that are worth trying, and that fit the rings, each with the slots that a channel then has.
+fn chunk_sizes(
+    schedule: &Schedule,
+    part_bytes: usize,
+    channel_bytes: usize,
+) -> Vec<(usize, usize)> {
+    let slots = *schedule.slots.start();
     let whole = part_bytes.next_multiple_of(CHUNK_ALIGNMENT);
     let fitting = if whole <= channel_bytes {
         whole
     } else {
-        channel_bytes / schedule.slots.start()
+        channel_bytes / slots
     };
+    let aligned = |chunk: usize| (chunk / CHUNK_ALIGNMENT).max(1) * CHUNK_ALIGNMENT;
     let mut chunk = fitting.min(LARGEST_CHUNK);
     let mut sizes = Vec::new();
     while sizes.is_empty() || chunk >= SMALLEST_CHUNK {
-        sizes.push((chunk / CHUNK_ALIGNMENT).max(1) * CHUNK_ALIGNMENT);
+        sizes.push((aligned(chunk), slots));
         chunk = chunk.div_ceil(2);
+    }
+    // Longer chunks, and so fewer calls, fit in place of the spare slots. The CPU's sums need those
+    // slots, since the host queues nothing while it waits for a sum's inputs.
+    if fitting < whole && slots > SPARE_SLOTS && !schedule.reduces_on_the_cpu() {
+        for fewer in (slots - SPARE_SLOTS..slots).rev() {
+            let count = whole.div_ceil(aligned((channel_bytes / fewer).min(LARGEST_CHUNK)));
+            sizes.push((
+                whole.div_ceil(count).next_multiple_of(CHUNK_ALIGNMENT),
+                fewer,
+            ));
+        }
     }
     sizes
 }
