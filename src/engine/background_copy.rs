@@ -66,11 +66,7 @@ pub(super) fn first_window_bytes(prepared: &Prepared) -> usize {
 }
 
 fn bytes_queued_in(prepared: &Prepared, time: Duration) -> usize {
-    let schedules = prepared.plan.schedules.iter();
-    let per_byte: f64 = schedules
-        .map(|each| each.fraction * each.queuing_seconds_a_byte / each.parts_a_buffer() as f64)
-        .sum();
-    (time.as_secs_f64() / per_byte) as usize
+    (time.as_secs_f64() / prepared.plan.queuing_seconds_a_byte()) as usize
 }
 
 impl BackgroundCopy {

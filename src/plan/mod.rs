@@ -337,12 +337,12 @@ impl Plan {
         self.priority
     }
 
-    /// How long the host takes to queue its schedules' calls.
-    pub(crate) fn queuing_seconds(&self) -> f64 {
+    /// How long the host takes to queue its schedules' calls, for each byte of the copy.
+    pub(crate) fn queuing_seconds_a_byte(&self) -> f64 {
         let of_a_byte = |each: &Arc<Schedule>| {
             each.fraction * each.queuing_seconds_a_byte / each.parts_a_buffer() as f64
         };
-        self.schedules.iter().map(of_a_byte).sum::<f64>() * self.bytes as f64
+        self.schedules.iter().map(of_a_byte).sum()
     }
 
     pub(crate) fn reduces_on_the_cpu(&self) -> bool {

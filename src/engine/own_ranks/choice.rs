@@ -91,8 +91,8 @@ impl Engine {
         } else {
             0.0
         };
-        let to_beat =
-            by_the_host.predicted_time().as_secs_f64() + weight * by_the_host.queuing_seconds();
+        let queuing_seconds = by_the_host.queuing_seconds_a_byte() * request.bytes as f64;
+        let to_beat = by_the_host.predicted_time().as_secs_f64() + weight * queuing_seconds;
         (by_kernels.predicted_time().as_secs_f64() < to_beat).then_some(by_kernels)
     }
 

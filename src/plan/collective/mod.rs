@@ -39,12 +39,14 @@ fn algorithms(shape: &Shape, may_use_the_cpu: bool) -> Vec<Algorithm> {
     let mut algorithms = Vec::new();
     for forwarding in [
         Forwarding::Straight,
+        Forwarding::ToEachNode,
         Forwarding::Chain,
         Forwarding::Balanced,
     ] {
         for &reducers in &reducers {
             let is_sent_to_many = shape.kind == Kind::Gather || reducers == Reducers::Inputs;
-            if forwarding == Forwarding::Chain && !(is_sent_to_many && shape.outputs.len() > 2) {
+            let is_only_for_many = matches!(forwarding, Forwarding::ToEachNode | Forwarding::Chain);
+            if is_only_for_many && !(is_sent_to_many && shape.outputs.len() > 2) {
                 continue;
             }
             let algorithm = Algorithm {
@@ -74,6 +76,7 @@ fn reason(shape: &Shape, algorithm: Algorithm, schedule: &Schedule) -> String {
     let routes: Vec<&str> = schedule.routes.iter().map(|route| route.name()).collect();
     let forwarding = match algorithm.forwarding {
         Forwarding::Straight => "",
+        Forwarding::ToEachNode => ", once to each NUMA node",
         Forwarding::Chain => ", along a chain",
         Forwarding::Balanced => ", spread over the links",
     };
@@ -100,6 +103,10 @@ impl Planner<'_> {
         let (mut drafts, mut first_error) = (Vec::new(), None);
         for algorithm in algorithms(shape, may_use_the_cpu) {
             match ScheduleBuilder::build(&mut rated_paths, shape, algorithm) {
+                // With rings on one node or none, it would be the same as `Straight`.
+                Ok(schedule)
+                    if algorithm.forwarding == Forwarding::ToEachNode
+                        && schedule.host_nodes() < 2 => {}
                 Ok(schedule) => drafts.extend(Draft::variants(algorithm, schedule)),
                 Err(error) => _ = first_error.get_or_insert(error),
             }
@@ -125,9 +132,13 @@ impl Planner<'_> {
         }
         let (draft, pace) = best.expect("some draft takes chunks of any size");
         let schedule = pace.applied_to(&draft.schedule);
+        let mut reason = reason(shape, draft.algorithm, &schedule);
+        if self.knowledge.avoids_peers(self.request) {
+            reason += "; these GPUs' peer links collapse when all run at once";
+        }
         Ok(Plan {
             route: schedule.routes[0],
-            reason: reason(shape, draft.algorithm, &schedule),
+            reason,
             seconds: pace.seconds * (bytes as f64 / self.request.bytes as f64).max(0.5),
             rejected: Vec::new(),
             warnings: self.slow_path_warnings(),
