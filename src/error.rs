@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::driver::codes::nccl_explanation;
 use crate::driver::{Code, NcclFailure};
 use crate::excerpt::excerpt;
-use crate::route::{Place, Rejection, Route};
+use crate::route::{Place, Rejection, Route, Runner};
 
 /// The result of a call into gpuferry.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -468,6 +468,20 @@ impl FromStr for Route {
             excerpt(name),
             names.join(", ")
         )))
+    }
+}
+
+impl FromStr for Runner {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let is_named = |runner: &Self| name.trim().eq_ignore_ascii_case(runner.name());
+        Self::ALL.iter().copied().find(is_named).ok_or_else(|| {
+            Error::invalid(format!(
+                "{:?} is not a runner; give kernels or copy-engines",
+                excerpt(name)
+            ))
+        })
     }
 }
 

@@ -63,6 +63,21 @@ fn with_two_they_use_them() {
     );
 }
 
+#[test]
+fn a_process_for_each_gpu_decodes_in_a_graph_and_averages_buckets() {
+    let standin = StandIn::new("cloud-4xl4").lenient();
+    for (name, word) in [
+        ("decode_in_a_graph", "decoded"),
+        ("gradient_buckets", "averaged"),
+    ] {
+        let lines = [0, 1, 2, 3].map(|rank| format!("Rank {rank} has {word}"));
+        says(
+            &mut standin.command(example(name)),
+            &lines.each_ref().map(String::as_str),
+        );
+    }
+}
+
 fn mpirun(standin: &StandIn, laps: &str) -> Command {
     let mut command = standin.command("mpirun");
     command

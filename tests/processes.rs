@@ -7,7 +7,7 @@ use std::process::{Child, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
-use gpuferry::{Ferry, Group, Reduction, Ticket};
+use gpuferry::{Ferry, Group, Reduction, Runner, Ticket};
 use gpuferry_standin::{StandIn, inside};
 use support::*;
 
@@ -109,6 +109,16 @@ fn play(part: &str, ferry: &Ferry, group: &mut Group) -> gpuferry::Result<()> {
                 assert!(one_round(ferry, group, round)?);
             }
         }
+        "queued" | "queued-impatient" => {
+            group.check_runner(Runner::Kernels)?;
+            group.set_queued(true)?;
+            for round in 0.. {
+                assert!(one_round(ferry, group, round)?);
+                if round == 1 {
+                    say("running");
+                }
+            }
+        }
         // What a hostile member sends may be wrong.
         "whatever-comes" | "hostile" => {
             let mut random = fastrand::Rng::with_seed(std::process::id().into());
@@ -162,7 +172,10 @@ fn member() {
         .split(' ')
         .map(|number| number.parse().unwrap())
         .collect();
-    let may_time_out = matches!(part, "whatever-comes" | "hostile" | "other-user" | "host");
+    let may_time_out = matches!(
+        part,
+        "whatever-comes" | "hostile" | "other-user" | "host" | "queued-impatient"
+    );
     let timeout = if may_time_out {
         TIME_TO_JOIN
     } else {
@@ -335,6 +348,42 @@ fn a_member_that_is_killed_at_any_moment_is_named_and_leaves_nothing_behind() {
         drop(processes.remove(victim));
         assert_are_told(processes, victim, killed);
     }
+}
+
+/// Each survivor also goes on using its GPU, and waits for all its streams.
+#[test]
+fn a_member_that_is_killed_leaves_no_queued_call_stuck() {
+    let mut random = fastrand::Rng::with_seed(22);
+    for machine in [GEFORCE, "4xa100-mesh"] {
+        let standin = without_nccl(machine);
+        let mut processes = start(
+            &standin,
+            &[("queued", 0), ("queued", 1), ("queued", 3)],
+            false,
+        );
+        let victim = random.usize(..3);
+        processes[victim].hear("running");
+        std::thread::sleep(Duration::from_micros(random.u64(..20_000)));
+        let killed = Instant::now();
+        drop(processes.remove(victim));
+        assert_are_told(processes, victim, killed);
+    }
+}
+
+#[test]
+#[ignore = "waits for a deadline"]
+fn a_member_that_is_only_stopped_is_named_at_the_deadline() {
+    let standin = without_nccl(GEFORCE);
+    let mut processes = start(
+        &standin,
+        &[0, 1, 5].map(|gpu| ("queued-impatient", gpu)),
+        false,
+    );
+    let victim = processes.remove(1);
+    victim.hear("running");
+    let pid = rustix::process::Pid::from_child(&victim.child);
+    rustix::process::kill_process(pid, rustix::process::Signal::STOP).unwrap();
+    assert_are_told(processes, 1, Instant::now());
 }
 
 #[test]

@@ -298,13 +298,10 @@ impl Builder {
         let (mut disabled, mut disabled_runners) =
             (self.disabled.clone(), self.disabled_runners.clone());
         for name in variable("GPUFERRY_DISABLE").split(',') {
-            let runner = Runner::ALL
-                .iter()
-                .find(|runner| name.trim().eq_ignore_ascii_case(runner.name()));
-            match runner {
-                Some(&runner) => disabled_runners.push(runner),
-                None if switch(name).ok() == Some(false) => {}
-                None => disabled.push(route_to_disable(name)?),
+            match name.parse() {
+                Ok(runner) => disabled_runners.push(runner),
+                Err(_) if switch(name).ok() == Some(false) => {}
+                Err(_) => disabled.push(route_to_disable(name)?),
             }
         }
         let verify = switch(&variable("GPUFERRY_VERIFY"))? || self.verify;

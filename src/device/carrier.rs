@@ -63,7 +63,7 @@ impl Carrier {
     pub fn fail(&self, error: &Error) {
         match self {
             Self::Nccl(communicator) => _ = communicator.fail(error.clone()),
-            Self::Kernels(status) => status.abort(error),
+            Self::Kernels(status) => status.give_up(error),
         }
     }
 

@@ -111,7 +111,7 @@ impl RankStatus {
         (0..self.ranks).for_each(|rank| self.stop_waiting_for(rank));
     }
 
-    /// For a rank that cannot launch the kernel which the others' are waiting for.
+    /// Also counts as a failure at once: for a kernel that cannot be launched, or that is taken for hung.
     pub fn give_up(&self, cause: &Error) {
         self.abort(cause);
         let word = Failure::word_of_an_abort(self.own.start);

@@ -52,7 +52,8 @@ impl RankMessages {
 }
 
 impl GroupTimer {
-    /// Forms the group from each member's handle and GPU, in the order of their ranks.
+    /// Forms the group from each member's handle and GPU, in the order of their ranks. Members may share a GPU, and
+    /// still run as kernels.
     ///
     /// # Errors
     /// As [`Ferry::join_group`], and [`Error::Invalid`] if there is no member.
@@ -68,6 +69,7 @@ impl GroupTimer {
         let members = std::thread::scope(|threads| {
             let mut joining = Vec::new();
             for (rank, (ferry, gpu)) in handles.into_iter().enumerate() {
+                let ferry = ferry.with_options(|options| options.lets_kernels_share_a_gpu = true);
                 joining.push(threads.spawn(move || ferry.join_group(ticket, rank, size, gpu)));
             }
             let joined = joining.into_iter().map(|thread| {

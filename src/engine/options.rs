@@ -19,7 +19,7 @@ pub(crate) struct Options {
     pub via: Arc<[usize]>,
     /// For the groups that it joins.
     pub transport: Option<Transport>,
-    /// For `selftest`: whether those groups run as kernels even if two members share a GPU, and so take turns on it.
+    /// Whether those groups run as kernels even if two members share a GPU. Only within one process do such kernels overlap.
     pub lets_kernels_share_a_gpu: bool,
     pub streams: Arc<[CallerStream]>,
     /// How many copies at once to prepare for. Zero counts as one.

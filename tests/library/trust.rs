@@ -297,6 +297,7 @@ fn the_log_warns_of_a_bad_link_and_names_the_route_taken() {
     let writer = log.clone();
     let subscriber = tracing_subscriber::fmt()
         .with_max_level(tracing_subscriber::filter::LevelFilter::INFO)
+        .with_ansi(false)
         .with_writer(move || writer.clone());
     // For the whole process, since a call site's interest in being logged is cached for all threads.
     subscriber.init();

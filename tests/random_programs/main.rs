@@ -4,6 +4,7 @@
 
 mod machines;
 mod program;
+mod ranks;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -4,6 +4,7 @@
 
 pub mod collectives;
 pub mod kernels;
+pub mod rank_calls;
 pub mod reductions;
 
 use std::ops::Deref;

@@ -164,9 +164,9 @@ fn ranks_give_the_bits_that_one_process_gives() {
         assert_eq!(ranks["routes"], serde_json::json!([route]));
         assert_eq!(ranks["contexts"], serde_json::json!([0, 2, 3]));
         assert!(number(&ranks["seconds"]) > number(&ranks["bound_seconds"]));
-        assert!(number(&ranks["driver_calls"]) > 2.0, "{ranks}");
+        assert!(number(&ranks["driver_calls"]) <= 6.0, "{ranks}");
         if flags.contains("--replay") {
-            assert!(alone["graph"] == true && ranks["graph"] == false);
+            assert!(alone["graph"] == true && ranks["graph"] == true);
         }
     }
 }
@@ -198,15 +198,18 @@ fn iterations_give_the_figures_of_one_call() {
 fn a_link_that_fails_between_ranks_is_reported() {
     let line =
         "collective all-gather --machine 2x3090-nvlink --processes --size 64KiB --iterations 20";
-    let failure = |fault: &str| {
-        finish_with_json(&mut command(&format!("{line} --fault {fault}@after=16")), 1)
+    let failure = |disabled: &str, fault: &str| {
+        let line = format!("GPUFERRY_DISABLE={disabled} {line} --fault {fault}@after=16");
+        finish_with_json(&mut command(&line), 1)
     };
-    let garbled = failure("garble:direct:1-0");
+    let garbled = failure("kernels", "garble:direct:1-0");
     assert!(
         garbled["verified"] == false && garbled["identical"] == false,
         "{garbled}"
     );
-    let hung = failure("hang:direct:0-1");
+    let noticed = failure("none", "garble:direct:1-0");
+    assert!(text(&noticed["error"]).contains("checksum"), "{noticed}");
+    let hung = failure("kernels", "hang:direct:0-1");
     assert!(text(&hung["error"]).contains("30"), "{hung}");
 }
 
@@ -254,7 +257,7 @@ fn a_collectives_steps_have_the_form_of_a_copys_also_between_processes() {
     };
     let (mut words, _) = first_words("plan 7 0");
     words.insert("reduce".into());
-    let line = "collective all-reduce --gpus 7,0,2";
+    let line = "GPUFERRY_DISABLE=kernels collective all-reduce --gpus 7,0,2";
     assert_eq!(first_words(line).0, words);
     let (among_ranks, steps) = first_words(&format!("{line} --processes"));
     assert_eq!(among_ranks, words);
@@ -262,5 +265,7 @@ fn a_collectives_steps_have_the_form_of_a_copys_also_between_processes() {
         steps.contains("on rank 2") && steps.contains("for rank 1's counter"),
         "{steps}"
     );
+    let (_, of_kernels) = first_words("collective all-reduce --gpus 7,0,2 --processes");
+    assert!(of_kernels.contains("the kernel of"), "{of_kernels}");
     assert!(report(&format!("{line} --size 4KiB --machine dual-socket-8x3090"))["steps"].is_null());
 }

@@ -62,6 +62,16 @@ fn bench_covers_the_work_that_the_machine_can_do() {
             .map(|row| text(&row["work"]))
             .collect();
         assert_eq!(works, alone.iter().chain(more).copied().collect());
+        let sums = items(&bench["all_reduce"]);
+        let forms = Vec::from_iter(sums.iter().map(|row| text(&row["form"])));
+        assert_eq!(
+            forms,
+            ["one-thread", "queued", "graph"][usize::from(more.is_empty())..]
+        );
+        assert!(
+            sums.iter()
+                .all(|row| row["verified"] == true && row["by_kernels"] == true)
+        );
     }
 }
 

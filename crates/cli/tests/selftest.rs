@@ -71,7 +71,15 @@ fn with_one_gpu_it_says_what_it_could_not_cover() {
     assert_passes(
         &report,
         "hardware",
-        &["local", "staged", "nccl", "by shared-memory", "by ipc"],
+        &[
+            "local",
+            "staged",
+            "nccl",
+            "processes, by shared-memory",
+            "processes, by ipc",
+            "[0, 0], by shared-memory: queued",
+            "[0, 0], by ipc: in graphs",
+        ],
     );
     assert!(!items(&report["skipped"]).is_empty());
 }

@@ -70,11 +70,7 @@ pub fn run(
             read.push((identity, allocation.buffer.read()));
         }
         // A named stream takes the default one's place, since that would break a capture.
-        let has_named_stream = handle
-            .streams
-            .iter()
-            .any(|stream| stream.gpu() == allocation.gpu);
-        if allocation.is_exported() && !has_named_stream {
+        if allocation.is_exported() && !handle.names_a_stream_on(allocation.gpu) {
             let stream = handle.instance.default_stream(allocation.gpu)?;
             ordered = Some(
                 ordered

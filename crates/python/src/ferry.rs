@@ -34,7 +34,7 @@ type Object<'py> = Bound<'py, PyAny>;
 /// simulates that machine, with these `faults`.
 ///
 /// `timeout` is the seconds after which work is taken for hung. `verify` reads every copy back and
-/// compares it. `disable` names routes never to take. `pinned_limit` caps the bytes pinned for
+/// compares it. `disable` names routes and runners never to use. `pinned_limit` caps the bytes pinned for
 /// staging, graphs and groups. `cpu_threads` lets so many threads add on the CPU. `grant_pool_access` lets peers
 /// reach stream-ordered pools directly. `profile` is a file from `gpuferry tune`.
 #[pyclass(frozen, weakref, module = "gpuferry")]
@@ -175,8 +175,11 @@ impl Ferry {
         if let Some(Count(threads)) = cpu_threads {
             builder = builder.cpu_threads(threads);
         }
-        for route in disable.unwrap_or_default() {
-            builder = builder.disable(route.parse()?);
+        for name in disable.unwrap_or_default() {
+            builder = match name.parse() {
+                Ok(runner) => builder.disable_runner(runner),
+                Err(_) => builder.disable(name.parse()?),
+            };
         }
         watch_for_forks();
         let handle = blocking::wait(py, move || {

@@ -1,11 +1,9 @@
 //! The `Group` class.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
-use gpuferry::{Canceller, Error};
-use parking_lot::Mutex;
+use gpuferry::{Error, Runner};
 use pyo3::prelude::*;
 
 use crate::array::Array;
@@ -20,35 +18,24 @@ use crate::import::{Access, import};
 use crate::instance::Handle;
 use crate::process::Guarded;
 use crate::receipt::Receipt;
+use crate::shared_group::SharedGroup;
 
 type Object<'py> = Bound<'py, PyAny>;
-
-struct Shared {
-    /// `None` once it is closed. Calls from several threads take turns.
-    group: Mutex<Option<gpuferry::Group>>,
-    waits: Mutex<Waits>,
-    /// A call has raised, and its peers may have gone through with it all the same.
-    is_out_of_step: AtomicBool,
-    handle: Arc<Handle>,
-}
-
-/// Lets other threads cancel waits for a message, also those that have yet to get their turn.
-#[derive(Default)]
-struct Waits {
-    cancels: u64,
-    current: Option<Canceller>,
-}
 
 /// One rank of a set of processes that send GPU memory to each other, from `Ferry.join_group`.
 ///
 /// Messages between two ranks match in order. Their sizes in bytes must agree, and so must their
-/// dtypes, unless one end is a row of bytes. Every call blocks until its part is over. An array that
-/// is strided, or is not on the group's GPU, is copied through a buffer there. A dead member ends
+/// dtypes, unless one end is a row of bytes. A call blocks until its part is over, unless the group is
+/// `queued` or the call joins a graph. An array that is strided, or is not on the group's GPU, is
+/// copied through a buffer there. A dead member ends
 /// the group with `GroupEndedError`. So does one that is ten minutes late, or later than the Ferry's
 /// `timeout` if that was given, and so does Ctrl-C in a message or a collective.
 #[pyclass(frozen, module = "gpuferry")]
 pub struct Group {
-    shared: Guarded<Arc<Shared>>,
+    shared: Guarded<Arc<SharedGroup>>,
+    is_queued: AtomicBool,
+    /// Without them, queued calls block.
+    has_kernels: bool,
     /// This process's rank.
     #[pyo3(get)]
     rank: usize,
@@ -58,92 +45,6 @@ pub struct Group {
     /// The ordinal of this member's GPU.
     #[pyo3(get)]
     gpu: usize,
-}
-
-impl Shared {
-    fn with_group<R>(&self, call: impl FnOnce(&mut gpuferry::Group) -> Outcome<R>) -> Outcome<R> {
-        match &mut *self.group.lock() {
-            Some(group) => {
-                if self.is_out_of_step.load(Ordering::SeqCst) {
-                    group.abort();
-                }
-                call(group)
-            }
-            None => Err(Failure::argument(
-                "this group has been closed; join a new one",
-            )),
-        }
-    }
-
-    /// Ends the group now, or before its next call if another thread is in one.
-    fn abort(&self) {
-        self.is_out_of_step.store(true, Ordering::SeqCst);
-        if let Some(group) = self
-            .group
-            .try_lock()
-            .as_deref_mut()
-            .and_then(Option::as_mut)
-        {
-            group.abort();
-        }
-    }
-
-    fn cancel(&self) {
-        let mut waits = self.waits.lock();
-        waits.cancels += 1;
-        if let Some(current) = waits.current.take() {
-            current.cancel();
-        }
-    }
-
-    /// It is cancelled at once if `cancels` is no longer their count.
-    fn wait_for_message(
-        &self,
-        from: Option<usize>,
-        timeout: Option<Duration>,
-        cancels: u64,
-    ) -> Outcome<(usize, usize)> {
-        self.with_group(|group| {
-            let (canceller, wait): (_, Box<dyn FnOnce() -> _>) = match from {
-                Some(rank) => {
-                    let incoming = group.incoming(rank);
-                    (
-                        incoming.canceller(),
-                        Box::new(move || Ok((rank, incoming.wait()?))),
-                    )
-                }
-                None => {
-                    let incoming = group.incoming_from_any();
-                    (incoming.canceller(), Box::new(|| incoming.wait()))
-                }
-            };
-            let mut waits = self.waits.lock();
-            waits.current = Some(canceller.clone());
-            if waits.cancels != cancels {
-                canceller.cancel();
-            }
-            drop(waits);
-            let (_is_waiting, has_ended) = mpsc::channel::<()>();
-            if let Some(timeout) = timeout {
-                let timer = std::thread::Builder::new().spawn(move || {
-                    _ = has_ended.recv_timeout(timeout);
-                    canceller.cancel();
-                });
-                timer.map_err(Failure::of_thread)?;
-            }
-            let sender = from.map_or("the other ranks".into(), |rank| format!("rank {rank}"));
-            match (wait(), timeout) {
-                (Err(Error::WaitCancelled { .. }), Some(timeout))
-                    if self.waits.lock().cancels == cancels =>
-                {
-                    Err(Failure::TimedOut(format!(
-                        "{sender} sent nothing within {timeout:?}; wait again, or give no timeout"
-                    )))
-                }
-                (outcome, _) => Ok(outcome?),
-            }
-        })
-    }
 }
 
 /// A call as its peers see it.
@@ -175,14 +76,10 @@ fn is_worth_repeating(failure: &Failure) -> bool {
 impl Group {
     pub fn new(handle: Arc<Handle>, group: gpuferry::Group) -> Self {
         let (rank, size, gpu) = (group.rank(), group.size(), group.gpu());
-        let shared = Shared {
-            group: Mutex::new(Some(group)),
-            waits: Mutex::default(),
-            is_out_of_step: AtomicBool::new(false),
-            handle,
-        };
         Self {
-            shared: Guarded::new(Arc::new(shared)),
+            is_queued: AtomicBool::new(false),
+            has_kernels: group.check_runner(Runner::Kernels).is_ok(),
+            shared: Guarded::new(Arc::new(SharedGroup::new(handle, group))),
             rank,
             size,
             gpu,
@@ -247,10 +144,11 @@ impl Group {
             let dtype = dtype.or(typed.map(|array| &array.layout.dtype));
             dtype.filter(|dtype| !dtype.is_void()).map(DType::to_string)
         });
-        let receipt = self.in_step(py, move |handle, group| {
+        let is_queued = self.has_kernels && self.is_queued.load(Ordering::Relaxed);
+        let run = move |handle: &Handle, group: &mut gpuferry::Group| {
             group.set_element_types(sent.as_deref(), received.as_deref());
             let (mut is_made, mut peers_are_done) = (false, false);
-            let outcome = with_buffers(handle, group.gpu(), arrays, keeps_output, |buffers| {
+            let outcome = with_buffers(handle, (group.gpu(), is_queued), arrays, keeps_output, |buffers| {
                 is_made = true;
                 make(group, buffers).inspect(|_| peers_are_done = true)
             });
@@ -261,8 +159,14 @@ impl Group {
                 call.refuse(group);
             }
             outcome
-        })?;
-        Ok(Receipt::new(&self.shared.handle.instance, receipt))
+        };
+        let shared = &self.shared;
+        // A queued call waits for no peer, so it is spared the hand-over to a worker.
+        let (receipt, route) = match is_queued {
+            true => blocking::queue(py, || shared.with_group(|group| run(&shared.handle, group))),
+            false => self.in_step(py, run),
+        }?;
+        Ok(Receipt::new(&shared.handle.instance, receipt).with_route(route))
     }
 
     /// Makes a call that the peers make too. After Ctrl-C the caller cannot tell whether it was made, so the group ends.
@@ -326,7 +230,7 @@ impl Group {
         check_not_forked()?;
         let timeout = timeout.map(duration).transpose()?;
         let shared = Arc::clone(&self.shared);
-        let cancels = shared.waits.lock().cancels;
+        let cancels = shared.cancels();
         let outcome = blocking::wait(py, move || shared.wait_for_message(from, timeout, cancels));
         // After Ctrl-C, the worker would go on waiting.
         if matches!(outcome, Err(Failure::Python(_))) {
@@ -343,6 +247,35 @@ impl Group {
 
 #[pymethods]
 impl Group {
+    /// Whether a collective, `send`, `recv` or `exchange` returns once it is on its array's stream.
+    ///
+    /// Both ends of a call must use the same form. Queued calls that do not match end the group, and a
+    /// failure is raised by the receipt or else by the next call. On a stream that is being captured,
+    /// calls join the graph whatever this says.
+    #[getter]
+    fn queued(&self) -> bool {
+        self.is_queued.load(Ordering::Relaxed)
+    }
+
+    #[setter]
+    fn set_queued(&self, py: Python, is_queued: bool) -> Outcome<()> {
+        blocking::queue(py, || {
+            self.shared.with_group(|group| {
+                group.set_queued(is_queued)?;
+                self.is_queued.store(is_queued, Ordering::Relaxed);
+                Ok(())
+            })
+        })
+    }
+
+    /// Raises the reason if "kernels" or "copy-engines" do not run this group's queued calls.
+    ///
+    /// Without kernels, queued calls block, and no call can be captured.
+    fn check_runner(&self, py: Python, runner: &str) -> Outcome<()> {
+        let runner = runner.parse()?;
+        blocking::queue(py, || self.shared.with_group(|group| Ok(group.check_runner(runner)?)))
+    }
+
     /// Sends `src` to rank `to`, which must be receiving as many bytes.
     fn send(&self, to: Count, src: &Object) -> Outcome<Receipt> {
         self.run_messages(src.py(), [Some((to, src)), None], move |group, buffers| {
@@ -396,7 +329,11 @@ impl Group {
             from: Some(sender.0),
         };
         self.run(py, call, arrays, false, None, move |group, buffers| {
-            group.recv(sender.0, buffers.output)
+            // Only a blocking send tells its length, and only a blocking receive matches that.
+            let is_queued = group.is_queued();
+            group.set_queued(false)?;
+            let received = group.recv(sender.0, buffers.output);
+            group.set_queued(is_queued).and(received)
         })?;
         Ok(Buffer(allocation))
     }
@@ -580,10 +517,7 @@ impl Group {
     fn close(&self, py: Python) -> Outcome<()> {
         self.cancel()?;
         let shared = Arc::clone(&self.shared);
-        blocking::wait(py, move || {
-            let group = shared.group.lock().take();
-            Ok(group.map_or(Ok(()), gpuferry::Group::close)?)
-        })
+        blocking::wait(py, move || shared.close())
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use gpuferry::{DeviceBuffer, Receipt};
+use gpuferry::{DeviceBuffer, Receipt, Route};
 use parking_lot::{RwLockReadGuard, RwLockWriteGuard};
 
 use crate::array::{Array, Memory};
+use crate::buffer::Allocation;
 use crate::copies::{self, Pair, packed_like};
 use crate::failure::{Failure, Outcome};
 use crate::instance::Handle;
@@ -51,8 +52,6 @@ fn lend<'a>(
     Ok(
         match array.map(|array| (&array.memory, array.layout.nbytes)) {
             Some((Memory::Ours(allocation), _)) => {
-                allocation.wait_for_consumers(handle)?;
-                allocation.follow_default_stream()?;
                 if is_written {
                     Lent::Written(allocation.buffer.write())
                 } else {
@@ -82,21 +81,26 @@ fn lend<'a>(
     )
 }
 
-fn identity(array: Option<&Array>) -> Option<usize> {
+fn ours(array: Option<&Array>) -> Option<&Arc<Allocation>> {
     match &array?.memory {
-        Memory::Ours(allocation) => Some(Arc::as_ptr(allocation).addr()),
+        Memory::Ours(allocation) => Some(allocation),
         _ => None,
     }
 }
 
-/// Runs `call` on the input and the output, and waits for it. If it `keeps_output`, it also reads that.
+fn identity(array: Option<&Array>) -> Option<usize> {
+    ours(array).map(|allocation| Arc::as_ptr(allocation).addr())
+}
+
+/// Runs `call` on the input and the output, and waits for it unless it is queued or captured. If it `keeps_output`, it
+/// also reads that. The receipt stands for all the work, and the route is the call's.
 pub fn with_buffers(
     handle: &Handle,
-    gpu: usize,
+    (gpu, is_queued): (usize, bool),
     [input, output]: [Option<Array>; 2],
     keeps_output: bool,
     call: impl FnOnce(Buffers) -> gpuferry::Result<Receipt>,
-) -> Outcome<Receipt> {
+) -> Outcome<(Receipt, Option<Route>)> {
     let (mut packing, mut unpacking) = (Vec::new(), Vec::new());
     let mut pack = |array: Array, is_read: bool, is_written: bool| -> Outcome<Array> {
         if array.gpu() == Some(gpu) && array.layout.is_contiguous() {
@@ -123,6 +127,18 @@ pub fn with_buffers(
     }
     copies::run(handle, &packing)?;
 
+    let allocations = || [input, output].into_iter().filter_map(ours);
+    let mut has_unordered_consumer = false;
+    for allocation in allocations() {
+        has_unordered_consumer |= allocation.wait_for_consumers(handle)?;
+    }
+    // A named stream takes the default one's place, since that would break a capture.
+    let follow_default_stream = || match handle.names_a_stream_on(gpu) {
+        true => Ok(()),
+        false => allocations().try_for_each(|allocation| allocation.follow_default_stream()),
+    };
+    follow_default_stream()?;
+
     let mut tensors = LentTensors::default();
     // Our buffers are always locked in the order of their addresses.
     let (lent_input, mut lent_output);
@@ -138,8 +154,20 @@ pub fn with_buffers(
         output: lent_output.get_mut(),
     })?;
     drop((lent_input, lent_output));
-    receipt.wait()?;
+    let waits = !receipt.is_captured() && (!is_queued || has_unordered_consumer);
+    if waits {
+        receipt.wait()?;
+    } else {
+        follow_default_stream()?;
+    }
     tensors.give_back();
-    copies::run(handle, &unpacking)?.wait()?;
-    Ok(receipt)
+    let route = receipt.route();
+    if unpacking.is_empty() {
+        return Ok((receipt, route));
+    }
+    let unpacked = copies::run(handle, &unpacking)?;
+    if waits {
+        unpacked.wait()?;
+    }
+    Ok((unpacked, route))
 }

@@ -59,6 +59,10 @@ pub struct Handle {
 }
 
 impl Handle {
+    pub fn names_a_stream_on(&self, gpu: usize) -> bool {
+        self.streams.iter().any(|stream| stream.gpu() == gpu)
+    }
+
     /// The stream through which to order an array that names none of its own.
     pub fn stream_on(&self, gpu: usize) -> u64 {
         let named = self.streams.iter().rfind(|stream| stream.gpu() == gpu);

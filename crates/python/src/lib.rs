@@ -24,6 +24,7 @@ mod layout;
 mod plan;
 mod process;
 mod receipt;
+mod shared_group;
 mod simulator;
 mod streams;
 mod topology;

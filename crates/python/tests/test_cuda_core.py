@@ -1,5 +1,6 @@
 """NVIDIA's cuda-core as the other side. On the stand-in, a missing wait gives wrong bytes."""
 
+import concurrent.futures
 import ctypes
 import types
 
@@ -177,6 +178,26 @@ def test_a_warm_copy_joins_a_graph(ferry, gpus):
         on_stream.copy(sent, src)
         check(cu.cuGraphLaunch(graph, here.stream.handle))
         assert same(read(on_stream, dst, sent), sent)
+
+
+def test_a_groups_call_joins_a_graph_with_no_switch(ferry):
+    ticket, inputs = ferry.ticket(), [[noise(1000, "i4") for _ in range(2)] for _ in range(3)]
+
+    def be_member(rank):
+        stream, buffer = Gpu(rank).stream, ferry.alloc(rank, 4000)
+        on_stream = ferry.with_stream(stream)
+        with on_stream.join_group(ticket, rank, 2, gpu=rank) as group:
+            mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+            check(cu.cuStreamBeginCapture(stream.handle, mode))
+            group.all_reduce(buffer, dtype="int32")
+            graph = check(cu.cuGraphInstantiate(check(cu.cuStreamEndCapture(stream.handle)), 0))
+            for pair in inputs:
+                on_stream.copy(pair[rank], buffer)
+                check(cu.cuGraphLaunch(graph, stream.handle))
+                assert same(read(on_stream, buffer, pair[0]), pair[0] + pair[1])
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(be_member, range(2), timeout=60))
 
 
 def taken_on(stream, ours):

@@ -51,6 +51,40 @@ def test_any_kind_of_array_is_sent_and_received():
     with_members(play)
 
 
+def test_a_queued_call_returns_before_its_peer_has_made_its_own():
+    inputs, has_returned = [noise(1000, "i4") for _ in range(2)], threading.Event()
+
+    def play(ferry, group):
+        group.check_runner("kernels")
+        group.queued = True
+        buffer = filled(ferry, group.gpu, inputs[group.rank])
+        assert group.rank == 0 or has_returned.wait(60)
+        receipt = group.all_reduce(buffer, dtype="int32")
+        has_returned.set()
+        receipt.wait()
+        assert same(read(ferry, buffer, inputs[0]), inputs[0] + inputs[1])
+
+        on_the_host = inputs[group.rank].copy()
+        assert group.broadcast(on_the_host, root=1).route == "direct"
+        assert same(on_the_host, inputs[1])
+        if group.rank == 0:
+            group.queued = False
+            group.send(1, b"of any length")
+        else:
+            assert (group.recv_new(0).nbytes, group.queued) == (13, True)
+
+    with_members(play)
+
+
+def test_a_runner_can_be_disabled():
+    ferry = gpuferry.Ferry("2x3090-nvlink", disable=["kernels", "nccl"])
+    with ferry.join_group(ferry.ticket(), 0, 1, gpu=0) as group:
+        with pytest.raises(gpuferry.Error, match="disabled"):
+            group.check_runner("kernels")
+        with pytest.raises(gpuferry.ArgumentError, match="copy-engines"):
+            group.check_runner("elves")
+
+
 def test_a_bad_argument_is_told_to_the_peer_and_the_group_goes_on():
     sent = noise(5, "i4")
 

@@ -3,7 +3,9 @@
 use cudarc::driver::CudaContext;
 use half::bf16;
 
-use super::verdict::{Verdict, filled, holds, many_chunks, random, same, slot_bytes};
+use super::verdict::{
+    Verdict, filled, has_right_bits, holds, many_chunks, random, same, slot_bytes,
+};
 use crate::api::{Collective, Ferry};
 use crate::diagnostics::CollectiveTrial;
 use crate::error::{Error, Result};
@@ -27,16 +29,7 @@ pub(super) fn collectives(ferry: &Ferry) -> Verdict {
             trial(gpus.len() * 99).in_place().replay(),
             trial(gpus.len() * (slot_bytes(ferry) / 4 + 3)).in_place(),
         ] {
-            let measured = trial.run(ferry)?;
-            if measured.wrong_elements > 0 {
-                return Err(Error::Corrupted {
-                    src: format!("the inputs of {collective:?}"),
-                    dst: format!("outputs with {} wrong elements", measured.wrong_elements),
-                    offset: 0,
-                    gpu: None,
-                    route: measured.routes.first().copied(),
-                });
-            }
+            has_right_bits(collective, &trial.run(ferry)?)?;
         }
     }
     Ok(format!("every bit is right, on GPUs {gpus:?}"))

@@ -6,12 +6,13 @@ mod driver_rules;
 mod gpu_checks;
 mod graph_rules;
 mod machine_checks;
+mod rank_checks;
 mod route_checks;
 mod verdict;
 
 use crate::api::Builder;
 use crate::error::{Error, Result};
-use crate::route::Route;
+use crate::route::{Route, Transport};
 use verdict::Verdict;
 
 /// How a [`Check`] ended.
@@ -56,7 +57,7 @@ impl Check {
 }
 
 /// Checks every route over sizes, offsets, both directions at once, a slow producer, blocks, strided
-/// views, batches, graphs and buffers dropped in flight; then host copies, and the driver's behaviour where gpuferry relies on
+/// views, batches, graphs and buffers dropped in flight; then host copies, two ranks that run as kernels, and the driver's behaviour where gpuferry relies on
 /// what its manual leaves open. `report` gets each check as it ends.
 ///
 /// With one GPU, every route is forced with both ends on it. Every GPU may get a context.
@@ -134,6 +135,28 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
     }
     conclude("broadcast".into(), machine_checks::broadcast(&ferry));
     conclude("collectives".into(), machine_checks::collectives(&ferry));
+    let topology = ferry.topology();
+    let are_peers = topology.peer_access(near.0, near.1) && topology.peer_access(near.1, near.0);
+    for (transport, gpus) in [
+        (Transport::SharedMemory, [far.0, far.1]),
+        (
+            Transport::Ipc,
+            [near.0, if are_peers { near.1 } else { near.0 }],
+        ),
+    ] {
+        let name = |how| format!("two ranks as kernels on GPUs {gpus:?}, by {transport}: {how}");
+        match rank_checks::join(settings, &ferry, gpus, transport) {
+            Ok(mut timer) => {
+                for (how, is_in_a_graph) in [("queued", false), ("in graphs", true)] {
+                    conclude(
+                        name(how),
+                        rank_checks::collectives(&mut timer, gpus, is_in_a_graph),
+                    );
+                }
+            }
+            Err(error) => conclude(name("probe"), Err(error)),
+        }
+    }
     conclude(
         "cudarc slices".into(),
         machine_checks::cudarc_slices(&ferry, far.0, far.1),

@@ -1,6 +1,7 @@
 //! What a check concludes, and the test bytes from which it concludes that.
 
-use crate::api::Ferry;
+use crate::api::{Collective, Ferry};
+use crate::diagnostics::CollectiveMeasurement;
 use crate::error::{Error, Result};
 use crate::memory::{DeviceBuffer, Source};
 use crate::pattern::{Pattern, first_difference};
@@ -37,6 +38,22 @@ pub(super) fn same(found: &[u8], expected: &[u8]) -> Verdict {
             route: None,
         }),
         None => Ok("every byte is right".into()),
+    }
+}
+
+pub(super) fn has_right_bits(
+    collective: &Collective<half::bf16>,
+    measured: &CollectiveMeasurement,
+) -> Result<()> {
+    match measured.wrong_elements {
+        0 => Ok(()),
+        wrong => Err(Error::Corrupted {
+            src: format!("the inputs of {collective:?}"),
+            dst: format!("outputs with {wrong} wrong elements"),
+            offset: 0,
+            gpu: None,
+            route: measured.routes.first().copied(),
+        }),
     }
 }
 

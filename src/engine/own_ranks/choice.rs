@@ -13,9 +13,9 @@ use crate::plan::request::{End, Request};
 use crate::plan::shape::Shape;
 
 /// Calls up to this size, such as buckets of gradients, come many at a time between the caller's own launches. So
-/// for those, each second that the host would spend on queuing counts as so many more.
+/// for those, the time that the host would spend on queuing counts twice, beyond that of a few launches.
 const LARGEST_BUCKET: usize = 32 << 20;
-const WEIGHT_OF_QUEUING: f64 = 1.0;
+const FREE_QUEUING_SECONDS: f64 = 25e-6;
 /// Each set of GPUs has channels of its own.
 const MOST_SETS: usize = 4;
 const MOST_CHOICES: usize = 4096;
@@ -86,13 +86,11 @@ impl Engine {
     ) -> Option<Plan> {
         let by_kernels = self.router.plan_kernels(request, among, request.bytes);
         let by_the_host = self.router.plan(request, request.bytes).ok()?;
-        let weight = if request.bytes <= LARGEST_BUCKET {
-            WEIGHT_OF_QUEUING
-        } else {
-            0.0
-        };
-        let queuing_seconds = by_the_host.queuing_seconds_a_byte() * request.bytes as f64;
-        let to_beat = by_the_host.predicted_time().as_secs_f64() + weight * queuing_seconds;
+        let mut to_beat = by_the_host.predicted_time().as_secs_f64();
+        if request.bytes <= LARGEST_BUCKET {
+            let queuing_seconds = by_the_host.queuing_seconds_a_byte() * request.bytes as f64;
+            to_beat += (queuing_seconds - FREE_QUEUING_SECONDS).max(0.0);
+        }
         (by_kernels.predicted_time().as_secs_f64() < to_beat).then_some(by_kernels)
     }
 

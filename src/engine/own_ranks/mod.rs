@@ -100,6 +100,9 @@ impl Engine {
         else {
             return Ok(None);
         };
+        if choice.ranks.are_behind_hung_work(scope) {
+            return Ok(None);
+        }
         let (buffers, route) = (jobs.buffers(), choice.route);
         let _span = tracing::debug_span!("collective", %route, bytes = jobs.total_bytes(), why = "one kernel on each GPU").entered();
         let queue = || {

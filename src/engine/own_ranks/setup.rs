@@ -259,7 +259,7 @@ impl Engine {
             })
         })?;
         let (queue, mut users) = (
-            first.stream(scope)?.queue(),
+            first.device.nccl_queue(scope)?,
             buffers.earlier_users(scope, Priority::Bulk)?,
         );
         users.carriers.push(first.carrier());

@@ -1,17 +1,21 @@
 //! Launches every rank of a collective from one thread.
 //!
-//! No kernel starts before all earlier users of all the buffers are over, so none spins for long.
+//! No kernel starts before all earlier users of all the buffers are over, so none spins for long. The kernels go on
+//! the stream that NCCL's do. A copy could put a wait for one of them in front of another on a shared stream, and a
+//! further stream would share a hardware queue.
 
 use std::sync::Arc;
 
+use super::launch::{OPERATIONS_A_CALL, Target};
 use super::program::BoundCall;
 use super::rank::KernelRank;
-use crate::device::{Device, Fence, Queue};
+use crate::device::{Device, Fence, Queue, StreamPurpose};
 use crate::driver::{Capture, ContextScope, StreamHandle};
 use crate::error::{Error, Result};
 use crate::executor::buffers::Buffers;
 use crate::executor::capture::CapturedStreams;
 use crate::lifetime::Charge;
+use crate::plan::path::Role;
 use crate::route::Priority;
 
 /// They share one status.
@@ -22,6 +26,12 @@ pub(crate) struct AllRanks {
 }
 
 impl AllRanks {
+    /// Whether a wait for work on one of their streams has run out, and that work is still not over.
+    pub fn are_behind_hung_work(&self, scope: &ContextScope) -> bool {
+        let is_hung = |queue: Queue| queue.stream().is_hung(scope);
+        (self.ranks.iter()).any(|rank| rank.device.nccl_queue(scope).is_ok_and(is_hung))
+    }
+
     /// `calls` has one for each rank. The caller's streams are still to be made to wait for the fence.
     pub fn queue(
         &self,
@@ -31,19 +41,29 @@ impl AllRanks {
     ) -> Result<Fence> {
         let (first, mut queues) = (&self.ranks[0], Vec::<Queue>::new());
         for rank in &self.ranks {
-            rank.make_room(scope)?;
-            queues.push(rank.stream(scope)?.queue());
+            let queue = rank.device.nccl_queue(scope)?;
+            queue
+                .stream()
+                .make_room(scope, OPERATIONS_A_CALL, rank.device.timeout)?;
+            queues.push(queue);
         }
         let mut users = buffers.earlier_users(scope, Priority::Bulk)?;
         first.carrier().add_to(&mut users.carriers);
-        users
+        // What waits for other GPUs is kept off the kernels' streams, which a hang would then block for good.
+        let purpose = StreamPurpose {
+            key: first.order.lock().sequence,
+            priority: Priority::Urgent,
+            role: Role::Local,
+            slow_streams: users.slow_streams.0,
+        };
+        let hub = first.device.shared_queue(scope, purpose)?;
+        let mut earlier = users
             .all()
-            .try_for_each(|fence| queues[0].wait_for(scope, fence))?;
-        let start = users
-            .all()
-            .next()
-            .map(|_| queues[0].fence(scope, &[]))
-            .transpose()?;
+            .filter(|fence| !fence.is_known_to_have_passed())
+            .peekable();
+        let has_to_wait = earlier.peek().is_some();
+        earlier.try_for_each(|fence| hub.wait_for(scope, fence))?;
+        let start = has_to_wait.then(|| hub.fence(scope, &[])).transpose()?;
 
         let timeout = first.device.timeout;
         let gate = scope.driver().launch_gate().for_launch(timeout);
@@ -60,7 +80,7 @@ impl AllRanks {
                 .zip(&queues)
                 .zip(calls)
                 .try_for_each(|((rank, queue), call)| {
-                    let how = (queue.stream().handle, None, call);
+                    let how = (Target::from(queue), None, call);
                     let guard = |fence: &Fence| after_a_failure.push(fence.clone());
                     launched.push(rank.queue_on(
                         scope,
@@ -74,10 +94,11 @@ impl AllRanks {
         drop(gate);
 
         let joined = outcome.and_then(|()| {
-            launched[1..]
+            launched
                 .iter()
-                .try_for_each(|fence| queues[0].wait_for(scope, fence))?;
-            queues[0].last_fence(scope, &queues, &users.carriers, users.slow_streams)
+                .try_for_each(|fence| hub.wait_for(scope, fence))?;
+            let queues = queues.iter().chain([&hub]);
+            hub.last_fence(scope, queues, &users.carriers, users.slow_streams)
         });
         match &joined {
             Ok(fence) => buffers.note_use(scope, fence),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::program::BoundCall;
 use super::rank::KernelRank;
 use super::staged::Staging;
-use crate::device::{Carriers, Fence, SlowStreams};
+use crate::device::{Carriers, Fence, Queue, SlowStreams};
 use crate::driver::kernel::Launch;
 use crate::driver::rank_program::RankProgram;
 use crate::driver::{Capture, ContextScope, StreamHandle, Wait};
@@ -15,6 +15,26 @@ use crate::executor::buffers::Buffers;
 use crate::executor::capture::CapturedStreams;
 use crate::executor::ordering::EarlierUsers;
 use crate::route::Priority;
+
+/// A launch, and the waits and the records round it.
+pub(super) const OPERATIONS_A_CALL: u64 = 4;
+
+/// The stream that a call is launched on.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    pub stream: StreamHandle,
+    /// If the stream is ours. A caller's may have the handle of one that has been destroyed.
+    pub id: Option<u64>,
+}
+
+impl From<&Queue<'_>> for Target {
+    fn from(queue: &Queue) -> Self {
+        Self {
+            stream: queue.stream().handle,
+            id: Some(queue.stream().id),
+        }
+    }
+}
 
 impl KernelRank {
     /// The kernel has a deadline of its own, so a full stream does not block for ever.
@@ -32,31 +52,21 @@ impl KernelRank {
             })
     }
 
-    /// Blocks while the rank's own stream is nearly full, as it may be behind work that hangs.
-    pub(super) fn make_room(&self, scope: &ContextScope) -> Result<()> {
-        const OPERATIONS_A_CALL: u64 = 4;
-        let timeout = self.device.timeout + self.status.patience;
-        self.stream(scope)?
-            .queue()
-            .stream()
-            .make_room(scope, OPERATIONS_A_CALL, timeout)
-    }
-
     /// Launches a call after the fences `awaited` and this rank's earlier calls. The fence that it gives has `carriers`.
     /// After an error, `guard` has been given the fences of what may be running.
     pub(super) fn queue_on<'a>(
         &self,
         scope: &ContextScope,
-        (stream, staging, call): (StreamHandle, Option<&Staging>, &BoundCall),
+        (target, staging, call): (Target, Option<&Staging>, &BoundCall),
         awaited: impl Iterator<Item = &'a Fence>,
         (carriers, slow_streams): (&Carriers, SlowStreams),
         mut guard: impl FnMut(&Fence),
     ) -> Result<Fence> {
-        let (device, mut order) = (&*self.device, self.order.lock());
+        let (device, stream, mut order) = (&*self.device, target.stream, self.order.lock());
         let queue = || {
             let mut others = awaited.filter(|fence| !fence.is_in(order.sequence));
             others.try_for_each(|fence| fence.order_before(scope, device, stream))?;
-            order.begin(scope, (device, stream), self.is_own_stream(stream))?;
+            order.begin(scope, device, target)?;
             match staging {
                 Some(staging) => self.queue_staged(scope, staging, stream, call)?,
                 None => self.launch(scope, stream, &call.program, call.blocks())?,
@@ -93,25 +103,30 @@ impl KernelRank {
     /// Queues this rank's part of a call, on a caller's stream if the buffers have one.
     pub fn queue(&self, scope: &ContextScope, buffers: Buffers, call: &BoundCall) -> Result<Fence> {
         let callers = buffers.callers_streams();
-        let stream = self.stream_among(
-            scope,
-            callers
-                .iter()
-                .map(|(_, device, stream)| (device.gpu, *stream)),
-        )?;
-        if self.is_own_stream(stream) {
-            self.make_room(scope)?;
-        }
-        self.queue_with(scope, buffers, (stream, self.staging_for(call), call))
+        let target = match callers
+            .iter()
+            .find(|(_, device, _)| device.gpu == self.device.gpu)
+        {
+            Some(&(.., stream)) => Target { stream, id: None },
+            None => {
+                let queue = self.stream(scope)?.queue();
+                let timeout = self.device.timeout + self.status.patience;
+                queue
+                    .stream()
+                    .make_room(scope, OPERATIONS_A_CALL, timeout)?;
+                Target::from(&queue)
+            }
+        };
+        self.queue_with(scope, buffers, (target, self.staging_for(call), call))
     }
 
     pub(super) fn queue_with(
         &self,
         scope: &ContextScope,
         buffers: Buffers,
-        how: (StreamHandle, Option<&Staging>, &BoundCall),
+        how: (Target, Option<&Staging>, &BoundCall),
     ) -> Result<Fence> {
-        let own = Some((self.device.gpu, how.0));
+        let own = Some((self.device.gpu, how.0.stream));
         let mut users = EarlierUsers::default();
         buffers.find_earlier_users_beside(scope, Priority::Bulk, own, &mut users)?;
         self.carrier().add_to(&mut users.carriers);

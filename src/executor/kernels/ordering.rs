@@ -3,6 +3,7 @@
 //! Two of its kernels at once would use the same slots. A plain call waits for the fence of the call before.
 //! A graph cannot, so once there is one, every call and every launch also waits for one event and records it again.
 
+use super::launch::Target;
 use crate::device::{Device, Event, Fence, OwnedStream, new_stream_id};
 use crate::driver::{Capture, ContextScope, Driver, StreamHandle};
 use crate::error::Result;
@@ -15,7 +16,8 @@ pub(super) struct CallOrder {
     pub calls: u64,
     /// What stands for the latest plain call: its fence, or after a failure one for each of its streams.
     in_flight: Vec<Fence>,
-    is_on_own_stream: bool,
+    /// The id of the latest plain call's stream, if that is ours.
+    stream: Option<u64>,
     event: Event,
     has_graphs: bool,
     /// The latest captured call's capture and stream, and its end within that capture.
@@ -31,7 +33,7 @@ impl CallOrder {
             sequence: new_stream_id(),
             calls: 0,
             in_flight: Vec::new(),
-            is_on_own_stream: false,
+            stream: None,
             event,
             has_graphs: false,
             captured: None,
@@ -42,21 +44,20 @@ impl CallOrder {
         &self.in_flight
     }
 
-    /// Before a plain call. A caller's stream may have the handle of one that has been destroyed, so only the rank's
-    /// own is known to be the latest call's.
+    /// Before a plain call.
     pub fn begin(
         &mut self,
         scope: &ContextScope,
-        (device, stream): (&Device, StreamHandle),
-        is_own: bool,
+        device: &Device,
+        Target { stream, id }: Target,
     ) -> Result<()> {
-        let was_own = std::mem::replace(&mut self.is_on_own_stream, is_own);
+        let follows_the_latest = std::mem::replace(&mut self.stream, id) == id && id.is_some();
         if self.has_graphs {
             return device.call(scope, OPERATION, |driver| {
                 driver.stream_wait(stream, self.event.handle)
             });
         }
-        let mut left = self.in_flight.iter().filter(|_| !(was_own && is_own));
+        let mut left = self.in_flight.iter().filter(|_| !follows_the_latest);
         left.try_for_each(|last| last.order_before(scope, device, stream))
     }
 
@@ -76,7 +77,7 @@ impl CallOrder {
 
     /// For a fence that stands for every launch that its graphs will have.
     pub fn replace_graphs_by(&mut self, fence: &Fence) {
-        (self.has_graphs, self.captured, self.is_on_own_stream) = (false, None, false);
+        (self.has_graphs, self.captured, self.stream) = (false, None, None);
         self.in_flight = vec![fence.clone()];
     }
 

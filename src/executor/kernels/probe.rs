@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::launch::Target;
 use super::program::{BoundCall, KernelCall, KernelTask};
 use super::rank::KernelRank;
 use super::staged::Staging;
@@ -89,8 +90,11 @@ impl KernelProbe {
     ) -> Result<Fence> {
         let queue = |call: &BoundCall| {
             let staging = streams.staging.as_ref().filter(|_| rank.can_stage(call));
-            let fence =
-                rank.queue_with(scope, buffers, (streams.stream.handle(), staging, call))?;
+            let fence = rank.queue_with(
+                scope,
+                buffers,
+                (Target::from(&streams.stream.queue()), staging, call),
+            )?;
             staging.inspect(|staging| {
                 staging
                     .memory

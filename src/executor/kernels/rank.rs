@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use super::ordering::CallOrder;
 use super::staged::Staging;
 use crate::device::{Carrier, Device, Explain, OwnedStream, RankStatus};
+use crate::driver::ContextScope;
 use crate::driver::rank_program::{RankProgram, counters_bytes, state_bytes, status_bytes};
-use crate::driver::{ContextScope, StreamHandle};
 use crate::error::{Error, Result};
 use crate::executor::addresses::device_address_of_ours;
 use crate::executor::buffers::Buffers;
@@ -231,23 +231,6 @@ impl KernelRank {
         }
         let stream = OwnedStream::new(scope, &self.device)?;
         Ok(self.stream.get_or_init(|| stream))
-    }
-
-    pub(super) fn is_own_stream(&self, stream: StreamHandle) -> bool {
-        self.stream.get().is_some_and(|own| own.handle() == stream)
-    }
-
-    /// The stream of one of the caller's that is on this GPU, or else the rank's own.
-    pub(super) fn stream_among(
-        &self,
-        scope: &ContextScope,
-        callers: impl IntoIterator<Item = (usize, StreamHandle)>,
-    ) -> Result<StreamHandle> {
-        let here = callers.into_iter().find(|&(gpu, _)| gpu == self.device.gpu);
-        here.map_or_else(
-            || Ok(self.stream(scope)?.handle()),
-            |(_, stream)| Ok(stream),
-        )
     }
 
     /// This rank's operations. See [`ChannelTable::schedule`].

@@ -27,6 +27,9 @@ use builder::{Algorithm, Forwarding, Reducers, ScheduleBuilder};
 use rated_paths::RatedPaths;
 use timing::{Draft, Pace};
 
+/// The end of a plan's reason.
+pub(super) const COLLAPSE: &str = "; these GPUs' peer links collapse when all run at once";
+
 /// The simplest come first.
 fn algorithms(shape: &Shape, may_use_the_cpu: bool) -> Vec<Algorithm> {
     let mut reducers = vec![Reducers::Outputs];
@@ -134,7 +137,7 @@ impl Planner<'_> {
         let schedule = pace.applied_to(&draft.schedule);
         let mut reason = reason(shape, draft.algorithm, &schedule);
         if self.knowledge.avoids_peers(self.request) {
-            reason += "; these GPUs' peer links collapse when all run at once";
+            reason += COLLAPSE;
         }
         Ok(Plan {
             route: schedule.routes[0],

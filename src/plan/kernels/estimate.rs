@@ -6,7 +6,7 @@ use super::algorithms::KernelAlgorithm;
 use super::schedule::Place;
 use super::table::ChannelTable;
 use crate::plan::Plan;
-use crate::plan::collective::Traffic;
+use crate::plan::collective::{COLLAPSE, Traffic};
 use crate::plan::path::Location;
 use crate::plan::planner::Planner;
 use crate::plan::resource::{Resource, slowest};
@@ -103,9 +103,14 @@ impl Planner<'_> {
             true => (Route::Direct, "peer links"),
             false => (Route::Staged, "pinned host memory"),
         };
+        let mut reason =
+            format!("one kernel on each GPU, which writes to the others through {links}");
+        if self.knowledge.has_collapse_among(|gpu| gpus.contains(&gpu)) {
+            reason += COLLAPSE;
+        }
         Plan {
             route,
-            reason: format!("one kernel on each GPU, which writes to the others through {links}"),
+            reason,
             seconds: moving
                 + (chunks + lag) * ROUND_SECONDS
                 + gpus.len() as f64 * LAUNCH_SECONDS

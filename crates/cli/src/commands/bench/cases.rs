@@ -14,7 +14,7 @@ const REPLAYED_COPIES: usize = 64;
 const REPLAYED_BYTES: usize = 4096;
 const LATENCY_BYTES: usize = 8;
 /// All pairs at once hold two buffers each, so they are kept few and small.
-const MOST_GPUS_AT_ONCE: usize = 8;
+pub const MOST_GPUS_AT_ONCE: usize = 8;
 const ALL_PAIRS_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -31,6 +31,7 @@ pub enum Work {
     WideRows,
     Replay,
     Reduce,
+    AllReduce,
 }
 
 impl Work {

@@ -1,5 +1,6 @@
 //! `gpuferry bench`.
 
+mod all_reduce;
 mod cases;
 
 use std::collections::BTreeSet;
@@ -66,16 +67,16 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     } else {
         1 << 30
     };
+    let sizes = Vec::from_iter(BTreeSet::from_iter(args.sizes.iter().copied()));
+    let is_wanted = |work| args.only.is_empty() || args.only.contains(&work);
     let mut cases = cases::all(&Scope {
         src,
         dst,
         gpu_count: topology.gpus().len(),
-        sizes: BTreeSet::from_iter(args.sizes.iter().copied())
-            .into_iter()
-            .collect(),
+        sizes: sizes.clone(),
         pageable_bytes,
     });
-    cases.retain(|case| args.only.is_empty() || args.only.contains(&case.work));
+    cases.retain(|case| is_wanted(case.work));
 
     let (bar, mut rows, mut skipped) = (
         progress_bar(cases.len()),
@@ -102,12 +103,7 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         };
         match outcome {
             Ok(measured) => rows.push((case, measured)),
-            Err(
-                error @ (Error::NoRoute { .. }
-                | Error::Unavailable { .. }
-                | Error::OutOfMemory { .. }
-                | Error::OutOfPinnedMemory { .. }),
-            ) => {
+            Err(error) if is_skipped(&error) => {
                 let is_news = skipped
                     .iter()
                     .all(|(method, _)| *method != case.method.name());
@@ -116,6 +112,15 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
             Err(error) => return Err(error.into()),
         }
     }
+    bar.set_message(Work::AllReduce.name());
+    let open = || session.builder().build();
+    let sums = match is_wanted(Work::AllReduce).then(|| all_reduce::measure(&ferry, &sizes, open)) {
+        Some(Err(error)) if is_skipped(&error) => {
+            skipped.push((Work::AllReduce.name(), error.to_string()));
+            Vec::new()
+        }
+        sums => sums.transpose()?.unwrap_or_default(),
+    };
     drop(bar);
     rows.sort_by_key(|(case, _)| {
         (
@@ -137,12 +142,14 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let json = json!({
         "build": diagnostics::BUILD,
         "rows": rows.iter().map(row_json).collect::<Value>(),
+        "all_reduce": sums.iter().map(all_reduce::Row::json).collect::<Value>(),
         "ratios": ratios.iter().map(|(name, ratio)| json!({ "name": name, "ratio": ratio })).collect::<Value>(),
         "skipped": skipped.iter().map(|(route, reason)| json!({ "route": route, "reason": reason })).collect::<Value>(),
     });
     let mut text: Vec<String> = rows
         .chunk_by(|a, b| a.0.work == b.0.work)
         .map(section)
+        .chain(all_reduce::section(&sums))
         .collect();
     text.push(
         ratios
@@ -157,12 +164,24 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     );
     session.report(json, text.join("\n\n"))?;
     Failure::unless(
-        rows.iter().any(|(case, _)| case.method == Method::Auto),
+        !sums.is_empty() || rows.iter().any(|(case, _)| case.method == Method::Auto),
         "gpuferry could make none of the copies",
     )?;
     Failure::unless(
-        rows.iter().all(|(_, measured)| measured.verified),
+        sums.iter().all(all_reduce::Row::is_right)
+            && rows.iter().all(|(_, measured)| measured.verified),
         "some copies delivered wrong bytes; run `gpuferry doctor`",
+    )
+}
+
+/// Whether it only says that this machine cannot do the work.
+fn is_skipped(error: &Error) -> bool {
+    matches!(
+        error,
+        Error::NoRoute { .. }
+            | Error::Unavailable { .. }
+            | Error::OutOfMemory { .. }
+            | Error::OutOfPinnedMemory { .. }
     )
 }
 

@@ -1,0 +1,180 @@
+//! Random programs of a group, whose calls block, are queued or are replayed, while one member has a fault.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use gpuferry::half::bf16;
+use gpuferry::sim::{Fault, Options, Schedule, Simulator, Target};
+use gpuferry::{Ferry, Group, Result, Runner, Stream, Ticket};
+
+use crate::machines::random_machine;
+use crate::setting;
+use crate::support::rank_calls::{KINDS, RankCall};
+use crate::support::*;
+
+#[derive(Clone, Copy, Debug)]
+enum Form {
+    Blocking,
+    Queued,
+    Replayed,
+}
+
+/// Only kernels notice a link that goes bad after its probe, so such a fault comes with no blocking calls.
+fn random_fault(random: &mut Rng) -> (Fault, &'static [Form]) {
+    const ANY: &[Form] = &[Form::Blocking, Form::Queued, Form::Replayed];
+    let target = random.choice([Target::Kernel, Target::Direct]).unwrap();
+    let (fault, forms) = match random.usize(..6) {
+        kind @ 0..3 => (
+            [Fault::drop, Fault::garble, Fault::truncate][kind](target),
+            &ANY[1..],
+        ),
+        3 => (
+            Fault::delay(target, Duration::from_millis(random.u64(..50))),
+            ANY,
+        ),
+        4 => (Fault::hang(target), ANY),
+        // A test's own calls for its graph must not fail.
+        _ => {
+            return (
+                Fault::fail(Target::AnyCall, 999)
+                    .after(random.u64(..300))
+                    .times(1),
+                &ANY[..2],
+            );
+        }
+    };
+    (fault.after(random.u64(..40)).times(random.u64(1..4)), forms)
+}
+
+struct Rank<'a> {
+    ferry: &'a Ferry,
+    sim: &'a Simulator,
+    stream: Stream,
+    group: Group,
+    bytes_compared: usize,
+}
+
+impl Rank<'_> {
+    /// Some calls in one form, and then their results.
+    fn step(&mut self, random: &mut Rng, form: Form) -> Result<()> {
+        let (ferry, group) = (self.ferry, &mut self.group);
+        let mut calls = Vec::new();
+        for _ in 0..random.usize(1..4) {
+            let longest = random.choice([9, 900, 40_000]).unwrap();
+            let (kind, len) = (random.usize(..KINDS), random.usize(..longest));
+            calls.push(RankCall::<bf16>::new((ferry, group), random, kind, len)?);
+        }
+        let mut make = |group: &mut Group| {
+            calls
+                .iter_mut()
+                .try_for_each(|call| call.make(group).map(drop))
+        };
+        if let Form::Replayed = form {
+            let mut made = Ok(());
+            let graph = CallersGraph::capture(self.sim, &self.stream, || made = make(group));
+            made?;
+            for _ in 0..random.usize(1..3) {
+                calls.iter_mut().try_for_each(|call| call.reset(ferry))?;
+                graph.launch();
+            }
+        } else {
+            group.set_queued(matches!(form, Form::Queued))?;
+            make(group)?;
+        }
+        for call in &calls {
+            self.bytes_compared += call.check(ferry)?;
+        }
+        Ok(())
+    }
+}
+
+/// The bytes that one rank compared, and whether it met an error.
+fn play(
+    sim: &Simulator,
+    (ticket, rank, size): (&Ticket, usize, usize),
+    (fault, forms): (Option<Fault>, &[Form]),
+    mut random: Rng,
+) -> (usize, bool) {
+    let ferry = &small().simulator(sim).build().unwrap();
+    let stream = ferry.stream(rank).unwrap();
+    let on_stream = ferry.with_stream(&stream).unwrap();
+    let group = on_stream.join_group(ticket, rank, size, rank).unwrap();
+    if group.check_runner(Runner::Kernels).is_err() {
+        return (0, false);
+    }
+    fault.into_iter().for_each(|fault| sim.inject(fault));
+    let mut rank = Rank {
+        ferry,
+        sim,
+        stream,
+        group,
+        bytes_compared: 0,
+    };
+    let outcome = (0..5).try_for_each(|_| {
+        let form = *random.choice(forms).unwrap();
+        rank.step(&mut random, form)
+    });
+    if outcome.is_err() {
+        rank.group.abort();
+        sim.repair();
+    }
+    (rank.bytes_compared, outcome.is_err())
+}
+
+fn simulate(seed: u64) -> (usize, bool) {
+    let mut random = Rng::with_seed(seed);
+    let mut machines = std::iter::repeat_with(|| random_machine(&mut random, 4));
+    let machine = machines
+        .find(|machine| machine.wiring().gpus.len() > 1)
+        .unwrap();
+    let (size, ticket) = (
+        machine.wiring().gpus.len(),
+        Rig::new(NVLINK).ticket().unwrap(),
+    );
+    let schedule = random
+        .choice([Schedule::Timed, Schedule::Late, Schedule::Seeded(seed)])
+        .unwrap();
+    let ((fault, forms), faulty) = (random_fault(&mut random), random.usize(..size + 1));
+    let story = format!("seed {seed}, {schedule:?}, rank {faulty} of {size} has {fault:?}");
+    let options = Options::default().schedule(schedule);
+    let sims = Vec::from_iter((0..size).map(|_| Simulator::with_options(&machine, &options)));
+    let ranks = std::thread::scope(|threads| {
+        let start = |(rank, sim)| {
+            let (ticket, random) = (&ticket, random.clone());
+            let fault = (rank == faulty).then(|| fault.clone());
+            threads.spawn(move || play(sim, (ticket, rank, size), (fault, forms), random))
+        };
+        let started = Vec::from_iter(sims.iter().enumerate().map(start));
+        Vec::from_iter(
+            started
+                .into_iter()
+                .map(|thread| thread.join().expect(&story)),
+        )
+    });
+    let has_failed = ranks.iter().any(|rank| rank.1);
+    assert!(
+        !has_failed || sims.iter().any(|sim| sim.usage().faults_fired > 0),
+        "{story}"
+    );
+    sims.iter()
+        .for_each(|sim| assert_eq!(sim.hazards(), [], "{story}"));
+    (ranks.iter().map(|rank| rank.0).sum(), has_failed)
+}
+
+#[test]
+fn every_call_of_a_group_gives_the_right_bits_or_after_a_fault_an_error() {
+    let (first, count) = (
+        setting("GPUFERRY_FIRST_SEED", 0),
+        setting("GPUFERRY_PROGRAMS", 300) / 15,
+    );
+    let programs = Vec::from_iter((first..first + count).map(simulate));
+    let bytes: usize = programs.iter().map(|program| program.0).sum();
+    let with_errors = programs.iter().filter(|program| program.1).count();
+    println!(
+        "simulated: {count} programs of groups: {bytes} bytes compared and right; {with_errors} met an error, each after a fault"
+    );
+    assert!(
+        bytes as u64 > count * 10_000 && with_errors > 0,
+        "the programs hardly did anything"
+    );
+}
