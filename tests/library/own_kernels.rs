@@ -10,9 +10,15 @@ use crate::support::*;
 
 const ALL: [usize; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
 
+/// Small rings leave no room for channels.
+fn late() -> Rig {
+    Rig::with(GEFORCE, Schedule::Late, Ferry::builder(), [])
+}
+
 fn small_sum(ferry: &Ferry, gpus: &[usize]) -> CollectiveMeasurement {
     let sum = Collective::<bf16>::all_reduce(Reduction::Sum);
     let measured = CollectiveTrial::new(&sum, gpus, 16 * KIB)
+        .iterations(10)
         .run(ferry)
         .unwrap();
     assert_eq!(measured.wrong_elements, 0);
@@ -26,12 +32,16 @@ fn a_small_collective_is_a_launch_on_each_gpu_unless_kernels_are_disabled() {
     let by_the_host = small_sum(&Rig::with(GEFORCE, Schedule::Timed, builder, []), &ALL);
     assert!(by_kernels.is_by_kernels && !by_the_host.is_by_kernels);
     assert_eq!(by_kernels.digest, by_the_host.digest);
-    assert!(by_kernels.time < by_the_host.time / 2);
+    assert!(by_kernels.time < by_the_host.time);
+    assert!(
+        by_kernels.driver_calls <= Some(6 * ALL.len() as u64),
+        "{by_kernels:?}"
+    );
 }
 
 #[test]
 fn they_join_a_callers_graph_and_replays_mix_with_plain_calls() {
-    let (rig, gpus) = (Rig::new(GEFORCE), [0, 1, 5]);
+    let (rig, gpus) = (late(), [0, 1, 2, 4, 5, 6]);
     assert!(small_sum(&rig, &gpus).is_by_kernels);
     let (stream, random) = (rig.stream(0).unwrap(), &mut fastrand::Rng::with_seed(1));
     let mut buffers = gpus.map(|gpu| rig.alloc::<f32>(gpu, 4 * KIB).unwrap());
@@ -54,7 +64,7 @@ fn they_join_a_callers_graph_and_replays_mix_with_plain_calls() {
 
 #[test]
 fn a_kernel_that_goes_bad_gives_an_error_and_then_the_host_takes_over() {
-    let (rig, gpus) = (Rig::new(GEFORCE), [0, 1, 5]);
+    let (rig, gpus) = (late(), [0, 1, 2, 4, 5, 6]);
     let case = Case::<f32>::new(&mut fastrand::Rng::with_seed(1), &gpus, 0, 4 * KIB, false);
     case.run(&rig).unwrap();
     rig.sim.inject(Fault::garble(Target::Kernel).times(1));

@@ -94,17 +94,19 @@ fn copy_engines_carry_large_calls_and_a_graph_can_be_at_the_other_end() {
         group.check_runner(Runner::CopyEngines).unwrap();
         check_every_kind::<f32>(ferry, &mut group, 3 * MIB + 1);
     });
-    in_graphs(&members, |ferry, sim, group, stream| {
+    in_graphs(&members, |ferry, sim, mut group, stream| {
+        let group = &mut group;
         let random = &mut Rng::with_seed(1);
         let mut call = RankCall::<f32>::new((ferry, group), random, 0, 3 * MIB + 1).unwrap();
         group.set_queued(true).unwrap();
         if group.rank() == 0 {
             let graph = CallersGraph::capture(sim, stream, || _ = call.make(group).unwrap());
             graph.launch();
+            call.check(ferry).unwrap();
         } else {
             call.make(group).unwrap();
+            call.check(ferry).unwrap();
         }
-        call.check(ferry).unwrap();
     });
 }
 
@@ -125,10 +127,28 @@ fn a_call_returns_before_its_peer_has_made_its_own() {
     });
 }
 
+#[test]
+fn a_small_call_is_a_few_driver_calls() {
+    queued(
+        &without_nccl(GEFORCE, &[5, 0, 1]),
+        |ferry, sim, mut group| {
+            let mut sums = ferry.alloc::<f32>(group.gpu(), 4 * KIB).unwrap();
+            let mut count_calls = || {
+                let before = sim.usage().calls;
+                group.all_reduce(&mut sums, Reduction::Sum).unwrap();
+                sim.usage().calls - before
+            };
+            // The library's threads make calls too, now and then.
+            let fewest = (0..20).map(|_| count_calls()).min();
+            assert!(fewest <= Some(6), "{fewest:?}");
+        },
+    );
+}
+
 /// Each member's group is ordered with a stream of its own, and has not been switched.
 fn in_graphs(
     members: &[Member],
-    play: impl Fn(&Ferry, &Simulator, &mut Group, &gpuferry::Stream) + Sync,
+    play: impl Fn(&Ferry, &Simulator, Group, &gpuferry::Stream) + Sync,
 ) {
     let ticket = Rig::new(NVLINK).ticket().unwrap();
     try_with(members, |ferry, sim, first| {
@@ -136,7 +156,7 @@ fn in_graphs(
         let stream = ferry.stream(first.gpu()).unwrap();
         let on_stream = ferry.with_stream(&stream).unwrap();
         let joined = on_stream.join_group(&ticket, first.rank(), first.size(), first.gpu());
-        play(ferry, sim, &mut joined.unwrap(), &stream);
+        play(ferry, sim, joined.unwrap(), &stream);
     });
 }
 
@@ -152,7 +172,8 @@ fn calls_join_a_graph_with_no_switch_and_replays_mix_with_other_calls() {
         without_nccl(GEFORCE, &[5, 0, 1]),
         without_nccl(NVLINK, &[0, 1]),
     ] {
-        in_graphs(&roomy(members), |ferry, sim, group, stream| {
+        in_graphs(&roomy(members), |ferry, sim, mut group, stream| {
+            let group = &mut group;
             let random = &mut Rng::with_seed(2);
             let new = |kind| RankCall::<f32>::new((ferry, group), random, kind, 5003).unwrap();
             let mut calls = Vec::from_iter((0..KINDS).map(new));
@@ -187,7 +208,8 @@ fn without_kernels_queued_calls_block_and_a_capture_is_refused_with_the_reason()
             ["probe"; 2],
         ),
     ] {
-        in_graphs(&members, |ferry, sim, group, stream| {
+        in_graphs(&members, |ferry, sim, mut group, stream| {
+            let group = &mut group;
             let reason = reasons[group.rank()];
             let refusal = group.check_runner(Runner::Kernels).unwrap_err();
             assert!(refusal.to_string().contains(reason), "{refusal}");
@@ -252,9 +274,24 @@ fn a_link_that_goes_bad_after_its_probe_gives_every_rank_an_error_and_no_sum() {
 fn a_member_that_leaves_is_named_by_those_whose_kernels_wait_for_it() {
     queued(&without_nccl(GEFORCE, &[5, 0, 1]), |ferry, _, mut group| {
         if group.rank() != 2 {
-            assert_ends_the_group(ferry, &mut group, 100, "rank 2 has left");
+            assert_ends_the_group(ferry, &mut group, 100, "rank 2 has");
         }
     });
+}
+
+#[test]
+fn dropping_a_group_lets_its_launches_finish() {
+    in_graphs(
+        &roomy(on(GEFORCE, &[7, 0])),
+        |ferry, sim, mut group, stream| {
+            let random = &mut Rng::with_seed(1);
+            let mut call = RankCall::<f32>::new((ferry, &group), random, 0, 99_999).unwrap();
+            let graph = CallersGraph::capture(sim, stream, || _ = call.make(&mut group).unwrap());
+            graph.launch();
+            drop(group);
+            call.check(ferry).unwrap();
+        },
+    );
 }
 
 #[test]

@@ -70,7 +70,8 @@ fn simulate(seed: u64) -> Record {
     let story = format!("seed {seed}, {schedule:?}, verifying: {verifies}, {faults:?}");
 
     let Ok(ferry) = Ferry::builder()
-        .pinned_limit(64 * KIB)
+        // Only the larger leaves room for collectives to run as kernels.
+        .pinned_limit(if seed % 8 == 7 { 8 * MIB } else { 64 * KIB })
         .verify(verifies)
         .cpu_threads(random.usize(..3))
         .simulator(&sim)

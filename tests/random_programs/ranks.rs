@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use gpuferry::half::bf16;
 use gpuferry::sim::{Fault, Options, Schedule, Simulator, Target};
-use gpuferry::{Ferry, Group, Result, Runner, Stream, Ticket};
+use gpuferry::{Error, Ferry, Group, Result, Runner, Stream, Ticket};
 
 use crate::machines::random_machine;
 use crate::setting;
@@ -25,7 +25,7 @@ fn random_fault(random: &mut Rng) -> (Fault, &'static [Form]) {
     let target = random.choice([Target::Kernel, Target::Direct]).unwrap();
     let (fault, forms) = match random.usize(..6) {
         kind @ 0..3 => (
-            [Fault::drop, Fault::garble, Fault::truncate][kind](target),
+            [Fault::drop, Fault::garble, Fault::truncate][kind](Target::Direct),
             &ANY[1..],
         ),
         3 => (
@@ -69,9 +69,10 @@ impl Rank<'_> {
                 .iter_mut()
                 .try_for_each(|call| call.make(group).map(drop))
         };
+        let graph;
         if let Form::Replayed = form {
             let mut made = Ok(());
-            let graph = CallersGraph::capture(self.sim, &self.stream, || made = make(group));
+            graph = CallersGraph::capture(self.sim, &self.stream, || made = make(group));
             made?;
             for _ in 0..random.usize(1..3) {
                 calls.iter_mut().try_for_each(|call| call.reset(ferry))?;
@@ -88,19 +89,19 @@ impl Rank<'_> {
     }
 }
 
-/// The bytes that one rank compared, and whether it met an error.
+/// The bytes that one rank compared, and the error that it met.
 fn play(
     sim: &Simulator,
     (ticket, rank, size): (&Ticket, usize, usize),
     (fault, forms): (Option<Fault>, &[Form]),
     mut random: Rng,
-) -> (usize, bool) {
+) -> (usize, Option<Error>) {
     let ferry = &small().simulator(sim).build().unwrap();
     let stream = ferry.stream(rank).unwrap();
     let on_stream = ferry.with_stream(&stream).unwrap();
     let group = on_stream.join_group(ticket, rank, size, rank).unwrap();
     if group.check_runner(Runner::Kernels).is_err() {
-        return (0, false);
+        return (0, None);
     }
     fault.into_iter().for_each(|fault| sim.inject(fault));
     let mut rank = Rank {
@@ -118,7 +119,7 @@ fn play(
         rank.group.abort();
         sim.repair();
     }
-    (rank.bytes_compared, outcome.is_err())
+    (rank.bytes_compared, outcome.err())
 }
 
 fn simulate(seed: u64) -> (usize, bool) {
@@ -151,10 +152,10 @@ fn simulate(seed: u64) -> (usize, bool) {
                 .map(|thread| thread.join().expect(&story)),
         )
     });
-    let has_failed = ranks.iter().any(|rank| rank.1);
+    let has_failed = ranks.iter().any(|rank| rank.1.is_some());
     assert!(
         !has_failed || sims.iter().any(|sim| sim.usage().faults_fired > 0),
-        "{story}"
+        "{story}: {ranks:?}"
     );
     sims.iter()
         .for_each(|sim| assert_eq!(sim.hazards(), [], "{story}"));

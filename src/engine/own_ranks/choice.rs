@@ -16,6 +16,8 @@ use crate::plan::shape::Shape;
 /// for those, the time that the host would spend on queuing counts twice, beyond that of a few launches.
 const LARGEST_BUCKET: usize = 32 << 20;
 const FREE_QUEUING_SECONDS: f64 = 25e-6;
+/// A larger call would hold its SMs for long, so kernels must take no more than this share of the copy engines' time.
+const SHARE_TO_BEAT: f64 = 0.8;
 /// Each set of GPUs has channels of its own.
 const MOST_SETS: usize = 4;
 const MOST_CHOICES: usize = 4096;
@@ -90,6 +92,8 @@ impl Engine {
         if request.bytes <= LARGEST_BUCKET {
             let queuing_seconds = by_the_host.queuing_seconds_a_byte() * request.bytes as f64;
             to_beat += (queuing_seconds - FREE_QUEUING_SECONDS).max(0.0);
+        } else {
+            to_beat *= SHARE_TO_BEAT;
         }
         (by_kernels.predicted_time().as_secs_f64() < to_beat).then_some(by_kernels)
     }

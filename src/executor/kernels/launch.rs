@@ -9,7 +9,7 @@ use super::staged::Staging;
 use crate::device::{Carriers, Fence, Queue, SlowStreams};
 use crate::driver::kernel::Launch;
 use crate::driver::rank_program::RankProgram;
-use crate::driver::{Capture, ContextScope, StreamHandle, Wait};
+use crate::driver::{Capture, ContextScope, Driver, StreamHandle, Wait};
 use crate::error::Result;
 use crate::executor::buffers::Buffers;
 use crate::executor::capture::CapturedStreams;
@@ -128,6 +128,8 @@ impl KernelRank {
     ) -> Result<Fence> {
         let own = Some((self.device.gpu, how.0.stream));
         let mut users = EarlierUsers::default();
+        // Its earlier launches have these, and are then not asked about.
+        users.slow_streams = SlowStreams::callers_stream(self.device.gpu, how.0.stream);
         buffers.find_earlier_users_beside(scope, Priority::Bulk, own, &mut users)?;
         self.carrier().add_to(&mut users.carriers);
         buffers.note_writing();
@@ -222,12 +224,22 @@ impl KernelRank {
         )
     }
 
-    /// Waits until this rank's plain calls are over, well or badly. Those that outlast `timeout` are aborted.
+    /// Waits until this rank's calls and its graphs' launches are over, well or badly. Those that outlast `timeout` are aborted.
     pub fn drain_within(&self, scope: &ContextScope, timeout: Duration) {
-        let in_flight = self.order.lock().in_flight().to_vec();
+        const OPERATION: &str = "a rank's queued calls";
+        let order = self.order.lock();
+        let (in_flight, launches) = (order.in_flight().to_vec(), order.launches());
+        drop(order);
         for fence in in_flight.iter().filter(|fence| !fence.is_overdue()) {
             if !fence.has_passed(scope, Wait::For(timeout)).unwrap_or(true) {
-                fence.give_up("a rank's queued calls", timeout);
+                fence.give_up(OPERATION, timeout);
+            }
+        }
+        if let Some(event) = launches.filter(|_| self.status.failure().is_none()) {
+            let wait = |driver: &dyn Driver| driver.event_has_passed(event, Wait::For(timeout));
+            if !self.device.query(scope, OPERATION, wait).unwrap_or(true) {
+                self.status
+                    .give_up(&self.device.timed_out(OPERATION, timeout));
             }
         }
     }

@@ -5,7 +5,7 @@
 
 use super::launch::Target;
 use crate::device::{Device, Event, Fence, OwnedStream, new_stream_id};
-use crate::driver::{Capture, ContextScope, Driver, StreamHandle};
+use crate::driver::{Capture, ContextScope, Driver, EventHandle, StreamHandle};
 use crate::error::Result;
 
 const OPERATION: &str = "ordering a rank's calls";
@@ -42,6 +42,11 @@ impl CallOrder {
 
     pub fn in_flight(&self) -> &[Fence] {
         &self.in_flight
+    }
+
+    /// What stands for its graphs' launches so far, if it has graphs.
+    pub fn launches(&self) -> Option<EventHandle> {
+        self.has_graphs.then_some(self.event.handle)
     }
 
     /// Before a plain call.
