@@ -32,13 +32,14 @@ impl Ferry {
                 copied.inspect_err(|error| engine.unreported.note_given(error))
             })?;
         }
-        // Nothing marks cudarc's memory as half written, and the download has outlasted its writers.
-        if src.allocation.is_none() && src.end.gpu().is_some() {
-            self.engine
-                .unreported
-                .report_all_abandoned(&borrower.scope)?;
+        // Nothing marks cudarc's memory as half written, nor what a graph wrote before it was destroyed. The
+        // download has outlasted those writers.
+        let unreported = &self.engine.unreported;
+        match (src.end.gpu(), src.allocation) {
+            (None, _) => Ok(()),
+            (_, None) => unreported.report_all_abandoned(&borrower.scope),
+            _ => unreported.report_ranks(|_| true),
         }
-        Ok(())
     }
 
     /// Copies ordinary memory to a GPU, and blocks until it is there. The CPU fills a pinned ring,

@@ -150,7 +150,7 @@ impl Unreported {
 
     /// Reports, once, a failure of a rank's kernels that `is_wanted`.
     #[inline]
-    fn report_ranks(&self, is_wanted: impl Fn(&Error) -> bool) -> Result<()> {
+    pub fn report_ranks(&self, is_wanted: impl Fn(&Error) -> bool) -> Result<()> {
         if !self.has_ranks.load(Ordering::Acquire) {
             return Ok(());
         }

@@ -69,10 +69,9 @@ impl Rank<'_> {
                 .iter_mut()
                 .try_for_each(|call| call.make(group).map(drop))
         };
-        let graph;
         if let Form::Replayed = form {
             let mut made = Ok(());
-            graph = CallersGraph::capture(self.sim, &self.stream, || made = make(group));
+            let graph = CallersGraph::capture(self.sim, &self.stream, || made = make(group));
             made?;
             for _ in 0..random.usize(1..3) {
                 calls.iter_mut().try_for_each(|call| call.reset(ferry))?;

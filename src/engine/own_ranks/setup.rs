@@ -257,7 +257,12 @@ impl Engine {
             calls.iter().try_for_each(|calls| {
                 all.add_branches(scope, capture, &[(&first.device, stream)], calls)
             })
-        })?;
+        });
+        // A stream that was made while the capture's are there could share a hardware queue for good.
+        for rank in &all.ranks {
+            rank.device.destroy_unused_streams(scope);
+        }
+        let graph = graph?;
         let (queue, mut users) = (
             first.device.nccl_queue(scope)?,
             buffers.earlier_users(scope, Priority::Bulk)?,
@@ -281,13 +286,9 @@ impl Engine {
             all.queue(scope, buffers, &first)?;
             all.queue(scope, buffers, &second)
         })?;
-        let in_a_graph = self.probe_ranks(scope, &all, |buffers, calls| {
+        self.probe_ranks(scope, &all, |buffers, calls| {
             self.launch_as_a_graph(scope, &all, buffers, &calls)
-        });
-        all.ranks
-            .iter()
-            .for_each(|rank| rank.device.destroy_unused_streams(scope));
-        in_a_graph?;
+        })?;
         self.unreported.watch_rank(&all.ranks[0].status);
         Ok(Arc::new(all))
     }

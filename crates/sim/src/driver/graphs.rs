@@ -80,7 +80,11 @@ impl Driver {
         references: u32,
     ) -> Status<u64> {
         let mut state = self.bookkeeping()?;
-        let object = Arc::new(UserObject(parking_lot::Mutex::new(Some(destructor))));
+        let object = Arc::new(UserObject {
+            destructor: Some(destructor).into(),
+            launches: Default::default(),
+            released: state.released.clone(),
+        });
         state.user_objects.push(Some((object, references)));
         Ok(Kind::UserObject.handle(state.user_objects.len() - 1))
     }
@@ -140,6 +144,9 @@ impl State {
                     Err(code) => outcome = outcome.and(Err(code)),
                 },
             }
+        }
+        for object in &graph.objects {
+            object.launches.lock().join(&self.streams[streams[0]].clock);
         }
         self.push(
             streams[0],

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::thread::ThreadId;
 
+use parking_lot::Mutex;
+
 use super::arithmetic::Reduce;
 use super::codes::{INVALID_VALUE, Status};
 use super::rank_kernel::RankProgram;
@@ -137,11 +139,20 @@ pub(super) struct Executable {
 
 /// Runs its destructor when the last reference goes. The machine is locked then, so a destructor
 /// that calls CUDA, which is forbidden, deadlocks.
-pub(super) struct UserObject(pub parking_lot::Mutex<Option<Box<dyn FnOnce() + Send>>>);
+pub(super) struct UserObject {
+    pub destructor: Mutex<Option<Box<dyn FnOnce() + Send>>>,
+    /// The launches that have kept it alive. From the destructor, the host learns that they are over.
+    pub launches: Mutex<Clock>,
+    /// Where it leaves that news.
+    pub released: Arc<Mutex<Vec<Clock>>>,
+}
 
 impl Drop for UserObject {
     fn drop(&mut self) {
-        if let Some(destructor) = self.0.get_mut().take() {
+        self.released
+            .lock()
+            .push(std::mem::take(self.launches.get_mut()));
+        if let Some(destructor) = self.destructor.get_mut().take() {
             destructor();
         }
     }

@@ -57,6 +57,8 @@ pub(crate) struct State {
     /// Whether a thread moves the clock on for rank kernels.
     pub(super) keeps_time_for_kernels: bool,
     pub(super) seen: Clock,
+    /// What [destructors](UserObject) have told the host since its last call.
+    pub(super) released: Arc<parking_lot::Mutex<Vec<Clock>>>,
     /// No wait or sleep moves the clock past this, since a background thread is due then.
     pub(super) alarm: f64,
     /// Threads that the program can do without for a while.
@@ -138,6 +140,7 @@ impl State {
             real_time: options.real_clock.then(Instant::now),
             keeps_time_for_kernels: false,
             seen: Clock::default(),
+            released: Arc::default(),
             alarm: f64::INFINITY,
             background_threads: HashSet::new(),
             injected: Vec::new(),
@@ -176,6 +179,9 @@ impl State {
     /// With a real clock, a call costs the time that it really takes.
     pub(super) fn count_call(&mut self, cost: f64) {
         self.totals.calls += 1;
+        for launches in self.released.lock().drain(..) {
+            self.seen.join(&launches);
+        }
         if self.real_time.is_none() {
             self.now += cost * self.scales.call_time;
         }

@@ -207,10 +207,7 @@ fn wait(
             return Ok(true);
         }
         // Another process runs in real time, so the clock must not leap ahead of it.
-        if this.now >= limit
-            || !this.hardware.has_remote_ranks()
-            || this.scheduler.is_moving(&mut this.hardware)
-        {
+        if this.now.max(this.scheduler.now()) >= limit || !this.hardware.has_remote_ranks() {
             this.now = this.now.max(limit);
             return Ok(false);
         }

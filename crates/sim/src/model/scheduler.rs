@@ -366,11 +366,6 @@ impl<E> Scheduler<E> {
         self.schedule != Schedule::Late && time < self.next_change
     }
 
-    /// Whether anything will happen without help from outside.
-    pub fn is_moving(&mut self, world: &mut impl World<E>) -> bool {
-        self.settle(world).is_finite() || self.flows().next().is_some()
-    }
-
     /// How many copies between peers are starting or under way.
     pub fn peer_copies(&self) -> usize {
         let running = |&(_, index): &(u64, usize)| {
