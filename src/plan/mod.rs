@@ -385,12 +385,12 @@ pub(crate) fn plan_kernels(
     knowledge: &Knowledge,
     request: &Request,
     (table, gpus, shape): (&kernels::ChannelTable, &[usize], &shape::Shape),
-    bytes: usize,
+    size: (usize, usize),
 ) -> Plan {
     Planner {
         topology,
         knowledge,
         request,
     }
-    .plan_kernels(table, gpus, shape, bytes)
+    .plan_kernels(table, gpus, shape, size)
 }

@@ -33,20 +33,15 @@ impl Router {
         plan.ok().map(|plan| plan.predicted_time())
     }
 
-    /// The plan of a request's collective as kernels, with these channels among these GPUs. The shape names ranks.
+    /// The plan of a request's collective as kernels, with these channels among these GPUs. The shape names ranks,
+    /// and `size` is the bytes, and the width of a partial result.
     pub fn plan_kernels(
         &self,
         request: &Request,
         among: (&ChannelTable, &[usize], &Shape),
-        bytes: usize,
+        size: (usize, usize),
     ) -> Plan {
-        crate::plan::plan_kernels(
-            &self.topology,
-            &self.knowledge.read(),
-            request,
-            among,
-            bytes,
-        )
+        crate::plan::plan_kernels(&self.topology, &self.knowledge.read(), request, among, size)
     }
 
     /// Whether a link from another process, which `time_link` times on as many bytes as `scratch`

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use gpuferry::half::bf16;
-use gpuferry::sim::{Fault, Options, Schedule, Simulator, Target};
+use gpuferry::sim::{Fault, Options, Part, Schedule, Simulator, Target};
 use gpuferry::{Error, Ferry, Group, Result, Runner, Stream, Ticket};
 
 use crate::machines::random_machine;
@@ -95,6 +95,8 @@ fn play(
     (fault, forms): (Option<Fault>, &[Form]),
     mut random: Rng,
 ) -> (usize, Option<Error>) {
+    // With a communicator, a wait for hung work would take real time.
+    sim.inject(Fault::missing(Part::Nccl));
     let ferry = &small().simulator(sim).build().unwrap();
     let stream = ferry.stream(rank).unwrap();
     let on_stream = ferry.with_stream(&stream).unwrap();

@@ -11,6 +11,7 @@ mod groups;
 mod hosts;
 mod load;
 mod model;
+mod ranks;
 mod replays;
 mod rivals;
 mod routes;

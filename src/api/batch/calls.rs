@@ -223,11 +223,7 @@ impl Ferry {
                 .map(make_ready)
                 .collect::<Result<Vec<_>>>()?;
             if let [job] = jobs.each
-                && let Some(plan) = self.engine.prepare_kernels(
-                    &self.options,
-                    &self.options.request_for(job),
-                    job.total_bytes(),
-                )?
+                && let Some(plan) = self.engine.prepare_kernels(&self.options, job)?
             {
                 plans = vec![plan];
             }

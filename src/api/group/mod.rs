@@ -43,7 +43,9 @@ pub use ticket::Ticket;
 /// [`Builder::timeout`](crate::Builder::timeout) if one was set: to wait without limit, use
 /// [`Group::recv_new`] or [`Group::incoming`].
 ///
-/// Dropping it blocks until the messages that were started are over. [`Group::close`] also says
+/// Calls block until this rank's part is over, unless they are [queued](Group::set_queued) or captured.
+///
+/// Dropping it blocks until the calls that were queued or started are over. [`Group::close`] also says
 /// whether they were delivered.
 pub struct Group {
     pub(crate) ferry: Ferry,

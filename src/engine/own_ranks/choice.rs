@@ -6,21 +6,40 @@ use super::Choice;
 use super::setup::RankSet;
 use crate::engine::{Engine, Options};
 use crate::error::{Error, Result};
-use crate::executor::AllRanks;
+use crate::executor::{AllRanks, Job};
 use crate::plan::Plan;
 use crate::plan::kernels::ChannelTable;
 use crate::plan::request::{End, Request};
 use crate::plan::shape::Shape;
+use crate::reduce::Number;
 
 /// Calls up to this size, such as buckets of gradients, come many at a time between the caller's own launches. So
 /// for those, the time that the host would spend on queuing counts twice, beyond that of a few launches.
 const LARGEST_BUCKET: usize = 32 << 20;
 const FREE_QUEUING_SECONDS: f64 = 25e-6;
-/// A larger call would hold its SMs for long, so kernels must take no more than this share of the copy engines' time.
-const SHARE_TO_BEAT: f64 = 0.8;
 /// Each set of GPUs has channels of its own.
 const MOST_SETS: usize = 4;
 const MOST_CHOICES: usize = 4096;
+
+/// All that the choice depends on.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Work {
+    request: Request,
+    /// How many times as long as its inputs a partial result is.
+    partial_width: usize,
+}
+
+impl Work {
+    pub fn of(options: &Options, job: &Job) -> Self {
+        let operator = job.collective.and_then(|operands| operands.operator);
+        let is_widened =
+            operator.is_some_and(|operator| matches!(operator.number, Number::F16 | Number::Bf16));
+        Self {
+            request: options.request_for(job),
+            partial_width: 1 + usize::from(is_widened),
+        }
+    }
+}
 
 /// The GPUs of a collective in which each has an input and an output, and its shape among ranks.
 fn among_ranks(request: &Request) -> Option<(Vec<usize>, Shape)> {
@@ -38,11 +57,8 @@ fn among_ranks(request: &Request) -> Option<(Vec<usize>, Shape)> {
 
 impl Engine {
     /// `None` until it has been decided. A kernel cannot report its progress, be traced, or be checked by reading back.
-    pub(super) fn chosen_kernels(
-        &self,
-        options: &Options,
-        request: &Request,
-    ) -> Option<Option<Choice>> {
+    pub(super) fn chosen_kernels(&self, options: &Options, work: &Work) -> Option<Option<Choice>> {
+        let request = &work.request;
         let is_watched = self.verifies || options.progress.is_some() || options.tracer.is_some();
         if request.collective.is_none()
             || request.route.is_some()
@@ -51,7 +67,7 @@ impl Engine {
         {
             return Some(None);
         }
-        let choice = self.own_ranks.known.lock().choices.get(request)?.clone();
+        let choice = self.own_ranks.known.lock().choices.get(work)?.clone();
         let Some((ranks, failure)) = choice
             .as_ref()
             .and_then(|choice| Some((&choice.ranks, choice.ranks.ranks[0].status.failure()?)))
@@ -81,29 +97,26 @@ impl Engine {
         }
     }
 
-    fn kernels_win(
-        &self,
-        request: &Request,
-        among: (&ChannelTable, &[usize], &Shape),
-    ) -> Option<Plan> {
-        let by_kernels = self.router.plan_kernels(request, among, request.bytes);
+    fn kernels_win(&self, work: &Work, among: (&ChannelTable, &[usize], &Shape)) -> Option<Plan> {
+        let request = &work.request;
+        let by_kernels =
+            self.router
+                .plan_kernels(request, among, (request.bytes, work.partial_width));
         let by_the_host = self.router.plan(request, request.bytes).ok()?;
         let mut to_beat = by_the_host.predicted_time().as_secs_f64();
         if request.bytes <= LARGEST_BUCKET {
             let queuing_seconds = by_the_host.queuing_seconds_a_byte() * request.bytes as f64;
             to_beat += (queuing_seconds - FREE_QUEUING_SECONDS).max(0.0);
-        } else {
-            to_beat *= SHARE_TO_BEAT;
         }
         (by_kernels.predicted_time().as_secs_f64() < to_beat).then_some(by_kernels)
     }
 
     /// The wiring gives a first guess at the links, so that no memory is taken for kernels that would lose.
-    fn decide(&self, request: &Request) -> Result<Option<Choice>> {
-        let Some((gpus, shape)) = among_ranks(request) else {
+    fn decide(&self, work: &Work) -> Result<Option<Choice>> {
+        let Some((gpus, shape)) = among_ranks(&work.request) else {
             return Ok(None);
         };
-        let set = RankSet::new(gpus, request.bytes);
+        let set = RankSet::new(gpus, work.request.bytes);
         let known = self.own_ranks.known.lock();
         let (made, has_room) = (
             known.sets.get(&set).cloned(),
@@ -115,7 +128,7 @@ impl Engine {
                 Ok(self.router.topology.peer_access(from, to))
             });
             guess.is_ok_and(|table| {
-                self.kernels_win(request, (&table, &set.gpus, &shape))
+                self.kernels_win(work, (&table, &set.gpus, &shape))
                     .is_some()
             })
         };
@@ -136,7 +149,7 @@ impl Engine {
             None => None,
         };
         Ok(ranks.and_then(|ranks| {
-            let plan = self.kernels_win(request, (&ranks.ranks[0].table, &set.gpus, &shape))?;
+            let plan = self.kernels_win(work, (&ranks.ranks[0].table, &set.gpus, &shape))?;
             Some(Choice {
                 ranks,
                 shape: Arc::new(shape),
@@ -146,12 +159,8 @@ impl Engine {
     }
 
     /// It blocks the first time that kernels are the better way among some GPUs.
-    pub(super) fn choose_kernels(
-        &self,
-        options: &Options,
-        request: &Request,
-    ) -> Result<Option<Choice>> {
-        if let Some(chosen) = self.chosen_kernels(options, request) {
+    pub(super) fn choose_kernels(&self, options: &Options, work: &Work) -> Result<Option<Choice>> {
+        if let Some(chosen) = self.chosen_kernels(options, work) {
             return Ok(chosen);
         }
         let (runtime, timeout) = (self.runtime(), self.runtime().timeout);
@@ -166,28 +175,28 @@ impl Engine {
                 timeout,
             ));
         };
-        let choice = self.decide(request)?;
+        let choice = self.decide(work)?;
         let mut known = self.own_ranks.known.lock();
         if known.choices.len() >= MOST_CHOICES {
             known.choices.clear();
         }
-        known.choices.insert(request.clone(), choice);
+        known.choices.insert(work.clone(), choice);
         drop(known);
-        Ok(self.chosen_kernels(options, request).flatten())
+        Ok(self.chosen_kernels(options, work).flatten())
     }
 
-    /// The plan for so many `bytes`, if the request runs as kernels. They are then ready.
-    pub fn prepare_kernels(
-        &self,
-        options: &Options,
-        request: &Request,
-        bytes: usize,
-    ) -> Result<Option<Plan>> {
+    /// The job's plan, if it runs as kernels. They are then ready.
+    pub fn prepare_kernels(&self, options: &Options, job: &Job) -> Result<Option<Plan>> {
+        let work = &Work::of(options, job);
         let plan = |Choice { ranks, shape, .. }| {
             let gpus = Vec::from_iter(ranks.ranks.iter().map(|rank| rank.device.gpu));
-            self.router
-                .plan_kernels(request, (&ranks.ranks[0].table, &gpus, &shape), bytes)
+            let among = (&*ranks.ranks[0].table, &gpus[..], &*shape);
+            (self.router).plan_kernels(
+                &work.request,
+                among,
+                (job.total_bytes(), work.partial_width),
+            )
         };
-        Ok(self.choose_kernels(options, request)?.map(plan))
+        Ok(self.choose_kernels(options, work)?.map(plan))
     }
 }

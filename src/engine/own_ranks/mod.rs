@@ -18,9 +18,9 @@ use crate::executor::{
     AllRanks, BoundCall, CapturedStreams, KernelCall, KernelRank, KernelTask, Operands,
 };
 use crate::memory::Region;
-use crate::plan::request::Request;
 use crate::plan::shape::Shape;
 use crate::route::Route;
+use choice::Work;
 use setup::RankSet;
 
 /// The ranks that run one kind of request.
@@ -35,7 +35,7 @@ struct Choice {
 #[derive(Default)]
 struct Known {
     /// `None` where the host is to queue the request.
-    choices: HashMap<Request, Option<Choice>>,
+    choices: HashMap<Work, Option<Choice>>,
     /// `None` for a set whose kernels have failed.
     sets: HashMap<RankSet, Option<Arc<AllRanks>>>,
 }
@@ -96,8 +96,7 @@ impl Engine {
         let Some(operands) = lone_collective(jobs) else {
             return Ok(None);
         };
-        let Some(choice) = self.choose_kernels(options, &options.request_for(&jobs.each[0]))?
-        else {
+        let Some(choice) = self.choose_kernels(options, &Work::of(options, &jobs.each[0]))? else {
             return Ok(None);
         };
         if choice.ranks.are_behind_hung_work(scope) {
@@ -129,7 +128,7 @@ impl Engine {
         let chosen = |operands| {
             Some((
                 operands,
-                self.chosen_kernels(options, &options.request_for(&jobs.each[0]))??,
+                self.chosen_kernels(options, &Work::of(options, &jobs.each[0]))??,
             ))
         };
         let Some((operands, choice)) = lone_collective(jobs).and_then(chosen) else {

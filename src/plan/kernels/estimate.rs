@@ -46,10 +46,9 @@ impl Planner<'_> {
         table: &ChannelTable,
         gpus: &[usize],
         shape: &Shape,
-        bytes: usize,
+        (bytes, partial_width): (usize, usize),
     ) -> Plan {
-        // The request does not say the type, so partial results are taken to be as wide as any.
-        let schedule = table.schedule(shape, KernelAlgorithm::new(shape, bytes), 2);
+        let schedule = table.schedule(shape, KernelAlgorithm::new(shape, bytes), partial_width);
         let part_bytes = bytes.div_ceil(if shape.kind == Kind::Reduce {
             schedule.parts
         } else {
@@ -90,7 +89,11 @@ impl Planner<'_> {
                 };
                 traffic.add(
                     &links,
-                    if is_partial { 2.0 } else { 1.0 },
+                    if is_partial {
+                        partial_width as f64
+                    } else {
+                        1.0
+                    },
                     matches!(home, Location::Host(_)),
                 );
             }
