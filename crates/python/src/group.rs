@@ -148,10 +148,16 @@ impl Group {
         let run = move |handle: &Handle, group: &mut gpuferry::Group| {
             group.set_element_types(sent.as_deref(), received.as_deref());
             let (mut is_made, mut peers_are_done) = (false, false);
-            let outcome = with_buffers(handle, (group.gpu(), is_queued), arrays, keeps_output, |buffers| {
-                is_made = true;
-                make(group, buffers).inspect(|_| peers_are_done = true)
-            });
+            let outcome = with_buffers(
+                handle,
+                (group.gpu(), is_queued),
+                arrays,
+                keeps_output,
+                |buffers| {
+                    is_made = true;
+                    make(group, buffers).inspect(|_| peers_are_done = true)
+                },
+            );
             // The result has not reached the caller's array, and a retry would take the next message.
             if outcome.is_err() && peers_are_done {
                 group.abort();
@@ -273,7 +279,10 @@ impl Group {
     /// Without kernels, queued calls block, and no call can be captured.
     fn check_runner(&self, py: Python, runner: &str) -> Outcome<()> {
         let runner = runner.parse()?;
-        blocking::queue(py, || self.shared.with_group(|group| Ok(group.check_runner(runner)?)))
+        blocking::queue(py, || {
+            self.shared
+                .with_group(|group| Ok(group.check_runner(runner)?))
+        })
     }
 
     /// Sends `src` to rank `to`, which must be receiving as many bytes.

@@ -45,7 +45,10 @@ impl SharedGroup {
         self.waits.lock().cancels
     }
 
-    pub fn with_group<R>(&self, call: impl FnOnce(&mut gpuferry::Group) -> Outcome<R>) -> Outcome<R> {
+    pub fn with_group<R>(
+        &self,
+        call: impl FnOnce(&mut gpuferry::Group) -> Outcome<R>,
+    ) -> Outcome<R> {
         match &mut *self.group.lock() {
             Some(group) => {
                 if self.is_out_of_step.load(Ordering::SeqCst) {
@@ -129,4 +132,3 @@ impl SharedGroup {
         })
     }
 }
-
