@@ -120,7 +120,7 @@ impl State {
         let (mut legs, mut touched) = (Vec::<Option<Leg>>::new(), [Vec::new(), Vec::new()]);
         for operation in program.operations() {
             let chunks: Vec<_> = match program.staged {
-                _ if !program.is_staged() => vec![0..operation.bytes],
+                _ if !program.is_staged() => std::iter::once(0..operation.bytes).collect(),
                 staged if staged.runs == 0 => Vec::new(),
                 staged => stripes
                     .clone()
