@@ -167,7 +167,8 @@ impl Group {
             is_in_place,
             arguments,
         )?;
-        let has_work = !agreed.shape.outputs.is_empty() && !(is_in_place && self.size() == 1);
+        let is_alone_in_place = is_in_place && self.size() == 1;
+        let has_work = !agreed.shape.outputs.is_empty() && !is_alone_in_place;
         Ok(has_work.then(|| kernels.collective(agreed, (signature, self.types), ends)))
     }
 
