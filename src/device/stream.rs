@@ -99,7 +99,7 @@ impl SharedStream {
     }
 
     /// The same with one query. A stream that cannot be asked counts as busy.
-    pub(super) fn is_idle_now(&self, scope: &ContextScope) -> bool {
+    pub fn is_idle_now(&self, scope: &ContextScope) -> bool {
         self.is_idle(scope, Wait::Never).unwrap_or(false)
     }
 

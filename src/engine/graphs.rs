@@ -74,9 +74,6 @@ impl Engine {
                 "a graph cannot copy ordinary memory, which takes the CPU; pin it first".into(),
             );
         }
-        if let Some(route) = self.capture_as_kernels(scope, options, jobs, captured)? {
-            return Ok((route, Completion::Captured(captured.gpu())));
-        }
         // Making contexts, enabling peers and starting NCCL are not known to be safe during a capture.
         for job in jobs.each {
             let request = options.request_for(job);

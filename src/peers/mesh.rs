@@ -152,7 +152,12 @@ impl Drop for Mesh {
     fn drop(&mut self) {
         if let Ok(GroupKernels { rank, .. }) = &self.kernels {
             let runtime = self.engine.runtime();
-            rank.drain_within(&runtime.scope(), runtime.timeout + self.engine.peer_timeout);
+            // A panic should not wait for peers.
+            let timeout = match std::thread::panicking() {
+                true => Duration::ZERO,
+                false => runtime.timeout + self.engine.peer_timeout,
+            };
+            rank.drain_within(&runtime.scope(), timeout);
             rank.status
                 .failure()
                 .inspect(|failure| self.pages().give_up(failure.origin()));

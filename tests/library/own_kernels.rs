@@ -40,7 +40,7 @@ fn a_small_collective_is_a_launch_on_each_gpu_unless_kernels_are_disabled() {
 }
 
 #[test]
-fn they_join_a_callers_graph_and_replays_mix_with_plain_calls() {
+fn a_call_by_kernels_warms_up_a_capture_and_replays_mix_with_such_calls() {
     let (rig, gpus) = (late(), [0, 1, 2, 4, 5, 6]);
     assert!(small_sum(&rig, &gpus).is_by_kernels);
     let (stream, random) = (rig.stream(0).unwrap(), &mut fastrand::Rng::with_seed(1));
@@ -71,4 +71,17 @@ fn a_kernel_that_goes_bad_gives_an_error_and_then_the_host_takes_over() {
     let error = case.run(&rig).unwrap_err();
     assert!(matches!(error, Error::ChecksumMismatch { .. }), "{error}");
     case.run(&rig).unwrap();
+}
+
+#[test]
+fn a_call_in_flight_outlasts_the_verdict_on_its_kernels() {
+    let (rig, gpus) = (late(), [0, 1, 2, 4, 5, 6]);
+    let case = Case::<f32>::new(&mut fastrand::Rng::with_seed(1), &gpus, 0, 4 * KIB, false);
+    case.run(&rig).unwrap();
+    let delay = Fault::delay(Target::Kernel, std::time::Duration::from_millis(1));
+    rig.sim.inject(delay.on(6));
+    let (receipt, outputs) = case.queue(&rig).unwrap();
+    rig.reprobe();
+    receipt.wait().unwrap();
+    case.check(&rig, &outputs).unwrap();
 }

@@ -132,3 +132,15 @@ impl SharedGroup {
         })
     }
 }
+
+/// Leaving waits for queued calls. A destructor can answer no signal, and may hold the GIL, so it leaves that to a thread.
+impl Drop for SharedGroup {
+    fn drop(&mut self) {
+        if let Some(group) = self.group.get_mut().take() {
+            let kept = (group, Arc::clone(&self.handle));
+            _ = std::thread::Builder::new()
+                .name("gpuferry".into())
+                .spawn(move || drop(kept));
+        }
+    }
+}

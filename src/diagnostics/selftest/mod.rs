@@ -77,7 +77,29 @@ impl Check {
 pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()> {
     let ferry = settings.build()?;
     let count = ferry.topology().gpus().len();
-    // First, since a hung route would leave nothing idle to experiment on.
+    let far = ferry.topology().most_distant_pair();
+    let near = ferry
+        .topology()
+        .distances()
+        .min_by_key(|(_, distance)| *distance)
+        .map_or(far, |(pair, _)| pair);
+    // While the instance above has no streams.
+    let topology = ferry.topology();
+    let are_peers = topology.peer_access(near.0, near.1) && topology.peer_access(near.1, near.0);
+    for (transport, gpus) in [
+        (Transport::SharedMemory, [far.0, far.1]),
+        (
+            Transport::Ipc,
+            [near.0, if are_peers { near.1 } else { near.0 }],
+        ),
+    ] {
+        for (how, is_in_a_graph) in [("queued", false), ("in graphs", true)] {
+            let name = format!("two ranks as kernels on GPUs {gpus:?}, by {transport}: {how}");
+            let verdict = rank_checks::collectives(settings, gpus, transport, is_in_a_graph);
+            report(Check::new(name, verdict, Outcome::Passed));
+        }
+    }
+    // Early, since a hung route would leave nothing idle to experiment on.
     for (name, experiment) in driver_rules::RULES.into_iter().chain(graph_rules::RULES) {
         let name = format!("driver rule: {name}");
         report(Check::new(name, experiment(&ferry), Outcome::Passed));
@@ -90,12 +112,6 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
         ));
     }
     let mut conclude = |name, verdict| report(Check::new(name, verdict, Outcome::Passed));
-    let far = ferry.topology().most_distant_pair();
-    let near = ferry
-        .topology()
-        .distances()
-        .min_by_key(|(_, distance)| *distance)
-        .map_or(far, |(pair, _)| pair);
     for gpu in [far.0, far.1].into_iter().take(count) {
         for (name, check) in gpu_checks::CHECKS {
             conclude(format!("GPU {gpu}: {name}"), check(&ferry, gpu));
@@ -135,28 +151,6 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
     }
     conclude("broadcast".into(), machine_checks::broadcast(&ferry));
     conclude("collectives".into(), machine_checks::collectives(&ferry));
-    let topology = ferry.topology();
-    let are_peers = topology.peer_access(near.0, near.1) && topology.peer_access(near.1, near.0);
-    for (transport, gpus) in [
-        (Transport::SharedMemory, [far.0, far.1]),
-        (
-            Transport::Ipc,
-            [near.0, if are_peers { near.1 } else { near.0 }],
-        ),
-    ] {
-        let name = |how| format!("two ranks as kernels on GPUs {gpus:?}, by {transport}: {how}");
-        match rank_checks::join(settings, &ferry, gpus, transport) {
-            Ok(mut timer) => {
-                for (how, is_in_a_graph) in [("queued", false), ("in graphs", true)] {
-                    conclude(
-                        name(how),
-                        rank_checks::collectives(&mut timer, gpus, is_in_a_graph),
-                    );
-                }
-            }
-            Err(error) => conclude(name("probe"), Err(error)),
-        }
-    }
     conclude(
         "cudarc slices".into(),
         machine_checks::cudarc_slices(&ferry, far.0, far.1),

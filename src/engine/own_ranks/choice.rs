@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Choice;
-use super::setup::RankSet;
+use super::setup::{LARGEST_SMALL_CALL, RankSet};
 use crate::engine::{Engine, Options};
 use crate::error::{Error, Result};
 use crate::executor::{AllRanks, Job};
@@ -14,7 +14,7 @@ use crate::plan::shape::Shape;
 use crate::reduce::Number;
 
 /// Calls up to this size, such as buckets of gradients, come many at a time between the caller's own launches. So
-/// for those, the time that the host would spend on queuing counts twice, beyond that of a few launches.
+/// where queuing one would hold its caller for most of its time, that counts twice, beyond the time of a few launches.
 const LARGEST_BUCKET: usize = 32 << 20;
 const FREE_QUEUING_SECONDS: f64 = 25e-6;
 /// Each set of GPUs has channels of its own.
@@ -57,14 +57,10 @@ fn among_ranks(request: &Request) -> Option<(Vec<usize>, Shape)> {
 
 impl Engine {
     /// `None` until it has been decided. A kernel cannot report its progress, be traced, or be checked by reading back.
-    pub(super) fn chosen_kernels(&self, options: &Options, work: &Work) -> Option<Option<Choice>> {
+    fn chosen_kernels(&self, options: &Options, work: &Work) -> Option<Option<Choice>> {
         let request = &work.request;
         let is_watched = self.verifies || options.progress.is_some() || options.tracer.is_some();
-        if request.collective.is_none()
-            || request.route.is_some()
-            || request.is_captured
-            || is_watched
-        {
+        if request.collective.is_none() || request.route.is_some() || is_watched {
             return Some(None);
         }
         let choice = self.own_ranks.known.lock().choices.get(work)?.clone();
@@ -104,17 +100,47 @@ impl Engine {
                 .plan_kernels(request, among, (request.bytes, work.partial_width));
         let by_the_host = self.router.plan(request, request.bytes).ok()?;
         let mut to_beat = by_the_host.predicted_time().as_secs_f64();
-        if request.bytes <= LARGEST_BUCKET {
-            let queuing_seconds = by_the_host.queuing_seconds_a_byte() * request.bytes as f64;
+        let queuing_seconds = by_the_host.queuing_seconds_a_byte() * request.bytes as f64;
+        if request.bytes <= LARGEST_BUCKET && queuing_seconds > to_beat / 2.0 {
             to_beat += (queuing_seconds - FREE_QUEUING_SECONDS).max(0.0);
         }
         (by_kernels.predicted_time().as_secs_f64() < to_beat).then_some(by_kernels)
     }
 
-    /// The wiring gives a first guess at the links, so that no memory is taken for kernels that would lose.
-    fn decide(&self, work: &Work) -> Result<Option<Choice>> {
+    /// A graph takes the host's plan, which a call must therefore leave prepared, whatever has run that call.
+    fn prepare_to_capture(&self, request: &Request) -> Result<()> {
+        if !self.router.is_proven(request)? {
+            self.router.prepare(request)?;
+        }
+        Ok(())
+    }
+
+    /// `None` for now, since the probe would time out behind a caller's long kernels.
+    fn try_to_start(&self, set: &RankSet) -> Result<Option<Option<Arc<AllRanks>>>> {
+        let (runtime, scope) = (self.runtime(), &self.runtime().scope());
+        for &gpu in &set.gpus {
+            if !runtime
+                .device(gpu)?
+                .nccl_queue(scope)?
+                .stream()
+                .is_idle_now(scope)
+            {
+                return Ok(None);
+            }
+        }
+        let made = match self.start_ranks(set) {
+            Err(error) if error.is_fatal() => return Err(error),
+            made => made.inspect_err(|error| tracing::info!(%error, "collectives on GPUs {:?} do not run as kernels", set.gpus)).ok(),
+        };
+        (self.own_ranks.known.lock().sets).insert(set.clone(), made.clone());
+        Ok(Some(made))
+    }
+
+    /// `None` if it cannot be decided yet. The wiring gives a first guess at the links, so that no memory is taken for
+    /// kernels that would lose.
+    fn decide(&self, work: &Work) -> Result<Option<Option<Choice>>> {
         let Some((gpus, shape)) = among_ranks(&work.request) else {
-            return Ok(None);
+            return Ok(Some(None));
         };
         let set = RankSet::new(gpus, work.request.bytes);
         let known = self.own_ranks.known.lock();
@@ -135,27 +161,31 @@ impl Engine {
         let ranks = match made {
             Some(made) => made,
             None if has_room && would_win() => {
-                let made = match self.start_ranks(&set) {
-                    Err(error) if error.is_fatal() => return Err(error),
-                    made => made.inspect_err(|error| tracing::info!(%error, "collectives on GPUs {:?} do not run as kernels", set.gpus)).ok(),
+                let Some(made) = self.try_to_start(&set)? else {
+                    return Ok(None);
                 };
-                self.own_ranks
-                    .known
-                    .lock()
-                    .sets
-                    .insert(set.clone(), made.clone());
+                // Larger calls take other paths. Probing those now spares a later size the wait.
+                let bytes = work.request.bytes.max(LARGEST_SMALL_CALL);
+                self.prepare_to_capture(&Request {
+                    bytes,
+                    ..work.request.clone()
+                })?;
                 made
             }
             None => None,
         };
-        Ok(ranks.and_then(|ranks| {
+        let choice = ranks.and_then(|ranks| {
             let plan = self.kernels_win(work, (&ranks.ranks[0].table, &set.gpus, &shape))?;
             Some(Choice {
                 ranks,
                 shape: Arc::new(shape),
                 route: plan.route(),
             })
-        }))
+        });
+        if choice.is_some() {
+            self.prepare_to_capture(&work.request)?;
+        }
+        Ok(Some(choice))
     }
 
     /// It blocks the first time that kernels are the better way among some GPUs.
@@ -175,7 +205,9 @@ impl Engine {
                 timeout,
             ));
         };
-        let choice = self.decide(work)?;
+        let Some(choice) = self.decide(work)? else {
+            return Ok(None);
+        };
         let mut known = self.own_ranks.known.lock();
         if known.choices.len() >= MOST_CHOICES {
             known.choices.clear();

@@ -4,7 +4,6 @@ mod choice;
 mod setup;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use foldhash::HashMap;
 
@@ -14,9 +13,7 @@ use super::copy::Engine;
 use super::options::Options;
 use crate::driver::ContextScope;
 use crate::error::Result;
-use crate::executor::{
-    AllRanks, BoundCall, CapturedStreams, KernelCall, KernelRank, KernelTask, Operands,
-};
+use crate::executor::{AllRanks, BoundCall, KernelCall, KernelRank, KernelTask, Operands};
 use crate::memory::Region;
 use crate::plan::shape::Shape;
 use crate::route::Route;
@@ -45,26 +42,26 @@ pub(super) struct OwnRanks {
     known: parking_lot::Mutex<Known>,
     /// Held while a set is made and probed.
     setting_up: parking_lot::Mutex<()>,
-    /// Each call has another tag, so ranks that had run two graphs in different orders would notice.
-    calls: AtomicU32,
 }
 
 impl OwnRanks {
-    /// Forgets every verdict. Work in flight, and graphs, keep their ranks' memory.
+    /// Forgets every verdict. It waits for the ranks' kernels.
     pub fn forget(&self) {
         let known = std::mem::take(&mut *self.known.lock());
         drop(known);
     }
+}
 
-    fn bind(&self, choice: &Choice, operands: &Operands) -> Vec<BoundCall> {
-        let tag = self.calls.fetch_add(1, Ordering::Relaxed);
+impl Choice {
+    fn bind(&self, operands: &Operands) -> Vec<BoundCall> {
         let ends = operands.inputs.iter().zip(&operands.outputs);
         let bind = |(rank, (input, output)): (&KernelRank, (&&Region, &&Region))| {
             let task = KernelTask {
-                shape: choice.shape.clone(),
+                shape: self.shape.clone(),
                 extents: operands.extents.clone(),
                 ends: [input.address, output.address],
-                tag,
+                // One thread launches all ranks, so they cannot disagree.
+                tag: 0,
             };
             rank.bind(&KernelCall {
                 tasks: vec![task],
@@ -72,7 +69,7 @@ impl OwnRanks {
                 algorithm: None,
             })
         };
-        choice.ranks.ranks.iter().zip(ends).map(bind).collect()
+        self.ranks.ranks.iter().zip(ends).map(bind).collect()
     }
 }
 
@@ -105,44 +102,13 @@ impl Engine {
         let (buffers, route) = (jobs.buffers(), choice.route);
         let _span = tracing::debug_span!("collective", %route, bytes = jobs.total_bytes(), why = "one kernel on each GPU").entered();
         let queue = || {
-            let fence =
-                choice
-                    .ranks
-                    .queue(scope, buffers, &self.own_ranks.bind(&choice, operands))?;
+            let fence = choice.ranks.queue(scope, buffers, &choice.bind(operands))?;
             buffers
                 .hold_streams(scope, &fence, self.runtime().timeout)
                 .map(|()| fence)
         };
         let fence = queue().map_err(|error| error.on_route(Some(route)))?;
         Ok(Some((route, Completion::Queued(fence))))
-    }
-
-    /// The same for a capture, in which nothing can be set up.
-    pub(super) fn capture_as_kernels(
-        &self,
-        scope: &ContextScope,
-        options: &Options,
-        jobs: Jobs,
-        captured: &CapturedStreams,
-    ) -> Result<Option<Route>> {
-        let chosen = |operands| {
-            Some((
-                operands,
-                self.chosen_kernels(options, &Work::of(options, &jobs.each[0]))??,
-            ))
-        };
-        let Some((operands, choice)) = lone_collective(jobs).and_then(chosen) else {
-            return Ok(None);
-        };
-        let added = choice.ranks.capture(
-            scope,
-            captured,
-            jobs.buffers(),
-            &self.own_ranks.bind(&choice, operands),
-        );
-        added
-            .map(|()| Some(choice.route))
-            .map_err(|error| error.on_route(Some(choice.route)))
     }
 
     /// Forgets every verdict, good or bad.

@@ -1,18 +1,16 @@
-//! Makes the channels among some of an instance's GPUs, and proves their kernels, plainly and in a graph.
+//! Makes the channels among some of an instance's GPUs, and proves their kernels.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
 
-use crate::device::{Explain, Fence, Graph};
+use crate::device::Explain;
 use crate::driver::ContextScope;
 use crate::driver::rank_program::Cause;
 use crate::engine::{Engine, Options};
 use crate::error::{Error, Result};
-use crate::executor::{
-    AllRanks, BoundCall, Buffers, KernelProbe, KernelRank, RankMemory, StatusMemory,
-};
+use crate::executor::{AllRanks, Buffers, KernelProbe, KernelRank, RankMemory, StatusMemory};
 use crate::lifetime::Allocation;
 use crate::memory::Region;
 use crate::plan::collective::RankLink;
@@ -23,7 +21,7 @@ use crate::route::{Priority, Route};
 use crate::topology::Link;
 
 /// Calls up to this size have short slots, so that a program with no larger ones pins little memory.
-const LARGEST_SMALL_CALL: usize = 4 << 20;
+pub(super) const LARGEST_SMALL_CALL: usize = 4 << 20;
 /// A ring's slot is so many times as long as a channel's, for small calls and for large ones.
 const SLOT_DIVISORS: [usize; 2] = [32, 8];
 /// The channels may take the pinned limit's room divided by this.
@@ -51,10 +49,7 @@ fn explain(gpus: Vec<usize>, deadline: Duration) -> Explain {
         match failure.cause {
             Cause::Aborted => abort_cause.cloned().unwrap_or(Error::CallCancelled {}),
             Cause::Late => Error::timeout(Some(peer), "a collective", deadline).not_retryable(),
-            Cause::Mismatched => Error::invalid(format!(
-                "GPU {peer} and GPU {finder} have run collectives in different orders; launch graphs that have collectives on the same GPUs from one thread"
-            )),
-            Cause::Corrupted => Error::ChecksumMismatch {
+            Cause::Mismatched | Cause::Corrupted => Error::ChecksumMismatch {
                 src: format!("GPU {peer}"),
                 dst: format!("GPU {finder}"),
             },
@@ -182,7 +177,7 @@ impl Engine {
             memory,
             (0..gpus.len(), gpus.len()),
             Duration::ZERO,
-            explain(gpus.to_vec(), runtime.timeout),
+            explain(gpus.to_vec(), self.peer_timeout),
         );
         let home = |owner, at| Some((homes.get(&(owner, at))?.clone(), 0));
         let new_rank = |(rank, &gpu): (usize, &usize)| {
@@ -202,7 +197,8 @@ impl Engine {
                 table.clone(),
                 (rank, gpu, takes_turns),
                 shared,
-                runtime.timeout,
+                // One GPU's stream may still have NCCL's work, or another set's. A caller's wait gives up sooner.
+                self.peer_timeout,
             )
         };
         Ok(AllRanks {
@@ -215,13 +211,7 @@ impl Engine {
         })
     }
 
-    /// `run` is given the buffers, and every rank's part of each of the probe's calls.
-    fn probe_ranks(
-        &self,
-        scope: &ContextScope,
-        all: &AllRanks,
-        run: impl FnOnce(Buffers, [Vec<BoundCall>; 2]) -> Result<Fence>,
-    ) -> Result<()> {
+    fn probe_ranks(&self, scope: &ContextScope, all: &AllRanks) -> Result<()> {
         let (probe, mut calls) = (
             KernelProbe {
                 seed: fastrand::u64(..),
@@ -239,40 +229,10 @@ impl Engine {
             calls[1].push(second);
         }
         let sums = Vec::from_iter(inputs.iter().map(Region::of));
-        let end = run(Buffers::new(None, &sums, &[]), calls)?;
+        let buffers = Buffers::new(None, &sums, &[]);
+        all.queue(scope, buffers, &calls[0])?;
+        let end = all.queue(scope, buffers, &calls[1])?;
         self.check_a_probe(scope, (probe, &all.ranks[0]), &end, &sums)
-    }
-
-    /// The manuals do not promise that a graph runs its branches on different GPUs at once.
-    fn launch_as_a_graph(
-        &self,
-        scope: &ContextScope,
-        all: &AllRanks,
-        buffers: Buffers,
-        calls: &[Vec<BoundCall>],
-    ) -> Result<Fence> {
-        let first = &all.ranks[0];
-        all.prepare_to_capture(scope)?;
-        let graph = Graph::record(scope, &first.device, |capture, stream| {
-            calls.iter().try_for_each(|calls| {
-                all.add_branches(scope, capture, &[(&first.device, stream)], calls)
-            })
-        });
-        // A stream that was made while the capture's are there could share a hardware queue for good.
-        for rank in &all.ranks {
-            rank.device.destroy_unused_streams(scope);
-        }
-        let graph = graph?;
-        let (queue, mut users) = (
-            first.device.nccl_queue(scope)?,
-            buffers.earlier_users(scope, Priority::Bulk)?,
-        );
-        users.carriers.push(first.carrier());
-        let end = buffers.run_on(scope, &queue, users, || {
-            graph.launch(scope, &queue, self.router.probe_timeout)
-        })?;
-        all.note_probed_in_a_graph(&end);
-        Ok(end)
     }
 
     pub(super) fn start_ranks(&self, set: &RankSet) -> Result<Arc<AllRanks>> {
@@ -282,13 +242,7 @@ impl Engine {
             table = self.channels_among(set, |_, _| Ok(false))?;
         }
         let all = runtime.as_setup(|| self.new_ranks(scope, &set.gpus, Arc::new(table)))?;
-        self.probe_ranks(scope, &all, |buffers, [first, second]| {
-            all.queue(scope, buffers, &first)?;
-            all.queue(scope, buffers, &second)
-        })?;
-        self.probe_ranks(scope, &all, |buffers, calls| {
-            self.launch_as_a_graph(scope, &all, buffers, &calls)
-        })?;
+        self.probe_ranks(scope, &all)?;
         self.unreported.watch_rank(&all.ranks[0].status);
         Ok(Arc::new(all))
     }

@@ -1,19 +1,18 @@
 //! Launches every rank of a collective from one thread.
 //!
-//! No kernel starts before all earlier users of all the buffers are over, so none spins for long. The kernels go on
-//! the stream that NCCL's do. A copy could put a wait for one of them in front of another on a shared stream, and a
-//! further stream would share a hardware queue.
-
-use std::sync::Arc;
+//! No kernel starts before all earlier users of all the buffers are over. The kernels go on the stream that NCCL's
+//! do. A copy could put a wait for one of them in front of another on a shared stream, and a further stream would share a
+//! hardware queue.
+//!
+//! They are never captured. A caller launches a graph without the gate, so it could come between two ranks of another call.
 
 use super::launch::{OPERATIONS_A_CALL, Target};
 use super::program::BoundCall;
 use super::rank::KernelRank;
-use crate::device::{Device, Fence, Queue, StreamPurpose};
-use crate::driver::{Capture, ContextScope, StreamHandle};
+use crate::device::{Fence, Queue, StreamPurpose};
+use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 use crate::executor::buffers::Buffers;
-use crate::executor::capture::CapturedStreams;
 use crate::lifetime::Charge;
 use crate::plan::path::Role;
 use crate::route::Priority;
@@ -109,79 +108,12 @@ impl AllRanks {
         }
         joined
     }
+}
 
-    /// Adds a branch on each GPU to a capture, between what `origins` have captured so far and what they capture next.
-    pub fn add_branches(
-        &self,
-        scope: &ContextScope,
-        capture: Capture,
-        origins: &[(&Arc<Device>, StreamHandle)],
-        calls: &[BoundCall],
-    ) -> Result<()> {
-        let branches = self
-            .ranks
-            .iter()
-            .map(|rank| rank.device.capture_queue(scope, Some(capture.id)));
-        let branches = branches.collect::<Result<Vec<_>>>()?;
-        let forks = origins
-            .iter()
-            .map(|&(device, stream)| device.record(scope, stream))
-            .collect::<Result<Vec<_>>>()?;
-        let mut ends = Vec::new();
-        let outcome =
-            self.ranks
-                .iter()
-                .zip(&branches)
-                .zip(calls)
-                .try_for_each(|((rank, branch), call)| {
-                    forks
-                        .iter()
-                        .try_for_each(|fork| branch.wait_for(scope, fork))?;
-                    let added = rank.add_node(scope, capture, branch.stream().handle, call);
-                    // Also after a failure, since a capture cannot end while a stream of it is not joined back.
-                    ends.push(branch.fence(scope, &[])?);
-                    added
-                });
-        for end in &ends {
-            origins
-                .iter()
-                .try_for_each(|&(device, stream)| end.order_before(scope, device, stream))?;
-        }
-        // A graph with only some of the ranks would wait for the others until its deadline.
-        outcome.inspect_err(|error| self.ranks[0].status.give_up(error))
-    }
-
-    pub fn prepare_to_capture(&self, scope: &ContextScope) -> Result<()> {
-        self.ranks
-            .iter()
-            .try_for_each(|rank| rank.prepare_to_capture(scope))
-    }
-
-    /// The only graph so far is a probe's, which is launched once. So its `end` can stand for it, as a plain call's would.
-    pub fn note_probed_in_a_graph(&self, end: &Fence) {
-        self.ranks
-            .iter()
-            .for_each(|rank| rank.order.lock().replace_graphs_by(end));
-    }
-
-    /// Adds the calls to a caller's graph, which then keeps the ranks and the buffers alive.
-    pub fn capture(
-        self: &Arc<Self>,
-        scope: &ContextScope,
-        captured: &CapturedStreams,
-        buffers: Buffers,
-        calls: &[BoundCall],
-    ) -> Result<()> {
-        let first = &self.ranks[0];
-        let uses = buffers.uses_in_a_graph(scope, first.device.timeout)?;
-        self.prepare_to_capture(scope)?;
-        let add_nodes = || self.add_branches(scope, captured.capture, &captured.streams, calls);
-        first.runtime.capture_call(
-            scope,
-            captured.origin(),
-            uses,
-            (self.clone(), Some(&first.carrier())),
-            add_nodes,
-        )
+/// A rank that is dropped aborts its kernels, and nothing could tell of that afterwards.
+impl Drop for AllRanks {
+    fn drop(&mut self) {
+        let sound = (self.ranks.iter()).take_while(|rank| rank.status.failure().is_none());
+        sound.for_each(|rank| rank.drain_within(&rank.runtime.scope(), rank.device.timeout));
     }
 }

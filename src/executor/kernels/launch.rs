@@ -9,7 +9,7 @@ use super::staged::Staging;
 use crate::device::{Carriers, Fence, Queue, SlowStreams};
 use crate::driver::kernel::Launch;
 use crate::driver::rank_program::RankProgram;
-use crate::driver::{Capture, ContextScope, Driver, StreamHandle, Wait};
+use crate::driver::{ContextScope, Driver, StreamHandle, Wait};
 use crate::error::Result;
 use crate::executor::buffers::Buffers;
 use crate::executor::capture::CapturedStreams;
@@ -151,24 +151,6 @@ impl KernelRank {
         Ok(fence)
     }
 
-    /// To be called before the first node is added.
-    pub(super) fn prepare_to_capture(&self, scope: &ContextScope) -> Result<()> {
-        self.order.lock().prepare_to_capture(scope, &self.device)
-    }
-
-    pub(super) fn add_node(
-        &self,
-        scope: &ContextScope,
-        capture: Capture,
-        stream: StreamHandle,
-        call: &BoundCall,
-    ) -> Result<()> {
-        let launch = || self.launch(scope, stream, &call.program, call.blocks());
-        self.order
-            .lock()
-            .capture(scope, (&self.device, stream), capture, launch)
-    }
-
     /// Adds this rank's part of a call to a caller's graph, which then keeps the rank and the buffers alive.
     ///
     /// It is never staged. The driver may run a graph's branches one after another, in another order in each rank.
@@ -181,7 +163,7 @@ impl KernelRank {
     ) -> Result<()> {
         let (device, capture) = (&self.device, captured.capture);
         let uses = buffers.uses_in_a_graph(scope, device.timeout)?;
-        self.prepare_to_capture(scope)?;
+        self.order.lock().prepare_to_capture(scope, device)?;
         let branch;
         let stream = match captured
             .streams
@@ -206,7 +188,8 @@ impl KernelRank {
                     .record(scope, theirs)?
                     .order_before(scope, device, stream)?;
             }
-            let added = self.add_node(scope, capture, stream, call);
+            let launch = || self.launch(scope, stream, &call.program, call.blocks());
+            let added = (self.order.lock()).capture(scope, (device, stream), capture, launch);
             // Also after a failure, since a capture cannot end while a stream of it is not joined back.
             others().try_for_each(|&(other, theirs)| {
                 device

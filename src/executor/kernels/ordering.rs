@@ -80,12 +80,6 @@ impl CallOrder {
         self.in_flight.push(fence.clone());
     }
 
-    /// For a fence that stands for every launch that its graphs will have.
-    pub fn replace_graphs_by(&mut self, fence: &Fence) {
-        (self.has_graphs, self.captured, self.stream) = (false, None, None);
-        self.in_flight = vec![fence.clone()];
-    }
-
     pub fn note_unordered(&mut self, fence: &Fence) {
         self.in_flight.push(fence.clone());
     }

@@ -1,5 +1,7 @@
 //! `gpuferry bench`'s all-reduces: from one thread, and with a rank for each GPU.
 
+use std::time::Duration;
+
 use gpuferry::diagnostics::{CollectiveMeasurement, CollectiveTrial, GroupTimer};
 use gpuferry::half::bf16;
 use gpuferry::{Collective, Ferry, Reduction};
@@ -9,6 +11,8 @@ use super::cases::{HOST_BYTES, MOST_GPUS_AT_ONCE};
 use crate::arguments::show_size;
 use crate::table::table;
 
+/// For one rank to wait for another.
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 const FORMS: [&str; 3] = ["one-thread", "queued", "graph"];
 /// So many small calls are timed back to back, as an engine makes them.
 const SMALL_CALLS: usize = 20;

@@ -113,9 +113,12 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
         }
     }
     bar.set_message(Work::AllReduce.name());
-    let open = || session.builder().build();
+    let open = || session.builder().timeout(all_reduce::TIMEOUT).build();
     let sums = match is_wanted(Work::AllReduce).then(|| all_reduce::measure(&ferry, &sizes, open)) {
-        Some(Err(error)) if is_skipped(&error) => {
+        // Two ranks on one GPU may be given one hardware queue, and then never meet.
+        Some(Err(error))
+            if is_skipped(&error) || (topology.gpus().len() == 1 && error.rank().is_some()) =>
+        {
             skipped.push((Work::AllReduce.name(), error.to_string()));
             Vec::new()
         }
