@@ -77,29 +77,7 @@ impl Check {
 pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()> {
     let ferry = settings.build()?;
     let count = ferry.topology().gpus().len();
-    let far = ferry.topology().most_distant_pair();
-    let near = ferry
-        .topology()
-        .distances()
-        .min_by_key(|(_, distance)| *distance)
-        .map_or(far, |(pair, _)| pair);
-    // While the instance above has no streams.
-    let topology = ferry.topology();
-    let are_peers = topology.peer_access(near.0, near.1) && topology.peer_access(near.1, near.0);
-    for (transport, gpus) in [
-        (Transport::SharedMemory, [far.0, far.1]),
-        (
-            Transport::Ipc,
-            [near.0, if are_peers { near.1 } else { near.0 }],
-        ),
-    ] {
-        for (how, is_in_a_graph) in [("queued", false), ("in graphs", true)] {
-            let name = format!("two ranks as kernels on GPUs {gpus:?}, by {transport}: {how}");
-            let verdict = rank_checks::collectives(settings, gpus, transport, is_in_a_graph);
-            report(Check::new(name, verdict, Outcome::Passed));
-        }
-    }
-    // Early, since a hung route would leave nothing idle to experiment on.
+    // First, since a hung route would leave nothing idle to experiment on.
     for (name, experiment) in driver_rules::RULES.into_iter().chain(graph_rules::RULES) {
         let name = format!("driver rule: {name}");
         report(Check::new(name, experiment(&ferry), Outcome::Passed));
@@ -112,6 +90,12 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
         ));
     }
     let mut conclude = |name, verdict| report(Check::new(name, verdict, Outcome::Passed));
+    let far = ferry.topology().most_distant_pair();
+    let near = ferry
+        .topology()
+        .distances()
+        .min_by_key(|(_, distance)| *distance)
+        .map_or(far, |(pair, _)| pair);
     for gpu in [far.0, far.1].into_iter().take(count) {
         for (name, check) in gpu_checks::CHECKS {
             conclude(format!("GPU {gpu}: {name}"), check(&ferry, gpu));
@@ -155,6 +139,27 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
         "cudarc slices".into(),
         machine_checks::cudarc_slices(&ferry, far.0, far.1),
     );
+    let topology = ferry.topology();
+    let are_peers = topology.peer_access(near.0, near.1) && topology.peer_access(near.1, near.0);
+    let by_ipc = (are_peers || count == 1).then_some((Transport::Ipc, near));
+    let has_hung_links = ferry.engine.router.hung_probes() > 0;
+    // Their streams would leave the ranks no hardware queues of their own.
+    drop((ferry, everywhere, untried));
+    for (transport, pair) in [(Transport::SharedMemory, far)].into_iter().chain(by_ipc) {
+        let gpus = [pair.0, pair.1];
+        for (how, is_in_a_graph) in [("queued", false), ("in graphs", true)] {
+            let verdict = match has_hung_links {
+                true => Err(Error::unavailable(
+                    "a link that hangs is blocking hardware queues",
+                )),
+                false => rank_checks::collectives(settings, gpus, transport, is_in_a_graph),
+            };
+            conclude(
+                format!("two ranks as kernels on GPUs {gpus:?}, by {transport}: {how}"),
+                verdict,
+            );
+        }
+    }
     if count == 1 {
         for uncovered in [
             "enabling peer access, and pool access",
