@@ -40,7 +40,11 @@ fn assert_passes(report: &Value, source: &str, routes: &[&str]) {
 }
 
 fn on_the_stand_in(machine: &str) -> Value {
-    finish_with_json(StandIn::new(machine).command(GPUFERRY).arg("selftest"), 0)
+    let standin = StandIn::new(machine);
+    let mut command = standin.command(GPUFERRY);
+    // With fewer, chance decides whether two ranks on one GPU meet.
+    command.envs((machine == "1xh100").then_some(("CUDA_DEVICE_MAX_CONNECTIONS", "32")));
+    finish_with_json(command.arg("selftest"), 0)
 }
 
 #[test]

@@ -143,8 +143,7 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
     let are_peers = topology.peer_access(near.0, near.1) && topology.peer_access(near.1, near.0);
     let by_ipc = (are_peers || count == 1).then_some((Transport::Ipc, near));
     let has_hung_links = ferry.engine.router.hung_probes() > 0;
-    // Their streams would leave the ranks no hardware queues of their own.
-    drop((ferry, everywhere, untried));
+    rank_checks::shut_down([ferry, everywhere, untried]);
     for (transport, pair) in [(Transport::SharedMemory, far)].into_iter().chain(by_ipc) {
         let gpus = [pair.0, pair.1];
         for (how, is_in_a_graph) in [("queued", false), ("in graphs", true)] {

@@ -12,7 +12,7 @@ use crate::arguments::show_size;
 use crate::table::table;
 
 /// For one rank to wait for another.
-pub const TIMEOUT: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 const FORMS: [&str; 3] = ["one-thread", "queued", "graph"];
 /// So many small calls are timed back to back, as an engine makes them.
 const SMALL_CALLS: usize = 20;
