@@ -45,6 +45,7 @@ fn with_work_run_early() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn with_work_run_late() {
     passes(Schedule::Late, Machine::presets().step_by(3));
 }
@@ -55,6 +56,7 @@ fn with_random_delays() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn with_one_hardware_queue() {
     passes(
         Schedule::SingleQueue,

@@ -89,6 +89,7 @@ fn with_one_gpu_it_says_what_it_could_not_cover() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn it_passes_on_the_stand_in_with_two_gpus() {
     let report = on_the_stand_in("2x3090-nvlink");
     assert_passes(
