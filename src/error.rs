@@ -163,9 +163,10 @@ pub enum Error {
     #[non_exhaustive]
     Unreported { cause: Arc<Error> },
 
-    /// A copy reported success, and its bytes were wrong.
+    /// A copy reported success, and its bytes were wrong. Those before `offset` are right; a checksum cannot tell which are, and gives zero.
     #[error(
-        "the copy from {src} to {dst} delivered wrong bytes, first at byte {offset}; run `gpuferry doctor`"
+        "the copy from {src} to {dst} delivered wrong bytes{}; run `gpuferry doctor`",
+        if *offset > 0 { format!(", first at byte {offset}") } else { String::new() }
     )]
     #[non_exhaustive]
     Corrupted {
@@ -175,11 +176,6 @@ pub enum Error {
         gpu: Option<usize>,
         route: Option<Route>,
     },
-
-    /// Bytes that one rank's kernel read from another do not have the sum that came with them.
-    #[error("bytes from {src} reached {dst} with the wrong checksum; run `gpuferry doctor`")]
-    #[non_exhaustive]
-    ChecksumMismatch { src: String, dst: String },
 
     /// The copy of this receipt was [cancelled](crate::Transfer::cancel).
     #[error("the copy was cancelled after {done} of {total} bytes")]
@@ -323,6 +319,17 @@ impl Error {
             | Self::HalfWritten { cause }
             | Self::Unreported { cause } => Some(cause),
             _ => None,
+        }
+    }
+
+    /// For checksums that differ.
+    pub(crate) fn corrupted(src: impl ToString, dst: impl ToString, gpu: Option<usize>) -> Self {
+        Self::Corrupted {
+            src: src.to_string(),
+            dst: dst.to_string(),
+            offset: 0,
+            gpu,
+            route: None,
         }
     }
 

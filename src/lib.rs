@@ -51,6 +51,7 @@
 //! - `sim` adds the simulator.
 
 mod api;
+mod checksum;
 mod device;
 pub mod diagnostics;
 mod driver;

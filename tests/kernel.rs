@@ -1,5 +1,12 @@
 //! Runs the kernels' own source on the CPU, compiled as C by the compiler that links Rust.
 
+#[path = "../src/checksum.rs"]
+mod checksum;
+#[path = "../src/driver/checksum_arguments.rs"]
+#[allow(dead_code, reason = "the library uses the rest")]
+mod checksum_arguments;
+#[path = "kernel/checksums.rs"]
+mod checksums;
 #[path = "../src/driver/kernel_arguments.rs"]
 mod kernel_arguments;
 mod support;
@@ -36,17 +43,26 @@ const REDUCE_HARNESS: &str = r#"
 LAUNCHER(launch_reduce, gpuferry_reduce, ReduceArguments)
 "#;
 
+const CHECKSUM_HARNESS: &str = r#"
+#include "checksum.cu"
+LAUNCHER(launch_checksum, gpuferry_checksum, ChecksumArguments)
+"#;
+
 /// # Safety
 /// The arguments are that kernel's, and all that they name is allocated.
 unsafe fn launch<A>(name: &str, arguments: &A, thread_blocks: usize) {
     // The harness keeps its thread's index in a global.
-    static LIBRARIES: Mutex<[Option<libloading::Library>; 2]> = Mutex::new([None, None]);
-    let which = usize::from(name == "launch_reduce");
-    let library = &mut LIBRARIES.lock().unwrap()[which];
+    static LIBRARIES: [Mutex<Option<libloading::Library>>; 3] = [const { Mutex::new(None) }; 3];
+    let harnesses = [COPY_HARNESS, REDUCE_HARNESS, CHECKSUM_HARNESS];
+    let which = harnesses
+        .iter()
+        .position(|harness| harness.contains(&format!("({name},")))
+        .unwrap();
+    let library = &mut LIBRARIES[which].lock().unwrap();
     // SAFETY: this is the launchers' signature, and the caller vouches for the rest.
     let size = unsafe {
         let launcher = library
-            .get_or_insert_with(|| compile(&[LAUNCHER, [COPY_HARNESS, REDUCE_HARNESS][which]]))
+            .get_or_insert_with(|| compile(&[LAUNCHER, harnesses[which]]))
             .get::<unsafe extern "C" fn(&A, u32) -> usize>(name);
         launcher.unwrap()(arguments, thread_blocks as u32)
     };
@@ -205,7 +221,22 @@ fn check_the_reduce_kernel<T: Element>() {
             .iter_mut()
             .map(|buffer| buffer[start..].as_mut_ptr() as u64)
             .collect();
+        let (mut tallies, position) = ([0_u64; MOST_INPUTS + 1], random.u64(..1 << 40));
+        let row = tallies.as_mut_ptr() as u64;
+        let summed = |index: usize| Summed {
+            row,
+            peers: 1 << index,
+            position: position + index as u64,
+        };
         let arguments = ReduceArguments {
+            summed_inputs: std::array::from_fn(|input| {
+                if input < count {
+                    summed(input)
+                } else {
+                    Summed::default()
+                }
+            }),
+            summed_result: summed(MOST_INPUTS),
             dst: addresses[output],
             bytes: (len * size_of::<T>()) as u64,
             number: T::NUMBER,
@@ -221,11 +252,23 @@ fn check_the_reduce_kernel<T: Element>() {
             std::any::type_name::<T>(),
             REDUCTIONS[reduction]
         );
+        let result = &buffers[output][start..][..len];
+        for (index, elements) in inputs
+            .iter()
+            .map(Vec::as_slice)
+            .enumerate()
+            .chain([(MOST_INPUTS, result)])
+        {
+            assert_eq!(
+                tallies[index],
+                checksum::checksum(bytemuck::cast_slice(elements), position + index as u64)
+            );
+        }
     }
 }
 
 #[test]
-fn the_reduce_kernel_gives_the_defined_bits_and_writes_nothing_else() {
+fn the_reduce_kernel_gives_the_defined_bits_and_their_checksums_and_writes_nothing_else() {
     for_each_element!(check_the_reduce_kernel());
 }
 
@@ -249,6 +292,8 @@ fn the_ptx_neither_approximates_nor_fuses_nor_flushes() {
 
 /// Each thread would otherwise begin by copying the argument's 4 KB.
 #[test]
-fn the_rank_kernel_has_no_local_memory() {
-    assert!(!RANK_PTX.contains("__local_depot") && !RANK_PTX.contains(".local"));
+fn the_rank_and_checksum_kernels_have_no_local_memory() {
+    for ptx in [RANK_PTX, include_str!("../kernels/checksum.ptx")] {
+        assert!(!ptx.contains("__local_depot") && !ptx.contains(".local"));
+    }
 }

@@ -136,6 +136,28 @@ fn play(part: &str, ferry: &Ferry, group: &mut Group) -> gpuferry::Result<()> {
             say("exiting");
             std::process::exit(0);
         }
+        // The second send cannot begin until the first has been read.
+        "queue-and-exit" => {
+            group.set_queued(true)?;
+            let sent = [0, 1].map(|round| {
+                ferry
+                    .alloc_from(group.gpu(), &numbers(0, round, 999))
+                    .unwrap()
+            });
+            sent.iter()
+                .try_for_each(|src| group.send(1, src).map(drop))?;
+            say("exiting");
+            std::process::exit(0);
+        }
+        "dequeue-when-told" => {
+            group.set_queued(true)?;
+            hear();
+            for round in [0, 1] {
+                let mut dst = ferry.alloc::<i32>(group.gpu(), 999)?;
+                group.recv(0, &mut dst)?;
+                assert_eq!(ferry.to_vec(&dst)?, numbers(0, round, 999));
+            }
+        }
         "receive-when-told" => {
             hear();
             assert_eq!(
@@ -418,18 +440,19 @@ fn a_process_that_exits_with_its_group_open_has_left_it() {
 }
 
 #[test]
-fn a_process_that_exits_first_finishes_the_sends_that_it_has_started() {
-    let standin = without_nccl(GEFORCE);
-    let mut processes = start(
-        &standin,
-        &[("start-and-exit", 0), ("receive-when-told", 1)],
-        false,
-    );
-    processes[0].hear("exiting");
-    std::thread::sleep(Duration::from_millis(300));
-    writeln!(processes[1].child.stdin.as_mut().unwrap()).unwrap();
-    assert_eq!(processes[1].hear("ended").0, "ended well");
-    processes.into_iter().for_each(Process::finish);
+fn a_process_that_exits_first_finishes_the_sends_that_it_has_started_or_queued() {
+    for [sender, receiver] in [
+        ["start-and-exit", "receive-when-told"],
+        ["queue-and-exit", "dequeue-when-told"],
+    ] {
+        let standin = without_nccl(GEFORCE);
+        let mut processes = start(&standin, &[(sender, 0), (receiver, 1)], false);
+        processes[0].hear("exiting");
+        std::thread::sleep(Duration::from_millis(300));
+        writeln!(processes[1].child.stdin.as_mut().unwrap()).unwrap();
+        assert_eq!(processes[1].hear("ended").0, "ended well");
+        processes.into_iter().for_each(Process::finish);
+    }
 }
 
 #[test]

@@ -10,6 +10,7 @@ use crate::engine::{Engine, Options};
 use crate::error::{Error, Result};
 use crate::executor::{CpuThreads, Executor};
 use crate::lifetime::{RingPool, Runtime};
+use crate::plan::Checking;
 use crate::plan::Profile;
 use crate::plan::knowledge::Knowledge;
 use crate::route::{Route, Runner};
@@ -33,7 +34,7 @@ pub struct Builder {
     probe_timeout: Duration,
     pinned_limit: usize,
     memory_limits: Vec<(usize, usize)>,
-    verify: bool,
+    verify: Option<bool>,
     disabled: Vec<Route>,
     disabled_runners: Vec<Runner>,
     grant_pool_access: bool,
@@ -50,7 +51,7 @@ impl Default for Builder {
             probe_timeout: Duration::from_secs(2),
             pinned_limit: 256 << 20,
             memory_limits: Vec::new(),
-            verify: false,
+            verify: None,
             disabled: Vec::new(),
             disabled_runners: Vec::new(),
             grant_pool_access: false,
@@ -169,9 +170,11 @@ impl Builder {
         self
     }
 
-    /// Reads both ends of every copy back and compares them, and if they differ rules the route
-    /// out and takes the next. It is the only guard against a link that goes bad after its probe.
-    /// Copies then block, and are several times slower. A [`Group`](crate::Group)'s are not checked.
+    /// By default, every byte that goes from one GPU to another is compared by checksum while the call goes on, and a
+    /// difference is an error. `false` turns that off.
+    ///
+    /// With `true`, a call waits for its comparison. Copies with a host end, and those within a GPU, are compared too, and a
+    /// copy that differs is made again by the next route. `GPUFERRY_VERIFY=0` does not undo that.
     ///
     /// ```
     /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
@@ -185,7 +188,10 @@ impl Builder {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn verify(self, verify: bool) -> Self {
-        Self { verify, ..self }
+        Self {
+            verify: Some(verify),
+            ..self
+        }
     }
 
     /// Rules a route out. Without [`Route::Direct`], no route of ours uses a peer link.
@@ -304,7 +310,12 @@ impl Builder {
                 Err(_) => disabled.push(route_to_disable(name)?),
             }
         }
-        let verify = switch(&variable("GPUFERRY_VERIFY"))? || self.verify;
+        let wanted = Some(variable("GPUFERRY_VERIFY")).filter(|value| !value.trim().is_empty());
+        let checking = match [self.verify, wanted.as_deref().map(switch).transpose()?] {
+            [Some(true), _] | [_, Some(true)] => Checking::Everything,
+            [None, None] => Checking::Crossings,
+            _ => Checking::Off,
+        };
 
         let driver = self.open().map_err(Error::no_driver)?;
         let topology = Topology::discover(&*driver)?;
@@ -322,6 +333,7 @@ impl Builder {
             runtime,
             self.pinned_limit,
             CpuThreads::new(cpu_threads, &topology),
+            checking,
         );
         let knowledge = Knowledge {
             disabled,
@@ -343,7 +355,6 @@ impl Builder {
             options: Options::default(),
             engine: Engine::new(
                 router,
-                verify,
                 disabled_runners,
                 self.timeout.unwrap_or(DEFAULT_PEER_TIMEOUT),
             ),

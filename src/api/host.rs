@@ -38,7 +38,7 @@ impl Ferry {
         match (src.end.gpu(), src.allocation) {
             (None, _) => Ok(()),
             (_, None) => unreported.report_all_abandoned(&borrower.scope),
-            _ => unreported.report_ranks(|_| true),
+            _ => unreported.report_receiptless(|_| true),
         }
     }
 

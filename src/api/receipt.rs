@@ -85,7 +85,7 @@ impl Receipt {
         if let Some(reporter) = &self.reporter {
             reporter.note_error_given();
         }
-        self.engine.unreported.note_given_of_a_rank(&error);
+        self.engine.unreported.note_given_by_a_receipt(&error);
         self.describe(error)
     }
 

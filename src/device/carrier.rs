@@ -6,6 +6,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::communicator::Communicator;
+use super::comparisons::Comparisons;
 use super::rank_status::RankStatus;
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
@@ -15,6 +16,8 @@ pub(crate) enum Carrier {
     Nccl(Arc<Communicator>),
     /// One rank's kernels.
     Kernels(Arc<RankStatus>),
+    /// Any link between GPUs, as far as its checksums tell.
+    Links(Arc<Comparisons>),
 }
 
 /// Those whose failure would make the bytes before a fence wrong. The event alone does not tell.
@@ -25,6 +28,7 @@ impl Carrier {
         match (self, other) {
             (Self::Nccl(this), Self::Nccl(that)) => Arc::ptr_eq(this, that),
             (Self::Kernels(this), Self::Kernels(that)) => Arc::ptr_eq(this, that),
+            (Self::Links(this), Self::Links(that)) => Arc::ptr_eq(this, that),
             _ => false,
         }
     }
@@ -40,7 +44,13 @@ impl Carrier {
         match self {
             Self::Nccl(communicator) => communicator.failure(),
             Self::Kernels(status) => status.failure(),
+            Self::Links(comparisons) => comparisons.failure(),
         }
+    }
+
+    /// Whether it can no longer fail, so that later work need not carry it on.
+    pub fn is_settled(&self) -> bool {
+        matches!(self, Self::Links(comparisons) if comparisons.have_all_agreed())
     }
 
     /// It does not block.
@@ -48,13 +58,14 @@ impl Carrier {
         match self {
             Self::Nccl(communicator) => communicator.check(scope),
             Self::Kernels(status) => status.check(),
+            Self::Links(comparisons) => comparisons.failure().cloned().map_or(Ok(()), Err),
         }
     }
 
     /// How long its work may wait for another process before it fails by itself, and names that process.
     pub fn patience(&self) -> Duration {
         match self {
-            Self::Nccl(_) => Duration::ZERO,
+            Self::Nccl(_) | Self::Links(_) => Duration::ZERO,
             Self::Kernels(status) => status.patience,
         }
     }
@@ -64,6 +75,7 @@ impl Carrier {
         match self {
             Self::Nccl(communicator) => _ = communicator.fail(error.clone()),
             Self::Kernels(status) => status.give_up(error),
+            Self::Links(_) => {}
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use crate::driver::kernel::{Kernels, load_rank_kernel, load_reduce_kernel};
+use crate::driver::kernel::{Kernels, load_checksum_kernel, load_rank_kernel, load_reduce_kernel};
 use crate::driver::{
     Capture, Code, ContextHandle, ContextScope, Driver, KernelHandle, Status, StreamHandle,
 };
@@ -25,6 +25,7 @@ pub(crate) struct Context {
     kernels: OnceLock<Kernels>,
     reduce_kernel: OnceLock<KernelHandle>,
     rank_kernel: OnceLock<KernelHandle>,
+    checksum_kernel: OnceLock<KernelHandle>,
 }
 
 impl Context {
@@ -46,6 +47,7 @@ impl Context {
             kernels: OnceLock::new(),
             reduce_kernel: OnceLock::new(),
             rank_kernel: OnceLock::new(),
+            checksum_kernel: OnceLock::new(),
         })
     }
 
@@ -138,6 +140,19 @@ impl Context {
             load_rank_kernel,
         )
         .copied()
+    }
+
+    pub fn checksum_kernel(&self, scope: &ContextScope) -> Result<KernelHandle> {
+        self.load_once(
+            scope,
+            (&self.checksum_kernel, "loading the checksum kernel"),
+            load_checksum_kernel,
+        )
+        .copied()
+    }
+
+    pub fn has_checksum_kernel(&self) -> bool {
+        self.checksum_kernel.get().is_some()
     }
 
     pub fn loaded_kernels(&self) -> Option<&Kernels> {

@@ -333,10 +333,17 @@ impl Fence {
 
     /// Adds its carriers to those of work that reads its bytes, which fails if they do.
     pub fn pass_on_carriers(&self, carriers: &mut Carriers) {
-        for carrier in &self.state().carriers {
-            if !self.is_known_to_have_succeeded() {
-                carrier.add_to(carriers);
-            }
+        if self.is_known_to_have_succeeded() {
+            return;
+        }
+        let unsettled = self
+            .state()
+            .carriers
+            .iter()
+            .filter(|carrier| !carrier.is_settled());
+        match carriers.is_empty() {
+            true => carriers.extend(unsettled.cloned()),
+            false => unsettled.for_each(|carrier| carrier.add_to(carriers)),
         }
     }
 

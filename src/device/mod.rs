@@ -1,9 +1,11 @@
 //! The driver's objects, owned: contexts, streams, events, graphs and communicators, and the threads that
 //! call the driver for us.
 
+mod addresses;
 pub(crate) mod cancellation;
 mod carrier;
 mod communicator;
+mod comparisons;
 mod context;
 mod event;
 mod fence;
@@ -21,6 +23,7 @@ mod threads;
 
 pub(crate) use carrier::{Carrier, Carriers};
 pub(crate) use communicator::{Communicator, OLDEST_NCCL};
+pub(crate) use comparisons::{Blame, Comparisons, LedgerView};
 pub(crate) use context::Context;
 pub(crate) use event::Event;
 pub(crate) use fence::{Fence, SlowStreams};

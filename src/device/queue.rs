@@ -67,6 +67,16 @@ impl Device {
         })
     }
 
+    /// The same, unless it would have other work on it.
+    pub fn spare_queue(
+        &self,
+        scope: &ContextScope,
+        purpose: StreamPurpose,
+    ) -> Result<Option<Queue<'_>>> {
+        let lease = self.streams.lease_unshared(scope, purpose)?;
+        Ok(lease.map(|lease| Queue::new(self, lease)))
+    }
+
     pub fn nccl_queue(&self, scope: &ContextScope) -> Result<Queue<'_>> {
         Ok(self.queue_on(self.streams.nccl(scope)?))
     }
@@ -342,6 +352,7 @@ impl<'a> Queue<'a> {
             Launch::Pieces(_) => self.device.kernels(scope)?.pieces,
             Launch::Strided(_) => self.device.kernels(scope)?.strided,
             Launch::Reduce(_) => self.device.reduce_kernel(scope)?,
+            Launch::Checksum(_) => self.device.checksum_kernel(scope)?,
             Launch::Rank(..) => self.device.rank_kernel(scope)?,
         };
         self.enqueue(scope, timeout, |driver, stream| {

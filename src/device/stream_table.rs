@@ -22,6 +22,9 @@ const MOST_BULK_STREAMS_A_DIRECTION: usize = MOST_BULK_STREAMS / 2;
 pub(super) const MOST_TWINS: usize = 2;
 /// The high half of every twin's key.
 const TWIN: u64 = 0x7477_696e;
+/// The same for the streams that sum what a GPU sends, and for those that sum what it receives. Bulk copies have one of each at
+/// most, so that both directions of the host link can always have a stream.
+const CHECKSUMS: [u64; 2] = [0x7365_6e74, 0x7263_7664];
 
 /// What a stream is wanted for.
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +42,19 @@ impl StreamPurpose {
     /// stream's place, which frees their copy engine for a moment.
     pub(super) fn for_twin_of(self, id: u64) -> Self {
         let key = TWIN << 32 | u64::from((id as u32) << 2) | self.role as u64;
+        Self { key, ..self }
+    }
+
+    /// The purpose of a stream that runs a job's checksums beside its copies. One that only sums what is sent waits for no
+    /// copy, so any job may follow another on it.
+    pub fn for_checksums(self, receives: bool) -> Self {
+        let own = if receives {
+            self.key
+        } else {
+            self.slow_streams.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        };
+        let key =
+            CHECKSUMS[usize::from(receives)] << 32 | ((own >> 32) & !1) | self.priority as u64;
         Self { key, ..self }
     }
 
@@ -157,7 +173,9 @@ impl StreamTable {
         for other in purposes.filter(|&other| is_bulk(other)).flatten() {
             bulk += 1;
             same_role += usize::from(other.role == purpose.role);
-            if purpose.is_for_a_twin() && other.is_for_a_twin() {
+            if CHECKSUMS.contains(&(purpose.key >> 32)) && other.key >> 32 == purpose.key >> 32 {
+                return false;
+            } else if purpose.is_for_a_twin() && other.is_for_a_twin() {
                 twins += 1;
                 if twins == MOST_TWINS || other.role == purpose.role {
                     return false;

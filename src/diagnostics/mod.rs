@@ -1,5 +1,6 @@
 //! Checking and measuring a machine. The `gpuferry` command is built on this.
 
+mod checksum_kernel;
 mod collective_trial;
 mod copy_trial;
 mod doctor;
@@ -12,6 +13,7 @@ mod selftest;
 mod timeline;
 mod tune;
 
+pub use checksum_kernel::time_checksum_kernel;
 pub use collective_trial::{CollectiveMeasurement, CollectiveTrial, RankMeasurement};
 pub use copy_trial::{Baseline, Measurement, Trial};
 pub use doctor::{Finding, Severity, doctor};

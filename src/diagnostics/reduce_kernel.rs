@@ -1,7 +1,5 @@
 //! Runs the reduce kernel by itself, with all of its inputs on one GPU.
 
-use std::time::Duration;
-
 use super::Measurement;
 use super::laps::{Lap, median_laps, usual_rounds};
 use super::numbers::ordinary_numbers;
@@ -102,15 +100,6 @@ pub fn time_reduce_kernel(ferry: &Ferry, gpu: usize, bytes: usize) -> Result<Mea
     let mut reduction = KernelReduction::new(ferry, operator, &numbers, 0, output)?;
     let laps = median_laps(usual_rounds(ferry), |_| Ok(vec![reduction.run(ferry)?]))?;
     let as_a_copy = each * (TIMED_INPUTS + 1) / 2;
-    Ok(Measurement {
-        plan: None,
-        bytes: as_a_copy,
-        total_bytes: as_a_copy,
-        time: laps[0].time,
-        queuing_time: Duration::ZERO,
-        verified: ferry.to_vec(&reduction.output)? == reduction.expected,
-        behind_time: None,
-        driver_calls: None,
-        is_graph: None,
-    })
+    let verified = ferry.to_vec(&reduction.output)? == reduction.expected;
+    Ok(Measurement::of_a_kernel(as_a_copy, laps[0].time, verified))
 }

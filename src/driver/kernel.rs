@@ -2,12 +2,16 @@
 
 pub(crate) use super::kernel_arguments::{
     BlockArguments, DIMENSIONS, MOST_INPUTS, MOVES_A_LAUNCH, PIECES_A_LAUNCH, PieceArguments,
-    ReduceArguments, SEGMENT_BYTES, StridedArguments,
+    ReduceArguments, SEGMENT_BYTES, StridedArguments, Summed,
 };
 pub(crate) use super::kernel_launch::{Launch, NO_WORK};
 use super::{Driver, KernelHandle, Status};
 use crate::reduce::Operator;
 
+const CHECKSUM_PTX: &str = concat!(
+    include_str!(concat!(env!("OUT_DIR"), "/checksum.ptx")),
+    "\0"
+);
 const COPY_PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/copy.ptx")), "\0");
 const RANK_PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/rank.ptx")), "\0");
 const REDUCE_PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/reduce.ptx")), "\0");
@@ -42,6 +46,10 @@ pub(crate) fn load_rank_kernel(driver: &dyn Driver) -> Status<KernelHandle> {
     driver.find_kernel(driver.load_module(RANK_PTX)?, c"gpuferry_rank")
 }
 
+pub(crate) fn load_checksum_kernel(driver: &dyn Driver) -> Status<KernelHandle> {
+    driver.find_kernel(driver.load_module(CHECKSUM_PTX)?, c"gpuferry_checksum")
+}
+
 impl ReduceArguments {
     /// There are from 1 to [`MOST_INPUTS`] inputs.
     pub fn new(operator: Operator, inputs: &[u64], dst: u64, bytes: usize) -> Self {
@@ -54,6 +62,8 @@ impl ReduceArguments {
             reduction: operator.reduction as u32,
             count: inputs.len() as u64,
             srcs,
+            summed_inputs: Default::default(),
+            summed_result: Summed::default(),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Each kernel's one argument. The kernels' test builds this file too.
 
+use bytemuck::{Pod, Zeroable};
+
 /// As many as fit in the 4 KiB that every driver allows for a kernel's arguments. Passing a list
 /// that way leaves no table to upload or keep alive.
 pub(crate) const MOVES_A_LAUNCH: usize = 504;
@@ -45,6 +47,18 @@ pub(crate) struct StridedArguments {
     pub threads_a_segment: u64,
 }
 
+/// Where the reduce kernel adds the checksum of an input, or of its result.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Summed {
+    /// The address of some tallies, and a bit for each that is added to.
+    pub row: u64,
+    pub peers: u64,
+    /// Of the first byte.
+    pub position: u64,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct ReduceArguments {
     pub dst: u64,
@@ -55,6 +69,8 @@ pub(crate) struct ReduceArguments {
     pub reduction: u32,
     pub count: u64,
     pub srcs: [u64; MOST_INPUTS],
+    pub summed_inputs: [Summed; MOST_INPUTS],
+    pub summed_result: Summed,
 }
 
 const _: () = assert!(size_of::<BlockArguments>() <= 4096 && size_of::<PieceArguments>() <= 4096);

@@ -1,5 +1,6 @@
 //! One launch of a kernel: its arguments, and how many thread blocks it takes.
 
+use super::checksum_arguments::{CHECKSUM_THREADS, ChecksumArguments};
 use super::kernel_arguments::{
     BlockArguments, MOVES_A_LAUNCH, PieceArguments, ReduceArguments, SEGMENT_BYTES,
     StridedArguments,
@@ -16,6 +17,7 @@ pub(crate) enum Launch<'a> {
     Pieces(&'a PieceArguments),
     Strided(&'a StridedArguments),
     Reduce(&'a ReduceArguments),
+    Checksum(&'a ChecksumArguments),
     /// With its number of blocks.
     Rank(&'a RankProgram, u32),
 }
@@ -25,6 +27,7 @@ impl Launch<'_> {
     pub fn threads(self) -> u32 {
         match self {
             Self::Rank(..) => RANK_THREADS,
+            Self::Checksum(_) => CHECKSUM_THREADS,
             _ => THREADS,
         }
     }
@@ -32,6 +35,7 @@ impl Launch<'_> {
     pub fn thread_blocks(self) -> u32 {
         match self {
             Self::Rank(_, blocks) => blocks,
+            Self::Checksum(arguments) => arguments.thread_blocks(),
             Self::Blocks(arguments) => arguments.count as u32,
             Self::Pieces(arguments) => arguments.count as u32,
             Self::Reduce(arguments) => {

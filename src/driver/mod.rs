@@ -6,6 +6,7 @@
 #[cfg(test)]
 mod abi;
 pub(crate) mod affinity;
+pub(crate) mod checksum_arguments;
 pub(crate) mod codes;
 mod context_scope;
 pub(crate) mod cuda;

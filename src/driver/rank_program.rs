@@ -125,10 +125,14 @@ pub(crate) struct RankProgram {
     pub places: [Place; MOST_PLACES],
 }
 
+/// How many times as wide as an element of a type its partial result is. The 16-bit floats are types 1 and 2.
+pub(crate) fn partial_width(number: u32) -> u32 {
+    if matches!(number, 1 | 2) { 2 } else { 1 }
+}
+
 impl RankProgram {
-    /// How many times as wide as an element a partial result is. The 16-bit floats are types 1 and 2.
     pub fn partial_width(&self) -> u32 {
-        if matches!(self.number, 1 | 2) { 2 } else { 1 }
+        partial_width(self.number)
     }
 }
 

@@ -1,6 +1,7 @@
 //! A copy that its caller queues: prepare, submit, and perhaps verify.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use super::background::Background;
@@ -15,6 +16,7 @@ use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 use crate::executor::Job;
 use crate::lifetime::Runtime;
+use crate::plan::Checking;
 use crate::plan::request::Request;
 use crate::route::{Priority, Route, Runner};
 use crate::router::{Prepared, Router};
@@ -23,10 +25,12 @@ const OPERATION: &str = "a copy";
 
 /// What a [`Ferry`](crate::Ferry) and its clones share.
 pub(crate) struct Engine {
-    /// Whether every copy is read back and compared.
+    /// Whether every call waits for its check, and takes another route if that fails.
     pub verifies: bool,
     /// How long a member of a group waits for another, unless it learns that the other has died.
     pub peer_timeout: Duration,
+    /// Whether a group with peer links has delivered wrong bytes.
+    pub distrusts_ipc: AtomicBool,
     pub(super) disabled_runners: Vec<Runner>,
     pub(super) own_ranks: OwnRanks,
     pub wakers: Wakers,
@@ -37,16 +41,12 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn new(
-        router: Router,
-        verifies: bool,
-        disabled_runners: Vec<Runner>,
-        peer_timeout: Duration,
-    ) -> Arc<Self> {
+    pub fn new(router: Router, disabled_runners: Vec<Runner>, peer_timeout: Duration) -> Arc<Self> {
         let router = Arc::new(router);
         Arc::new(Self {
-            verifies,
+            verifies: router.executor.checking == Checking::Everything,
             peer_timeout,
+            distrusts_ipc: AtomicBool::new(false),
             disabled_runners,
             own_ranks: OwnRanks::default(),
             wakers: Wakers::new(),
@@ -134,8 +134,8 @@ impl Engine {
         Ok(run_and_report(&self.router, scope, &planned, &[*job], progress)?.pop())
     }
 
-    /// Submits a job, waits for it and compares its ends. If a copy's differ, its paths are ruled out: the
-    /// copy is over, so its destination is safe to write again by another route.
+    /// Submits a job, waits for it, and compares its ends where its GPUs have not. If a copy's differ, its paths are ruled
+    /// out: the copy is over, so its destination is safe to write again by another route.
     fn verified(
         &self,
         scope: &ContextScope,
@@ -144,6 +144,12 @@ impl Engine {
         submit: impl FnOnce() -> Result<Option<Fence>>,
     ) -> Result<Option<Fence>> {
         let router = &self.router;
+        let mut ends = job.moves.first.dsts.iter().chain([job.moves.first.src]);
+        let has_a_host_end = job.collective.is_none() && ends.any(|end| end.end.gpu().is_none());
+        if prepared.executable.checked.is_some() && !has_a_host_end {
+            let fence = submit()?;
+            return wait(scope, job, fence.as_ref()).map(|()| fence);
+        }
         let expect =
             |operands| Result::<_>::Ok((operands, router.expected_result(scope, job, operands)?));
         let collective = job.collective.map(expect).transpose()?;

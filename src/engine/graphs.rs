@@ -55,7 +55,9 @@ impl Recorded {
         let is_alike = |(old, new): (&Planned, &Planned)| {
             old.0 == new.0 && old.1.plan.paths().eq(new.1.plan.paths())
         };
-        self.planned.len() == planned.len() && self.planned.iter().zip(planned).all(is_alike)
+        !self.recording.has_lost_count()
+            && self.planned.len() == planned.len()
+            && self.planned.iter().zip(planned).all(is_alike)
     }
 }
 
@@ -99,11 +101,6 @@ impl Engine {
             }
             planned => planned?,
         };
-        if self.verifies {
-            tracing::warn!(
-                "a copy is being captured into a graph, whose launches cannot be verified"
-            );
-        }
         let route = main_route(&planned);
         let _guard = self.hold_off_peer_probes(&planned)?;
         let added = self.router.executor.add_to_capture(
@@ -112,7 +109,8 @@ impl Engine {
             &with_programs(&planned, jobs),
             jobs.buffers(),
         );
-        added.map_err(|error| error.on_route(Some(route)))?;
+        self.unreported
+            .watch_launches(added.map_err(|error| error.on_route(Some(route)))?);
         Ok((route, Completion::Captured(captured.gpu())))
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use super::completion::Completion;
-use crate::device::{RankStatus, cancellation};
+use crate::device::{Comparisons, RankStatus, cancellation};
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 use crate::route::Route;
@@ -34,11 +34,20 @@ struct Watched {
     reporters: Weak<()>,
 }
 
+/// What tells of its failures through words in host memory. A graph's launch has no receipt, and asking the driver about each
+/// call of a rank's would cost more than the call.
+#[derive(Default)]
+struct Receiptless {
+    /// Those that run as kernels.
+    ranks: Vec<Weak<RankStatus>>,
+    /// For each checked job in a caller's graph, the launches that have not been reported.
+    launches: Vec<Arc<Comparisons>>,
+}
+
 pub(crate) struct Unreported {
     entries: Mutex<VecDeque<Watched>>,
-    /// Ranks that run as kernels. A graph's launch has no receipt, and asking the driver about each call would cost more than the call.
-    ranks: Mutex<Vec<Weak<RankStatus>>>,
-    has_ranks: AtomicBool,
+    receiptless: Mutex<Receiptless>,
+    has_receiptless: AtomicBool,
     /// So that a call takes no lock while all work is of the kind that cannot fail late.
     is_empty: AtomicBool,
 }
@@ -100,8 +109,8 @@ impl Unreported {
     pub(super) fn new() -> Self {
         Self {
             entries: Mutex::new(LockRank::Unreported, VecDeque::new()),
-            ranks: Mutex::new(LockRank::Unreported, Vec::new()),
-            has_ranks: AtomicBool::new(false),
+            receiptless: Mutex::new(LockRank::Unreported, Receiptless::default()),
+            has_receiptless: AtomicBool::new(false),
             is_empty: AtomicBool::new(true),
         }
     }
@@ -141,31 +150,55 @@ impl Unreported {
 
     /// A failure of its kernels is then reported once, unless the caller [has been given it](Unreported::note_given).
     pub fn watch_rank(&self, status: &Arc<RankStatus>) {
-        let (mut watched, status) = (self.ranks.lock(), Arc::downgrade(status));
-        if !watched.iter().any(|known| known.ptr_eq(&status)) {
-            watched.push(status);
+        let (mut watched, status) = (self.receiptless.lock(), Arc::downgrade(status));
+        if !watched.ranks.iter().any(|known| known.ptr_eq(&status)) {
+            watched.ranks.push(status);
         }
-        self.has_ranks.store(true, Ordering::Release);
+        self.has_receiptless.store(true, Ordering::Release);
     }
 
-    /// Reports, once, a failure of a rank's kernels that `is_wanted`.
+    /// The same for each bad launch of a caller's graph. Those that are noticed together are reported as one.
+    pub fn watch_launches(&self, jobs: Vec<Arc<Comparisons>>) {
+        let mut watched = self.receiptless.lock();
+        for launches in jobs {
+            if watched.launches.len().is_power_of_two() {
+                watched
+                    .launches
+                    .retain(|earlier| !earlier.have_all_agreed());
+            }
+            watched.launches.push(launches);
+            self.has_receiptless.store(true, Ordering::Release);
+        }
+    }
+
+    /// Reports, once, a failure of a rank's kernels or of a graph's launch that `is_wanted`.
     #[inline]
-    pub fn report_ranks(&self, is_wanted: impl Fn(&Error) -> bool) -> Result<()> {
-        if !self.has_ranks.load(Ordering::Acquire) {
+    pub fn report_receiptless(&self, is_wanted: impl Fn(&Error) -> bool) -> Result<()> {
+        if !self.has_receiptless.load(Ordering::Acquire) {
             return Ok(());
         }
-        let mut first = None;
-        self.ranks.lock().retain(|status| {
-            let Some(status) = status.upgrade() else {
-                return false;
-            };
-            let failure = status.failure().filter(|failure| is_wanted(failure));
-            failure.is_none_or(|failure| {
-                !first
+        let (mut first, mut watched) = (None, self.receiptless.lock());
+        let mut reports = |failure: Option<&Error>| {
+            let failure = failure.filter(|failure| is_wanted(failure));
+            failure.is_some_and(|failure| {
+                first
                     .get_or_insert(failure.clone())
                     .has_same_origin(failure)
             })
+        };
+        (watched.ranks).retain(|status| {
+            status
+                .upgrade()
+                .is_some_and(|status| !reports(status.failure()))
         });
+        let has_alarm = watched.launches.first().is_some_and(|any| any.has_alarm());
+        for launches in watched.launches.iter_mut().take_while(|_| has_alarm) {
+            if let Some(latest) = launches.latest_bad()
+                && reports(launches.failure())
+            {
+                *launches = launches.after(latest);
+            }
+        }
         first.map_or(Ok(()), |cause| {
             Err(Error::Unreported {
                 cause: Arc::new(cause),
@@ -177,7 +210,7 @@ impl Unreported {
     /// caller of this may be a thread that has nothing to do with it.
     #[inline]
     pub fn report_abandoned(&self, scope: &ContextScope) -> Result<()> {
-        self.report_ranks(|_| true)?;
+        self.report_receiptless(|_| true)?;
         if self.is_empty.load(Ordering::Acquire) {
             return Ok(());
         }
@@ -204,14 +237,14 @@ impl Unreported {
             work.refresh(scope);
         }
         self.report(is_wanted)?;
-        self.report_ranks(|_| true)
+        self.report_receiptless(|_| true)
     }
 
     /// To be called with an error that the caller is given, and that tells of earlier work: a read
     /// of what that wrote, or the end of its group. The same failure is then not reported again.
     pub fn note_given(&self, error: &Error) {
         if cancellation::check().is_ok() {
-            self.note_given_of_a_rank(error);
+            self.note_given_by_a_receipt(error);
             let is_same = |failure: Error| failure.has_same_origin(error);
             _ = self
                 .report(|entry| entry.is_abandoned() && entry.work.failure().is_some_and(is_same));
@@ -219,9 +252,9 @@ impl Unreported {
     }
 
     /// The same for an error that a receipt has given.
-    pub fn note_given_of_a_rank(&self, error: &Error) {
+    pub fn note_given_by_a_receipt(&self, error: &Error) {
         if cancellation::check().is_ok() {
-            _ = self.report_ranks(|failure| failure.has_same_origin(error));
+            _ = self.report_receiptless(|failure| failure.has_same_origin(error));
         }
     }
 
@@ -287,7 +320,10 @@ impl Unreported {
 /// No call is left to report to.
 impl Drop for Unreported {
     fn drop(&mut self) {
-        while let Err(error) = self.report(|_| true) {
+        while let Err(error) = self
+            .report(|_| true)
+            .and_then(|()| self.report_receiptless(|_| true))
+        {
             tracing::error!(%error);
         }
     }

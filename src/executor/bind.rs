@@ -1,21 +1,23 @@
 //! Loads programs, and finds the streams and rings that they run on.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use super::channels::{BoundRing, Channels};
+use super::checksums::{Checked, Suspects};
 use super::cpu_reduce::CpuThreads;
 use super::cursor::Cursor;
 use super::job::Job;
 use super::pipeline::BoundPipeline;
 use crate::device::{
-    Carrier, Communicator, Fence, SLOWEST_SETUP, SlowStreams, StreamPurpose, cancellation,
-    with_deadline,
+    Carrier, Communicator, Context, Fence, Queue, SLOWEST_SETUP, SlowStreams, StreamPurpose,
+    cancellation, with_deadline,
 };
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
-use crate::lifetime::{GraphRingList, RingPool, RingPurpose, Runtime};
-use crate::plan::path::{Location, MOST_SLOTS, Method, Path};
+use crate::lifetime::{GraphRingList, LedgerPool, RingPool, RingPurpose, Runtime};
+use crate::plan::Checking;
+use crate::plan::path::{Location, MOST_SLOTS, Method, Path, Role};
 use crate::plan::schedule::StreamName;
 use crate::program::{Pipeline, Program, RingDemand, Step};
 use crate::route::Priority;
@@ -31,6 +33,8 @@ pub(crate) struct Executable {
     pub program: Program,
     /// For each pipeline, and each of its paths.
     pub(super) communicators: Vec<Vec<Option<Arc<Communicator>>>>,
+    /// See [`Executor::add_checksums`].
+    pub checked: Option<Checked>,
 }
 
 impl Executable {
@@ -52,6 +56,10 @@ pub(crate) struct Executor {
     pub rings: RingPool,
     pub(super) graph_rings: GraphRingList,
     pub(super) cpu_threads: CpuThreads,
+    pub checking: Checking,
+    pub(super) ledgers: Arc<LedgerPool>,
+    pub suspects: Arc<Suspects>,
+    pub(super) says_it_cannot_check: Once,
     pub runtime: Arc<Runtime>,
 }
 
@@ -65,7 +73,7 @@ fn mix(key: u64, more: u64) -> u64 {
 /// Each cursor in turn queues a round: one chunk for each stage. It leaves the list as it finishes.
 fn run_in_rotation(cursors: &mut Vec<Cursor>, fences: &mut Vec<Fence>) -> Result<()> {
     for cursor in cursors.iter_mut() {
-        cursor.begin();
+        cursor.begin()?;
     }
     let mut index = 0;
     while !cursors.is_empty() {
@@ -80,9 +88,18 @@ fn run_in_rotation(cursors: &mut Vec<Cursor>, fences: &mut Vec<Fence>) -> Result
 }
 
 impl Executor {
-    pub fn new(runtime: Arc<Runtime>, pinned_limit: usize, cpu_threads: CpuThreads) -> Self {
+    pub fn new(
+        runtime: Arc<Runtime>,
+        pinned_limit: usize,
+        cpu_threads: CpuThreads,
+        checking: Checking,
+    ) -> Self {
         Self {
             cpu_threads,
+            checking,
+            ledgers: LedgerPool::new(runtime.clone()),
+            suspects: Suspects::new(),
+            says_it_cannot_check: Once::new(),
             rings: RingPool::new(runtime.clone(), pinned_limit),
             graph_rings: GraphRingList::new(),
             runtime,
@@ -122,28 +139,31 @@ impl Executor {
         Ok(Executable {
             program,
             communicators,
+            checked: None,
         })
     }
 
     pub(super) fn load_kernel(&self, gpu: usize) -> Result<()> {
-        let context = self.runtime.device(gpu)?.context.clone();
-        if context.loaded_kernels().is_some() {
+        if self.runtime.device(gpu)?.loaded_kernels().is_some() {
             return Ok(());
         }
-        let load = move || {
-            context
-                .kernels(&ContextScope::new(&*context.driver))
-                .map(drop)
-        };
+        self.load_with_deadline(gpu, "loading the copy kernel", |context, scope| {
+            context.kernels(scope).map(drop)
+        })
+    }
+
+    /// For a kernel that no probe has loaded. Loading may wait for all of the GPU's work.
+    pub(super) fn load_with_deadline(
+        &self,
+        gpu: usize,
+        operation: &'static str,
+        load: fn(&Context, &ContextScope) -> Result<()>,
+    ) -> Result<()> {
+        let context = self.runtime.device(gpu)?.context.clone();
+        let load = move || load(&context, &ContextScope::new(&*context.driver));
         let deadline = self.runtime.timeout.max(SLOWEST_SETUP);
         self.runtime.as_setup(|| {
-            with_deadline(
-                &self.runtime.driver,
-                Some(gpu),
-                "loading the copy kernel",
-                deadline,
-                load,
-            )
+            with_deadline(&self.runtime.driver, Some(gpu), operation, deadline, load)
         })?
     }
 
@@ -246,6 +266,13 @@ impl Executor {
                     .flat_map(|each| each.gpus()),
             );
         }
+        stream_gpus.extend(
+            executable
+                .checked
+                .iter()
+                .flat_map(|checked| checked.crossings.gpus())
+                .flatten(),
+        );
         for &purpose in &rings {
             let alike = rings.iter().filter(|other| {
                 (other.location, other.is_small) == (purpose.location, purpose.is_small)
@@ -376,7 +403,52 @@ impl Executor {
             }
             cursor.pipelines.push(bound);
         }
-        Ok(())
+        // A probe compares its bytes themselves.
+        let Some(checked) = executable
+            .checked
+            .as_ref()
+            .filter(|_| extra != SlowStreams::PROBE)
+        else {
+            return Ok(());
+        };
+        let ledger = self.ledgers.lend(scope, checked.crossings.gpus())?;
+        let lease = self.checksum_queues(cursor, *priority);
+        cursor.add_checksums(
+            (&checked.crossings, Some(&checked.blame)),
+            ledger.into(),
+            lease,
+        )
+    }
+
+    /// See [`Cursor::add_checksums`].
+    pub(super) fn checksum_queues<'a>(
+        &'a self,
+        cursor: &Cursor<'a>,
+        priority: Priority,
+    ) -> impl FnMut(usize, bool, bool) -> Result<Option<Queue<'a>>> + use<'a> {
+        let (scope, may_wait) = (cursor.scope, cursor.job.may_wait);
+        let name = StreamName {
+            gpu: 0,
+            role: Role::Local,
+            link: usize::MAX,
+        };
+        let purpose = stream_purpose(
+            cursor.pipelines[0].pipeline,
+            name,
+            priority,
+            cursor.earlier_users.slow_streams,
+        );
+        move |gpu, receives, is_needed| {
+            let device = self.runtime.device(gpu)?;
+            let queue = match is_needed {
+                true => Some(device.shared_queue(scope, purpose)?),
+                false => device.spare_queue(scope, purpose.for_checksums(receives))?,
+            };
+            if let Some(queue) = queue.as_ref().filter(|_| !may_wait) {
+                queue.stream().check_has_room(scope)?;
+            }
+            Ok(queue)
+        }
     }
 }
 

@@ -9,10 +9,12 @@ use super::channels::{BoundRing, Channels};
 use super::cursor::Cursor;
 use super::job::Job;
 use super::pipeline::BoundPipeline;
-use crate::device::{Device, Fence, Graph, Queue, SlowStreams, StreamPurpose};
+use crate::device::{
+    Blame, Carrier, Comparisons, Device, Fence, Graph, Queue, SlowStreams, StreamPurpose,
+};
 use crate::driver::{Capture, ContextScope, StreamHandle};
 use crate::error::{Error, Result};
-use crate::lifetime::{Access, CapturedUse, GraphRing, GraphRings, Sharers};
+use crate::lifetime::{Access, CapturedUse, GraphRing, GraphRings, Ledger, Sharers};
 use crate::plan::path::Role;
 use crate::program::RingDemand;
 use crate::route::Priority;
@@ -28,8 +30,24 @@ pub(crate) struct CapturedStreams<'a> {
 pub(crate) struct Recording {
     graph: Graph,
     rings: Vec<Arc<GraphRing>>,
+    /// Each launch makes one comparison in each.
+    ledgers: Vec<(Arc<Ledger>, Blame)>,
     /// Recordings with the same key keep to one stream, and share their rings.
     purpose: StreamPurpose,
+}
+
+impl Recording {
+    /// After a launch that may or may not have been made, its comparisons can no longer be told apart.
+    pub fn has_lost_count(&self) -> bool {
+        self.ledgers
+            .iter()
+            .any(|(ledger, _)| ledger.is_unfinished())
+    }
+}
+
+fn ledger_of(cursor: &Cursor) -> Option<(Arc<Ledger>, Blame)> {
+    let checksums = cursor.checksums.as_ref()?;
+    Some((checksums.ledger.clone(), checksums.blame?.clone()))
 }
 
 /// The capture streams of one call, each with the last job that took it. The least recently taken come first.
@@ -156,14 +174,14 @@ impl<'a> Buffers<'a> {
 
 impl Executor {
     /// Adds the jobs to a caller's graph, which then keeps all that they touch alive. `buffers` are
-    /// those of all the jobs.
+    /// those of all the jobs. It gives the comparisons that the graph's launches will make.
     pub fn add_to_capture(
         &self,
         scope: &ContextScope,
         captured: &CapturedStreams,
         jobs: &[(&Executable, Job)],
         buffers: Buffers,
-    ) -> Result<()> {
+    ) -> Result<Vec<Arc<Comparisons>>> {
         let uses = buffers.uses_in_a_graph(scope, self.runtime.timeout)?;
         let CapturedStreams {
             capture,
@@ -181,14 +199,23 @@ impl Executor {
             }
             cursors => cursors?,
         };
+        let ledgers = Vec::from_iter(cursors.iter().filter_map(ledger_of));
         let add_nodes = || fork_and_join(scope, streams, &mut cursors);
+        let kept = (rings.into_taken(), ledgers);
         self.runtime.capture_call(
             scope,
             (capture, device, stream),
             uses,
-            (rings.into_taken(), None),
+            (kept, None),
             add_nodes,
-        )
+        )?;
+        let launches_of = |cursor: &Cursor| {
+            let (ledger, blame) = ledger_of(cursor)?;
+            let launches = ledger.finish_capture(&blame);
+            cursor.job.buffers().note_captured_writes(&launches);
+            Some(launches)
+        };
+        Ok(cursors.iter().filter_map(launches_of).collect())
     }
 
     /// The graph runs the jobs `runs` times, one run after another.
@@ -202,14 +229,17 @@ impl Executor {
         let device = self.runtime.device(first.streams[0].gpu)?;
         let key = key_of(jobs);
         let mut rings = GraphRings::new(&self.graph_rings, &self.rings, Sharers::Recordings(key));
+        let mut ledgers = Vec::new();
         let graph = Graph::record(scope, device, |capture, stream| {
             for _ in 0..runs {
                 rings.start_again();
                 let mut cursors = self.bind_for_graph(scope, capture, jobs, &mut rings)?;
+                ledgers.extend(cursors.iter().filter_map(ledger_of));
                 fork_and_join(scope, &[(device, stream)], &mut cursors)?;
             }
             Ok(())
         });
+        ledgers.iter().for_each(|(ledger, _)| ledger.finish(None));
         for device in self.runtime.devices() {
             device.destroy_unused_streams(scope);
         }
@@ -229,6 +259,7 @@ impl Executor {
         Ok(Recording {
             graph: graph?,
             rings: rings.into_taken(),
+            ledgers,
             purpose,
         })
     }
@@ -272,10 +303,18 @@ impl Executor {
                 users.add(None, fence);
             }
         }
+        for (ledger, blame) in &recording.ledgers {
+            ledger.begin();
+            users
+                .carriers
+                .push(Carrier::Links(ledger.next_comparison(blame)));
+        }
+        let ledgers = recording.ledgers.iter().map(|(ledger, _)| ledger);
         match buffers.run_on(scope, &queue, users, || {
             recording.graph.launch(scope, &queue, timeout)
         }) {
             Ok(fence) => {
+                ledgers.for_each(|ledger| ledger.finish(Some(&fence)));
                 for ring in rings {
                     ring.uses
                         .add(scope, ring.footprint(), Access::Write, &fence);
@@ -284,6 +323,9 @@ impl Executor {
             }
             Err(error) => {
                 if let Some(fence) = queue.fence_after_failure(scope, &error, timeout) {
+                    ledgers
+                        .take(1)
+                        .for_each(|ledger| ledger.guard_until(&fence));
                     for ring in rings {
                         ring.uses
                             .add_unordered(ring.footprint(), Access::Write, &fence);
@@ -334,6 +376,21 @@ impl Executor {
                     bound.queues.push(Some(queue));
                 }
                 cursor.pipelines.push(bound);
+            }
+            if let Some(checked) = &executable.checked {
+                let ledger = self.ledgers.lend(scope, checked.crossings.gpus())?;
+                let lease = |gpu, _, _| {
+                    let device = self.runtime.device(gpu)?;
+                    let create = || device.capture_queue(scope, Some(capture.id));
+                    branches
+                        .take((device, Role::Local), number, create)
+                        .map(Some)
+                };
+                cursor.add_checksums(
+                    (&checked.crossings, Some(&checked.blame)),
+                    ledger.into(),
+                    lease,
+                )?;
             }
             cursors.push(cursor);
         }

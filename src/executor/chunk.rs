@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::addresses::device_address_of_ours;
-use super::cpu_reduce::{CpuThreads, HostReduction};
+use super::checksums::{JobChecksums, SummedChunk};
+use super::cpu_reduce::{CpuThreads, HostChecksum, HostReduction};
 use super::driver_calls::HopCopy;
 use super::job::Job;
 use super::pipeline::BoundPipeline;
 use crate::device::{Queue, cancellation};
+use crate::driver::checksum_arguments::Purpose;
 use crate::driver::kernel::{Launch, MOST_INPUTS, ReduceArguments};
 use crate::driver::{ContextScope, Piece};
 use crate::error::Result;
@@ -27,6 +28,7 @@ pub(super) struct Chunk<'c, 'a> {
     pub job: &'a Job<'a>,
     pub bound: &'c BoundPipeline<'a>,
     pub number: usize,
+    pub checksums: Option<&'c JobChecksums<'a>>,
 }
 
 impl Chunk<'_, '_> {
@@ -79,12 +81,39 @@ impl Chunk<'_, '_> {
         operator.expect("a collective that reduces has an operator")
     }
 
+    fn summed(&self, operation: usize) -> Option<SummedChunk<'_>> {
+        self.checksums?.of_chunk(self.bound, operation, self.number)
+    }
+
     /// With no queue the CPU copies, at once. The operation has some bytes in this chunk.
     #[inline]
-    pub fn run(&self, queue: Option<&Queue>, operation: &Operation) -> Result<()> {
+    pub fn run(&self, queue: Option<&Queue>, number: usize) -> Result<()> {
+        let (operation, summed) = (
+            &self.bound.pipeline.schedule.operations[number],
+            self.summed(number),
+        );
         let Action::Copy { path, hop } = operation.action else {
-            return self.queue_reduction(queue.expect("the CPU reduces all at once"), operation);
+            return self.queue_reduction(
+                queue.expect("the CPU reduces all at once"),
+                operation,
+                summed,
+            );
         };
+        let Some((summed, stream)) = summed.zip(queue) else {
+            return self.copy(queue, operation, (path, hop));
+        };
+        summed.queue_beside_a_copy(self, stream, operation, Purpose::Received)?;
+        self.copy(queue, operation, (path, hop))?;
+        summed.queue_beside_a_copy(self, stream, operation, Purpose::Sent)
+    }
+
+    #[inline]
+    fn copy(
+        &self,
+        queue: Option<&Queue>,
+        operation: &Operation,
+        (path, hop): (usize, usize),
+    ) -> Result<()> {
         let paths = &self.bound.pipeline.schedule.paths;
         let copy = HopCopy {
             scope: self.scope,
@@ -116,36 +145,63 @@ impl Chunk<'_, '_> {
         copy.queue_piece(queue, Piece { dst, src, bytes })
     }
 
-    fn queue_reduction(&self, queue: &Queue, operation: &Operation) -> Result<()> {
+    fn queue_reduction(
+        &self,
+        queue: &Queue,
+        operation: &Operation,
+        summed: Option<SummedChunk>,
+    ) -> Result<()> {
         let mut srcs = self.inputs_of(operation);
         for (src, &buffer) in srcs.iter_mut().zip(&operation.from) {
             if let Location::Host(_) = self.bound.pipeline.schedule.location(buffer) {
-                *src = device_address_of_ours(self.scope, queue.device, *src)?;
+                *src = queue.device.address_of_ours(self.scope, *src)?;
             }
         }
         let dst = self.address(operation.to, operation.part);
         let bytes = self.bytes_in(operation).len();
-        let arguments = ReduceArguments::new(self.operator(), &srcs, dst, bytes);
+        let mut arguments = ReduceArguments::new(self.operator(), &srcs, dst, bytes);
+        summed.inspect(|summed| summed.add_to(&mut arguments));
         queue.launch(self.scope, self.job.timeout, Launch::Reduce(&arguments))
     }
 
     /// The CPU's reductions, whose inputs have arrived and whose outputs' slots are free.
     pub fn reduce_on_cpu(&self) -> Result<()> {
         let schedule = &self.bound.pipeline.schedule;
-        let task = |operation: &Operation| HostReduction {
+        let on_cpu = || {
+            schedule
+                .operations
+                .iter()
+                .enumerate()
+                .filter(|(_, it)| it.stream.is_none())
+        };
+        let tallies = |number| {
+            self.summed(number)
+                .into_iter()
+                .flat_map(SummedChunk::on_the_cpu)
+        };
+        let task = |(number, operation): (usize, &Operation)| HostReduction {
             location: schedule.location(operation.to),
             inputs: self.inputs_of(operation),
             output: self.address(operation.to, operation.part),
             bytes: self.bytes_in(operation).len(),
+            checksums: tallies(number)
+                .map(|(input, tally)| HostChecksum::new(input, tally.position))
+                .collect(),
         };
-        let on_cpu = schedule.operations.iter().filter(|it| it.stream.is_none());
-        let tasks: Vec<_> = on_cpu.map(task).collect();
+        let tasks: Vec<_> = on_cpu().map(task).collect();
         // SAFETY: each buffer of the CPU's is a slot of a host ring that this job holds. Its operations are
         // all in one stage, as compiling has checked. That stage has waited for every copy that writes the
         // inputs or reads the outputs, and no two channels overlap.
         unsafe {
             self.threads
-                .run(&*self.runtime.driver, self.operator(), &tasks)
+                .run(&*self.runtime.driver, self.operator(), &tasks)?;
         }
+        for ((number, _), task) in on_cpu().zip(tasks) {
+            for ((_, tally), checksum) in tallies(number).zip(task.checksums) {
+                self.summed(number)
+                    .inspect(|summed| summed.add_on_the_cpu(tally, checksum.sum()));
+            }
+        }
+        Ok(())
     }
 }

@@ -1,11 +1,13 @@
 //! Reduces on the threads of the CPU that a caller has granted.
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::cpu_pool::CpuPool;
+use crate::checksum::checksum;
 use crate::driver::Driver;
 use crate::driver::kernel::MOST_INPUTS;
 use crate::error::{Error, Result};
@@ -16,6 +18,8 @@ use crate::topology::Topology;
 
 /// Threads' shares are cut at multiples of a cache line.
 const SHARE_ALIGNMENT: usize = 64;
+/// So much of every input stays in a core's cache between its reduction and its checksum.
+const CACHED_BYTES: usize = 16 << 10;
 
 thread_local! {
     /// The node to whose cores this thread has been bound.
@@ -28,6 +32,28 @@ pub(super) struct HostReduction {
     pub inputs: SmallVec<[u64; MOST_INPUTS]>,
     pub output: u64,
     pub bytes: usize,
+    pub checksums: Vec<HostChecksum>,
+}
+
+/// The checksum of an input, or of the output.
+pub(super) struct HostChecksum {
+    input: Option<usize>,
+    position: u64,
+    sum: AtomicU64,
+}
+
+impl HostChecksum {
+    pub fn new(input: Option<usize>, position: u64) -> Self {
+        Self {
+            input,
+            position,
+            sum: AtomicU64::new(0),
+        }
+    }
+
+    pub fn sum(self) -> u64 {
+        self.sum.into_inner()
+    }
 }
 
 /// They start when they are first needed.
@@ -46,16 +72,27 @@ impl HostReduction {
     /// As for [`CpuThreads::run`].
     unsafe fn run(&self, operator: Operator, thread: usize, threads: usize) {
         let each = (self.bytes.div_ceil(threads)).next_multiple_of(SHARE_ALIGNMENT);
-        let start = self.bytes.min(thread * each);
-        let share_of = |address: u64| {
-            let first = (address as usize + start) as *mut u8;
-            std::ptr::slice_from_raw_parts_mut(first, each.min(self.bytes - start))
-        };
-        // SAFETY: as the caller promises.
-        let input = |&address: &u64| unsafe { &*share_of(address) };
-        let inputs: SmallVec<[&[u8]; MOST_INPUTS]> = self.inputs.iter().map(input).collect();
-        // SAFETY: as the caller promises.
-        operator.apply(&inputs, unsafe { &mut *share_of(self.output) });
+        let end = self.bytes.min((thread + 1) * each);
+        let mut sums = SmallVec::<[u64; MOST_INPUTS + 1]>::from_elem(0, self.checksums.len());
+        for start in (thread * each..end).step_by(CACHED_BYTES) {
+            let piece_of = |address: u64| {
+                let first = (address as usize + start) as *mut u8;
+                std::ptr::slice_from_raw_parts_mut(first, CACHED_BYTES.min(end - start))
+            };
+            // SAFETY: as the caller promises.
+            let input = |&address: &u64| unsafe { &*piece_of(address) };
+            let inputs: SmallVec<[&[u8]; MOST_INPUTS]> = self.inputs.iter().map(input).collect();
+            // SAFETY: as the caller promises.
+            let output = unsafe { &mut *piece_of(self.output) };
+            operator.apply(&inputs, output);
+            for (sum, wanted) in sums.iter_mut().zip(&self.checksums) {
+                let bytes = wanted.input.map_or(&*output, |input| inputs[input]);
+                *sum = sum.wrapping_add(checksum(bytes, wanted.position + start as u64));
+            }
+        }
+        for (sum, wanted) in sums.into_iter().zip(&self.checksums) {
+            wanted.sum.fetch_add(sum, Ordering::Relaxed);
+        }
     }
 }
 
@@ -122,9 +159,10 @@ impl CpuThreads {
                     unsafe { task.run(operator, share % threads_a_node, threads_a_node) };
                 }
             });
+        // A checksum is taken to cost as much as one more input.
         let input_bytes = |&node| {
             on(node)
-                .map(|task| task.bytes * task.inputs.len())
+                .map(|task| task.bytes * (task.inputs.len() + task.checksums.len()))
                 .sum::<usize>()
         };
         // With fewer threads than nodes, the nodes take turns.

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use super::checksums::JobChecksums;
 use super::chunk::Chunk;
 use super::cpu_reduce::CpuThreads;
 use super::job::{Job, TraceEvent};
 use super::ordering::EarlierUsers;
 use super::pipeline::BoundPipeline;
-use crate::device::{Fence, Queue, SlowStreams, Stopwatch};
+use crate::device::{Carrier, Fence, Queue, SlowStreams, Stopwatch};
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 use crate::lifetime::{Access, Allocation, Runtime};
@@ -30,6 +31,7 @@ pub(crate) struct Cursor<'a> {
     priority: Priority,
     pub(super) earlier_users: EarlierUsers,
     pub(super) pipelines: SmallVec<[BoundPipeline<'a>; 1]>,
+    pub(super) checksums: Option<JobChecksums<'a>>,
     /// The pipeline and the stage on whose stream the job's fence is recorded.
     joining_stage: Option<(usize, usize)>,
     /// True while work is queued that no fence covers.
@@ -53,6 +55,7 @@ impl<'a> Cursor<'a> {
             priority,
             earlier_users: EarlierUsers::default(),
             pipelines: SmallVec::new(),
+            checksums: None,
             joining_stage: None,
             is_unguarded: false,
             failure: None,
@@ -63,6 +66,7 @@ impl<'a> Cursor<'a> {
         self.pipelines
             .iter()
             .flat_map(|bound| bound.queues.iter().flatten())
+            .chain(self.checksums.iter().flat_map(JobChecksums::queues))
     }
 
     /// Waits for other copies' work on its rings and streams, so that a probe times only its own.
@@ -85,7 +89,7 @@ impl<'a> Cursor<'a> {
     /// Queues every step, and notes the job's uses. With no fence, it is over already.
     #[inline]
     pub fn run(&mut self) -> Result<Option<Fence>> {
-        self.begin();
+        self.begin()?;
         while self.queue_round()? {}
         self.finish()
     }
@@ -104,23 +108,31 @@ impl<'a> Cursor<'a> {
     /// Queues the steps into a capture that all of its streams have joined. Nothing runs yet, so
     /// nothing is noted or guarded.
     pub(super) fn capture(&mut self) -> Result<Option<Fence>> {
-        self.begin();
+        let begun = self.begin();
         self.is_unguarded = false;
+        begun?;
         while self.queue_round()? {}
-        self.join()
+        Ok(self.join(false)?.map(|(_, last)| last))
     }
 
     /// To be called once [`Cursor::queue_round`] has nothing left.
     #[inline]
     pub(super) fn finish(&mut self) -> Result<Option<Fence>> {
-        let fence = self.join().inspect_err(|error| self.note_failure(error))?;
+        let fences = self
+            .join(true)
+            .inspect_err(|error| self.note_failure(error))?;
         self.is_unguarded = false;
-        let Some(fence) = fence else { return Ok(None) };
+        let Some((copies, fence)) = fences else {
+            return Ok(None);
+        };
+        self.checksums
+            .iter()
+            .for_each(|checksums| checksums.ledger.finish(Some(&fence)));
         let buffers = self.job.buffers();
         buffers.note_use(self.scope, &fence);
         for bound in &self.pipelines {
             match self.job.window {
-                None => bound.note_rings_used(self.scope, &fence),
+                None => bound.note_rings_used(self.scope, copies.as_ref(), &fence),
                 Some(_) => bound.note_slots_used(self.scope, &fence),
             }
         }
@@ -133,7 +145,7 @@ impl<'a> Cursor<'a> {
     /// In place of [`Cursor::finish`], once the host has seen all of the work end. Nothing need wait for it.
     pub(super) fn finish_on_host(&mut self) {
         self.is_unguarded = false;
-        self.job.buffers().note_overwritten();
+        self.job.buffers().note_writes(None);
     }
 
     pub(super) fn note_failure(&mut self, error: &Error) {
@@ -141,7 +153,7 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline]
-    pub(super) fn begin(&mut self) {
+    pub(super) fn begin(&mut self) -> Result<()> {
         self.is_unguarded = true;
         // The joining stage's stream must wait for all the others. The last pipeline suffers least from
         // that, since its ring keeps filling meanwhile.
@@ -157,10 +169,16 @@ impl<'a> Cursor<'a> {
                 .is_none_or(|window| window.previous.is_none())
         {
             let now = self.runtime.driver.now();
-            for queue in self.queues() {
+            for queue in self
+                .pipelines
+                .iter()
+                .flat_map(|bound| bound.queues.iter().flatten())
+            {
                 queue.stream().note_time(self.scope, now);
             }
         }
+        self.sum_inputs(true)
+            .inspect_err(|error| self.note_failure(error))
     }
 
     /// Queues one chunk for each stage of one pipeline. Returns `false` if none was left.
@@ -182,6 +200,10 @@ impl<'a> Cursor<'a> {
             }
         }
         self.pipelines[index].round += 1;
+        if (index, round) == (0, 0) {
+            self.sum_inputs(false)
+                .inspect_err(|error| self.note_failure(error))?;
+        }
         Ok(true)
     }
 
@@ -244,7 +266,7 @@ impl<'a> Cursor<'a> {
                 Step::Record => self.record(index, number, stage, chunk)?,
             }
         }
-        Ok(())
+        self.follow(index, number, chunk)
     }
 
     /// Makes a stream wait, or without one waits on the CPU. The CPU's own steps have no fence.
@@ -327,6 +349,7 @@ impl<'a> Cursor<'a> {
             job: self.job,
             bound,
             number,
+            checksums: self.checksums.as_ref(),
         }
     }
 
@@ -347,7 +370,13 @@ impl<'a> Cursor<'a> {
                 let (ring, slot) = bound.channels.locate(channel, slot);
                 self.wait_for_ring(queue, ring, slot)?;
             }
-            Buffer::Output(_) => self.job.note_writing(),
+            Buffer::Output(output) => {
+                self.job.note_writing();
+                self.wait(
+                    queue,
+                    self.sum_of_input_under(output).filter(|_| chunk == 0),
+                )?;
+            }
             _ => {}
         }
         Ok(())
@@ -378,7 +407,7 @@ impl<'a> Cursor<'a> {
             queue,
             is_start,
         };
-        self.traced(trace_event, || work.run(queue, operation))
+        self.traced(trace_event, || work.run(queue, number))
     }
 
     fn reduce_on_cpu(&self, bound: &BoundPipeline<'a>, chunk: usize) -> Result<()> {
@@ -424,17 +453,12 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
-    /// Records the one fence that stands for every pipeline.
-    fn join(&mut self) -> Result<Option<Fence>> {
+    /// Gives the stream that has been made to come after every pipeline. `None` if the CPU has waited for them.
+    fn join_pipelines(&self) -> Result<Option<&Queue<'a>>> {
         let Some(joining_stage) = self.joining_stage else {
             return Ok(None);
         };
-        let previous = self.job.window.and_then(|window| window.previous);
-        if let Some(previous) = previous {
-            previous.pass_on_carriers(&mut self.earlier_users.carriers);
-        }
         let queue = self.pipelines[joining_stage.0].queue_of(joining_stage.1);
-        self.wait(queue, previous)?;
         for (index, bound) in self.pipelines.iter().enumerate() {
             for stage in bound
                 .last_stages()
@@ -443,19 +467,34 @@ impl<'a> Cursor<'a> {
                 self.wait(queue, bound.event(stage, bound.chunking.chunks - 1))?;
             }
         }
-        let queue = queue.expect("the joining stage runs on a stream");
+        Ok(queue)
+    }
+
+    /// Records the one fence that stands for the whole job. Before it comes one for the copies alone, if checksums
+    /// follow those. A job that is captured `runs` only when its graph is launched.
+    fn join(&mut self, runs: bool) -> Result<Option<(Option<Fence>, Fence)>> {
+        let mut carriers = std::mem::take(&mut self.earlier_users.carriers);
+        let (mut last, mut copies) = (self.join_pipelines()?, None);
+        if let Some(checksums) = &self.checksums {
+            copies = last.map(|queue| queue.fence(self.scope, &[])).transpose()?;
+            last = Some(self.compare(checksums, copies.as_slice())?);
+            let comparison = checksums
+                .blame
+                .filter(|_| runs)
+                .map(|blame| checksums.ledger.next_comparison(blame));
+            carriers.extend(comparison.map(Carrier::Links));
+        }
+        let Some(queue) = last else { return Ok(None) };
+        if let Some(previous) = self.job.window.and_then(|window| window.previous) {
+            previous.pass_on_carriers(&mut carriers);
+            queue.wait_for(self.scope, previous)?;
+        }
         let mut slow_streams = self.earlier_users.slow_streams;
         if self.priority == Priority::Bulk {
             slow_streams |= SlowStreams::bulk_stream(queue.stream());
         }
-        queue
-            .last_fence(
-                self.scope,
-                self.queues(),
-                &self.earlier_users.carriers,
-                slow_streams,
-            )
-            .map(Some)
+        let fence = queue.last_fence(self.scope, self.queues(), &carriers, slow_streams)?;
+        Ok(Some((copies, fence)))
     }
 
     /// A job that fails halfway, or that a caller's reader panics out of, has work on its streams
@@ -466,33 +505,38 @@ impl<'a> Cursor<'a> {
             Error::invalid("a callback panicked during an earlier copy of this memory")
         });
         let buffers = self.job.buffers();
-        for bound in &self.pipelines {
-            let mut nccl_queues = Vec::new();
-            for gpu in bound
-                .communicators
+        let communicators = self
+            .pipelines
+            .iter()
+            .flat_map(|bound| bound.communicators.iter().flatten());
+        let nccl_queue = |gpu| {
+            self.runtime
+                .device(gpu)
+                .and_then(|device| device.nccl_queue(self.scope))
+        };
+        let nccl_queues = Vec::from_iter(
+            communicators
+                .flat_map(|each| each.gpus())
+                .flat_map(nccl_queue),
+        );
+        for queue in self.queues().chain(&nccl_queues) {
+            let Some(fence) =
+                buffers.guard_after_failure(self.scope, queue, &cause, self.job.timeout)
+            else {
+                continue;
+            };
+            for ring in self
+                .pipelines
                 .iter()
-                .flatten()
-                .flat_map(|communicator| communicator.gpus())
+                .flat_map(|bound| &bound.channels.rings)
             {
-                nccl_queues.extend(
-                    self.runtime
-                        .device(gpu)
-                        .and_then(|device| device.nccl_queue(self.scope)),
-                );
+                let ring = ring.memory();
+                ring.uses
+                    .add_unordered(ring.footprint(), Access::Write, &fence);
             }
-            for queue in bound.queues.iter().flatten().chain(&nccl_queues) {
-                if let Some(fence) =
-                    buffers.guard_after_failure(self.scope, queue, &cause, self.job.timeout)
-                {
-                    for ring in &bound.channels.rings {
-                        ring.memory().uses.add_unordered(
-                            ring.memory().footprint(),
-                            Access::Write,
-                            &fence,
-                        );
-                    }
-                }
-            }
+            self.checksums
+                .iter()
+                .for_each(|checksums| checksums.ledger.guard_until(&fence));
         }
     }
 }

@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::addresses::device_address_of_ours;
 use super::channels::Channels;
 use super::cpu_copy::exchange_with_slot;
 use super::job::Job;
@@ -63,7 +62,7 @@ impl HopCopy<'_, '_> {
             Method::Reduce => {
                 let src = match self.path.gpu_at(self.hop.from) {
                     Some(_) => piece.src,
-                    None => device_address_of_ours(self.scope, queue.device, piece.src)?,
+                    None => queue.device.address_of_ours(self.scope, piece.src)?,
                 };
                 let operator = Operator {
                     number: Number::I32,

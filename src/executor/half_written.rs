@@ -2,12 +2,15 @@
 //! failure leaves so.
 
 use std::cell::Cell;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
 
 use super::buffers::{BufferUse, Buffers};
-use crate::device::{Carrier, Fence};
+use crate::device::{Carrier, Carriers, Comparisons, Fence};
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
-use crate::lifetime::{Access, Allocation, Fences};
+use crate::lifetime::{Access, Allocation, Fences, Written};
 
 fn is_in_doubt(allocation: &Allocation) -> bool {
     !allocation.half_written.is_empty()
@@ -49,10 +52,28 @@ impl<'a> Buffers<'a> {
     pub fn check_readable(&self) -> Result<Fences> {
         let mut unconfirmed = Fences::new();
         self.try_each_read_in_doubt(|used| {
-            unconfirmed.extend(used.allocation.half_written.check_read(&used.footprint)?);
+            for fence in used.allocation.half_written.check_read(&used.footprint)? {
+                if !unconfirmed.iter().any(|known| known.is_same(&fence)) {
+                    unconfirmed.push(fence);
+                }
+            }
             Ok(())
         })?;
         Ok(unconfirmed)
+    }
+
+    /// The same, and adds to `carriers` all whose failure would make the bytes that are read wrong.
+    #[inline]
+    pub(super) fn find_carriers_of_reads(&self, carriers: &mut Carriers) -> Result<()> {
+        self.for_each_read_of(is_in_doubt, |used| {
+            used.allocation
+                .half_written
+                .pass_on_launches(&used.footprint, carriers)
+        });
+        self.check_readable()?
+            .iter()
+            .for_each(|fence| fence.pass_on_carriers(carriers));
+        Ok(())
     }
 
     /// The same for an operation whose fence cannot pass a later failure on, so it waits to know.
@@ -74,31 +95,42 @@ impl<'a> Buffers<'a> {
         }
     }
 
-    /// Notes that all of the operation's writes are queued, and that `fence` ends them.
+    /// Visits each allocation that is wanted and written to, with all that is written to it.
     #[inline]
-    pub(super) fn note_writes(&self, fence: &Fence) {
-        let is_unconfirmed = fence.is_unconfirmed();
-        self.for_each_use_of(
-            |allocation| is_unconfirmed || is_in_doubt(allocation),
-            |used| {
-                if used.access == Access::Write {
-                    used.allocation
-                        .half_written
-                        .note_write(&used.footprint, fence);
-                }
-            },
+    fn for_each_written(
+        &self,
+        is_wanted: impl Fn(&Allocation) -> bool,
+        mut visit: impl FnMut(&Allocation, Written),
+    ) {
+        let mut writes = SmallVec::<[BufferUse; 1]>::new();
+        self.for_each_use_of(is_wanted, |used| {
+            if used.access == Access::Write {
+                writes.push(used);
+            }
+        });
+        writes.sort_by_key(|used| used.allocation.id);
+        for alike in writes.chunk_by(|a, b| a.allocation.id == b.allocation.id) {
+            let footprints = alike.iter().map(|used| used.footprint.clone());
+            visit(alike[0].allocation, Written::new(footprints.collect()));
+        }
+    }
+
+    /// Notes that all of the operation's writes are queued, and that `fence` ends them. With none, they are over.
+    #[inline]
+    pub(super) fn note_writes(&self, fence: Option<&Fence>) {
+        let unconfirmed = fence.filter(|fence| fence.is_unconfirmed());
+        self.for_each_written(
+            |allocation| unconfirmed.is_some() || is_in_doubt(allocation),
+            |allocation, written| allocation.half_written.note_writes(written, unconfirmed),
         );
     }
 
-    /// The same for writes that are over.
-    pub(super) fn note_overwritten(&self) {
-        self.for_each_use_of(is_in_doubt, |used| {
-            if used.access == Access::Write {
-                used.allocation
-                    .half_written
-                    .note_overwritten(&used.footprint);
-            }
-        });
+    /// The same for writes that each launch of a caller's graph makes.
+    pub(super) fn note_captured_writes(&self, launches: &Arc<Comparisons>) {
+        self.for_each_written(
+            |_| true,
+            |allocation, written| allocation.half_written.note_captured(written, launches),
+        );
     }
 
     /// Makes every destination unreadable until it is overwritten.

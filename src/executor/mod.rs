@@ -1,10 +1,10 @@
 //! Binds a program's numbers to real streams, rings and buffers, and queues its steps.
 
-mod addresses;
 mod bind;
 mod buffers;
 mod capture;
 mod channels;
+mod checksums;
 mod chunk;
 mod collective_buffers;
 mod cpu_copy;
@@ -22,11 +22,11 @@ mod rank_run;
 mod scattered;
 mod together;
 
-pub(crate) use addresses::device_address_of_ours;
 pub(crate) use bind::{Executable, Executor, MOST_JOBS_AT_ONCE};
 pub(crate) use buffers::Buffers;
 pub(crate) use capture::{CapturedStreams, Recording};
 pub(crate) use channels::{BoundRing, Channels};
+pub(crate) use checksums::Suspects;
 pub(crate) use collective_buffers::{Extent, Operands, longest};
 pub(crate) use cpu_reduce::CpuThreads;
 pub(crate) use cursor::Cursor;

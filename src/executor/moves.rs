@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use crate::layout::{CONTIGUOUS_UNIT, Layout, scatter_of_list};
 use crate::memory::Region;
-use crate::plan::request::Scatter;
+use crate::plan::path::Buffer;
+use crate::plan::request::{Scatter, Side};
 
 /// One move: a copy, a broadcast, or an entry of a batch. It is not empty.
 #[derive(Clone, Copy)]
@@ -23,7 +24,15 @@ pub(crate) struct Moves<'a> {
     rest: &'a [Move<'a>],
 }
 
-impl Move<'_> {
+impl<'a> Move<'a> {
+    /// Its source, or one of its destinations.
+    pub fn end_in(&self, buffer: Buffer) -> (Side, &'a Region<'a>) {
+        match buffer {
+            Buffer::Output(index) => (Side::Destination, &self.dsts[index]),
+            _ => (Side::Source, self.src),
+        }
+    }
+
     #[inline]
     pub fn end(&self) -> usize {
         self.start + self.layout.bytes()

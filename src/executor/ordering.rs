@@ -127,9 +127,7 @@ impl Buffers<'_> {
         own: Option<(usize, StreamHandle)>,
         users: &mut EarlierUsers,
     ) -> Result<()> {
-        for fence in self.check_readable()? {
-            fence.pass_on_carriers(&mut users.carriers);
-        }
+        self.find_carriers_of_reads(&mut users.carriers)?;
         self.for_each_tracked(|used| {
             let uses = &used.allocation.uses;
             uses.conflicts(&used.footprint, used.access, |fence| {
@@ -176,7 +174,7 @@ impl Buffers<'_> {
     /// Notes that `fence` ends the operation, for our own later copies, for frees and for callers' graphs.
     #[inline]
     pub fn note_use(&self, scope: &ContextScope, fence: &Fence) {
-        self.note_writes(fence);
+        self.note_writes(Some(fence));
         self.for_each_tracked(|used| {
             let uses = &used.allocation.uses;
             if used.is_exact {

@@ -13,9 +13,10 @@ use super::pipeline::BoundPipeline;
 use crate::device::{Carrier, Communicator, Fence, OwnedStream};
 use crate::driver::{ContextScope, Message, Wait};
 use crate::error::{Error, Result};
+use crate::lifetime::Ledger;
 use crate::plan::path::Location;
 use crate::plan::schedule::StreamName;
-use crate::program::{Chunking, OwnStage, Pipeline, RankStages, Step};
+use crate::program::{Chunking, Crossings, OwnStage, Pipeline, RankStages, Step};
 use crate::route::Priority;
 
 /// How the ranks of one call tell each other how many chunks their stages have finished.
@@ -32,6 +33,8 @@ pub(crate) struct RankBinding<'a> {
     pub extents: Vec<Extent>,
     pub channels: Channels<'a>,
     pub chunking: Chunking,
+    /// If the rank is to publish its tallies, in this ledger.
+    pub checksums: Option<(&'a Crossings, Arc<Ledger>)>,
 }
 
 /// Queues each chunk of a rank's stages once what it needs is ready, so no stream ever waits for
@@ -44,6 +47,8 @@ pub(crate) struct RankRun<'a> {
     finished: Vec<usize>,
     /// For each stream, the stages of its unfinished chunks. Only the oldest need be asked about.
     in_flight: Vec<(StreamName, VecDeque<&'a OwnStage>)>,
+    /// The end of its last sums, once those have been queued.
+    summed: Option<Fence>,
 }
 
 impl Executor {
@@ -72,12 +77,27 @@ impl Executor {
         Ok(cursor)
     }
 
+    /// A ledger for the tallies of `rank`, which is on `gpu`. `None` if that cannot sum.
+    pub fn ledger_of_a_rank(
+        &self,
+        scope: &ContextScope,
+        crossings: &Crossings,
+        (rank, gpu): (usize, usize),
+    ) -> Result<Option<Arc<Ledger>>> {
+        let gpus = crossings
+            .members
+            .iter()
+            .map(|member| (member.gpu == Some(rank)).then_some(gpu));
+        let lend = || self.ledgers.lend(scope, gpus.collect()).map(Arc::new);
+        self.load_checksum_kernel(gpu)?.then(lend).transpose()
+    }
+
     /// Binds the `stages` that `rank` runs on `gpu`.
     pub fn begin_rank<'a>(
         &'a self,
         scope: &'a ContextScope<'a>,
         job: &'a Job<'a>,
-        binding: RankBinding<'a>,
+        mut binding: RankBinding<'a>,
         stages: &'a RankStages,
         (rank, gpu): (usize, usize),
     ) -> Result<RankRun<'a>> {
@@ -85,6 +105,7 @@ impl Executor {
         if priority == Priority::Bulk {
             _ = self.load_kernel(gpu);
         }
+        let checksums = binding.checksums.take();
         let mut cursor = self.rank_cursor(scope, job, binding)?;
         for &stream in &pipeline.streams {
             let purpose = stream_purpose(
@@ -97,8 +118,16 @@ impl Executor {
             let queue = (stream.gpu == rank).then(lease).transpose()?;
             cursor.pipelines[0].queues.push(queue);
         }
-        cursor.begin();
+        if let Some((crossings, ledger)) = checksums {
+            let lease = self.checksum_queues(&cursor, priority);
+            cursor.add_checksums((crossings, None), ledger, lease)?;
+        }
+        cursor.begin()?;
+        cursor
+            .sum_inputs(false)
+            .inspect_err(|error| cursor.note_failure(error))?;
         Ok(RankRun {
+            summed: None,
             cursor,
             stages,
             queued: vec![0; pipeline.stages.len()],
@@ -113,18 +142,22 @@ impl Executor {
         &'a self,
         scope: &'a ContextScope<'a>,
         job: &'a Job<'a>,
-        binding: RankBinding<'a>,
+        mut binding: RankBinding<'a>,
         rank: usize,
         (communicator, stream): (&Arc<Communicator>, &'a OwnedStream),
     ) -> Result<Fence> {
         let (pipeline, chunking) = (binding.pipeline, binding.chunking);
+        let checksums = binding.checksums.take();
         let mut cursor = self.rank_cursor(scope, job, binding)?;
         cursor
             .earlier_users
             .carriers
             .push(Carrier::Nccl(communicator.clone()));
         cursor.pipelines[0].queues.push(Some(stream.queue()));
-        cursor.begin();
+        if let Some((crossings, ledger)) = checksums {
+            cursor.add_checksums((crossings, None), ledger, |_, _, _| Ok(None))?;
+        }
+        cursor.begin()?;
         let (bound, queue) = (&cursor.pipelines[0], stream.queue());
         for fence in cursor.earlier_users.all() {
             queue.wait_for(scope, fence)?;
@@ -198,7 +231,59 @@ impl<'a> RankRun<'a> {
             self.queue(own)?;
             has_changed = true;
         }
-        Ok(has_changed)
+        let queued = self
+            .queue_last_sums()
+            .inspect_err(|error| self.cursor.note_failure(error))?;
+        if let Some(summed) = self
+            .summed
+            .as_ref()
+            .filter(|_| self.has_finished_its_chunks())
+        {
+            summed.check(self.cursor.scope, Wait::For(Duration::ZERO))?;
+        }
+        Ok(has_changed | queued)
+    }
+
+    /// Says whether it has queued them now.
+    fn queue_last_sums(&mut self) -> Result<bool> {
+        let is_all_queued = self
+            .stages
+            .own
+            .iter()
+            .all(|own| self.queued[own.stage] == self.chunks());
+        let (cursor, scope) = (&self.cursor, self.cursor.scope);
+        let Some(checksums) = cursor
+            .checksums
+            .as_ref()
+            .filter(|_| is_all_queued && self.summed.is_none())
+        else {
+            return Ok(false);
+        };
+        let busy = self
+            .in_flight
+            .iter()
+            .filter_map(|(_, stages)| stages.back());
+        let copies = Vec::from_iter(
+            busy.filter_map(|own| self.bound().event(own.stage, self.chunks() - 1).cloned()),
+        );
+        let queue = cursor.compare(checksums, &copies)?;
+        let fence = queue.last_fence(scope, cursor.queues(), &[], Default::default())?;
+        checksums.ledger.finish(Some(&fence));
+        self.summed = Some(fence);
+        Ok(true)
+    }
+
+    fn has_finished_its_chunks(&self) -> bool {
+        self.stages
+            .own
+            .iter()
+            .all(|own| self.finished[own.stage] == self.chunks())
+    }
+
+    fn unfinished_sums(&self) -> Option<&Fence> {
+        self.summed
+            .as_ref()
+            .filter(|summed| !summed.is_known_to_have_passed())
     }
 
     /// The ready stage with the earliest chunk. A stream holds only about a round of chunks, or a sum
@@ -283,7 +368,9 @@ impl<'a> RankRun<'a> {
     /// The event of a chunk that this rank's GPU has yet to finish, if there is one.
     pub fn in_flight(&self) -> Option<&Fence> {
         let oldest = self.in_flight.iter().find_map(|(_, stages)| stages.front());
-        oldest.map(|own| self.oldest_chunk_of(own))
+        oldest
+            .map(|own| self.oldest_chunk_of(own))
+            .or(self.unfinished_sums())
     }
 
     /// The ranks that have yet to finish a stage that this rank waits for.
@@ -296,8 +383,9 @@ impl<'a> RankRun<'a> {
 
     /// Whether this rank's chunks are over, and the other ranks have taken those that are theirs.
     pub fn is_done(&self) -> bool {
-        let is_over = |own: &OwnStage| self.finished[own.stage] == self.chunks();
-        self.stages.own.iter().all(is_over) && self.awaited_ranks().next().is_none()
+        self.has_finished_its_chunks()
+            && self.unfinished_sums().is_none()
+            && self.awaited_ranks().next().is_none()
     }
 
     /// To be called once it [is done](RankRun::is_done). Dropping it sooner guards what is in flight.

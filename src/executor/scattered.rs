@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::addresses::device_address;
 use super::driver_calls::HopCopy;
 use super::moves::Move;
 use crate::device::Queue;
@@ -153,7 +152,7 @@ impl HopCopy<'_, '_> {
         };
         let found = match *last_lookup {
             Some((range, found)) if range == (*base, bytes) => found,
-            _ => device_address(self.scope, queue.device, *base, bytes)?,
+            _ => queue.device.address_of(self.scope, *base, bytes)?,
         };
         *last_lookup = Some(((*base, bytes), found));
         let Some(address) = found else {

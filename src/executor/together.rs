@@ -22,7 +22,7 @@ impl Cursor<'_> {
     /// which would then end before the next began.
     fn queue_all(cursors: &mut [Self]) -> Result<Vec<Fence>> {
         for cursor in cursors.iter_mut() {
-            cursor.begin();
+            cursor.begin()?;
             while cursor.queue_round()? {}
         }
         let ends = cursors.iter_mut().map(Self::finish);

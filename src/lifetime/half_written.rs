@@ -1,16 +1,17 @@
 //! The bytes of one allocation that a failed call may have left half written. Reading them is an
 //! error until they are overwritten.
 //!
-//! A call that fails says so here before it returns. NCCL can also fail after its call has
+//! A call that fails says so here before it returns. A link or NCCL can also fail after its call has
 //! returned, so what it writes is *unconfirmed* until its fence has been seen to succeed.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rangemap::RangeSet;
 
 use super::uses::Fences;
-use crate::device::Fence;
+use crate::device::{Carrier, Carriers, Comparisons, Fence};
 use crate::error::{Error, Result};
 use crate::layout::Footprint;
 use crate::sync::{LockRank, Mutex};
@@ -19,11 +20,67 @@ use crate::sync::{LockRank, Mutex};
 /// and a good one overwrites nothing. That bounds the memory which one failure can take.
 const MOST_RANGES: usize = 1 << 20;
 
+/// A read is held against so many of a job's writes one by one, and otherwise against their bounds.
+const FEW_WRITES: usize = 64;
+
+/// All that one job writes to the allocation.
+#[derive(Clone)]
+pub(crate) struct Written {
+    bounds: Footprint,
+    footprints: Arc<[Footprint]>,
+}
+
 struct Unconfirmed {
-    footprint: Footprint,
+    written: Written,
     fence: Fence,
-    /// Later writes to some of its bytes.
-    overwritten: Vec<Footprint>,
+    /// Later writes that may be to some of its bytes.
+    overwritten: Vec<Written>,
+}
+
+/// A write that every launch of a caller's graph makes.
+struct Captured {
+    written: Written,
+    /// Those of the launches that have not been looked at yet.
+    launches: Arc<Comparisons>,
+    /// Whether the latest launch before those was bad.
+    has_failed: bool,
+}
+
+impl Written {
+    /// There is at least one footprint.
+    pub fn new(footprints: Arc<[Footprint]>) -> Self {
+        let bounds = footprints.iter().map(|footprint| footprint.bounds.clone());
+        let bounds = bounds.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+        Self {
+            bounds: bounds.unwrap_or_default().into(),
+            footprints,
+        }
+    }
+
+    fn may_meet(&self, read: &Footprint) -> bool {
+        self.bounds.overlaps(read)
+            && (self.footprints.len() > FEW_WRITES
+                || self.footprints.iter().any(|each| each.overlaps(read)))
+    }
+
+    /// It may say no when it does.
+    fn covers(&self, earlier: &Self) -> bool {
+        let mut pairs = self.footprints.iter().zip(&*earlier.footprints);
+        self.footprints.len() == earlier.footprints.len()
+            && pairs.all(|(ours, theirs)| ours.covers(theirs))
+    }
+
+    fn addresses(&self) -> RangeSet<u64> {
+        self.footprints.iter().flat_map(addresses_of).collect()
+    }
+
+    fn remove_from(&self, addresses: &mut RangeSet<u64>) {
+        if overlapping(addresses, &self.bounds).next().is_some() {
+            self.footprints
+                .iter()
+                .for_each(|footprint| remove(addresses, footprint));
+        }
+    }
 }
 
 #[derive(Default)]
@@ -32,6 +89,7 @@ struct DamageState {
     /// The latest failure that added to the addresses.
     cause: Option<Error>,
     unconfirmed: Vec<Unconfirmed>,
+    captured: Vec<Captured>,
 }
 
 pub(crate) struct HalfWritten {
@@ -75,30 +133,59 @@ impl DamageState {
         self.cause = Some(cause);
     }
 
-    fn overwrite(&mut self, footprint: &Footprint) {
-        remove(&mut self.addresses, footprint);
+    fn overwrite(&mut self, written: &Written) {
+        written.remove_from(&mut self.addresses);
         self.unconfirmed
-            .retain(|earlier| !footprint.covers(&earlier.footprint));
+            .retain(|earlier| !written.covers(&earlier.written));
         for earlier in &mut self.unconfirmed {
-            if earlier.footprint.overlaps(footprint) {
-                earlier.overwritten.push(footprint.clone());
+            if earlier.written.bounds.overlaps(&written.bounds) {
+                earlier.overwritten.push(written.clone());
             }
         }
     }
 
     /// Takes out the unconfirmed writes whose outcome is known by now.
     fn settle(&mut self) {
-        for write in std::mem::take(&mut self.unconfirmed) {
+        let is_known = |write: &mut Unconfirmed| {
+            !write.fence.is_unconfirmed() || write.fence.failure().is_some()
+        };
+        for write in Vec::from_iter(self.unconfirmed.extract_if(.., is_known)) {
             if let Some(cause) = write.fence.failure() {
-                let mut addresses = addresses_of(&write.footprint);
-                for later in &write.overwritten {
-                    remove(&mut addresses, later);
-                }
+                let mut addresses = write.written.addresses();
+                write
+                    .overwritten
+                    .iter()
+                    .for_each(|later| later.remove_from(&mut addresses));
                 self.add(addresses, cause.clone());
-            } else if write.fence.is_unconfirmed() {
-                self.unconfirmed.push(write);
             }
         }
+        if self
+            .captured
+            .first()
+            .is_some_and(|write| write.launches.has_alarm())
+        {
+            self.settle_launches();
+        }
+    }
+
+    /// A bad launch leaves its bytes half written, and a good one after it overwrites them.
+    fn settle_launches(&mut self) {
+        let mut captured = std::mem::take(&mut self.captured);
+        for write in &mut captured {
+            let Some(latest) = write.launches.latest() else {
+                continue;
+            };
+            let failure =
+                (write.launches.failure()).filter(|_| write.launches.latest_bad() >= Some(latest));
+            match failure {
+                Some(cause) => self.add(write.written.addresses(), cause.clone()),
+                None if write.has_failed => write.written.remove_from(&mut self.addresses),
+                None => {}
+            }
+            write.has_failed = failure.is_some();
+            write.launches = write.launches.after(latest);
+        }
+        self.captured = captured;
     }
 }
 
@@ -121,7 +208,8 @@ impl HalfWritten {
         let mut state = self.state.lock();
         state.settle();
         let outcome = work(&mut state);
-        let is_empty = state.addresses.is_empty() && state.unconfirmed.is_empty();
+        let is_empty =
+            state.addresses.is_empty() && state.unconfirmed.is_empty() && state.captured.is_empty();
         self.is_empty.store(is_empty, Ordering::Release);
         outcome
     }
@@ -131,28 +219,56 @@ impl HalfWritten {
         self.with_state(|state| state.add(addresses, cause.clone()));
     }
 
-    /// Notes a write that has been queued whole, after all earlier ones, and that `fence` ends.
-    #[inline]
-    pub fn note_write(&self, footprint: &Footprint, fence: &Fence) {
-        if !fence.is_unconfirmed() {
-            return self.note_overwritten(footprint);
-        }
+    /// Notes writes that have been queued whole, after all earlier ones. They have a fence if they can still fail.
+    pub fn note_writes(&self, written: Written, unconfirmed: Option<&Fence>) {
         self.with_state(|state| {
-            state.overwrite(footprint);
-            state.unconfirmed.push(Unconfirmed {
-                footprint: footprint.clone(),
-                fence: fence.clone(),
-                overwritten: Vec::new(),
+            state.overwrite(&written);
+            state
+                .unconfirmed
+                .extend(unconfirmed.map(|fence| Unconfirmed {
+                    written,
+                    fence: fence.clone(),
+                    overwritten: Vec::new(),
+                }));
+        });
+    }
+
+    /// The same for one write that is over.
+    #[inline]
+    pub fn note_overwritten(&self, footprint: &Footprint) {
+        if !self.is_empty() {
+            self.note_writes(Written::new([footprint.clone()].into()), None);
+        }
+    }
+
+    /// Notes writes that have been captured into a caller's graph.
+    pub fn note_captured(&self, written: Written, launches: &Arc<Comparisons>) {
+        self.with_state(|state| {
+            if state.captured.len().is_power_of_two() {
+                state
+                    .captured
+                    .retain(|write| !write.launches.have_all_agreed());
+            }
+            state.captured.push(Captured {
+                written,
+                launches: launches.clone(),
+                has_failed: false,
             });
         });
     }
 
-    /// The same for a write that can no longer fail.
-    #[inline]
-    pub fn note_overwritten(&self, footprint: &Footprint) {
-        if !self.is_empty() {
-            self.with_state(|state| state.overwrite(footprint));
-        }
+    /// Adds to the carriers of a read those launches of graphs that it may come after. To be called before
+    /// [`HalfWritten::check_read`], which refuses the read if one of those has failed meanwhile.
+    pub fn pass_on_launches(&self, read: &Footprint, carriers: &mut Carriers) {
+        self.with_state(|state| {
+            for write in state
+                .captured
+                .iter()
+                .filter(|write| write.written.may_meet(read))
+            {
+                Carrier::Links(write.launches.clone()).add_to(carriers);
+            }
+        });
     }
 
     /// For a caller's kernels, which may carry unconfirmed bytes to anywhere in the `whole` allocation.
@@ -160,7 +276,7 @@ impl HalfWritten {
         if !self.is_empty() {
             self.with_state(|state| {
                 for write in &mut state.unconfirmed {
-                    write.footprint = whole.clone();
+                    write.written = Written::new([whole.clone()].into());
                     write.overwritten.clear();
                 }
             });
@@ -182,7 +298,7 @@ impl HalfWritten {
                 return Err(Error::half_written(cause.clone()));
             }
             let read = state.unconfirmed.iter();
-            let read = read.filter(|write| write.footprint.overlaps(footprint));
+            let read = read.filter(|write| write.written.may_meet(footprint));
             Ok(read.map(|write| write.fence.clone()).collect())
         })
     }

@@ -77,3 +77,8 @@ pub(super) fn broke_protocol(rank: usize) -> Error {
 pub(super) fn is_late(rank: usize, after: Duration) -> Error {
     Error::timeout(None, "waiting for another rank", after).blaming(Some(rank))
 }
+
+/// For checksums that differ at a sender and a receiver.
+pub(super) fn is_corrupted([from, to]: [usize; 2]) -> Error {
+    Error::corrupted(format!("rank {from}"), format!("rank {to}"), None)
+}

@@ -1,9 +1,10 @@
-//! Takes a thread's calls to their ends: first the headers, and then the bytes.
+//! Takes a thread's calls to their ends: first the headers, then the bytes, and then their checksums.
 
 use std::time::{Duration, Instant};
 
 use super::agreement::Asked;
 use super::blame::broke_protocol;
+use super::comparing::Comparing;
 use super::header::ElementTypes;
 use super::lane::Lane;
 use super::mesh::Mesh;
@@ -48,6 +49,8 @@ pub(super) struct Call<'a> {
     /// It has at most one of these.
     pub over_links: Option<RankRun<'a>>,
     pub by_nccl: Option<NcclRun<'a>>,
+    /// It follows either of those.
+    pub comparing: Option<Comparing<'a>>,
     /// Messages that NCCL is given together run at once. So the thread's other message waits this long
     /// for this one, which is about as long as this one would take alone.
     pub worth_waiting: Duration,
@@ -76,6 +79,7 @@ impl Call<'_> {
             asked,
             over_links: None,
             by_nccl: None,
+            comparing: None,
             worth_waiting: Duration::ZERO,
         }
     }
@@ -89,6 +93,7 @@ impl Call<'_> {
         (unanswered.map(|asked| asked.rank))
             .chain(self.over_links.iter().flat_map(RankRun::awaited_ranks))
             .chain(self.by_nccl.iter().flat_map(NcclRun::awaited_ranks))
+            .chain(self.comparing.iter().flat_map(Comparing::awaited_ranks))
     }
 
     /// It never waits, and says whether anything has changed.
@@ -103,11 +108,24 @@ impl Call<'_> {
             run.finish();
         }
         self.by_nccl.take_if(|run| run.is_done());
+        let has_moved_its_bytes = self.has_moved_its_bytes();
+        if let Some(comparing) = self.comparing.as_mut().filter(|_| has_moved_its_bytes) {
+            has_changed |= comparing.advance(signals)?;
+        }
         Ok(has_changed)
     }
 
-    fn is_over(&self) -> bool {
+    fn has_moved_its_bytes(&self) -> bool {
         self.is_answered() && self.over_links.is_none() && self.by_nccl.is_none()
+    }
+
+    fn is_over(&self) -> bool {
+        self.has_moved_its_bytes() && self.comparing.as_ref().is_none_or(Comparing::is_done)
+    }
+
+    /// For a call that is over, the sender and the receiver between which its bytes have changed.
+    pub fn bad_link(&self) -> Option<[usize; 2]> {
+        self.comparing.as_ref()?.bad_link()
     }
 
     fn in_flight(&self) -> Option<&Fence> {

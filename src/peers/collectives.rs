@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::agreement::Asked;
 use super::arguments::RankArguments;
 use super::calls::{Call, CallContext};
+use super::comparing::Comparing;
 use super::header::{Header, Signature, check_one_collective};
 use super::lane::Lane;
 use super::member::Member;
@@ -99,7 +100,8 @@ impl Member {
             .and_then(|lent| check(&lent.0).map(|()| lent))
             .inspect_err(|error| self.refuse_after(error, context.caller, calls))?;
 
-        let ours = Header::of_collective(signature, context.types, arguments);
+        let ours =
+            Header::of_collective(signature, context.types, arguments).checking(self.checking());
         let (id, headers) = self.or_end(self.swap_headers(context, ours))?;
         check_one_collective(&headers, mesh.rank)?;
         let arguments: Vec<_> = headers.iter().map(|header| header.arguments).collect();
@@ -120,9 +122,16 @@ impl Member {
             let priority = context.options.priority_for(operands.bytes());
             let mut programs = self.programs.lock();
             let compiled = programs.program(mesh.rank, &operands, priority)?;
-            let mut binding = Some(programs.bind(mesh, scope, &compiled, &operands)?);
+            let mut binding = programs.bind(mesh, scope, &compiled, &operands)?;
             drop(programs);
             let (executor, mut call) = (&mesh.engine.router.executor, Call::new(id, Vec::new()));
+            if headers.iter().any(|header| header.checks())
+                && let Some(crossings) = compiled.crossings(self.checking_of_a_checked_call())
+            {
+                call.comparing =
+                    Comparing::of_a_schedule((mesh, scope), id, crossings, &mut binding)?;
+            }
+            let mut binding = Some(binding);
             if let Some(binding) = binding.take_if(|_| route != Route::Nccl) {
                 *outboxes = Some(mesh.outboxes.write());
                 self.check_not_ended()?;
@@ -142,14 +151,20 @@ impl Member {
                     (&nccl.communicator, &nccl.stream),
                 )
             };
-            mesh.finish_calls(context, &mut [call], |_, _| Ok(()), queue_by_nccl)
+            let mut calls = [call];
+            mesh.finish_calls(context, &mut calls, |_, _| Ok(()), queue_by_nccl)?;
+            Ok::<_, Error>(calls[0].bad_link())
         };
-        job.buffers().run_call(&context.borrower.has_written, || {
+        let bad_link = job.buffers().run_call(&context.borrower.has_written, || {
             // They are let go only once a failure has ended the group, since peers may still be reading them.
             let mut outboxes = None;
             self.or_end(run(&mut outboxes).map_err(|error| error.on_route(Some(route))))
         })?;
-        Ok(route)
+        bad_link.map_or(Ok(route), |link| {
+            Err(self
+                .spoil(context, link, Some(ends[1]))
+                .on_route(Some(route)))
+        })
     }
 
     /// Gives every rank's header. Every collective is posted to every peer, so its number is the same with all.

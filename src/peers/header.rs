@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use super::arguments::RankArguments;
 use super::lane::Lane;
 use crate::error::{Error, Result};
+use crate::plan::Checking;
 
 #[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -16,6 +17,8 @@ pub(crate) struct Header {
     pub(super) arguments: RankArguments,
     collective: Signature,
     types: ElementTypes,
+    /// Not zero if the member wants checksums compared. All do that if any wants it.
+    checks: u64,
 }
 
 /// All that the members of a collective must agree on, apart from their own arguments. Zeros for a message.
@@ -172,7 +175,19 @@ impl Header {
             arguments,
             collective,
             types,
+            checks: 0,
         }
+    }
+
+    pub(super) fn checking(self, checking: Checking) -> Self {
+        Self {
+            checks: (checking != Checking::Off).into(),
+            ..self
+        }
+    }
+
+    pub(super) fn checks(self) -> bool {
+        self.checks != 0
     }
 
     /// `None` for a refusal.

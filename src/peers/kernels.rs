@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use super::blame::{Blame, has_left, is_late};
+use super::blame::{Blame, has_left, is_corrupted, is_late};
 use super::calls::CallContext;
 use super::collectives::Agreed;
 use super::header::{ElementTypes, Signature};
@@ -47,10 +47,7 @@ impl LostMembers {
                 Cause::Mismatched => Error::invalid(format!(
                     "rank {peer} and rank {finder} have queued calls that do not match; make the same calls in the same order, with the same lengths and types"
                 )),
-                Cause::Corrupted => Error::ChecksumMismatch {
-                    src: format!("rank {peer}"),
-                    dst: format!("rank {finder}"),
-                },
+                Cause::Corrupted => is_corrupted([peer, finder]),
             };
             Error::GroupEnded {
                 cause: Arc::new(cause.origin().clone()),

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use super::blame::is_corrupted;
 use super::calls::{CallContext, Caller};
 use super::invitation::Invitation;
 use super::joining::Joining;
@@ -17,6 +18,7 @@ use crate::engine::{Engine, Options};
 use crate::error::{Error, Result};
 use crate::executor::{Buffers, Job};
 use crate::memory::Region;
+use crate::plan::Checking;
 use crate::plan::collective::{RankLink, RankTable};
 use crate::plan::speeds::host_link_rate;
 use crate::route::{Route, Transport};
@@ -44,6 +46,10 @@ impl Member {
         let by_route = (options.route == Some(Route::Nccl)).then_some(Transport::Nccl);
         let scope = &engine.runtime().scope();
         engine.runtime().device(gpu)?;
+        // Later, that could block behind a waiting kernel.
+        if size > 1 && engine.router.executor.checking != Checking::Off {
+            engine.router.executor.prepare_to_check_a_rank(scope, gpu)?;
+        }
         let joining = Joining {
             engine,
             scope,
@@ -93,6 +99,7 @@ impl Member {
                 .then(|| self.mesh.pages().look_for_failure().cloned());
             let cause = lost.flatten().unwrap_or(error);
             self.mesh.pages().give_up(&cause);
+            self.mesh.learn_from(&cause);
             if let Some(nccl) = &self.mesh.nccl {
                 nccl.communicator.fail(cause.clone());
                 nccl.communicator.wait_until_ended();
@@ -176,6 +183,49 @@ impl Member {
         if !may_be_made_again && self.check_not_ended().is_ok() {
             self.refuse(calls);
         }
+    }
+
+    pub(super) fn checking(&self) -> Checking {
+        self.mesh.engine.router.executor.checking
+    }
+
+    /// What this member sums in a call that is checked, which another member alone may have asked for.
+    pub(super) fn checking_of_a_checked_call(&self) -> Checking {
+        self.checking().max(Checking::Crossings)
+    }
+
+    /// Gives the error for a blocking call whose checksums differ on a link. What it has `written` is all ones by then, and
+    /// unreadable. The members are still in step, so the group goes on.
+    pub(super) fn spoil(
+        &self,
+        context: CallContext,
+        link: [usize; 2],
+        written: Option<&Region>,
+    ) -> Error {
+        let (engine, scope, error) = (
+            &self.mesh.engine,
+            &context.borrower.scope,
+            is_corrupted(link),
+        );
+        self.mesh.learn_from(&error);
+        if let Some(written) = written.filter(|written| written.bytes > 0) {
+            let filled = engine.fill(
+                scope,
+                context.options,
+                written,
+                &[u8::MAX],
+                &context.borrower.has_written,
+            );
+            let timeout = engine.runtime().timeout;
+            let waited = filled.and_then(|fence| {
+                fence.map_or(Ok(()), |fence| {
+                    fence.wait(scope, "spoiling an output", timeout)
+                })
+            });
+            _ = waited.inspect_err(|error| tracing::error!(%error, "an output with wrong bytes could not be filled with ones"));
+            Buffers::new(None, std::slice::from_ref(written), &[]).note_half_written(&error);
+        }
+        error
     }
 
     pub(super) fn job<'a>(

@@ -13,7 +13,8 @@ use super::pages::Pages;
 use super::signals::Signals;
 use crate::device::cancellation;
 use crate::engine::Engine;
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::route::Transport;
 
 pub(crate) struct Mesh {
     pub(super) signals: Signals,
@@ -115,6 +116,34 @@ impl Mesh {
         counts.any(|count| count.load(Ordering::SeqCst) > 0)
     }
 
+    /// After wrong bytes in a group with peer links, this instance's later groups do without those.
+    pub(super) fn learn_from(&self, failure: &Error) {
+        let mut links = self.links.to.iter().chain(&self.links.from).flatten();
+        if matches!(failure.origin(), Error::Corrupted { .. })
+            && links.any(|link| link.transport() == Transport::Ipc)
+        {
+            self.engine.distrusts_ipc.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// Waits for the queued calls and the graphs' launches, and tells the peers if one has failed.
+    pub fn drain_kernels(&self) {
+        let (Ok(GroupKernels { rank, .. }), runtime) = (&self.kernels, self.engine.runtime())
+        else {
+            return;
+        };
+        // A panic should not wait for peers.
+        let timeout = match std::thread::panicking() {
+            true => Duration::ZERO,
+            false => runtime.timeout + self.engine.peer_timeout,
+        };
+        rank.drain_within(&runtime.scope(), timeout);
+        if let Some(failure) = rank.status.failure() {
+            self.pages().give_up(failure.origin());
+            self.learn_from(failure);
+        }
+    }
+
     /// An error if the group cannot go on, or a rank that we need has left.
     pub(super) fn check_present(&self, needed: impl IntoIterator<Item = usize>) -> Result<()> {
         if let Some(failure) = self.pages().failure() {
@@ -150,18 +179,7 @@ impl Mesh {
 
 impl Drop for Mesh {
     fn drop(&mut self) {
-        if let Ok(GroupKernels { rank, .. }) = &self.kernels {
-            let runtime = self.engine.runtime();
-            // A panic should not wait for peers.
-            let timeout = match std::thread::panicking() {
-                true => Duration::ZERO,
-                false => runtime.timeout + self.engine.peer_timeout,
-            };
-            rank.drain_within(&runtime.scope(), timeout);
-            rank.status
-                .failure()
-                .inspect(|failure| self.pages().give_up(failure.origin()));
-        }
+        self.drain_kernels();
         self.pages().leave();
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::agreement::Asked;
 use super::calls::{Call, CallContext};
+use super::comparing::Comparing;
 use super::header::{ElementTypes, Header};
 use super::lane::{Lane, Message};
 use super::member::Member;
@@ -16,7 +17,7 @@ use crate::executor::{BoundRing, Buffers, Channels, Job, RankBinding};
 use crate::layout::{CONTIGUOUS_UNIT, refuse_overlap};
 use crate::memory::{CallerStream, Region};
 use crate::plan::request::Side;
-use crate::program::{Chunking, Pipeline, RankStages, capacity_of_each};
+use crate::program::{Chunking, Crossings, Pipeline, RankStages, capacity_of_each};
 use crate::route::{Priority, Route};
 
 /// What a message over a link runs.
@@ -24,6 +25,7 @@ struct OverLink<'a> {
     link: &'a OutboxLink,
     pipeline: Pipeline,
     stages: RankStages,
+    crossings: Option<Crossings>,
     priority: Priority,
     job: Job<'a>,
 }
@@ -45,6 +47,7 @@ impl OverLink<'_> {
             pipeline: &self.pipeline,
             priority: self.priority,
             extents: Vec::new(),
+            checksums: None,
             channels: Channels {
                 rings: [BoundRing::Owned(outbox.clone())].into_iter().collect(),
                 places: [(0, receiver * capacity)].into_iter().collect(),
@@ -171,13 +174,17 @@ impl Member {
         Some(OverLink {
             link,
             stages: pipeline.stages_of(self.mesh.rank),
+            crossings: Crossings::of(
+                std::slice::from_ref(&pipeline),
+                self.checking_of_a_checked_call(),
+            ),
             pipeline,
             priority,
             job: self.job(context, src, dst),
         })
     }
 
-    /// The inner error is the first peer's disagreement, after which the group goes on.
+    /// The inner error is a peer's disagreement, on the call or on its checksum, after which the group goes on.
     fn move_messages(
         &self,
         context: CallContext,
@@ -193,7 +200,8 @@ impl Member {
         let mut outboxes = None;
         let mut calls = Vec::new();
         for (message, program) in messages.iter().zip(&programs) {
-            let header = Header::of_message(message.lane, context.types, message.region.bytes);
+            let header = Header::of_message(message.lane, context.types, message.region.bytes)
+                .checking(self.checking());
             let asked = Asked::post(&mesh.signals, message.rank, message.lane, header);
             let mut call = Call::new(asked.call, vec![asked]);
             if program.is_none() {
@@ -219,13 +227,23 @@ impl Member {
                 let Asked {
                     rank, ours, theirs, ..
                 } = call.asked[0];
+                let theirs = theirs.expect("the peer has answered");
+                let is_checked = ours.checks() || theirs.checks();
                 match (
-                    ours.agrees_with(theirs.expect("the peer has answered"), (mesh.rank, rank)),
+                    ours.agrees_with(theirs, (mesh.rank, rank)),
                     &programs[index],
                 ) {
                     (Err(error), _) => _ = disagreement.get_or_insert(error),
                     _ if messages[index].region.bytes == 0 => {}
-                    (_, None) => call.by_nccl = Some(NcclRun::begin(mesh, call.id, vec![rank])),
+                    (_, None) => {
+                        call.by_nccl = Some(NcclRun::begin(mesh, call.id, vec![rank]));
+                        let job = match (&messages[index].region, call.id.lane) {
+                            (src, Lane::Send) => self.job(context, src, &nothing),
+                            (dst, _) => self.job(context, &nothing, dst),
+                        };
+                        call.comparing = is_checked
+                            .then(|| Comparing::of_a_message((mesh, scope), call.id, rank, job));
+                    }
                     (_, Some(program)) => {
                         if call.id.lane == Lane::Send {
                             outboxes = Some(mesh.outboxes.read());
@@ -233,7 +251,15 @@ impl Member {
                         }
                         let (executor, place) =
                             (&mesh.engine.router.executor, (mesh.rank, mesh.gpu));
-                        let binding = program.binding();
+                        let mut binding = program.binding();
+                        if let Some(crossings) = program.crossings.as_ref().filter(|_| is_checked) {
+                            call.comparing = Comparing::of_a_schedule(
+                                (mesh, scope),
+                                call.id,
+                                crossings,
+                                &mut binding,
+                            )?;
+                        }
                         call.over_links = Some(executor.begin_rank(
                             scope,
                             &program.job,
@@ -252,6 +278,15 @@ impl Member {
             let buffers = buffers_of(messages, &context.options.streams);
             _ = buffers.hold_streams_for_all(scope, &queued, mesh.engine.runtime().timeout);
             return Err(ended);
+        }
+        for (call, message) in calls.iter().zip(messages) {
+            if let Some(link) = call.bad_link() {
+                let written = Some(&message.region).filter(|_| message.lane == Lane::Recv);
+                let route = self
+                    .transport(message.rank, message.lane, message.region.bytes)
+                    .route();
+                disagreement = Some(self.spoil(context, link, written).on_route(Some(route)));
+            }
         }
         Ok(disagreement.map_or(Ok((route, Completion::Over)), Err))
     }

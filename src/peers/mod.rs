@@ -15,6 +15,7 @@ mod arguments;
 mod blame;
 mod calls;
 mod collectives;
+mod comparing;
 mod header;
 mod invitation;
 mod joining;

@@ -1,6 +1,6 @@
 //! A group's collectives as programs, and where their channels lie: in outboxes, or in a rank's own memory.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 
@@ -11,12 +11,13 @@ use crate::driver::ContextScope;
 use crate::error::Result;
 use crate::executor::{BoundRing, Channels, Extent, Operands, RankBinding, longest};
 use crate::lifetime::Allocation;
+use crate::plan::Checking;
 use crate::plan::collective::{RankAlgorithm, RankLink, RankTable};
 use crate::plan::path::{Buffer, Location, Path};
 use crate::plan::request::End;
 use crate::plan::schedule::Among;
 use crate::plan::shape::Shape;
-use crate::program::{Chunking, Pipeline, RankStages, capacity_of_each};
+use crate::program::{Chunking, Crossings, Pipeline, RankStages, capacity_of_each};
 use crate::route::{Priority, Transport};
 
 /// What a channel has where no outbox limits it. Ranks on different hosts have not agreed on a size.
@@ -45,6 +46,15 @@ pub(crate) struct Compiled {
     homes: Vec<(Home, usize)>,
     /// The bytes that each channel in an outbox has.
     capacity: usize,
+    crossings: OnceLock<Option<Crossings>>,
+}
+
+impl Compiled {
+    /// A member always gives the same `checking`.
+    pub(super) fn crossings(&self, checking: Checking) -> Option<&Crossings> {
+        let find = || Crossings::of(std::slice::from_ref(&self.pipeline), checking);
+        self.crossings.get_or_init(find).as_ref()
+    }
 }
 
 /// What a rank keeps from one collective to the next.
@@ -98,6 +108,7 @@ impl Programs {
             _ => RankStages::default(),
         };
         let compiled = Compiled {
+            crossings: OnceLock::new(),
             pipeline,
             priority,
             stages,
@@ -231,6 +242,7 @@ impl Programs {
             channels.places.push((ring, index * stride));
         }
         Ok(RankBinding {
+            checksums: None,
             pipeline: &compiled.pipeline,
             priority: compiled.priority,
             extents,

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::blame::broke_protocol;
+use super::comparing::Row;
 use super::header::Header;
 use super::lane::Lane;
 use super::pages::{FIRST_FREE_WORD, Pages};
+use crate::driver::kernel::MOST_INPUTS;
 use crate::driver::shared_memory::SharedMemory;
 use crate::error::Result;
 use crate::program::MOST_COUNTERS;
@@ -18,12 +20,13 @@ const FIRST_LANE: usize = 1;
 const FIRST_COUNTER: usize = FIRST_LANE + Lane::ALL.len() * LANE_WORDS;
 const BLOCK_WORDS: usize = (FIRST_COUNTER + 2 + MOST_COUNTERS).next_multiple_of(8);
 
-/// A lane has a count of calls, its latest bid, and room for two headers, each after its call's number.
+/// A lane has a count of calls, its latest bid, room for two headers, each after its call's number, and then the same for one row of tallies.
 const CALLS: usize = 0;
 const BID: usize = 1;
 const FIRST_HEADER: usize = 2;
 const HEADER_WORDS: usize = size_of::<Header>() / size_of::<u64>();
-const LANE_WORDS: usize = FIRST_HEADER + 2 * (1 + HEADER_WORDS);
+const ROW: usize = FIRST_HEADER + 2 * (1 + HEADER_WORDS);
+const LANE_WORDS: usize = ROW + 1 + 2 * MOST_INPUTS;
 
 /// One call of one lane with one peer. Calls are numbered from zero, and those of the same number match.
 #[derive(Clone, Copy, PartialEq)]
@@ -159,6 +162,22 @@ impl Signals {
         } else {
             0
         }
+    }
+
+    /// The peer has read the last one, since it has posted this call.
+    pub fn post_row(&self, rank: usize, call: CallId, row: &Row) {
+        let start = block_for(rank) + start_of(call.lane) + ROW;
+        let mut words = Vec::from_iter((start + 1..).zip(row.iter().flatten().copied()));
+        words.push((start, (call.number + 1) << 1 | u64::from(row.is_some())));
+        self.pages.tell(rank, &words);
+    }
+
+    /// The peer's row for the call that matches ours, once it has posted that.
+    pub fn row_of(&self, rank: usize, call: CallId, tallies: usize) -> Option<Row> {
+        let word = |place| self.theirs(rank, start_of(call.lane.opposite()) + ROW + place);
+        let first = word(0);
+        (first >> 1 == call.number + 1)
+            .then(|| (first & 1 == 1).then(|| (1..=tallies).map(word).collect()))
     }
 
     /// For a call that NCCL carries. The call's counter tells the peer when the bid is there.

@@ -2,6 +2,7 @@
 
 mod broadcast;
 mod candidates;
+mod checking;
 pub(crate) mod collective;
 mod end;
 mod estimate;
@@ -22,6 +23,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use checking::Checking;
 pub use profile::Profile;
 
 use crate::error::{Error, Result};
@@ -71,6 +73,7 @@ pub struct Plan {
     /// The most host rings that one schedule takes.
     pub(crate) host_rings: usize,
     destinations: usize,
+    is_checked: bool,
     /// They run side by side, each on its own fraction of the bytes.
     pub(crate) schedules: Vec<Arc<Schedule>>,
     /// In place of those, for a collective that runs as a kernel on each GPU.
@@ -107,20 +110,35 @@ pub(crate) fn plan(
         return Err(no_route(request, candidates));
     };
 
+    let seconds = chosen.seconds * (bytes as f64 / request.bytes as f64).max(0.5);
     Ok(Plan {
-        route,
-        reason: planner.reason(route, &chosen),
-        seconds: chosen.seconds * (bytes as f64 / request.bytes as f64).max(0.5),
         rejected: planner.rejections(candidates, &chosen),
         warnings: planner.warnings(route, &chosen),
-        bytes,
-        priority: request.priority,
-        slot_bytes: knowledge.slot_bytes,
-        host_rings: knowledge.collective_host_rings,
         destinations: request.dsts.len(),
-        kernels: None,
         schedules: chosen.shares.iter().map(PathShare::schedule).collect(),
+        ..planner.empty_plan(route, planner.reason(route, &chosen), bytes, seconds)
     })
+}
+
+impl Planner<'_> {
+    /// One that has yet to be given its schedules, or its kernels.
+    fn empty_plan(&self, route: Route, reason: String, bytes: usize, seconds: f64) -> Plan {
+        Plan {
+            route,
+            reason,
+            seconds,
+            rejected: Vec::new(),
+            warnings: self.slow_path_warnings(),
+            bytes,
+            priority: self.request.priority,
+            slot_bytes: self.knowledge.slot_bytes,
+            host_rings: self.knowledge.collective_host_rings,
+            destinations: 1,
+            is_checked: false,
+            schedules: Vec::new(),
+            kernels: None,
+        }
+    }
 }
 
 /// How long `bytes` should take on this one path, whatever its own last probe found.

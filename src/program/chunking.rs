@@ -159,6 +159,11 @@ impl Chunking {
         }
     }
 
+    /// The bytes of all the chunks.
+    pub fn bytes(&self) -> Range<usize> {
+        self.start..self.end
+    }
+
     /// The chunk that a stage takes in a round, if any.
     pub fn chunk_in_round(&self, stage: &Stage, round: usize) -> Option<usize> {
         let chunk = round.checked_sub(stage.lag(self.slots))?;

@@ -7,11 +7,13 @@
 mod check;
 mod chunking;
 mod compile;
+mod crossings;
 mod print;
 mod rank_stages;
 mod steps;
 
 pub(crate) use chunking::{Chunking, RingDemand, capacity_of_each};
+pub(crate) use crossings::{Crossings, Member, SummedOperation, Tally};
 pub(crate) use print::print_steps;
 pub(crate) use rank_stages::{MOST_COUNTERS, OwnStage, RankStages};
 pub(crate) use steps::{Pipeline, Program, Stage, Step};

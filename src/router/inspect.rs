@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::state::Router;
 use super::verdicts::Failure;
+use crate::checksum::checksum;
 use crate::device::SlowStreams;
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
@@ -12,8 +13,8 @@ use crate::layout::Span;
 use crate::lifetime::{Access, Ring};
 use crate::memory::Region;
 use crate::pattern::{Pattern, first_difference};
-use crate::plan::path::{Method, Path};
-use crate::plan::request::{End, Side};
+use crate::plan::path::{Buffer, Method, Path};
+use crate::plan::request::End;
 use crate::program::Program;
 
 /// Reading rows that are shorter than this one by one takes longer than reading all between them.
@@ -112,17 +113,65 @@ impl Router {
         Ok(())
     }
 
-    /// Compares every byte of the ends of a copy that is over.
+    /// Compares the checksums of the ends of a copy that is over.
     pub fn verify(&self, scope: &ContextScope, job: &Job) -> Result<()> {
-        let staging = self.staging(scope, job.gpu(), job.timeout)?;
-        for mv in job.moves.iter() {
-            if mv.layout.strided_kind().is_some() && mv.layout.unit() < SHORTEST_READ {
-                staging.compare_extents(mv)?;
-            } else {
-                staging.compare_spans(mv)?;
+        let Move { src, dsts, .. } = job.moves.first;
+        let sent = self.checksum_of(scope, job, Buffer::SOURCE)?;
+        for (index, dst) in dsts.iter().enumerate() {
+            if self.checksum_of(scope, job, Buffer::Output(index))? != sent {
+                return Err(corrupted(src.end, dst.end, 0).into());
             }
         }
         Ok(())
+    }
+
+    /// A GPU sums its own end. One that cannot run the kernel has its end read back.
+    fn checksum_of(&self, scope: &ContextScope, job: &Job, buffer: Buffer) -> Result<u64> {
+        let mut staging = None;
+        if let Some(gpu) = job.moves.first.end_in(buffer).1.end.gpu() {
+            match self.executor.checksum_on_gpu(scope, job, (buffer, gpu))? {
+                Some(sum) => return Ok(sum),
+                None => staging = Some(self.staging(scope, gpu, job.timeout)?),
+            }
+        }
+        let mut sum = 0_u64;
+        for mv in job.moves.iter() {
+            let (side, region) = mv.end_in(buffer);
+            let (extent, total) = (mv.layout.extent(side), mv.layout.bytes());
+            let sum_of =
+                |bytes: &[u8], span: &Span| checksum(bytes, (mv.start + span.gathered) as u64);
+            let sum_of_all = |bytes: &[u8]| {
+                let within = |span: Span| {
+                    sum_of(
+                        &bytes[span.offset(side) - extent.start..][..span.bytes],
+                        &span,
+                    )
+                };
+                mv.layout
+                    .spans(0..total)
+                    .map(within)
+                    .fold(0, u64::wrapping_add)
+            };
+            let has_short_rows =
+                mv.layout.strided_kind().is_some() && mv.layout.unit() < SHORTEST_READ;
+            if let Some(staging) = staging.as_ref().filter(|_| has_short_rows) {
+                sum =
+                    sum.wrapping_add(sum_of_all(&staging.read_all(&region.part(extent.clone()))?));
+                continue;
+            }
+            let step = staging.as_ref().map_or(total, Staging::step);
+            for span in (0..total)
+                .step_by(step)
+                .flat_map(|start| mv.layout.spans(start..total.min(start + step)))
+            {
+                let piece = region.part(span.offset(side)..span.offset(side) + span.bytes);
+                sum = sum.wrapping_add(match &staging {
+                    Some(staging) => staging.read(&piece, |bytes| sum_of(bytes, &span))?,
+                    None => piece.read_on_host(1, |bytes| sum_of(bytes, &span)),
+                });
+            }
+        }
+        Ok(sum)
     }
 }
 
@@ -189,44 +238,6 @@ impl Staging<'_> {
             self.read(&piece, |found| bytes.extend_from_slice(found))?;
         }
         Ok(bytes)
-    }
-
-    fn compare_spans(&self, mv: &Move) -> Result<(), Failure> {
-        let total = mv.layout.bytes();
-        for start in (0..total).step_by(self.step()) {
-            for Span {
-                src, dst, bytes, ..
-            } in mv.layout.spans(start..total.min(start + self.step()))
-            {
-                let sent = self.read(&mv.src.part(src..src + bytes), <[u8]>::to_vec)?;
-                for whole in mv.dsts {
-                    self.compare(mv.src.end, &whole.part(dst..dst + bytes), &sent, dst)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Reads each end from its first byte to its last, and compares the spans on the host.
-    fn compare_extents(&self, mv: &Move) -> Result<(), Failure> {
-        let read_extent = |region: &Region, side| {
-            let extent = mv.layout.extent(side);
-            Ok((extent.start, self.read_all(&region.part(extent))?))
-        };
-        let (src_start, sent) = read_extent(mv.src, Side::Source)?;
-        let (dst_start, found) = read_extent(&mv.dsts[0], Side::Destination)?;
-        for Span {
-            src, dst, bytes, ..
-        } in mv.layout.spans(0..mv.layout.bytes())
-        {
-            if let Some(offset) = first_difference(
-                &found[dst - dst_start..][..bytes],
-                &sent[src - src_start..][..bytes],
-            ) {
-                return Err(corrupted(mv.src.end, mv.dsts[0].end, dst + offset));
-            }
-        }
-        Ok(())
     }
 
     /// Checks some of a destination, which starts `at` that offset of the whole.

@@ -42,6 +42,7 @@ impl Router {
         size: (usize, usize),
     ) -> Plan {
         crate::plan::plan_kernels(&self.topology, &self.knowledge.read(), request, among, size)
+            .checked(self.executor.checking_that_works())
     }
 
     /// Whether a link from another process, which `time_link` times on as many bytes as `scratch`

@@ -30,6 +30,7 @@ enum Probed {
 impl Router {
     /// What would be chosen, as far as is known now.
     pub fn plan(&self, request: &Request, bytes: usize) -> Result<Plan> {
+        self.rule_out_suspects();
         // NCCL is hundreds of megabytes, so it is loaded only where it could be the choice.
         let plan = || {
             plan::plan(
@@ -39,6 +40,7 @@ impl Router {
                 request,
                 bytes,
             )
+            .map(|plan| plan.checked(self.executor.checking_that_works()))
         };
         match plan() {
             Ok(chosen) if chosen.paths().any(Path::uses_nccl) && self.nccl_failure().is_some() => {
@@ -84,6 +86,7 @@ impl Router {
 
     /// Whether every path that the request would take has passed its probe.
     pub fn is_proven(&self, request: &Request) -> Result<bool> {
+        self.rule_out_suspects();
         if self.cache.get(request).is_some() {
             return Ok(true);
         }
@@ -107,6 +110,7 @@ impl Router {
     /// It blocks the first time that a kind of request is seen.
     #[inline]
     pub fn prepare(self: &Arc<Self>, request: &Request) -> Result<Arc<Prepared>> {
+        self.rule_out_suspects();
         self.retry_what_is_due(request);
         if let Some(prepared) = self.cache.get(request) {
             match prepared.executable.failure() {
@@ -161,9 +165,9 @@ impl Router {
                     });
                 }
             }
-            let executable = self
-                .executor
-                .load(&self.runtime().scope(), Program::compile(&plan))?;
+            let scope = self.runtime().scope();
+            let mut executable = self.executor.load(&scope, Program::compile(&plan))?;
+            self.executor.add_checksums(&scope, &mut executable)?;
             if request.priority == Priority::Urgent {
                 for gpu in plan.paths().flat_map(Path::gpus) {
                     let device = self.runtime().device(gpu)?;

@@ -153,6 +153,14 @@ impl Router {
         self.rule_out(path, &Failure::Copy(error.clone()), None);
     }
 
+    /// The same for each path on which a comparison of checksums has been seen to find a difference.
+    #[inline]
+    pub(super) fn rule_out_suspects(&self) {
+        self.executor
+            .suspects
+            .drain(|path, error| self.rule_out_after_copy(path, error));
+    }
+
     /// After a wrong result that could have come from any of a plan's paths. Their probes will tell which.
     pub fn probe_again(&self, plan: &Plan) {
         let mut knowledge = self.knowledge.write();
@@ -333,6 +341,7 @@ impl Router {
 
     /// Forgets every verdict, good or bad.
     pub fn forget(&self) {
+        self.executor.suspects.drain(|_, _| {});
         self.retries.lock().clear();
         let mut knowledge = self.knowledge.write();
         knowledge.passed.clear();

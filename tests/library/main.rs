@@ -5,6 +5,8 @@ mod batches;
 mod cancelling;
 mod capture_rules;
 mod checker;
+mod checksums;
+mod checksums_in_groups;
 mod collapse;
 mod collectives;
 mod conformance;

@@ -69,7 +69,7 @@ fn a_kernel_that_goes_bad_gives_an_error_and_then_the_host_takes_over() {
     case.run(&rig).unwrap();
     rig.sim.inject(Fault::garble(Target::Kernel).times(1));
     let error = case.run(&rig).unwrap_err();
-    assert!(matches!(error, Error::ChecksumMismatch { .. }), "{error}");
+    assert!(matches!(error, Error::Corrupted { .. }), "{error}");
     case.run(&rig).unwrap();
 }
 

@@ -71,11 +71,12 @@ pub fn random_fault(random: &mut Rng, gpus: usize, verifies: bool) -> (Fault, bo
         .unwrap();
     let (late, times) = (random.u64(..60), random.choice([1, 3, u64::MAX]).unwrap());
     let (fault, quarantines) = match random.u8(..12) {
-        // Corruption that begins after a probe is covered only when every copy is checked.
+        // Only verifying covers a copy with a host end, or one within a GPU, once it has been probed.
         kind @ 0..3 => {
+            let is_between_gpus = matches!(target, Target::Direct | Target::Nccl);
             let fault = [Fault::drop, Fault::garble, Fault::truncate][usize::from(kind)](target);
             (
-                if verifies && random.bool() {
+                if (verifies || is_between_gpus) && random.bool() {
                     fault.after(late).times(times)
                 } else {
                     fault

@@ -23,7 +23,7 @@ fn setting(name: &str, default: u64) -> u64 {
 /// Plays a program on each of so many threads, and adds up what they did.
 fn play_together(
     ferry: &Ferry,
-    sim: Option<&Simulator>,
+    sim: Option<(&Simulator, bool)>,
     threads: usize,
     random: &mut Rng,
     story: &str,
@@ -69,10 +69,14 @@ fn simulate(seed: u64) -> Record {
     }
     let story = format!("seed {seed}, {schedule:?}, verifying: {verifies}, {faults:?}");
 
-    let Ok(ferry) = Ferry::builder()
+    let settings = if verifies {
+        Ferry::builder().verify(true)
+    } else {
+        Ferry::builder()
+    };
+    let Ok(ferry) = settings
         // Only the larger leaves room for collectives to run as kernels.
         .pinned_limit(if seed % 8 == 7 { 8 * MIB } else { 64 * KIB })
-        .verify(verifies)
         .cpu_threads(random.usize(..3))
         .simulator(&sim)
         .build()
@@ -81,10 +85,11 @@ fn simulate(seed: u64) -> Record {
         return Record::default();
     };
     let threads = random.choice([1, 1, 1, 2, 3]).unwrap();
+    let breaks_links = faults.is_empty() && threads == 1 && random.bool();
     let record = play_together(
         &ferry,
         // A program's own calls for its graph do not wait for another thread's NCCL launch, as ours do.
-        (faults.is_empty() && threads == 1).then_some(&sim),
+        (faults.is_empty() && threads == 1).then_some((&sim, breaks_links)),
         threads,
         &mut random,
         &story,
@@ -92,7 +97,7 @@ fn simulate(seed: u64) -> Record {
     drop(ferry);
 
     assert!(
-        !faults.is_empty() || record.errors.is_empty(),
+        !faults.is_empty() || sim.usage().faults_fired > 0 || record.errors.is_empty(),
         "{story}: {:?}",
         record.errors
     );
@@ -121,7 +126,7 @@ fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
         setting("GPUFERRY_PROGRAMS", 300),
     );
     let (mut bytes, mut with_errors, mut cut_short, mut launches) = (0, 0, 0, 0);
-    let mut collectives = 0;
+    let (mut collectives, mut caught) = (0, 0);
     let mut failed = Vec::new();
     for seed in first..first + count {
         match std::panic::catch_unwind(|| simulate(seed)) {
@@ -129,6 +134,12 @@ fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
                 bytes += record.bytes_compared;
                 launches += record.launches;
                 collectives += record.collectives;
+                caught += u64::from(
+                    record
+                        .errors
+                        .iter()
+                        .any(|error| error.to_string().contains("the copy from GPU")),
+                );
                 cut_short += record.cut_short;
                 with_errors += u64::from(!record.errors.is_empty());
             }
@@ -137,7 +148,7 @@ fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
         }
     }
     println!(
-        "simulated: {count} programs: {bytes} bytes compared and right; {cut_short} transfers cut short; {launches} graphs launched; {collectives} collectives checked; {with_errors} programs met an error, each after a fault"
+        "simulated: {count} programs: {bytes} bytes compared and right; {cut_short} transfers cut short; {launches} graphs launched; {collectives} collectives checked; {with_errors} programs met an error, each after a fault, and {caught} of those a wrong checksum"
     );
     assert_eq!(failed, [0; 0], "these seeds failed");
     assert!(
@@ -145,7 +156,8 @@ fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
             && bytes > count * 10_000
             && cut_short > count / 100
             && launches > count / 10
-            && collectives > count / 10,
+            && collectives > count / 10
+            && caught > count / 50,
         "the programs hardly did anything"
     );
 }

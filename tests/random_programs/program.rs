@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use gpuferry::sim::Simulator;
+use gpuferry::sim::{Fault, Simulator, Target};
 use gpuferry::{BlockMap, DeviceBuffer, Error, Ferry, Priority, Receipt, Result, Route};
 
 use crate::support::*;
@@ -52,15 +52,19 @@ struct Program {
     record: Record,
 }
 
-pub fn play(ferry: &Ferry, sim: Option<&Simulator>, seed: u64) -> Record {
+/// With the simulator comes whether the program is to break its links now and then.
+pub fn play(ferry: &Ferry, sim: Option<(&Simulator, bool)>, seed: u64) -> Record {
     let mut program = Program {
         ferry: ferry.clone(),
-        sim: sim.cloned(),
+        sim: sim.map(|(sim, _)| sim.clone()),
         random: Rng::with_seed(seed),
         buffers: Vec::new(),
         record: Record::default(),
     };
     for _ in 0..program.random.usize(3..12) {
+        if let Some((sim, true)) = sim {
+            program.break_a_link(sim);
+        }
         if let Err(error) = program.step() {
             program.record.errors.push(error);
         }
@@ -74,6 +78,23 @@ pub fn play(ferry: &Ferry, sim: Option<&Simulator>, seed: u64) -> Record {
 impl Program {
     fn gpu(&mut self) -> usize {
         self.random.usize(..self.ferry.topology().gpus().len())
+    }
+
+    /// For a few of the next copies between GPUs, by any route.
+    fn break_a_link(&mut self, sim: &Simulator) {
+        let damage = self
+            .random
+            .choice([Fault::drop, Fault::garble, Fault::truncate])
+            .unwrap();
+        let target = self
+            .random
+            .choice([Target::Direct, Target::Direct, Target::Nccl])
+            .unwrap();
+        sim.inject(
+            damage(target)
+                .after(self.random.u64(..12))
+                .times(self.random.u64(1..3)),
+        );
     }
 
     fn range(&mut self, within: usize, len: usize) -> Range<usize> {

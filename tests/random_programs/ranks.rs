@@ -19,14 +19,14 @@ enum Form {
     Replayed,
 }
 
-/// Only kernels notice a link that goes bad after its probe, so such a fault comes with no blocking calls.
+/// With the forms of call that it can come with.
 fn random_fault(random: &mut Rng) -> (Fault, &'static [Form]) {
     const ANY: &[Form] = &[Form::Blocking, Form::Queued, Form::Replayed];
     let target = random.choice([Target::Kernel, Target::Direct]).unwrap();
     let (fault, forms) = match random.usize(..6) {
         kind @ 0..3 => (
             [Fault::drop, Fault::garble, Fault::truncate][kind](Target::Direct),
-            &ANY[1..],
+            ANY,
         ),
         3 => (
             Fault::delay(target, Duration::from_millis(random.u64(..50))),

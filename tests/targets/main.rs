@@ -5,6 +5,7 @@
 
 mod batches;
 mod bound;
+mod checksums;
 mod choice;
 mod collectives;
 mod groups;

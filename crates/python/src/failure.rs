@@ -70,7 +70,7 @@ fn class_of(error: &Error) -> &'static str {
         Error::OutOfMemory { .. } | Error::OutOfPinnedMemory { .. } => "OutOfMemoryError",
         Error::NoRoute { .. } => "NoRouteError",
         Error::Timeout { .. } => "TimedOutError",
-        Error::Corrupted { .. } | Error::ChecksumMismatch { .. } => "CorruptedError",
+        Error::Corrupted { .. } => "CorruptedError",
         Error::GroupEnded { .. } | Error::MemberLost { .. } => "GroupEndedError",
         Error::WaitCancelled { .. } => "CancelledError",
         Error::UnknownGpu { .. }

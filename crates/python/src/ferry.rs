@@ -33,8 +33,8 @@ type Object<'py> = Bound<'py, PyAny>;
 /// Without `machine` it opens the real GPUs. With a preset's name or a machine file's path it
 /// simulates that machine, with these `faults`.
 ///
-/// `timeout` is the seconds after which work is taken for hung. `verify` reads every copy back and
-/// compares it. `disable` names routes and runners never to use. `pinned_limit` caps the bytes pinned for
+/// `timeout` is the seconds after which work is taken for hung. Bytes that cross between GPUs are compared by checksum, unless
+/// `verify` is false; if it is true, every copy waits for that, and takes another route if it must. `disable` names routes and runners never to use. `pinned_limit` caps the bytes pinned for
 /// staging, graphs and groups. `cpu_threads` lets so many threads add on the CPU. `grant_pool_access` lets peers
 /// reach stream-ordered pools directly. `profile` is a file from `gpuferry tune`.
 #[pyclass(frozen, weakref, module = "gpuferry")]
@@ -141,7 +141,7 @@ impl<'py> FromPyObject<'_, 'py> for Members<'py> {
 impl Ferry {
     #[new]
     #[pyo3(signature = (
-        machine=None, *, faults=None, timeout=None, verify=false, disable=None, pinned_limit=None,
+        machine=None, *, faults=None, timeout=None, verify=None, disable=None, pinned_limit=None,
         cpu_threads=None, grant_pool_access=false, profile=None
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
@@ -150,7 +150,7 @@ impl Ferry {
         machine: Option<PathBuf>,
         faults: Option<Vec<String>>,
         timeout: Option<f64>,
-        verify: bool,
+        verify: Option<bool>,
         disable: Option<Vec<String>>,
         pinned_limit: Option<Count>,
         cpu_threads: Option<Count>,
@@ -163,9 +163,10 @@ impl Ferry {
                 "`faults` are for a simulated machine; give `machine` too",
             ));
         }
-        let mut builder = gpuferry::Ferry::builder()
-            .verify(verify)
-            .grant_pool_access(grant_pool_access);
+        let mut builder = gpuferry::Ferry::builder().grant_pool_access(grant_pool_access);
+        if let Some(verify) = verify {
+            builder = builder.verify(verify);
+        }
         if let Some(timeout) = timeout {
             builder = builder.timeout(duration(timeout)?);
         }

@@ -86,6 +86,7 @@ impl Peers {
             reduction: 0,
             count: peers as u64 + 1,
             srcs: [0; 16],
+            summed: bytemuck::Zeroable::zeroed(),
         };
         for gpu in 0..=peers {
             reduce.srcs[gpu] = self.alloc(gpu, bytes);

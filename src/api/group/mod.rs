@@ -21,6 +21,7 @@ use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 use crate::memory::Borrower;
 use crate::peers::{CallContext, Caller, ElementTypes, Lane, Member};
+use crate::plan::Checking;
 use crate::route::Transport;
 pub use canceller::Canceller;
 pub use incoming::{Incoming, IncomingFromAny};
@@ -120,6 +121,7 @@ impl Ferry {
             gpu,
             &self.options,
         )?);
+        exit::wait_at_exit_for(&member);
         Ok(Group {
             ferry: self.clone(),
             member,
@@ -145,6 +147,11 @@ impl Group {
     /// The ordinal of this member's GPU, on which its buffers must be.
     pub fn gpu(&self) -> usize {
         self.member.mesh.gpu
+    }
+
+    /// Whether this member has the bytes of its blocking calls compared by checksum. See [`Builder::verify`](crate::Builder::verify).
+    pub fn is_checked(&self) -> bool {
+        self.ferry.engine.router.executor.checking_that_works() != Checking::Off
     }
 
     /// Names the type of the elements that this member's calls send, and of those that they receive,

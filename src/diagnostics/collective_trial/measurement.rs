@@ -13,6 +13,8 @@ pub struct CollectiveMeasurement {
     pub plan: Option<Plan>,
     /// Those that its parts took between GPUs, the most used first.
     pub routes: Vec<Route>,
+    /// Whether the library compared checksums.
+    pub is_checked: bool,
     /// Of one warm call, from the call to its completion. In a group it is the slowest rank's.
     pub time: Duration,
     /// How much of that the call itself took.

@@ -14,10 +14,10 @@ use super::timeline::{self, TimelineSpan};
 use crate::api::{Batch, BufferKey, Collective, Ferry};
 use crate::error::{Error, Result};
 use crate::memory::DeviceBuffer;
-use crate::plan::Plan;
 use crate::plan::collective::least_seconds;
 use crate::plan::request::{End, Request};
 use crate::plan::shape::{Kind, Shape};
+use crate::plan::{Checking, Plan};
 use crate::reduce::Reducible;
 use arrays::{Arrays, add_to_digest};
 pub use measurement::{CollectiveMeasurement, RankMeasurement};
@@ -180,6 +180,7 @@ impl CollectiveTrial {
         let (mut members, plan, is_graph) = self.measure(ferry)?;
         self.check_a_single_call(&mut members, |single| Ok(single.measure(ferry)?.0))?;
         Ok(CollectiveMeasurement {
+            is_checked: plan.as_ref().is_some_and(Plan::is_checked),
             routes: match &plan {
                 Some(plan) if plan.kernels.is_some() => vec![plan.route()],
                 plan => plan
@@ -285,6 +286,8 @@ impl CollectiveTrial {
             cpu_reduces,
         );
         Ok(CollectiveMeasurement {
+            is_checked: ranks.len() > 1
+                && ferry.engine.router.executor.checking_that_works() != Checking::Off,
             routes: ranks[0]
                 .route
                 .into_iter()

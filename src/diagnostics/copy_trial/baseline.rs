@@ -10,7 +10,7 @@ use crate::device::OwnedStream;
 use crate::driver::{LONGEST_BATCH, Piece};
 use crate::engine::Completion;
 use crate::error::{Error, Result};
-use crate::executor::{Buffers, device_address_of_ours};
+use crate::executor::Buffers;
 use crate::layout::Layout;
 use crate::memory::{PinnedBuffer, Region};
 use crate::plan::request::End;
@@ -133,9 +133,7 @@ impl BaselineRunner {
             _ => None,
         };
         let base = |end: &Region| match (self.baseline, end.end) {
-            (Baseline::Batch, End::Pinned(_)) => {
-                device_address_of_ours(scope, stream.queue().device, end.address)
-            }
+            (Baseline::Batch, End::Pinned(_)) => stream.device.address_of_ours(scope, end.address),
             _ => Ok(end.address),
         };
         let (src_base, dst_base) = (base(src)?, base(dst)?);

@@ -12,7 +12,7 @@ use crate::reduce::{Number, Operator, Reduction};
 
 type GpuCheck = fn(&Ferry, usize) -> Verdict;
 
-pub(super) const CHECKS: [(&str, GpuCheck); 10] = [
+pub(super) const CHECKS: [(&str, GpuCheck); 11] = [
     ("pinned and ordinary memory", host_memory),
     ("readers and writers", readers_and_writers),
     ("a caller's memory, pinned", callers_memory),
@@ -27,6 +27,7 @@ pub(super) const CHECKS: [(&str, GpuCheck); 10] = [
         scatter_method(ferry, gpu, ScatterMethod::StridedKernel)
     }),
     ("the reduce kernel", reduce_kernel),
+    ("the checksum kernel", super::checksum_checks::kernel),
     ("2D copies", |ferry, gpu| {
         scatter_method(ferry, gpu, ScatterMethod::Rows)
     }),

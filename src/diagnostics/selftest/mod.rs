@@ -2,6 +2,7 @@
 
 mod batch_checks;
 mod bench;
+mod checksum_checks;
 mod driver_rules;
 mod gpu_checks;
 mod graph_rules;
@@ -144,15 +145,21 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
     let by_ipc = (are_peers || count == 1).then_some((Transport::Ipc, near));
     let has_hung_links = ferry.engine.router.hung_probes() > 0;
     rank_checks::shut_down([ferry, everywhere, untried]);
+    let unless_hung = |check: &dyn Fn() -> Verdict| match has_hung_links {
+        true => Err(Error::unavailable(
+            "a link that hangs is blocking hardware queues",
+        )),
+        false => check(),
+    };
+    conclude(
+        "a byte that is changed on its way".into(),
+        unless_hung(&|| checksum_checks::wrong_byte(settings, far)),
+    );
     for (transport, pair) in [(Transport::SharedMemory, far)].into_iter().chain(by_ipc) {
         let gpus = [pair.0, pair.1];
         for (how, is_in_a_graph) in [("queued", false), ("in graphs", true)] {
-            let verdict = match has_hung_links {
-                true => Err(Error::unavailable(
-                    "a link that hangs is blocking hardware queues",
-                )),
-                false => rank_checks::collectives(settings, gpus, transport, is_in_a_graph),
-            };
+            let verdict =
+                unless_hung(&|| rank_checks::collectives(settings, gpus, transport, is_in_a_graph));
             conclude(
                 format!("two ranks as kernels on GPUs {gpus:?}, by {transport}: {how}"),
                 verdict,

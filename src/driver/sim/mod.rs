@@ -538,16 +538,15 @@ impl Driver for Sim {
                     .launch_piece_copy(kernel, (0..copy.count as usize).map(piece), stream.0)
             }
             Launch::Reduce(reduce) => {
-                let reduce = raw::Reduce {
-                    dst: reduce.dst,
-                    bytes: reduce.bytes,
-                    number: reduce.number,
-                    reduction: reduce.reduction,
-                    count: reduce.count,
-                    srcs: reduce.srcs,
-                };
-                self.0.launch_reduce(kernel, &reduce, stream.0)
+                self.0
+                    .launch_reduce(kernel, bytemuck::cast_ref(reduce), stream.0)
             }
+            Launch::Checksum(arguments) => self.0.launch_checksums(
+                kernel,
+                bytemuck::cast_ref(arguments),
+                launch.thread_blocks(),
+                stream.0,
+            ),
             Launch::Rank(program, blocks) => {
                 self.0
                     .launch_rank(kernel, bytemuck::cast_ref(program), blocks, stream.0)

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Choice;
 use super::setup::{LARGEST_SMALL_CALL, RankSet};
+use crate::driver::rank_program::partial_width;
 use crate::engine::{Engine, Options};
 use crate::error::{Error, Result};
 use crate::executor::{AllRanks, Job};
@@ -11,7 +12,6 @@ use crate::plan::Plan;
 use crate::plan::kernels::ChannelTable;
 use crate::plan::request::{End, Request};
 use crate::plan::shape::Shape;
-use crate::reduce::Number;
 
 /// Calls up to this size, such as buckets of gradients, come many at a time between the caller's own launches. So
 /// where queuing one would hold its caller for most of its time, that counts twice, beyond the time of a few launches.
@@ -19,7 +19,7 @@ const LARGEST_BUCKET: usize = 32 << 20;
 const FREE_QUEUING_SECONDS: f64 = 25e-6;
 /// Each set of GPUs has channels of its own.
 const MOST_SETS: usize = 4;
-const MOST_CHOICES: usize = 4096;
+const MOST_DECISIONS: usize = 4096;
 
 /// All that the choice depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -29,14 +29,31 @@ pub(super) struct Work {
     partial_width: usize,
 }
 
+/// Who runs one kind of work.
+#[derive(Clone)]
+pub(super) enum Decision {
+    Kernels(Choice),
+    Host,
+    /// The host, until kernels can be probed. That would time out behind a caller's long kernels.
+    HostForNow,
+}
+
+impl Decision {
+    fn kernels(self) -> Option<Choice> {
+        match self {
+            Self::Kernels(choice) => Some(choice),
+            _ => None,
+        }
+    }
+}
+
 impl Work {
     pub fn of(options: &Options, job: &Job) -> Self {
         let operator = job.collective.and_then(|operands| operands.operator);
-        let is_widened =
-            operator.is_some_and(|operator| matches!(operator.number, Number::F16 | Number::Bf16));
         Self {
             request: options.request_for(job),
-            partial_width: 1 + usize::from(is_widened),
+            partial_width: operator
+                .map_or(1, |operator| partial_width(operator.number as u32) as usize),
         }
     }
 }
@@ -56,40 +73,31 @@ fn among_ranks(request: &Request) -> Option<(Vec<usize>, Shape)> {
 }
 
 impl Engine {
-    /// `None` until it has been decided. A kernel cannot report its progress, be traced, or be checked by reading back.
-    fn chosen_kernels(&self, options: &Options, work: &Work) -> Option<Option<Choice>> {
+    /// `None` until it has been decided. A kernel cannot report its progress, be traced, or have its outputs read back.
+    fn decision_for(&self, options: &Options, work: &Work) -> Option<Decision> {
         let request = &work.request;
         let is_watched = self.verifies || options.progress.is_some() || options.tracer.is_some();
         if request.collective.is_none() || request.route.is_some() || is_watched {
-            return Some(None);
+            return Some(Decision::Host);
         }
-        let choice = self.own_ranks.known.lock().choices.get(work)?.clone();
-        let Some((ranks, failure)) = choice
-            .as_ref()
-            .and_then(|choice| Some((&choice.ranks, choice.ranks.ranks[0].status.failure()?)))
-        else {
-            return Some(choice);
-        };
-        self.rule_out(ranks, failure);
-        Some(None)
+        let decision = self.own_ranks.known.lock().decisions.get(work)?.clone();
+        if let Decision::Kernels(Choice { ranks, .. }) = &decision
+            && let Some(failure) = ranks.ranks[0].status.failure()
+        {
+            self.rule_out(ranks, failure);
+            return Some(Decision::Host);
+        }
+        Some(decision)
     }
 
     /// The host queues these GPUs' collectives from now on.
     fn rule_out(&self, ranks: &Arc<AllRanks>, failure: &Error) {
         tracing::warn!(error = %failure, "collectives on these GPUs no longer run as kernels");
         let mut known = self.own_ranks.known.lock();
-        known.choices.retain(|_, choice| {
-            choice
-                .as_ref()
-                .is_none_or(|choice| !Arc::ptr_eq(&choice.ranks, ranks))
-        });
+        let is_theirs = |decision: &Decision| matches!(decision, Decision::Kernels(choice) if Arc::ptr_eq(&choice.ranks, ranks));
+        known.decisions.retain(|_, decision| !is_theirs(decision));
         for set in known.sets.values_mut() {
             set.take_if(|set| Arc::ptr_eq(set, ranks));
-        }
-        drop(known);
-        // The host's routes would take the same link.
-        if matches!(failure, Error::ChecksumMismatch { .. }) {
-            self.router.forget();
         }
     }
 
@@ -115,32 +123,35 @@ impl Engine {
         Ok(())
     }
 
-    /// `None` for now, since the probe would time out behind a caller's long kernels.
-    fn try_to_start(&self, set: &RankSet) -> Result<Option<Option<Arc<AllRanks>>>> {
+    fn are_idle_for_a_probe(&self, gpus: &[usize]) -> Result<bool> {
         let (runtime, scope) = (self.runtime(), &self.runtime().scope());
-        for &gpu in &set.gpus {
+        for &gpu in gpus {
             if !runtime
                 .device(gpu)?
                 .nccl_queue(scope)?
                 .stream()
                 .is_idle_now(scope)
             {
-                return Ok(None);
+                return Ok(false);
             }
         }
+        Ok(true)
+    }
+
+    /// `None` if the set's kernels fail their probe.
+    fn try_to_start(&self, set: &RankSet) -> Result<Option<Arc<AllRanks>>> {
         let made = match self.start_ranks(set) {
             Err(error) if error.is_fatal() => return Err(error),
             made => made.inspect_err(|error| tracing::info!(%error, "collectives on GPUs {:?} do not run as kernels", set.gpus)).ok(),
         };
         (self.own_ranks.known.lock().sets).insert(set.clone(), made.clone());
-        Ok(Some(made))
+        Ok(made)
     }
 
-    /// `None` if it cannot be decided yet. The wiring gives a first guess at the links, so that no memory is taken for
-    /// kernels that would lose.
-    fn decide(&self, work: &Work) -> Result<Option<Option<Choice>>> {
+    /// The wiring gives a first guess at the links, so that no memory is taken for kernels that would lose.
+    fn decide(&self, work: &Work) -> Result<Decision> {
         let Some((gpus, shape)) = among_ranks(&work.request) else {
-            return Ok(Some(None));
+            return Ok(Decision::Host);
         };
         let set = RankSet::new(gpus, work.request.bytes);
         let known = self.own_ranks.known.lock();
@@ -161,9 +172,10 @@ impl Engine {
         let ranks = match made {
             Some(made) => made,
             None if has_room && would_win() => {
-                let Some(made) = self.try_to_start(&set)? else {
-                    return Ok(None);
-                };
+                if !self.are_idle_for_a_probe(&set.gpus)? {
+                    return Ok(Decision::HostForNow);
+                }
+                let made = self.try_to_start(&set)?;
                 // Larger calls take other paths. Probing those now spares a later size the wait.
                 let bytes = work.request.bytes.max(LARGEST_SMALL_CALL);
                 self.prepare_to_capture(&Request {
@@ -185,13 +197,13 @@ impl Engine {
         if choice.is_some() {
             self.prepare_to_capture(&work.request)?;
         }
-        Ok(Some(choice))
+        Ok(choice.map_or(Decision::Host, Decision::Kernels))
     }
 
     /// It blocks the first time that kernels are the better way among some GPUs.
     pub(super) fn choose_kernels(&self, options: &Options, work: &Work) -> Result<Option<Choice>> {
-        if let Some(chosen) = self.chosen_kernels(options, work) {
-            return Ok(chosen);
+        if let Some(decision) = self.decision_for(options, work) {
+            return Ok(decision.kernels());
         }
         let (runtime, timeout) = (self.runtime(), self.runtime().timeout);
         // The ranks' streams may share hardware queues with work that hangs.
@@ -205,16 +217,17 @@ impl Engine {
                 timeout,
             ));
         };
-        let Some(choice) = self.decide(work)? else {
+        let decision = self.decide(work)?;
+        if matches!(decision, Decision::HostForNow) {
             return Ok(None);
-        };
-        let mut known = self.own_ranks.known.lock();
-        if known.choices.len() >= MOST_CHOICES {
-            known.choices.clear();
         }
-        known.choices.insert(work.clone(), choice);
+        let mut known = self.own_ranks.known.lock();
+        if known.decisions.len() >= MOST_DECISIONS {
+            known.decisions.clear();
+        }
+        known.decisions.insert(work.clone(), decision);
         drop(known);
-        Ok(self.chosen_kernels(options, work).flatten())
+        Ok(self.decision_for(options, work).and_then(Decision::kernels))
     }
 
     /// The job's plan, if it runs as kernels. They are then ready.

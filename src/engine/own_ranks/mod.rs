@@ -4,6 +4,7 @@ mod choice;
 mod setup;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use foldhash::HashMap;
 
@@ -17,7 +18,7 @@ use crate::executor::{AllRanks, BoundCall, KernelCall, KernelRank, KernelTask, O
 use crate::memory::Region;
 use crate::plan::shape::Shape;
 use crate::route::Route;
-use choice::Work;
+use choice::{Decision, Work};
 use setup::RankSet;
 
 /// The ranks that run one kind of request.
@@ -31,8 +32,7 @@ struct Choice {
 
 #[derive(Default)]
 struct Known {
-    /// `None` where the host is to queue the request.
-    choices: HashMap<Work, Option<Choice>>,
+    decisions: HashMap<Work, Decision>,
     /// `None` for a set whose kernels have failed.
     sets: HashMap<RankSet, Option<Arc<AllRanks>>>,
 }
@@ -113,6 +113,7 @@ impl Engine {
 
     /// Forgets every verdict, good or bad.
     pub fn forget(&self) {
+        self.distrusts_ipc.store(false, Ordering::Relaxed);
         self.own_ranks.forget();
         self.router.forget();
     }

@@ -10,12 +10,14 @@ use crate::driver::ContextScope;
 use crate::driver::rank_program::Cause;
 use crate::engine::{Engine, Options};
 use crate::error::{Error, Result};
-use crate::executor::{AllRanks, Buffers, KernelProbe, KernelRank, RankMemory, StatusMemory};
+use crate::executor::{
+    AllRanks, Buffers, KernelProbe, KernelRank, RankMemory, StatusMemory, Suspects,
+};
 use crate::lifetime::Allocation;
 use crate::memory::Region;
 use crate::plan::collective::RankLink;
 use crate::plan::kernels::{ChannelTable, should_take_turns};
-use crate::plan::path::Location;
+use crate::plan::path::{Location, Path};
 use crate::plan::request::End;
 use crate::route::{Priority, Route};
 use crate::topology::Link;
@@ -43,16 +45,31 @@ impl RankSet {
     }
 }
 
-fn explain(gpus: Vec<usize>, deadline: Duration) -> Explain {
+fn explain(
+    gpus: Vec<usize>,
+    table: Arc<ChannelTable>,
+    suspects: Arc<Suspects>,
+    deadline: Duration,
+) -> Explain {
     Box::new(move |failure, abort_cause| {
         let (peer, finder) = (gpus[failure.peer], gpus[failure.finder]);
         match failure.cause {
             Cause::Aborted => abort_cause.cloned().unwrap_or(Error::CallCancelled {}),
             Cause::Late => Error::timeout(Some(peer), "a collective", deadline).not_retryable(),
-            Cause::Mismatched | Cause::Corrupted => Error::ChecksumMismatch {
-                src: format!("GPU {peer}"),
-                dst: format!("GPU {finder}"),
-            },
+            Cause::Mismatched | Cause::Corrupted => {
+                let error =
+                    Error::corrupted(format!("GPU {peer}"), format!("GPU {finder}"), Some(finder));
+                // The host's routes would take the same link.
+                if peer != finder
+                    && matches!(
+                        table.links[failure.peer][failure.finder],
+                        RankLink::Ipc { .. }
+                    )
+                {
+                    suspects.add(&Path::peer_link(peer, finder), &error);
+                }
+                error
+            }
         }
     })
 }
@@ -177,7 +194,12 @@ impl Engine {
             memory,
             (0..gpus.len(), gpus.len()),
             Duration::ZERO,
-            explain(gpus.to_vec(), self.peer_timeout),
+            explain(
+                gpus.to_vec(),
+                table.clone(),
+                self.router.executor.suspects.clone(),
+                self.peer_timeout,
+            ),
         );
         let home = |owner, at| Some((homes.get(&(owner, at))?.clone(), 0));
         let new_rank = |(rank, &gpu): (usize, &usize)| {

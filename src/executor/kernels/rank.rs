@@ -14,7 +14,6 @@ use crate::device::{Carrier, Device, Explain, OwnedStream, RankStatus};
 use crate::driver::ContextScope;
 use crate::driver::rank_program::{RankProgram, counters_bytes, state_bytes, status_bytes};
 use crate::error::{Error, Result};
-use crate::executor::addresses::device_address_of_ours;
 use crate::executor::buffers::Buffers;
 use crate::lifetime::{Access, Allocation, Charge, Runtime};
 use crate::memory::Region;
@@ -125,7 +124,7 @@ impl KernelRank {
         runtime.as_setup(|| device.rank_kernel(scope))?;
         let address_of = |memory: &Allocation| match memory.end.gpu() {
             Some(_) => Ok(memory.address),
-            None => device_address_of_ours(scope, &device, memory.address),
+            None => device.address_of_ours(scope, memory.address),
         };
         let state = Arc::new(Allocation::on_gpu(
             runtime,

@@ -98,24 +98,7 @@ impl Setup<'_> {
         ));
         for turn in 0..table.ranks() {
             if let Some(file) = file.as_ref().filter(|_| turn == self.rank) {
-                mapped = self
-                    .engine
-                    .router
-                    .executor
-                    .rings
-                    .charge_pinned(bytes)
-                    .and_then(|charge| {
-                        let (runtime, node) = (self.engine.runtime(), table.nodes[self.rank]);
-                        let status = Allocation::shared_on_host(
-                            runtime,
-                            self.scope,
-                            self.gpu,
-                            file.as_fd(),
-                            bytes,
-                            node,
-                        )?;
-                        Ok((status, charge))
-                    });
+                mapped = self.pin_shared(file, bytes, table.nodes[self.rank]);
             }
             self.rounds.barrier()?;
         }

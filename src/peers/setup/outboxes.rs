@@ -2,13 +2,14 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytemuck::{Pod, Zeroable};
 
 use super::{Facts, SMALLEST_SLOT, Setup, SetupProgress, code_of, is_a_slot, link_of};
 use crate::driver::shared_memory;
 use crate::error::{Error, Result};
-use crate::lifetime::Allocation;
+use crate::lifetime::{Allocation, Charge};
 use crate::peers::blame::broke_protocol;
 use crate::peers::outbox::{OutboxLink, SlotBytes, transport_of};
 use crate::plan::collective::RankLink;
@@ -50,9 +51,29 @@ impl Setup<'_> {
     /// only trying will tell.
     fn may_reach(&self, reader: Option<usize>, owner: Option<usize>) -> bool {
         let topology = &self.engine.router.topology;
-        reader
-            .zip(owner)
-            .is_none_or(|(reader, owner)| reader == owner || topology.peer_access(reader, owner))
+        !self.engine.distrusts_ipc.load(Ordering::Relaxed)
+            && reader.zip(owner).is_none_or(|(reader, owner)| {
+                reader == owner || topology.peer_access(reader, owner)
+            })
+    }
+
+    /// Maps shared host memory, which counts against this member's pinned limit.
+    pub(super) fn pin_shared(
+        &self,
+        file: &OwnedFd,
+        bytes: usize,
+        node: Option<u32>,
+    ) -> Result<(Allocation, Charge)> {
+        let charge = self.engine.router.executor.rings.charge_pinned(bytes)?;
+        let memory = Allocation::shared_on_host(
+            self.engine.runtime(),
+            self.scope,
+            self.gpu,
+            file.as_fd(),
+            bytes,
+            node,
+        )?;
+        Ok((memory, charge))
     }
 
     pub(super) fn link_by_ipc(&mut self, progress: &mut SetupProgress) -> Result<()> {
@@ -239,15 +260,7 @@ impl Setup<'_> {
                 progress.peers[receivers[0]].node(),
             );
             let mut pin = || {
-                let charge = self.engine.router.executor.rings.charge_pinned(bytes)?;
-                let outbox = Allocation::shared_on_host(
-                    runtime,
-                    self.scope,
-                    self.gpu,
-                    file.as_fd(),
-                    bytes,
-                    node,
-                )?;
+                let (outbox, charge) = self.pin_shared(file, bytes, node)?;
                 let outbox = Arc::new(outbox);
                 self.write_pattern(&outbox, seed)?;
                 progress.links.charges.push(charge);

@@ -139,19 +139,13 @@ impl Planner<'_> {
         if self.knowledge.avoids_peers(self.request) {
             reason += COLLAPSE;
         }
+        let (route, seconds) = (
+            schedule.routes[0],
+            pace.seconds * (bytes as f64 / self.request.bytes as f64).max(0.5),
+        );
         Ok(Plan {
-            route: schedule.routes[0],
-            reason,
-            seconds: pace.seconds * (bytes as f64 / self.request.bytes as f64).max(0.5),
-            rejected: Vec::new(),
-            warnings: self.slow_path_warnings(),
-            bytes,
-            priority: self.request.priority,
-            slot_bytes: self.knowledge.slot_bytes,
-            host_rings: self.knowledge.collective_host_rings,
-            destinations: 1,
-            kernels: None,
             schedules: vec![Arc::new(schedule)],
+            ..self.empty_plan(route, reason, bytes, seconds)
         })
     }
 }

@@ -111,22 +111,13 @@ impl Planner<'_> {
         if self.knowledge.has_collapse_among(|gpu| gpus.contains(&gpu)) {
             reason += COLLAPSE;
         }
+        let seconds = moving
+            + (chunks + lag) * ROUND_SECONDS
+            + gpus.len() as f64 * LAUNCH_SECONDS
+            + JOIN_SECONDS;
         Plan {
-            route,
-            reason,
-            seconds: moving
-                + (chunks + lag) * ROUND_SECONDS
-                + gpus.len() as f64 * LAUNCH_SECONDS
-                + JOIN_SECONDS,
-            rejected: Vec::new(),
-            warnings: self.slow_path_warnings(),
-            bytes,
-            priority: self.request.priority,
-            slot_bytes: self.knowledge.slot_bytes,
-            host_rings: self.knowledge.collective_host_rings,
-            destinations: 1,
-            schedules: Vec::new(),
             kernels: Some(Arc::new(schedule)),
+            ..self.empty_plan(route, reason, bytes, seconds)
         }
     }
 }

@@ -112,6 +112,7 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     let mut json = arguments::plan_json(plan);
     json["bytes"] = measured.bytes.into();
     json["verified"] = measured.verified.into();
+    json["checked"] = plan.is_checked().into();
     json["seconds"] = measured.time.as_secs_f64().into();
     json["gbs"] = measured.gbs().into();
     json["queuing_seconds"] = measured.queuing_time.as_secs_f64().into();

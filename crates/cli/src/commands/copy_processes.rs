@@ -64,6 +64,7 @@ pub fn run(trip: &Trip, both_ways: bool, session: &Session) -> Result<(), Failur
     json["transport"] = transport.name().into();
     json["bytes"] = trip.size.into();
     json["verified"] = verified.into();
+    json["checked"] = receiver["checked"].clone();
     json["seconds"] = seconds.into();
     json["gbs"] = gbs.into();
     // A group's call blocks until its bytes have moved.
@@ -137,7 +138,7 @@ pub fn be_rank(
             .simulator()
             .map_or(0, |simulator| simulator.usage().calls)
     };
-    let mut report = json!({ "verified": true });
+    let mut report = json!({ "verified": true, "checked": group.is_checked() });
     let mut times = Vec::new();
     let mut bytes = vec![0; trip.size];
     let messages = if session.simulator().is_some() {

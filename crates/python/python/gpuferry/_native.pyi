@@ -54,7 +54,7 @@ class Ferry:
         *,
         faults: Sequence[str] | None = None,
         timeout: float | None = None,
-        verify: bool = False,
+        verify: bool | None = None,
         disable: Sequence[str] | None = None,
         pinned_limit: int | None = None,
         cpu_threads: int | None = None,

@@ -1,8 +1,9 @@
 //! The reduce kernel's argument, and the bits that the kernel computes from it.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
+use super::checksum::Summed;
 use crate::model::memory::Memory;
 
 const F32: u32 = 0;
@@ -24,7 +25,7 @@ const PRODUCT: u32 = 4;
 
 /// The kernel's one argument.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Reduce {
     pub dst: u64,
     /// Of each input.
@@ -33,6 +34,8 @@ pub struct Reduce {
     pub reduction: u32,
     pub count: u64,
     pub srcs: [u64; 16],
+    /// For each input, and then for the result.
+    pub summed: [Summed; 17],
 }
 
 impl Reduce {
@@ -64,8 +67,13 @@ impl Reduce {
                 .all(|src| is_whole(src) && is_apart(src))
     }
 
-    /// Writes the first `bytes` of the result.
-    pub(super) fn run(&self, memory: &mut Memory, bytes: u64) {
+    /// It stores only the first `stored` bytes of the result. The links from its inputs do what `on_the_way` does to their bytes.
+    pub(super) fn run(
+        &self,
+        memory: &mut Memory,
+        stored: u64,
+        mut on_the_way: impl FnMut(usize, u64, &mut [u8]),
+    ) {
         const STEP: u64 = 64 << 10;
         let combination = Combination {
             number: self.number,
@@ -74,15 +82,22 @@ impl Reduce {
             takes_partial: false,
             gives_partial: false,
         };
-        for start in (0..bytes).step_by(STEP as usize) {
-            let len = (bytes - start).min(STEP);
-            let read = |&src: &u64| {
-                let mut input = vec![0; len.next_multiple_of(self.element_bytes()) as usize];
-                memory.read(src + start, &mut input[..len as usize]);
+        for start in (0..self.bytes).step_by(STEP as usize) {
+            let len = (self.bytes - start).min(STEP);
+            let read = |(index, &src): (usize, &u64)| {
+                let mut input = vec![0; len as usize];
+                memory.read(src + start, &mut input);
+                on_the_way(index, start, &mut input);
+                self.summed[index].add(memory, start, &input);
                 input
             };
-            let inputs = Vec::from_iter(self.inputs().iter().map(read));
-            memory.write(self.dst + start, &combination.of(&inputs)[..len as usize]);
+            let result =
+                combination.of(&Vec::from_iter(self.inputs().iter().enumerate().map(read)));
+            self.summed[16].add(memory, start, &result);
+            memory.write(
+                self.dst + start,
+                &result[..stored.saturating_sub(start).min(len) as usize],
+            );
         }
     }
 }

@@ -18,6 +18,7 @@ use crate::fault::Action;
 use crate::fault::set::Operation;
 use crate::model::costs;
 use crate::model::memory::{Allocator, Home, Segment, is_device_address};
+use crate::model::pages::PAGE;
 use crate::model::scheduler::{Scheduler, Stuck, Transit, Work};
 use crate::model::sharing::Path;
 
@@ -276,6 +277,7 @@ impl State {
             Command::Fill { address, len, word } => self.fill(stream, address, len, word),
             Command::EmptyKernel => self.launch_empty_kernel(stream),
             Command::Reduce(reduce) => self.reduce(stream, reduce),
+            Command::Checksums(kernel) => self.run_checksum_kernel(stream, kernel),
             Command::Rank(program, blocks) => self.run_rank_kernel(stream, program, blocks),
         }
     }
@@ -303,7 +305,8 @@ impl State {
         self.make_room(stream)?;
         let access = self.next_access(stream, "a fill");
         self.touch(address, len, true, Some(access));
-        let effect = if self.moves_bytes() {
+        // A short fill may be of a kernel's counters, which count also while no bytes move.
+        let effect = if self.moves_bytes() || len <= PAGE as u64 {
             Effect::Fill { address, len, word }
         } else {
             Effect::Nothing

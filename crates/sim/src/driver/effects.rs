@@ -5,6 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::arithmetic::Reduce;
+use super::checksum_kernel::ChecksumKernel;
 use super::rank::Rank;
 use super::rank_kernel::RankKernel;
 use super::recordings::UserObject;
@@ -28,8 +29,11 @@ pub(super) enum Effect {
     Reduce {
         /// `None` if bytes are not being moved.
         reduce: Option<Box<Reduce>>,
+        /// The input whose link the faults are in, if they are in a link.
+        struck: Option<usize>,
         injected: Vec<Action>,
     },
+    Checksums(Box<ChecksumKernel>),
     Free(u64),
     /// Ends a launch, which until then keeps its graph's objects alive.
     Release(Vec<Arc<UserObject>>),
@@ -123,22 +127,34 @@ impl Hardware {
         self.memory.write(address, &[byte[0] ^ self.random.u8(1..)]);
     }
 
-    fn reduce(&mut self, reduce: &Reduce, injected: &[Action]) {
-        if injected.contains(&Action::Drop) {
+    /// Faults strike the input that is `struck`, on its way over a link, or with none the kernel's stores.
+    fn reduce(&mut self, reduce: &Reduce, injected: &[Action], struck: Option<usize>) {
+        let arrived = match injected {
+            _ if injected.contains(&Action::Drop) => 0,
+            _ if injected.contains(&Action::Truncate) => reduce.bytes / 2,
+            _ => reduce.bytes,
+        };
+        let is_garbled = injected.contains(&Action::Garble);
+        if struck.is_none() {
+            reduce.run(&mut self.memory, arrived, |_, _, _| {});
+            if is_garbled {
+                self.garble(reduce.dst, reduce.bytes);
+            }
             return;
         }
-        let is_cut_short = injected.contains(&Action::Truncate);
-        reduce.run(
-            &mut self.memory,
-            if is_cut_short {
-                reduce.bytes / 2
-            } else {
-                reduce.bytes
-            },
-        );
-        if injected.contains(&Action::Garble) {
-            self.garble(reduce.dst, reduce.bytes);
-        }
+        let garbled = is_garbled.then(|| (self.random.u64(..reduce.bytes), self.random.u8(1..)));
+        reduce.run(&mut self.memory, reduce.bytes, |input, start, bytes| {
+            if struck != Some(input) {
+                return;
+            }
+            let whole = bytes.len().min(arrived.saturating_sub(start) as usize);
+            bytes[whole..].fill(0);
+            if let Some((offset, flipped)) = garbled
+                && let Some(byte) = bytes.get_mut(offset.wrapping_sub(start) as usize)
+            {
+                *byte ^= flipped;
+            }
+        });
     }
 
     fn fill(&mut self, address: u64, len: u64, word: [u8; 4]) {
@@ -179,14 +195,19 @@ impl World<Effect> for Hardware {
                 }
                 self.copy(segments, injected);
             }
-            Effect::Reduce { reduce, injected } => {
+            Effect::Reduce {
+                reduce,
+                struck,
+                injected,
+            } => {
                 if self.is_poisoned_by(injected) {
                     return false;
                 }
                 if let Some(reduce) = reduce {
-                    self.reduce(reduce, injected);
+                    self.reduce(reduce, injected, *struck);
                 }
             }
+            Effect::Checksums(kernel) => kernel.run(&mut self.memory),
             Effect::Fill { address, len, word } => self.fill(*address, *len, *word),
             Effect::Release(objects) => objects.clear(),
             Effect::Free(address) => self.memory.remove(*address),

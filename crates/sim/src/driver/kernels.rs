@@ -19,15 +19,17 @@ pub enum CopyKernel {
     Strided,
     Reduce,
     Rank,
+    Checksum,
 }
 
 impl CopyKernel {
-    const NAMES: [(Self, &str); 5] = [
+    const NAMES: [(Self, &str); 6] = [
         (Self::Blocks, "gpuferry_copy_blocks"),
         (Self::Pieces, "gpuferry_copy_pieces"),
         (Self::Strided, "gpuferry_copy_strided"),
         (Self::Reduce, "gpuferry_reduce"),
         (Self::Rank, "gpuferry_rank"),
+        (Self::Checksum, "gpuferry_checksum"),
     ];
 
     pub(super) fn named(name: &str) -> Option<Self> {

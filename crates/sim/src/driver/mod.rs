@@ -7,6 +7,8 @@
 mod aliases;
 mod arithmetic;
 mod capture;
+mod checksum;
+mod checksum_kernel;
 mod codes;
 mod contexts;
 mod copies;
@@ -39,6 +41,7 @@ mod wire;
 
 pub use arithmetic::Reduce;
 pub use capture::CaptureFacts;
+pub use checksum_kernel::Checksums;
 pub use codes::Status;
 pub use copies::Rectangle;
 pub use entry::Driver;

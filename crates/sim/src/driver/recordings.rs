@@ -7,6 +7,7 @@ use std::thread::ThreadId;
 use parking_lot::Mutex;
 
 use super::arithmetic::Reduce;
+use super::checksum_kernel::ChecksumKernel;
 use super::codes::{INVALID_VALUE, Status};
 use super::rank_kernel::RankProgram;
 use crate::model::costs;
@@ -78,6 +79,7 @@ pub(super) enum Command {
     },
     EmptyKernel,
     Reduce(Box<Reduce>),
+    Checksums(Box<ChecksumKernel>),
     /// With its number of blocks.
     Rank(Box<RankProgram>, u32),
 }

@@ -9,6 +9,7 @@ use super::recordings::{Command, Method};
 use super::state::State;
 use super::traffic::access_efficiency;
 use super::traffic::{CopyRoute, Traffic};
+use crate::fault::Action;
 use crate::model::costs;
 use crate::model::memory::{Home, Segment};
 use crate::model::sharing::fair_rates;
@@ -47,28 +48,36 @@ impl State {
             );
         }
         self.make_room(stream)?;
-        let Some(route) = self.route_of_reduction(stream, &reduce, output)? else {
+        let Some((mut route, struck)) = self.route_of_reduction(stream, &reduce, output)? else {
             return self.unmapped(Method::Kernel);
         };
         let access = self.next_access(stream, "a kernel");
         let others = reduce.inputs().iter().filter(|&&src| src != dst);
         self.touch_all(others.map(|&src| (src, bytes)), false, access);
         self.touch(dst, bytes, true, Some(access));
+        // Atomic additions do not race with each other, so they count as reads.
+        let tallies = Vec::from_iter(reduce.summed.iter().flat_map(|summed| summed.tallies()));
+        if !tallies.is_empty() {
+            route.startup += costs::GPU_MEMORY_LATENCY;
+        }
+        self.touch_all(tallies.into_iter().map(|tally| (tally, 8)), false, access);
         let reduce = self.moves_bytes().then_some(reduce);
         self.queue_transit(stream, route, bytes as f64, |injected| Effect::Reduce {
             reduce,
+            struck,
             injected,
         });
         Ok(())
     }
 
-    /// Each byte of the result takes a byte over each input's way. `None` if an input is not mapped.
+    /// Each byte of the result takes a byte over each input's way. It also gives an input whose way has a fault
+    /// that the kernel's own memory has not. `None` if an input is not mapped.
     fn route_of_reduction(
         &mut self,
         stream: usize,
         reduce: &Reduce,
         output: Home,
-    ) -> Status<Option<CopyRoute>> {
+    ) -> Status<Option<(CopyRoute, Option<usize>)>> {
         let by = self.streams[stream].gpu;
         let is_in_a_graph = self.streams[stream].is_a_graphs();
         let mut whole = self.route(
@@ -81,7 +90,12 @@ impl State {
         );
         let local_rate = fair_rates(&[&whole.path])[0];
         let (mut local_inputs, mut share, mut efficiency) = (0.0, 1.0_f64, 1.0_f64);
-        for &src in reduce.inputs() {
+        let is_corrupting = |route: &CopyRoute| {
+            let mut actions = route.strikes.iter().map(|strike| strike.action);
+            actions.any(|action| matches!(action, Action::Drop | Action::Truncate | Action::Garble))
+        };
+        let (strikes_stores, mut struck) = (is_corrupting(&whole), None);
+        for (input, &src) in reduce.inputs().iter().enumerate() {
             let home = self.home_of(src, reduce.bytes)?;
             efficiency = efficiency.min(access_efficiency(&[Segment {
                 dst: reduce.dst,
@@ -100,6 +114,9 @@ impl State {
                         Method::Kernel,
                         is_in_a_graph,
                     );
+                    if is_corrupting(&route) && !strikes_stores {
+                        struck = Some(input);
+                    }
                     whole.path = whole.path.then(route.path);
                     whole.strikes.extend(route.strikes);
                     share = share.min(self.kernel_share(by, traffic));
@@ -117,6 +134,6 @@ impl State {
         whole
             .strikes
             .extend(self.waits_for_sms([by; 2], reduce.bytes));
-        Ok(Some(whole))
+        Ok(Some((whole, struck)))
     }
 }

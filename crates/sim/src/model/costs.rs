@@ -70,6 +70,10 @@ pub const FENCE: f64 = PCIE_ROUND_TRIP;
 pub const IDLE_FENCE: f64 = PCIE_ONE_WAY;
 /// Assumed: a kernel's read of its own GPU's memory, with no help from a cache.
 pub const GPU_MEMORY_LATENCY: f64 = 0.5 * MICROSECOND;
+/// Assumed: the checksum kernel reads at this share of the traffic of a copy within the GPU.
+pub const CHECKSUM_SHARE: f64 = 0.9;
+/// Assumed: its first read, its additions to a tally, and learning which block is the last.
+pub const CHECKSUM_LATENCY: f64 = 3.0 * GPU_MEMORY_LATENCY;
 /// Reported: a block of 1,024 threads reads host memory at 20 GB/s (Gen5), and the rank kernel's have 512.
 /// Assumed: no other memory is quicker for it.
 pub const RANK_BLOCK_RATE: f64 = 10.0 * GB;

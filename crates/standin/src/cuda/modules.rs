@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
 use std::os::unix::ffi::OsStrExt;
 
-use gpuferry_sim::raw::{CopyKernel, RankProgram, Reduce, Status, StridedCopy};
+use gpuferry_sim::raw::{Checksums, CopyKernel, RankProgram, Reduce, Status, StridedCopy};
 
 use super::{INVALID_VALUE, require, work};
 use crate::export::{driver, exports};
@@ -124,6 +124,11 @@ unsafe fn launch(kernel: u64, shape: Launch, arguments: *const *const c_void) ->
             // SAFETY: as the caller promises.
             let reduce = unsafe { &*(*arguments).cast::<Reduce>() };
             work(|| driver().launch_reduce(kernel, reduce, stream))
+        }
+        CopyKernel::Checksum => {
+            // SAFETY: as the caller promises.
+            let checksums = unsafe { &*(*arguments).cast::<Checksums>() };
+            work(|| driver().launch_checksums(kernel, checksums, grid[0], stream))
         }
         CopyKernel::Rank => {
             // SAFETY: as the caller promises.

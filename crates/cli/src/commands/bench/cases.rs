@@ -31,6 +31,7 @@ pub enum Work {
     WideRows,
     Replay,
     Reduce,
+    Checksum,
     AllReduce,
 }
 
@@ -232,14 +233,16 @@ pub fn all(scope: &Scope) -> Vec<Case> {
         one_by_one(REPLAYED_COPIES, REPLAYED_BYTES),
     );
 
-    // `auto` stands for the reduce kernel here, and `raw` for a copy with as much traffic.
-    add(
-        Work::Reduce,
-        ends(dst, dst),
-        largest,
-        &ours_and_raw,
-        Trial::new(dst, dst, largest),
-    );
+    // `auto` stands for the kernel here, and `raw` for a copy with as much traffic.
+    for work in [Work::Reduce, Work::Checksum] {
+        add(
+            work,
+            ends(dst, dst),
+            largest,
+            &ours_and_raw,
+            Trial::new(dst, dst, largest),
+        );
+    }
 
     let crowd = scope.gpu_count.min(MOST_GPUS_AT_ONCE);
     if crowd > 1 {

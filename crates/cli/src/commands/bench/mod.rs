@@ -99,6 +99,9 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
             (Work::Reduce, Method::Auto) => {
                 diagnostics::time_reduce_kernel(&ferry, dst, case.bytes)
             }
+            (Work::Checksum, Method::Auto) => {
+                diagnostics::time_checksum_kernel(&ferry, dst, case.bytes)
+            }
             _ => case.trial.run(&forced),
         };
         match outcome {
@@ -370,6 +373,10 @@ fn ratios(rows: &[Row], gpu: usize) -> Vec<(&'static str, f64)> {
         (
             "the reduce kernel, against a copy that reads and writes as much",
             against_raw(Work::Reduce, &gpu, &gpu),
+        ),
+        (
+            "the checksum kernel, against the same",
+            against_raw(Work::Checksum, &gpu, &gpu),
         ),
     ]
     .into_iter()

@@ -35,6 +35,7 @@ fn row_json((bytes, measured): &Row) -> Value {
     let mut json = json!({
         "bytes": bytes,
         "verified": measured.wrong_elements == 0,
+        "checked": measured.is_checked,
         "identical": measured.is_identical,
         "seconds": measured.time.as_secs_f64(),
         "queuing_seconds": measured.queuing_time.as_secs_f64(),

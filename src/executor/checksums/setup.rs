@@ -1,0 +1,186 @@
+//! Makes a program ready to be checked, and keeps the paths on which its comparisons find differences.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use smallvec::smallvec;
+
+use crate::device::{Blame, Context};
+use crate::driver::ContextScope;
+use crate::driver::checksum_arguments::MOST_MEMBERS;
+use crate::error::{Error, Result};
+use crate::executor::bind::{Executable, Executor};
+use crate::lifetime::MemberGpus;
+use crate::plan::Checking;
+use crate::plan::path::{Method, Path};
+use crate::plan::schedule::Schedule;
+use crate::program::Crossings;
+use crate::sync::{LockRank, Mutex};
+
+/// What it takes to compare a program's checksums.
+pub(crate) struct Checked {
+    pub(in crate::executor) crossings: Arc<Crossings>,
+    pub(in crate::executor) blame: Blame,
+}
+
+/// The paths that have delivered wrong bytes, until the router rules them out. Whoever notices may be holding any lock.
+pub(crate) struct Suspects {
+    paths: Mutex<Vec<(Path, Error)>>,
+    has_any: AtomicBool,
+}
+
+impl Suspects {
+    pub(in crate::executor) fn new() -> Arc<Self> {
+        Arc::new(Self {
+            paths: Mutex::new(LockRank::Leaf, Vec::new()),
+            has_any: AtomicBool::new(false),
+        })
+    }
+
+    /// Adds the path's peer links too, since another plan would take those in another way.
+    pub fn add(&self, path: &Path, error: &Error) {
+        let over_peers = path
+            .hops
+            .iter()
+            .filter(|hop| matches!(hop.method, Method::Peer | Method::Reduce));
+        let links = over_peers
+            .filter_map(|hop| path.pair(hop))
+            .map(|(from, to)| Path::peer_link(from, to));
+        let mut paths = self.paths.lock();
+        for path in links.chain([path.clone()]) {
+            if !paths.iter().any(|known| known.0 == path) {
+                paths.push((path, error.clone()));
+            }
+        }
+        self.has_any.store(true, Ordering::Release);
+    }
+
+    /// Another thread may still be ruling the last ones out, so they stay until `rule_out` has been given them.
+    #[inline]
+    pub fn drain(&self, mut rule_out: impl FnMut(&Path, &Error)) {
+        while self.has_any.load(Ordering::Acquire) {
+            let first = self.paths.lock().first().cloned();
+            first
+                .as_ref()
+                .inspect(|(path, error)| rule_out(path, error));
+            let mut paths = self.paths.lock();
+            paths.retain(|known| first.as_ref().is_none_or(|first| first.0 != known.0));
+            self.has_any.store(!paths.is_empty(), Ordering::Release);
+        }
+    }
+}
+
+fn blame(
+    crossings: Arc<Crossings>,
+    schedules: Vec<Arc<Schedule>>,
+    suspects: Arc<Suspects>,
+) -> Blame {
+    Arc::new(move |link| {
+        let members = &crossings.members;
+        let ends = [link / members.len() % members.len(), link % members.len()];
+        let [src, dst] = ends.map(|member| members[member].gpu);
+        let name = |gpu: Option<usize>| gpu.map_or("the CPU".into(), |gpu| format!("GPU {gpu}"));
+        let error = Error::corrupted(name(src), name(dst), dst.or(src));
+        for (summed, schedule) in crossings.pipelines.iter().zip(&schedules) {
+            let taken = Vec::from_iter(
+                summed
+                    .paths
+                    .iter()
+                    .filter(|each| each[..2] == ends)
+                    .map(|each| each[2]),
+            );
+            for (number, path) in schedule.paths.iter().enumerate() {
+                // A kernel that reads a peer's memory takes a path that is no copy's.
+                let is_read = |hop| path.pair(hop) == src.zip(dst) && src != dst;
+                if taken.contains(&number)
+                    || path
+                        .hops
+                        .iter()
+                        .any(|hop| hop.method == Method::Reduce && is_read(hop))
+                {
+                    suspects.add(path, &error);
+                }
+            }
+        }
+        error
+    })
+}
+
+impl Crossings {
+    pub(in crate::executor) fn gpus(&self) -> MemberGpus {
+        self.members.iter().map(|member| member.gpu).collect()
+    }
+}
+
+impl Executor {
+    /// What was asked for, less what takes a kernel once one could not be loaded.
+    pub fn checking_that_works(&self) -> Checking {
+        match self.checking {
+            Checking::Crossings if self.says_it_cannot_check.is_completed() => Checking::Off,
+            checking => checking,
+        }
+    }
+
+    /// Says whether the GPU can run the kernel. The first time that one cannot, the log says so.
+    pub(in crate::executor) fn load_checksum_kernel(&self, gpu: usize) -> Result<bool> {
+        if self.runtime.device(gpu)?.has_checksum_kernel() {
+            return Ok(true);
+        }
+        let load =
+            |context: &Context, scope: &ContextScope| context.checksum_kernel(scope).map(drop);
+        match self.load_with_deadline(gpu, "loading the checksum kernel", load) {
+            Ok(()) => Ok(true),
+            Err(error) if error.is_retryable() || error.is_fatal() => Err(error),
+            Err(error) => {
+                self.says_it_cannot_check.call_once(|| {
+                    tracing::warn!(%error, "bytes that cross between GPUs are not checked, since no kernel can be loaded; `verify(true)` reads them back instead");
+                });
+                Ok(false)
+            }
+        }
+    }
+
+    /// Does all that checking a rank's calls on `gpu` would otherwise block for, and says whether they can be checked.
+    pub fn prepare_to_check_a_rank(&self, scope: &ContextScope, gpu: usize) -> Result<bool> {
+        Ok(self.load_checksum_kernel(gpu)?
+            && self
+                .ledgers
+                .lend(scope, smallvec![Some(gpu)])
+                .map(|_| true)?)
+    }
+
+    /// From now on, jobs that run the program compare their checksums, if this instance does and its GPUs can.
+    pub fn add_checksums(&self, scope: &ContextScope, executable: &mut Executable) -> Result<()> {
+        let pipelines = &executable.program.pipelines;
+        if self.checking != Checking::Off
+            && pipelines
+                .iter()
+                .any(|each| each.schedule.shape.gpus().len() >= MOST_MEMBERS)
+        {
+            return Err(Error::invalid(format!(
+                "one call reaches up to {} GPUs; make several",
+                MOST_MEMBERS - 1
+            )));
+        }
+        let Some(crossings) = Crossings::of(pipelines, self.checking).map(Arc::new) else {
+            return Ok(());
+        };
+        for gpu in crossings.gpus().into_iter().flatten() {
+            if !self.load_checksum_kernel(gpu)? {
+                return Ok(());
+            }
+        }
+        // Its slabs are made now, and so not within the first job.
+        self.ledgers.lend(scope, crossings.gpus())?;
+        let schedules = pipelines.iter().map(|pipeline| pipeline.schedule.clone());
+        executable.checked = Some(Checked {
+            blame: blame(
+                crossings.clone(),
+                schedules.collect(),
+                self.suspects.clone(),
+            ),
+            crossings,
+        });
+        Ok(())
+    }
+}

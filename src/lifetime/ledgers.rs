@@ -1,0 +1,352 @@
+//! The memory in which a job's checksums are kept and compared. See [`checksum_arguments`](crate::driver::checksum_arguments).
+//!
+//! Ledgers are cut from slabs, which last as long as the pool. Kernels leave a ledger as they found it, so one is used
+//! again without being cleared.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use super::allocation::Allocation;
+use super::runtime::Runtime;
+use super::uses::Access;
+use crate::device::{Blame, Comparisons, Fence, LedgerView, SlowStreams, StreamPurpose};
+use crate::driver::checksum_arguments::{LedgerWord, row_offset, tallies_bytes};
+use crate::driver::{ContextScope, Wait};
+use crate::error::{Error, Result};
+use crate::plan::path::{Location, Role};
+use crate::route::Priority;
+use crate::sync::{LockRank, Mutex};
+
+const SLAB_BYTES: usize = 64 << 10;
+/// No two ledgers share a cache line.
+const ALIGNMENT: usize = 128;
+/// Until so many of one kind are in use, a new ledger costs less than asking the driver about an old one.
+const FEW_LEDGERS: usize = 16;
+
+/// For each member, its GPU. The CPU has none, and nor has another process.
+pub(crate) type MemberGpus = SmallVec<[Option<usize>; 2]>;
+
+/// As one member's kernels see them.
+#[derive(Clone, Copy)]
+pub(crate) struct MemberAddresses {
+    pub tallies: u64,
+    pub ledger: u64,
+    pub alarm: u64,
+}
+
+#[derive(Default)]
+struct Addresses {
+    on_host: u64,
+    of_members: SmallVec<[Option<MemberAddresses>; 2]>,
+}
+
+#[derive(Default)]
+struct Slabs {
+    all: Vec<Arc<Allocation>>,
+    /// What is left of each location's latest.
+    left: HashMap<Location, std::ops::Range<u64>>,
+    alarm: Option<u64>,
+}
+
+/// Ledgers that have been given back, the oldest first, each with the end of the work that may still be using it.
+type Returned = VecDeque<(Addresses, Option<Fence>)>;
+
+pub(crate) struct LedgerPool {
+    view: Arc<LedgerView>,
+    slabs: Mutex<Slabs>,
+    returned: Mutex<HashMap<MemberGpus, Returned>>,
+    runtime: Arc<Runtime>,
+}
+
+#[derive(Default)]
+enum Use {
+    #[default]
+    Idle,
+    /// Its work has not been queued whole. If it stays so, its tallies are not zero, and it is never used again.
+    Unfinished,
+    Until(Fence),
+    /// By a caller's graph, which keeps it until its launches are over.
+    Captured(Arc<Comparisons>),
+}
+
+/// It goes back to its pool when it is dropped.
+pub(crate) struct Ledger {
+    pool: Arc<LedgerPool>,
+    gpus: MemberGpus,
+    addresses: Addresses,
+    /// How many comparisons have been made in it or queued, and what it is being used by.
+    state: Mutex<(u64, Use)>,
+}
+
+impl LedgerPool {
+    pub fn new(runtime: Arc<Runtime>) -> Arc<Self> {
+        Arc::new(Self {
+            view: Arc::default(),
+            slabs: Mutex::new(LockRank::Pool, Slabs::default()),
+            returned: Mutex::new(LockRank::Pool, HashMap::default()),
+            runtime,
+        })
+    }
+
+    /// Zeroed memory. `gpu` is in use anyway.
+    fn new_slab(
+        &self,
+        scope: &ContextScope,
+        (location, gpu): (Location, usize),
+        bytes: usize,
+    ) -> Result<Arc<Allocation>> {
+        let slab = Allocation::new(&self.runtime, scope, (location, gpu), bytes)?;
+        if let Location::Gpu(_) = location {
+            let (device, timeout) = (self.runtime.device(gpu)?, self.runtime.timeout);
+            let purpose = StreamPurpose {
+                key: slab.id,
+                priority: Priority::Urgent,
+                role: Role::Local,
+                slow_streams: 0,
+            };
+            let queue = device.shared_queue(scope, purpose)?;
+            queue.enqueue(scope, timeout, |driver, stream| {
+                driver.fill(slab.address, bytes, [0; 4], stream)
+            })?;
+            let fence = queue.last_fence(scope, [&queue], &[], SlowStreams::default());
+            match &fence {
+                Ok(fence) => slab.uses.add(scope, slab.footprint(), Access::Write, fence),
+                Err(_) => _ = slab.note_work_on(scope, device, queue.stream().handle, &[]),
+            }
+            fence?.wait(scope, "zeroing the memory of checksums", timeout)?;
+        }
+        Ok(Arc::new(slab))
+    }
+
+    /// The address of zeroed memory that lasts as long as the pool.
+    fn cut(
+        &self,
+        scope: &ContextScope,
+        (location, gpu): (Location, usize),
+        bytes: usize,
+    ) -> Result<u64> {
+        let bytes = bytes.next_multiple_of(ALIGNMENT);
+        loop {
+            if let Some(left) = self.slabs.lock().left.get_mut(&location)
+                && left.end - left.start >= bytes as u64
+            {
+                left.start += bytes as u64;
+                return Ok(left.start - bytes as u64);
+            }
+            let slab = self
+                .runtime
+                .as_setup(|| self.new_slab(scope, (location, gpu), SLAB_BYTES.max(bytes)))?;
+            let mut slabs = self.slabs.lock();
+            slabs.left.insert(location, slab.footprint().bounds);
+            slabs.all.push(slab);
+        }
+    }
+
+    fn alarm(&self, scope: &ContextScope, on_host: (Location, usize)) -> Result<u64> {
+        if let Some(alarm) = self.slabs.lock().alarm {
+            return Ok(alarm);
+        }
+        let made = self.cut(scope, on_host, size_of::<u64>())?;
+        let alarm = *self.slabs.lock().alarm.get_or_insert(made);
+        // SAFETY: the alarm and the ledgers are cut from host slabs, which are dropped only after the view is detached.
+        unsafe { self.view.attach(alarm) };
+        Ok(alarm)
+    }
+
+    #[cold]
+    fn new_ledger(&self, scope: &ContextScope, gpus: &MemberGpus) -> Result<Addresses> {
+        let any_gpu = gpus
+            .iter()
+            .flatten()
+            .next()
+            .expect("some member has a GPU here");
+        let (host, members) = ((Location::Host(None), *any_gpu), gpus.len());
+        let (alarm, on_host) = (
+            self.alarm(scope, host)?,
+            self.cut(scope, host, row_offset(members, members))?,
+        );
+        let of_member = |gpu: usize| {
+            let device = self.runtime.device(gpu)?;
+            Ok::<_, Error>(MemberAddresses {
+                tallies: self.cut(scope, (Location::Gpu(gpu), gpu), tallies_bytes(members))?,
+                ledger: device.address_of_ours(scope, on_host)?,
+                alarm: device.address_of_ours(scope, alarm)?,
+            })
+        };
+        Ok(Addresses {
+            on_host,
+            of_members: gpus
+                .iter()
+                .map(|gpu| gpu.map(of_member).transpose())
+                .collect::<Result<_>>()?,
+        })
+    }
+
+    /// The oldest that has been given back, if its work is over. Otherwise that one goes last, in case its work hangs.
+    fn reuse(&self, scope: &ContextScope, gpus: &MemberGpus) -> Option<Addresses> {
+        let mut all = self.returned.lock();
+        let returned = all.get_mut(gpus)?;
+        let is_over = returned
+            .front()?
+            .1
+            .as_ref()
+            .is_none_or(Fence::is_known_to_have_passed);
+        if !is_over && returned.len() < FEW_LEDGERS {
+            return None;
+        }
+        let (addresses, fence) = returned.pop_front()?;
+        drop(all);
+        if fence
+            .as_ref()
+            .is_some_and(|fence| !fence.has_passed(scope, Wait::Never).unwrap_or(false))
+        {
+            self.give_back(gpus, addresses, fence);
+            return None;
+        }
+        (self.view.word_of(addresses.on_host, LedgerWord::LastBad) == 0).then_some(addresses)
+    }
+
+    fn give_back(&self, gpus: &MemberGpus, addresses: Addresses, fence: Option<Fence>) {
+        let mut all = self.returned.lock();
+        all.entry(gpus.clone())
+            .or_default()
+            .push_back((addresses, fence));
+    }
+
+    /// It blocks only if a slab must be made.
+    pub fn lend(self: &Arc<Self>, scope: &ContextScope, gpus: MemberGpus) -> Result<Ledger> {
+        let addresses = match self.reuse(scope, &gpus) {
+            Some(addresses) => addresses,
+            None => self.new_ledger(scope, &gpus)?,
+        };
+        let comparisons = self
+            .view
+            .word_of(addresses.on_host, LedgerWord::Comparisons);
+        Ok(Ledger {
+            pool: self.clone(),
+            gpus,
+            addresses,
+            state: Mutex::new(LockRank::Leaf, (comparisons, Use::Idle)),
+        })
+    }
+
+    /// Keeps the slabs from being freed before `fence` has passed.
+    pub fn guard_until(&self, fence: &Fence) {
+        for slab in &self.slabs.lock().all {
+            slab.uses
+                .add_unordered(slab.footprint(), Access::Write, fence);
+        }
+    }
+}
+
+impl Drop for LedgerPool {
+    fn drop(&mut self) {
+        self.view.detach();
+        let returned = std::mem::take(self.returned.get_mut());
+        let fences = returned
+            .values()
+            .flatten()
+            .filter_map(|(_, fence)| fence.as_ref());
+        fences
+            .filter(|fence| !fence.is_known_to_have_passed())
+            .for_each(|fence| self.guard_until(fence));
+    }
+}
+
+impl Ledger {
+    pub fn members(&self) -> usize {
+        self.gpus.len()
+    }
+
+    pub fn gpu_of(&self, member: usize) -> Option<usize> {
+        self.gpus[member]
+    }
+
+    /// `None` for a member that has no GPU here.
+    pub fn addresses_of(&self, member: usize) -> Option<MemberAddresses> {
+        self.addresses.of_members[member]
+    }
+
+    fn words_of_row(&self, member: usize) -> impl Iterator<Item = u64> + use<> {
+        let [start, end] = [member, member + 1]
+            .map(|row| self.addresses.on_host + row_offset(row, self.members()) as u64);
+        (start..end).step_by(size_of::<u64>())
+    }
+
+    /// For once the member has published it.
+    pub fn row(&self, member: usize) -> Vec<u64> {
+        self.words_of_row(member)
+            .map(|address| self.pool.view.load(address))
+            .collect()
+    }
+
+    /// For the CPU, before any comparison is queued.
+    pub fn publish(&self, member: usize, row: &[u64]) {
+        for (address, &tally) in self.words_of_row(member).zip(row) {
+            self.pool.view.store(address, tally);
+        }
+    }
+
+    /// To be called before work that uses it is queued, or captured.
+    pub fn begin(&self) {
+        self.state.lock().1 = Use::Unfinished;
+    }
+
+    pub fn is_unfinished(&self) -> bool {
+        matches!(self.state.lock().1, Use::Unfinished)
+    }
+
+    /// The one that the work now being queued will make.
+    pub fn next_comparison(&self, blame: &Blame) -> Arc<Comparisons> {
+        let mut state = self.state.lock();
+        state.0 += 1;
+        Comparisons::new(
+            (&self.pool.view, self.addresses.on_host),
+            state.0,
+            false,
+            blame,
+        )
+    }
+
+    /// To be called once all of that work is queued. A recording has no fence until it is launched.
+    pub fn finish(&self, fence: Option<&Fence>) {
+        self.state.lock().1 = fence.cloned().map_or(Use::Idle, Use::Until);
+    }
+
+    /// The same for work that is in a caller's graph. It gives the comparisons of that graph's launches.
+    pub fn finish_capture(&self, blame: &Blame) -> Arc<Comparisons> {
+        let mut state = self.state.lock();
+        let launches = Comparisons::new(
+            (&self.pool.view, self.addresses.on_host),
+            state.0 + 1,
+            true,
+            blame,
+        );
+        state.1 = Use::Captured(launches.clone());
+        launches
+    }
+
+    /// After a failure halfway.
+    pub fn guard_until(&self, fence: &Fence) {
+        self.pool.guard_until(fence);
+    }
+}
+
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        let fence = match std::mem::take(&mut self.state.get_mut().1) {
+            Use::Unfinished => return,
+            Use::Idle => None,
+            Use::Until(fence) => Some(fence),
+            Use::Captured(launches) => {
+                launches.end();
+                None
+            }
+        };
+        self.pool
+            .give_back(&self.gpus, std::mem::take(&mut self.addresses), fence);
+    }
+}

@@ -1,0 +1,52 @@
+//! Which of a plan's bytes are compared by checksum, and how much longer the plan then takes.
+
+use super::Plan;
+use super::path::Path;
+use crate::route::Route;
+
+/// From a copy's last byte until its sums have been compared, and the launch that sums its source.
+const COPY_SECONDS: f64 = 14e-6;
+/// With several destinations, the sums also go from every GPU to every other. Each GPU takes three launches, and their events.
+const JOIN_SECONDS: f64 = 16e-6;
+const SECONDS_A_GPU: f64 = 9e-6;
+
+/// Which bytes are compared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Checking {
+    Off,
+    /// Those that leave a GPU and reach one.
+    Crossings,
+    /// Also those that stay within a GPU, and copies with a host end. Calls then wait, and take another route if they must.
+    Everything,
+}
+
+impl Plan {
+    /// Whether its bytes are compared by checksum. See [`Builder::verify`](crate::Builder::verify).
+    pub fn is_checked(&self) -> bool {
+        self.is_checked
+    }
+
+    /// No route is spared this, so it changes no choice among them.
+    pub(crate) fn checked(mut self, checking: Checking) -> Self {
+        let mut gpus = Vec::from_iter(self.paths().flat_map(Path::gpus));
+        gpus.sort_unstable();
+        gpus.dedup();
+        // A route that has been forced may leave a GPU and come back.
+        let is_on_gpus = |path: &Path| path.src.gpu().and(path.dsts[0].gpu()).is_some();
+        let crosses = gpus.len() > 1 || self.route != Route::Local && self.paths().any(is_on_gpus);
+        self.is_checked = match checking {
+            Checking::Off => false,
+            Checking::Crossings => crosses || self.kernels.is_some(),
+            Checking::Everything => true,
+        };
+        if self.is_checked && crosses {
+            let has_several = self.schedules[0].shape.outputs.len() > 1;
+            self.seconds += if has_several {
+                JOIN_SECONDS + gpus.len() as f64 * SECONDS_A_GPU
+            } else {
+                COPY_SECONDS
+            };
+        }
+        self
+    }
+}
