@@ -90,7 +90,11 @@ impl Ferry {
         call: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         self.engine.unreported.report_abandoned(&borrower.scope)?;
-        buffers.run_call(&borrower.has_written, call)
+        let outcome = buffers.run_call(&borrower.has_written, call);
+        if let Err(refusal @ Error::HalfWritten { .. }) = &outcome {
+            self.engine.unreported.note_given(refusal);
+        }
+        outcome
     }
 
     /// [`Ferry::run_call`] for a call that gives a receipt.

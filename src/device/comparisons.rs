@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use crate::driver::checksum_arguments::LedgerWord;
+use crate::driver::checksum_arguments::{LedgerWord, row_offset};
 use crate::error::Error;
 
 /// The host's view of all of an instance's ledgers. Fences hold only the view, since they must not keep the instance alive.
@@ -13,8 +13,25 @@ pub(crate) struct LedgerView {
     alarm: parking_lot::RwLock<Option<u64>>,
 }
 
-/// Puts a difference on a link, which it is given by number, into words.
-pub(crate) type Blame = Arc<dyn Fn(usize) -> Error + Send + Sync>;
+#[derive(Clone)]
+pub(crate) struct LedgerOnHost {
+    pub view: Arc<LedgerView>,
+    pub address: u64,
+    pub members: usize,
+}
+
+/// Is given the links whose ends differ, each as a sending member and a receiving one, and puts the first into words.
+pub(crate) type Blame = Arc<dyn Fn(&[[usize; 2]]) -> Error + Send + Sync>;
+
+/// The links whose ends differ, by the members' rows. One that has no row is taken to agree.
+pub(crate) fn bad_links(rows: &[Option<Vec<u64>>]) -> impl Iterator<Item = [usize; 2]> {
+    let members = rows.len();
+    let differs = move |&[from, to]: &[usize; 2]| match (&rows[from], &rows[to]) {
+        (Some(sender), Some(receiver)) => sender[to] != receiver[members + from],
+        _ => false,
+    };
+    (0..members * members).map(move |link| [link / members, link % members]).filter(differs)
+}
 
 #[derive(Clone)]
 enum Last {
@@ -26,8 +43,7 @@ enum Last {
 /// Consecutive comparisons in one ledger: a job's only one, or those of a graph's launches. A ledger that has had a difference
 /// goes to no other job, so its words stay true for these.
 pub(crate) struct Comparisons {
-    view: Arc<LedgerView>,
-    ledger: u64,
+    ledger: LedgerOnHost,
     first: u64,
     last: Last,
     blame: Blame,
@@ -59,12 +75,8 @@ impl LedgerView {
         })
     }
 
-    pub fn load(&self, address: u64) -> u64 {
+    fn load(&self, address: u64) -> u64 {
         self.with_word(Some(address), |word| word.load(Ordering::Acquire))
-    }
-
-    pub fn store(&self, address: u64, value: u64) {
-        self.with_word(Some(address), |word| word.store(value, Ordering::Release));
     }
 
     pub fn word_of(&self, ledger: u64, word: LedgerWord) -> u64 {
@@ -76,16 +88,32 @@ impl LedgerView {
     }
 }
 
+impl LedgerOnHost {
+    fn words_of_row(&self, member: usize) -> impl Iterator<Item = u64> + use<> {
+        let [start, end] = [member, member + 1].map(|row| self.address + row_offset(row, self.members) as u64);
+        (start..end).step_by(size_of::<u64>())
+    }
+
+    pub fn row(&self, member: usize) -> Vec<u64> {
+        self.words_of_row(member).map(|address| self.view.load(address)).collect()
+    }
+
+    pub fn publish(&self, member: usize, row: &[u64]) {
+        for (address, &tally) in self.words_of_row(member).zip(row) {
+            self.view.with_word(Some(address), |word| word.store(tally, Ordering::Release));
+        }
+    }
+}
+
 impl Comparisons {
     /// The one with this `number`, or for a graph all from that one on.
     pub fn new(
-        (view, ledger): (&Arc<LedgerView>, u64),
+        ledger: LedgerOnHost,
         number: u64,
         is_of_a_graph: bool,
         blame: &Blame,
     ) -> Arc<Self> {
         Arc::new(Self {
-            view: view.clone(),
             ledger,
             first: number,
             last: match is_of_a_graph {
@@ -100,8 +128,7 @@ impl Comparisons {
     /// Those of a graph's that come after the one with this number.
     pub fn after(&self, number: u64) -> Arc<Self> {
         Arc::new(Self {
-            view: self.view.clone(),
-            ledger: self.ledger,
+            ledger: self.ledger.clone(),
             first: number + 1,
             last: self.last.clone(),
             blame: self.blame.clone(),
@@ -110,7 +137,7 @@ impl Comparisons {
     }
 
     fn word(&self, word: LedgerWord) -> u64 {
-        self.view.word_of(self.ledger, word)
+        self.ledger.view.word_of(self.ledger.address, word)
     }
 
     fn last(&self) -> u64 {
@@ -129,7 +156,7 @@ impl Comparisons {
 
     /// Whether any comparison of the instance's has ever found a difference.
     pub fn has_alarm(&self) -> bool {
-        self.view.has_alarm()
+        self.ledger.view.has_alarm()
     }
 
     /// The number of the latest that has been made.
@@ -148,9 +175,16 @@ impl Comparisons {
     pub fn failure(&self) -> Option<&Error> {
         self.failure.get().or_else(|| {
             self.latest_bad()?;
-            let explain = || (self.blame)(self.word(LedgerWord::BadLink) as usize);
-            Some(self.failure.get_or_init(explain))
+            Some(self.failure.get_or_init(|| self.explain()))
         })
+    }
+
+    /// The kernel names one link. The rows show the others, unless a graph's next launch has begun to replace them.
+    fn explain(&self) -> Error {
+        let (members, named) = (self.ledger.members, self.word(LedgerWord::BadLink) as usize);
+        let rows = Vec::from_iter((0..members).map(|member| Some(self.ledger.row(member))));
+        let named = [named / members % members, named % members];
+        (self.blame)(&Vec::from_iter([named].into_iter().chain(bad_links(&rows))))
     }
 
     /// Whether all have been made, and none has found a difference.

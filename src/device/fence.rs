@@ -99,6 +99,8 @@ struct FenceState {
     carriers: Carriers,
     /// The streams that the work before it runs on.
     streams: SmallVec<[Arc<SharedStream>; 4]>,
+    /// A fence within that work, which has passed if this has, and is taken for hung with it.
+    part: Option<Fence>,
 }
 
 impl FenceState {
@@ -131,6 +133,7 @@ impl EventPool {
             slow_streams: SlowStreams::default(),
             carriers: Carriers::new(),
             streams: SmallVec::new(),
+            part: None,
         })
     }
 
@@ -239,6 +242,11 @@ impl Fence {
         state.slow_streams |= slow_streams;
     }
 
+    /// Makes a fence that has just been recorded speak for an earlier one too, which nobody waits for by itself and which has no carriers.
+    pub fn include(&mut self, part: Option<Fence>) {
+        self.unshared().part = part;
+    }
+
     /// Makes a fence that has just been recorded the `count`th of work that runs in order, whatever streams it is on.
     pub(super) fn place_in(&mut self, sequence: u64, count: u64) {
         self.unshared().position = Position {
@@ -290,6 +298,7 @@ impl Fence {
 
     fn advance(&self, to: u8) {
         self.state().progress.fetch_max(to, Ordering::AcqRel);
+        self.state().part.as_ref().inspect(|part| part.advance(to));
     }
 
     /// Whether a wait for it has run out, and it has not been seen to pass since.
@@ -530,6 +539,7 @@ impl Drop for Fence {
         let state = Arc::get_mut(&mut shared).expect("this is the last reference");
         state.carriers.clear();
         state.streams.clear();
+        state.part = None;
         // A wait binds to the latest record when it is queued, so even a pending event is reusable.
         if let (Some(pool), Ok(_)) = (state.pool.take(), &state.event) {
             let mut spares = pool.spares.lock();

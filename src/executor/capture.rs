@@ -379,8 +379,12 @@ impl Executor {
             }
             if let Some(checked) = &executable.checked {
                 let ledger = self.ledgers.lend(scope, checked.crossings.gpus())?;
-                let lease = |gpu, _, _| {
+                let lease = |gpu, _, is_needed: bool| {
                     let device = self.runtime.device(gpu)?;
+                    // The driver may give a branch a hardware queue that hung work blocks.
+                    if !is_needed && device.hung_probes(scope) > 0 {
+                        return Ok(None);
+                    }
                     let create = || device.capture_queue(scope, Some(capture.id));
                     branches
                         .take((device, Role::Local), number, create)

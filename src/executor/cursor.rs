@@ -132,7 +132,7 @@ impl<'a> Cursor<'a> {
         buffers.note_use(self.scope, &fence);
         for bound in &self.pipelines {
             match self.job.window {
-                None => bound.note_rings_used(self.scope, copies.as_ref(), &fence),
+                None => bound.note_rings_used(self.scope, copies.as_ref().unwrap_or(&fence)),
                 Some(_) => bound.note_slots_used(self.scope, &fence),
             }
         }
@@ -493,7 +493,8 @@ impl<'a> Cursor<'a> {
         if self.priority == Priority::Bulk {
             slow_streams |= SlowStreams::bulk_stream(queue.stream());
         }
-        let fence = queue.last_fence(self.scope, self.queues(), &carriers, slow_streams)?;
+        let mut fence = queue.last_fence(self.scope, self.queues(), &carriers, slow_streams)?;
+        fence.include(copies.clone());
         Ok(Some((copies, fence)))
     }
 

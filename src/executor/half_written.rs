@@ -52,7 +52,7 @@ impl<'a> Buffers<'a> {
     pub fn check_readable(&self) -> Result<Fences> {
         let mut unconfirmed = Fences::new();
         self.try_each_read_in_doubt(|used| {
-            for fence in used.allocation.half_written.check_read(&used.footprint)? {
+            for fence in used.allocation.check_read(&used.footprint)? {
                 if !unconfirmed.iter().any(|known| known.is_same(&fence)) {
                     unconfirmed.push(fence);
                 }

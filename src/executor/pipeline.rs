@@ -12,7 +12,7 @@ use super::job::Job;
 use crate::device::{Communicator, Fence, Queue};
 use crate::driver::ContextScope;
 use crate::error::Result;
-use crate::lifetime::{Access, Allocation};
+use crate::lifetime::Access;
 use crate::plan::path::{Buffer, MOST_SLOTS};
 use crate::program::{Chunking, Pipeline};
 
@@ -31,12 +31,6 @@ pub(crate) struct BoundPipeline<'a> {
     pub chunking: Chunking,
     /// How many rounds have been queued.
     pub(super) round: usize,
-}
-
-/// A use of no bytes makes nothing wait. If a wait for `fence` runs out, that use marks the ring as hung.
-fn note_if_it_hangs(scope: &ContextScope, ring: &Allocation, fence: &Fence) {
-    ring.uses
-        .add(scope, ring.footprint_of(0..0), Access::Write, fence);
 }
 
 impl<'a> BoundPipeline<'a> {
@@ -120,23 +114,10 @@ impl<'a> BoundPipeline<'a> {
         (0..self.pipeline.stages.len()).filter(is_last)
     }
 
-    /// Notes that `fence` ends a whole job. The rings are free sooner if its `copies` have a fence of their own.
-    pub(super) fn note_rings_used(
-        &self,
-        scope: &ContextScope,
-        copies: Option<&Fence>,
-        fence: &Fence,
-    ) {
+    /// Notes that `fence` ends a whole job's use of the rings.
+    pub(super) fn note_rings_used(&self, scope: &ContextScope, fence: &Fence) {
         for ring in self.channels.rings.iter().map(BoundRing::memory) {
-            ring.uses.add(
-                scope,
-                ring.footprint(),
-                Access::Write,
-                copies.unwrap_or(fence),
-            );
-            if copies.is_some() {
-                note_if_it_hangs(scope, ring, fence);
-            }
+            ring.uses.add(scope, ring.footprint(), Access::Write, fence);
         }
     }
 
@@ -164,7 +145,9 @@ impl<'a> BoundPipeline<'a> {
             }
         }
         for ring in &self.channels.rings {
-            note_if_it_hangs(scope, ring.memory(), fence);
+            // A use of no bytes makes nothing wait. If the window times out, that use marks the ring as hung.
+            let memory = ring.memory();
+            memory.uses.add(scope, memory.footprint_of(0..0), Access::Write, fence);
             if let BoundRing::Lent(ring) = ring {
                 ring.next_slot
                     .store(self.chunking.slot_of(chunks), Ordering::Relaxed);

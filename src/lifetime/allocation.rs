@@ -10,7 +10,7 @@ use super::deferred_frees::Owned;
 use super::graph_uses::GraphUses;
 use super::half_written::HalfWritten;
 use super::runtime::Runtime;
-use super::uses::{Access, Uses};
+use super::uses::{Access, Fences, Uses};
 use crate::device::{Device, Launches, OwnedStream};
 use crate::driver::{ContextScope, PoolHandle, StreamHandle, Wait};
 use crate::error::Result;
@@ -223,9 +223,30 @@ impl Allocation {
         Ok(())
     }
 
+    /// See [`HalfWritten::check_read`]. It blocks only before a refusal, for launches of a caller's graph that may yet overwrite the bytes.
+    pub fn check_read(&self, footprint: &Footprint) -> Result<Fences> {
+        let outcome = self.half_written.check_read(footprint);
+        let mut graphs = Vec::new();
+        if outcome.is_err() {
+            self.graph_uses
+                .find_conflicts(&footprint.bounds, Access::Read, &mut graphs);
+        }
+        if graphs.is_empty() {
+            return outcome;
+        }
+        let scope = &self.runtime.scope();
+        for fence in graphs
+            .iter()
+            .filter_map(|launches| launches.fence(scope).ok()?)
+        {
+            _ = fence.check_for(scope, self.runtime.timeout);
+        }
+        self.half_written.check_read(footprint)
+    }
+
     /// Blocks until no failure can turn out to have half written these bytes, and refuses them if one has.
     pub fn wait_until_readable(&self, scope: &ContextScope, footprint: &Footprint) -> Result<()> {
-        for fence in self.half_written.check_read(footprint)? {
+        for fence in self.check_read(footprint)? {
             if let Err(error) = fence.wait(scope, "an earlier copy", self.runtime.timeout) {
                 self.half_written.check_read(footprint)?;
                 return Err(error);

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::allocation::Allocation;
 use super::runtime::Runtime;
 use super::uses::Access;
-use crate::device::{Blame, Comparisons, Fence, LedgerView, SlowStreams, StreamPurpose};
+use crate::device::{Blame, Comparisons, Fence, LedgerOnHost, LedgerView, SlowStreams, StreamPurpose};
 use crate::driver::checksum_arguments::{LedgerWord, row_offset, tallies_bytes};
 use crate::driver::{ContextScope, Wait};
 use crate::error::{Error, Result};
@@ -20,7 +20,9 @@ use crate::plan::path::{Location, Role};
 use crate::route::Priority;
 use crate::sync::{LockRank, Mutex};
 
-const SLAB_BYTES: usize = 64 << 10;
+/// Each of a location's slabs is twice as large as the last, within these sizes. Pinned memory may be short.
+const SMALLEST_SLAB: usize = 4 << 10;
+const LARGEST_SLAB: usize = 256 << 10;
 /// No two ledgers share a cache line.
 const ALIGNMENT: usize = 128;
 /// Until so many of one kind are in use, a new ledger costs less than asking the driver about an old one.
@@ -46,9 +48,10 @@ struct Addresses {
 #[derive(Default)]
 struct Slabs {
     all: Vec<Arc<Allocation>>,
-    /// What is left of each location's latest.
-    left: HashMap<Location, std::ops::Range<u64>>,
-    alarm: Option<u64>,
+    /// What is left of each location's latest, and its size.
+    left: HashMap<Location, (std::ops::Range<u64>, usize)>,
+    /// Its address, and where the host's slabs are pinned.
+    alarm: Option<(u64, (Location, usize))>,
 }
 
 /// Ledgers that have been given back, the oldest first, each with the end of the work that may still be using it.
@@ -130,29 +133,30 @@ impl LedgerPool {
     ) -> Result<u64> {
         let bytes = bytes.next_multiple_of(ALIGNMENT);
         loop {
-            if let Some(left) = self.slabs.lock().left.get_mut(&location)
-                && left.end - left.start >= bytes as u64
-            {
+            let mut slabs = self.slabs.lock();
+            let (left, latest) = slabs.left.entry(location).or_default();
+            if left.end - left.start >= bytes as u64 {
                 left.start += bytes as u64;
                 return Ok(left.start - bytes as u64);
             }
-            let slab = self
-                .runtime
-                .as_setup(|| self.new_slab(scope, (location, gpu), SLAB_BYTES.max(bytes)))?;
+            let size = (2 * *latest).clamp(SMALLEST_SLAB, LARGEST_SLAB).max(bytes);
+            drop(slabs);
+            let slab = self.runtime.as_setup(|| self.new_slab(scope, (location, gpu), size))?;
             let mut slabs = self.slabs.lock();
-            slabs.left.insert(location, slab.footprint().bounds);
+            slabs.left.insert(location, (slab.footprint().bounds, size));
             slabs.all.push(slab);
         }
     }
 
-    fn alarm(&self, scope: &ContextScope, on_host: (Location, usize)) -> Result<u64> {
+    /// Pins the first slab `on_host`, unless there is one. It gives the alarm, and where that is.
+    pub fn start(&self, scope: &ContextScope, on_host: (Location, usize)) -> Result<(u64, (Location, usize))> {
         if let Some(alarm) = self.slabs.lock().alarm {
             return Ok(alarm);
         }
         let made = self.cut(scope, on_host, size_of::<u64>())?;
-        let alarm = *self.slabs.lock().alarm.get_or_insert(made);
+        let alarm = *self.slabs.lock().alarm.get_or_insert((made, on_host));
         // SAFETY: the alarm and the ledgers are cut from host slabs, which are dropped only after the view is detached.
-        unsafe { self.view.attach(alarm) };
+        unsafe { self.view.attach(alarm.0) };
         Ok(alarm)
     }
 
@@ -163,11 +167,8 @@ impl LedgerPool {
             .flatten()
             .next()
             .expect("some member has a GPU here");
-        let (host, members) = ((Location::Host(None), *any_gpu), gpus.len());
-        let (alarm, on_host) = (
-            self.alarm(scope, host)?,
-            self.cut(scope, host, row_offset(members, members))?,
-        );
+        let ((alarm, host), members) = (self.start(scope, (Location::Host(None), *any_gpu))?, gpus.len());
+        let on_host = self.cut(scope, host, row_offset(members, members))?;
         let of_member = |gpu: usize| {
             let device = self.runtime.device(gpu)?;
             Ok::<_, Error>(MemberAddresses {
@@ -229,7 +230,7 @@ impl LedgerPool {
             pool: self.clone(),
             gpus,
             addresses,
-            state: Mutex::new(LockRank::Leaf, (comparisons, Use::Idle)),
+            state: Mutex::new(LockRank::Uses, (comparisons, Use::Idle)),
         })
     }
 
@@ -270,24 +271,22 @@ impl Ledger {
         self.addresses.of_members[member]
     }
 
-    fn words_of_row(&self, member: usize) -> impl Iterator<Item = u64> + use<> {
-        let [start, end] = [member, member + 1]
-            .map(|row| self.addresses.on_host + row_offset(row, self.members()) as u64);
-        (start..end).step_by(size_of::<u64>())
+    fn on_host(&self) -> LedgerOnHost {
+        LedgerOnHost {
+            view: self.pool.view.clone(),
+            address: self.addresses.on_host,
+            members: self.members(),
+        }
     }
 
     /// For once the member has published it.
     pub fn row(&self, member: usize) -> Vec<u64> {
-        self.words_of_row(member)
-            .map(|address| self.pool.view.load(address))
-            .collect()
+        self.on_host().row(member)
     }
 
     /// For the CPU, before any comparison is queued.
     pub fn publish(&self, member: usize, row: &[u64]) {
-        for (address, &tally) in self.words_of_row(member).zip(row) {
-            self.pool.view.store(address, tally);
-        }
+        self.on_host().publish(member, row);
     }
 
     /// To be called before work that uses it is queued, or captured.
@@ -304,7 +303,7 @@ impl Ledger {
         let mut state = self.state.lock();
         state.0 += 1;
         Comparisons::new(
-            (&self.pool.view, self.addresses.on_host),
+            self.on_host(),
             state.0,
             false,
             blame,
@@ -320,7 +319,7 @@ impl Ledger {
     pub fn finish_capture(&self, blame: &Blame) -> Arc<Comparisons> {
         let mut state = self.state.lock();
         let launches = Comparisons::new(
-            (&self.pool.view, self.addresses.on_host),
+            self.on_host(),
             state.0 + 1,
             true,
             blame,

@@ -27,7 +27,7 @@ pub(super) fn use_on<R>(
     }
 
     let footprint = allocation.footprint();
-    allocation.half_written.check_read(&footprint)?;
+    allocation.check_read(&footprint)?;
     let mut graphs = Vec::new();
     allocation
         .graph_uses

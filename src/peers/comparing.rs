@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::lane::Lane;
 use super::mesh::Mesh;
 use super::signals::{CallId, Signals};
+use crate::device::bad_links;
 use crate::driver::ContextScope;
 use crate::error::Result;
 use crate::executor::{Job, RankBinding};
@@ -126,17 +127,8 @@ impl<'a> Comparing<'a> {
 
     /// The first sender and receiver whose tallies differ.
     pub fn bad_link(&self) -> Option<[usize; 2]> {
-        let members = self.rows.len();
-        let tally =
-            |member: usize, index: usize| Some(self.rows[member].1.as_ref()?.as_ref()?[index]);
-        let differ = |&[from, to]: &[usize; 2]| {
-            tally(from, to)
-                .zip(tally(to, members + from))
-                .is_some_and(|(sent, received)| sent != received)
-        };
-        let link = (0..members * members)
-            .map(|link| [link / members, link % members])
-            .find(differ)?;
+        let rows = Vec::from_iter(self.rows.iter().map(|(_, row)| row.clone().flatten()));
+        let link = bad_links(&rows).next()?;
         Some(link.map(|member| self.rows[member].0))
     }
 }

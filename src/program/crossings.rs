@@ -51,8 +51,8 @@ pub(crate) struct SummedPipeline {
     pub ends: Vec<SummedEnd>,
     /// By the operation's number.
     pub operations: HashMap<usize, SummedOperation>,
-    /// The schedule's paths that each link takes, as a sender, a receiver and a path's number.
-    pub paths: Vec<[usize; 3]>,
+    /// The schedule's paths that each link takes, as a sender and a receiver, and a path's number.
+    pub paths: Vec<([usize; 2], usize)>,
 }
 
 pub(crate) struct Member {
@@ -148,10 +148,9 @@ impl<'a> Tracer<'a> {
         let input = chain.last().map_or(buffer, |(_, first)| first.from[0]);
         let mut is_wanted = self.checking == Checking::Everything;
         let origin = match chain.last() {
-            Some(&(number, first)) if first.action == Action::Reduce => (
-                Place::Operation(number, 0),
-                first.stream.map(|stream| stream.gpu),
-            ),
+            Some(&(number, first)) if first.action == Action::Reduce => {
+                (Place::Operation(number, 0), self.gpu_at(first.to))
+            }
             _ if self.gpu_at(input).is_some() => (Place::End(input), self.gpu_at(input)),
             _ => {
                 let upload = chain
@@ -180,19 +179,14 @@ impl<'a> Tracer<'a> {
     fn find_all(&self, found: &mut Vec<Crossing>) {
         let mut downloads = Vec::new();
         for (number, operation) in self.schedule.operations.iter().enumerate() {
-            let Operation {
-                part, to, stream, ..
-            } = *operation;
+            let Operation { part, to, .. } = *operation;
             for (index, &source) in operation
                 .from
                 .iter()
                 .enumerate()
                 .filter(|_| operation.action == Action::Reduce)
             {
-                let consumer = (
-                    Place::Operation(number, index),
-                    stream.map(|stream| stream.gpu),
-                );
+                let consumer = (Place::Operation(number, index), self.gpu_at(to));
                 found.extend(self.trace(source, part, consumer));
             }
             if !matches!(to, Buffer::Output(_)) {
@@ -277,7 +271,7 @@ impl SummedPipeline {
                 .push((source, received)),
         }
         self.paths
-            .extend(crossing.paths.iter().map(|&path| [from, to, path]));
+            .extend(crossing.paths.iter().map(|&path| ([from, to], path)));
     }
 }
 

@@ -142,6 +142,10 @@ impl Router {
             for gpu in request.end_gpus() {
                 self.runtime().device(gpu)?;
             }
+            if let Some(gpu) = request.end_gpus().next().filter(|_| plan.is_checked()) {
+                let node = self.topology.gpu(gpu)?.numa_node();
+                self.executor.reserve_ledgers(&self.runtime().scope(), gpu, node);
+            }
             match self.probe_all(plan.paths())? {
                 Probed::AllPassed => {}
                 Probed::FoundSlow => continue,

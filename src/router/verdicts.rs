@@ -156,9 +156,13 @@ impl Router {
     /// The same for each path on which a comparison of checksums has been seen to find a difference.
     #[inline]
     pub(super) fn rule_out_suspects(&self) {
-        self.executor
-            .suspects
-            .drain(|path, error| self.rule_out_after_copy(path, error));
+        self.executor.suspects.drain(|path, error| {
+            // What breaks one peer link, such as the IOMMU, often breaks the others, which a retry would take next.
+            if path.has_peer_links(&self.topology) {
+                self.knowledge.write().passed.retain(|other| !other.has_peer_links(&self.topology));
+            }
+            self.rule_out_after_copy(path, error);
+        });
     }
 
     /// After a wrong result that could have come from any of a plan's paths. Their probes will tell which.

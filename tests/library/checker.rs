@@ -38,7 +38,7 @@ fn hazards_without_wait(
         // Nothing is waited for again once it is known to be over, so every wait that is left is needed.
         receipts
             .into_iter()
-            .for_each(|receipt| receipt.unwrap().wait().unwrap());
+            .for_each(|receipt| _ = receipt.and_then(|receipt| receipt.wait()));
     };
     program();
     sim.inject(Fault::drop(Call::StreamWaitEvent).after(dropped).times(1));

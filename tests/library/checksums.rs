@@ -272,13 +272,13 @@ fn a_relay_to_the_host_or_from_it_is_checked_between_its_gpus() {
 
 #[test]
 fn a_started_copy_fails_at_a_bad_window() {
-    let rig = Rig::new(GEFORCE);
+    let rig = Rig::new(GEFORCE).with_handle(|ferry| ferry.with_route(Route::Staged));
     let ((src, _), dst) = (
         filled(&rig, 0, 2 * MIB),
         rig.alloc::<u8>(7, 2 * MIB).unwrap(),
     );
     rig.prepare(0, 7, 2 * MIB).unwrap();
-    rig.sim.inject(Fault::drop(Target::Host).after(9).times(1));
+    rig.sim.inject(Fault::drop(Target::Host).after(5).times(1));
     assert_names(
         rig.start(src, dst).unwrap().wait().map_err(Error::from),
         "GPU 0 to GPU 7",

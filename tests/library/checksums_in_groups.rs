@@ -24,7 +24,9 @@ fn both_ends_of_a_bad_message_are_told_and_the_group_goes_on() {
             pass_round(ferry, &mut group, 300 * KIB);
             let (mut buffer, _) = filled(ferry, group.gpu(), 300 * KIB);
             let peephole = Peephole::new(ferry, &mut buffer);
-            sim.inject(Fault::garble(target).times(1));
+            if group.rank() == usize::from(target != Target::Nccl) {
+                sim.inject(Fault::garble(target).times(1));
+            }
             let outcome = if group.rank() == 0 {
                 group.send(1, &buffer)
             } else {

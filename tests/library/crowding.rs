@@ -45,7 +45,8 @@ fn on_busy_gpus_a_copy_that_launches_no_kernel_keeps_its_route_and_its_speed() {
         (NVLINK, Route::Direct),
     ] {
         let microseconds = |faults: &[Fault]| {
-            let rig = Rig::timed(preset).with_handle(|ferry| ferry.with_priority(Priority::Urgent));
+            let rig = Rig::with(preset, Schedule::Timed, Ferry::builder().verify(false), []);
+            let rig = rig.with_handle(|ferry| ferry.with_priority(Priority::Urgent));
             faults
                 .iter()
                 .for_each(|fault| rig.sim.inject(fault.clone()));

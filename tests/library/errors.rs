@@ -45,7 +45,8 @@ fn a_failed_copy_gives_its_gpu_and_its_route() {
     );
     rig.sim.inject(Fault::hang(Target::Direct));
     let error = rig.copy(&src, &mut dst).unwrap().wait().unwrap_err();
-    assert_eq!(facts(&error), (Some(1), Some(Route::Direct), true));
+    // A copy ends on its destination's GPU, with the comparison of its checksums.
+    assert_eq!(facts(&error), (Some(0), Some(Route::Direct), true));
     rig.sim.repair();
 
     assert_eq!(

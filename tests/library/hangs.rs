@@ -77,7 +77,7 @@ fn a_timeout_frees_nothing_and_the_copy_may_yet_land() {
     let receipt = rig.copy(&src, &mut dst).unwrap();
     let error = receipt.wait().unwrap_err();
     assert!(
-        matches!(error, Error::Timeout { gpu: Some(0), .. }) && error.is_retryable(),
+        matches!(error, Error::Timeout { gpu: Some(1), .. }) && error.is_retryable(),
         "{error}"
     );
     drop(src);

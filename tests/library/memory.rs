@@ -57,7 +57,7 @@ fn dropped_device_memory_stays_bounded_while_other_gpus_are_busy() {
         });
         assert!(peak < most, "{preset}: {} MiB", peak / MIB);
         rig.synchronize().unwrap();
-        assert_eq!(rig.sim.usage().device_bytes, 0);
+        assert_is_with_ledgers(rig.sim.usage().device_bytes, 0);
     }
 }
 
@@ -74,10 +74,7 @@ fn dropped_pinned_memory_is_reused_zeroed_and_stays_bounded() {
     });
     assert!(peak < 450 * MIB, "{} MiB", peak / MIB);
     rig.synchronize().unwrap();
-    assert_eq!(
-        rig.sim.usage().pinned_bytes as usize,
-        rig.stats().pinned_bytes
-    );
+    assert_is_with_ledgers(rig.sim.usage().pinned_bytes, rig.stats().pinned_bytes);
 
     let mut first = rig.alloc_pinned::<u8>(5, MIB).unwrap();
     first.as_mut_slice().unwrap().copy_from_slice(&random(MIB));
@@ -138,7 +135,7 @@ fn memory_that_a_peers_hang_keeps_from_being_freed_is_cut_up_and_reused() {
     assert!(rig.sim.usage().pinned_bytes < 400 * MIB as u64);
     rig.sim.repair();
     rig.synchronize().unwrap();
-    assert_eq!(rig.sim.usage().device_bytes, 2 * KIB as u64);
+    assert_is_with_ledgers(rig.sim.usage().device_bytes, 2 * KIB);
 }
 
 #[test]

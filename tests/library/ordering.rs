@@ -128,11 +128,8 @@ fn dropped_or_forgotten_transfers_keep_their_memory() {
     std::mem::forget(rig.start(src, rig.alloc::<u8>(1, MIB).unwrap()).unwrap());
     checked_copy(&rig, 7, 0, MIB).unwrap();
     rig.synchronize().unwrap();
-    assert_eq!(
-        rig.sim.usage().device_bytes,
-        2 * MIB as u64,
-        "only what was forgotten is left"
-    );
+    // Only what was forgotten is left.
+    assert_is_with_ledgers(rig.sim.usage().device_bytes, 2 * MIB);
 }
 
 #[test]

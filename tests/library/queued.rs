@@ -264,7 +264,7 @@ fn a_link_that_goes_bad_after_its_probe_gives_every_rank_an_error_and_no_sum() {
                 if group.rank() == 1 {
                     sim.inject(fault(Target::Kernel));
                 }
-                assert_ends_the_group(ferry, &mut group, 5000, "checksum");
+                assert_ends_the_group(ferry, &mut group, 5000, "wrong bytes");
             },
         );
     }

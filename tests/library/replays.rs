@@ -24,7 +24,7 @@ fn staging() -> Rig {
 fn assert_pinned_is_counted(rig: &Rig, limit: usize) -> usize {
     rig.synchronize().unwrap();
     let counted = rig.stats().pinned_bytes;
-    assert_eq!(rig.sim.usage().pinned_bytes, counted as u64);
+    assert_is_with_ledgers(rig.sim.usage().pinned_bytes, counted);
     assert!(counted <= limit, "{counted}");
     counted
 }

@@ -39,14 +39,14 @@ fn a_batch_that_was_made_again_names_the_route_that_delivered_it() {
 }
 
 #[test]
-fn a_wrong_sum_blames_all_of_its_inputs() {
+fn a_wrong_sum_blames_the_link_that_its_input_took() {
     let rig = Rig::with(PCIE_PEERS, Schedule::Late, small().verify(true), []);
     let sum = Case::<f32>::new(&mut fastrand::Rng::new(), &[1, 3, 2], 0, 90_000, false);
     sum.run(&rig).unwrap();
-    rig.sim.inject(Fault::drop(Target::Direct));
+    rig.sim.inject(Fault::drop(Target::Direct).between(3, 2));
     let error = sum.run(&rig).unwrap_err().to_string();
     assert!(
-        error.contains("from the inputs on GPU 1, GPU 3 and GPU 2 to GPU "),
+        error.contains("from GPU 3 to GPU 2 "),
         "{error}"
     );
 }

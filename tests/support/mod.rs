@@ -139,6 +139,13 @@ impl Rig {
     }
 }
 
+/// The simulator's count is `bytes`, and the few KiB on each GPU and on the host in which checksums are kept.
+#[track_caller]
+pub fn assert_is_with_ledgers(counted: u64, bytes: usize) {
+    let more = (counted as usize).checked_sub(bytes);
+    assert!(more.is_some_and(|more| more % (4 * KIB) == 0 && more <= 48 * KIB), "{counted} bytes, for {bytes}");
+}
+
 /// The library's own threads may hold the last reference for a moment longer.
 pub fn assert_holds_nothing(sim: &Simulator) {
     let held = || {

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::executor::bind::{Executable, Executor};
 use crate::lifetime::MemberGpus;
 use crate::plan::Checking;
-use crate::plan::path::{Method, Path};
+use crate::plan::path::{Location, Method, Path};
 use crate::plan::schedule::Schedule;
 use crate::program::Crossings;
 use crate::sync::{LockRank, Mutex};
@@ -75,29 +75,18 @@ fn blame(
     schedules: Vec<Arc<Schedule>>,
     suspects: Arc<Suspects>,
 ) -> Blame {
-    Arc::new(move |link| {
-        let members = &crossings.members;
-        let ends = [link / members.len() % members.len(), link % members.len()];
-        let [src, dst] = ends.map(|member| members[member].gpu);
+    Arc::new(move |links| {
+        let gpus_of = |link: [usize; 2]| link.map(|member| crossings.members[member].gpu);
+        let [src, dst] = gpus_of(links[0]);
         let name = |gpu: Option<usize>| gpu.map_or("the CPU".into(), |gpu| format!("GPU {gpu}"));
         let error = Error::corrupted(name(src), name(dst), dst.or(src));
         for (summed, schedule) in crossings.pipelines.iter().zip(&schedules) {
-            let taken = Vec::from_iter(
-                summed
-                    .paths
-                    .iter()
-                    .filter(|each| each[..2] == ends)
-                    .map(|each| each[2]),
-            );
-            for (number, path) in schedule.paths.iter().enumerate() {
-                // A kernel that reads a peer's memory takes a path that is no copy's.
-                let is_read = |hop| path.pair(hop) == src.zip(dst) && src != dst;
-                if taken.contains(&number)
-                    || path
-                        .hops
-                        .iter()
-                        .any(|hop| hop.method == Method::Reduce && is_read(hop))
-                {
+            let taken = summed.paths.iter().filter(|(link, _)| links.contains(link));
+            taken.for_each(|&(_, path)| suspects.add(&schedule.paths[path], &error));
+            // A kernel that reads a peer's memory takes a path that is no copy's.
+            let is_bad = |(from, to)| links.iter().any(|&link| gpus_of(link) == [Some(from), Some(to)]);
+            for path in &schedule.paths {
+                if path.hops.iter().any(|hop| hop.method == Method::Reduce && path.pair(hop).is_some_and(is_bad)) {
                     suspects.add(path, &error);
                 }
             }
@@ -138,6 +127,11 @@ impl Executor {
                 Ok(false)
             }
         }
+    }
+
+    /// To be called before a probe, whose rings may take all the memory that the system will pin.
+    pub fn reserve_ledgers(&self, scope: &ContextScope, gpu: usize, node: Option<u32>) {
+        _ = self.ledgers.start(scope, (Location::Host(node), gpu));
     }
 
     /// Does all that checking a rank's calls on `gpu` would otherwise block for, and says whether they can be checked.

@@ -189,32 +189,29 @@ impl State {
             return self.unmapped(Method::Kernel);
         }
         self.make_room(stream)?;
-        let access = self.next_access(stream, "a checksum kernel");
-        for is_spoiled in [false, true] {
+        let runs = |are_spoiled: bool| {
             let runs = kernel
                 .runs
                 .iter()
-                .filter(|run| run.summed.is_none() == is_spoiled);
-            self.touch_all(runs.map(|run| (run.address, run.len)), is_spoiled, access);
-        }
+                .filter(move |run| run.summed.is_none() == are_spoiled);
+            runs.map(|run| (run.address, run.len))
+        };
         // Atomic additions do not race with each other, so they count as reads.
-        self.touch(
-            kernel.tallies,
-            FIRST_TALLY + row_bytes,
-            kernel.steps != 0,
-            Some(access),
-        );
-        if kernel.takes(COMPARE) {
-            self.touch(
-                kernel.row_of(0),
-                kernel.members * row_bytes,
-                false,
-                Some(access),
-            );
-        }
-        if kernel.takes(PUBLISH) {
-            self.touch(kernel.row_of(kernel.member), row_bytes, true, Some(access));
-        }
+        let tallies = (kernel.tallies, FIRST_TALLY + row_bytes);
+        let all_rows = kernel
+            .takes(COMPARE)
+            .then(|| (kernel.row_of(0), kernel.members * row_bytes));
+        let reading = self.next_access(stream, "a checksum kernel");
+        self.touch_all(runs(false).chain([tallies]).chain(all_rows), false, reading);
+        // Its last block writes after all of that.
+        self.tick(stream);
+        let own_row = kernel
+            .takes(PUBLISH)
+            .then(|| (kernel.row_of(kernel.member), row_bytes));
+        let written = runs(true)
+            .chain((kernel.steps != 0).then_some(tallies))
+            .chain(own_row);
+        self.touch_all(written, true, self.next_access(stream, "a checksum kernel"));
 
         let summed = kernel.runs.iter().filter(|run| run.summed.is_some());
         let bytes: u64 = summed.map(|run| run.len.max(costs::MEMORY_SECTOR)).sum();

@@ -312,9 +312,14 @@ impl State {
         (this.last_explicit, this.polls) = (this.clock.get(stream) + 1, 0);
     }
 
-    pub(super) fn push(&mut self, stream: usize, work: Work<Effect>) {
+    /// Makes the stream's later accesses come after those that have been noted.
+    pub(super) fn tick(&mut self, stream: usize) {
         let clock = &mut self.streams[stream].clock;
         clock.set(stream, clock.get(stream) + 1);
+    }
+
+    pub(super) fn push(&mut self, stream: usize, work: Work<Effect>) {
+        self.tick(stream);
         self.scheduler.push(stream, self.now, work);
     }
 
