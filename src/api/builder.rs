@@ -339,6 +339,7 @@ impl Builder {
             disabled,
             launches_block: driver.launches_block(),
             has_batch_copy: driver.has_batch_copy(),
+            checking,
             may_grant_pools: self.grant_pool_access,
             slot_bytes: executor.rings.slot_bytes(),
             collective_host_rings: executor.rings.most_for_a_collective(),

@@ -30,7 +30,9 @@ pub(crate) fn bad_links(rows: &[Option<Vec<u64>>]) -> impl Iterator<Item = [usiz
         (Some(sender), Some(receiver)) => sender[to] != receiver[members + from],
         _ => false,
     };
-    (0..members * members).map(move |link| [link / members, link % members]).filter(differs)
+    (0..members * members)
+        .map(move |link| [link / members, link % members])
+        .filter(differs)
 }
 
 #[derive(Clone)]
@@ -90,29 +92,28 @@ impl LedgerView {
 
 impl LedgerOnHost {
     fn words_of_row(&self, member: usize) -> impl Iterator<Item = u64> + use<> {
-        let [start, end] = [member, member + 1].map(|row| self.address + row_offset(row, self.members) as u64);
+        let [start, end] =
+            [member, member + 1].map(|row| self.address + row_offset(row, self.members) as u64);
         (start..end).step_by(size_of::<u64>())
     }
 
     pub fn row(&self, member: usize) -> Vec<u64> {
-        self.words_of_row(member).map(|address| self.view.load(address)).collect()
+        self.words_of_row(member)
+            .map(|address| self.view.load(address))
+            .collect()
     }
 
     pub fn publish(&self, member: usize, row: &[u64]) {
         for (address, &tally) in self.words_of_row(member).zip(row) {
-            self.view.with_word(Some(address), |word| word.store(tally, Ordering::Release));
+            self.view
+                .with_word(Some(address), |word| word.store(tally, Ordering::Release));
         }
     }
 }
 
 impl Comparisons {
     /// The one with this `number`, or for a graph all from that one on.
-    pub fn new(
-        ledger: LedgerOnHost,
-        number: u64,
-        is_of_a_graph: bool,
-        blame: &Blame,
-    ) -> Arc<Self> {
+    pub fn new(ledger: LedgerOnHost, number: u64, is_of_a_graph: bool, blame: &Blame) -> Arc<Self> {
         Arc::new(Self {
             ledger,
             first: number,

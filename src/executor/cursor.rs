@@ -200,7 +200,7 @@ impl<'a> Cursor<'a> {
             }
         }
         self.pipelines[index].round += 1;
-        if (index, round) == (0, 0) {
+        if (index, round) == (0, (chunking.rounds - 1) / 2) {
             self.sum_inputs(false)
                 .inspect_err(|error| self.note_failure(error))?;
         }
@@ -453,12 +453,17 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
+    pub(super) fn joining_queue(&self) -> Option<&Queue<'a>> {
+        let (pipeline, stage) = self.joining_stage?;
+        self.pipelines[pipeline].queue_of(stage)
+    }
+
     /// Gives the stream that has been made to come after every pipeline. `None` if the CPU has waited for them.
     fn join_pipelines(&self) -> Result<Option<&Queue<'a>>> {
         let Some(joining_stage) = self.joining_stage else {
             return Ok(None);
         };
-        let queue = self.pipelines[joining_stage.0].queue_of(joining_stage.1);
+        let queue = self.joining_queue();
         for (index, bound) in self.pipelines.iter().enumerate() {
             for stage in bound
                 .last_stages()

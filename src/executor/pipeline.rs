@@ -147,7 +147,9 @@ impl<'a> BoundPipeline<'a> {
         for ring in &self.channels.rings {
             // A use of no bytes makes nothing wait. If the window times out, that use marks the ring as hung.
             let memory = ring.memory();
-            memory.uses.add(scope, memory.footprint_of(0..0), Access::Write, fence);
+            memory
+                .uses
+                .add(scope, memory.footprint_of(0..0), Access::Write, fence);
             if let BoundRing::Lent(ring) = ring {
                 ring.next_slot
                     .store(self.chunking.slot_of(chunks), Ordering::Relaxed);

@@ -47,6 +47,7 @@ pub(crate) struct RankRun<'a> {
     finished: Vec<usize>,
     /// For each stream, the stages of its unfinished chunks. Only the oldest need be asked about.
     in_flight: Vec<(StreamName, VecDeque<&'a OwnStage>)>,
+    has_summed_inputs: bool,
     /// The end of its last sums, once those have been queued.
     summed: Option<Fence>,
 }
@@ -123,10 +124,8 @@ impl Executor {
             cursor.add_checksums((crossings, None), ledger, lease)?;
         }
         cursor.begin()?;
-        cursor
-            .sum_inputs(false)
-            .inspect_err(|error| cursor.note_failure(error))?;
         Ok(RankRun {
+            has_summed_inputs: false,
             summed: None,
             cursor,
             stages,
@@ -204,6 +203,7 @@ impl Executor {
                 communicator.post(scope, &messages, job.timeout)?;
             }
         }
+        cursor.sum_inputs(false)?;
         Ok(cursor.finish()?.expect("a rank's stages are on a stream"))
     }
 }
@@ -232,7 +232,7 @@ impl<'a> RankRun<'a> {
             has_changed = true;
         }
         let queued = self
-            .queue_last_sums()
+            .queue_sums()
             .inspect_err(|error| self.cursor.note_failure(error))?;
         if let Some(summed) = self
             .summed
@@ -244,8 +244,11 @@ impl<'a> RankRun<'a> {
         Ok(has_changed | queued)
     }
 
-    /// Says whether it has queued them now.
-    fn queue_last_sums(&mut self) -> Result<bool> {
+    /// Those of its inputs once it has begun, and the last ones once all of its chunks are queued. It says whether that is now.
+    fn queue_sums(&mut self) -> Result<bool> {
+        if !std::mem::replace(&mut self.has_summed_inputs, true) {
+            self.cursor.sum_inputs(false)?;
+        }
         let is_all_queued = self
             .stages
             .own

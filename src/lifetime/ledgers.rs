@@ -12,7 +12,9 @@ use smallvec::SmallVec;
 use super::allocation::Allocation;
 use super::runtime::Runtime;
 use super::uses::Access;
-use crate::device::{Blame, Comparisons, Fence, LedgerOnHost, LedgerView, SlowStreams, StreamPurpose};
+use crate::device::{
+    Blame, Comparisons, Fence, LedgerOnHost, LedgerView, SlowStreams, StreamPurpose,
+};
 use crate::driver::checksum_arguments::{LedgerWord, row_offset, tallies_bytes};
 use crate::driver::{ContextScope, Wait};
 use crate::error::{Error, Result};
@@ -111,8 +113,9 @@ impl LedgerPool {
                 slow_streams: 0,
             };
             let queue = device.shared_queue(scope, purpose)?;
-            queue.enqueue(scope, timeout, |driver, stream| {
-                driver.fill(slab.address, bytes, [0; 4], stream)
+            queue.stream().make_room(scope, 1, timeout)?;
+            device.blocking_call(scope, "queuing a fill", |driver| {
+                driver.fill(slab.address, bytes, [0; 4], queue.stream().handle)
             })?;
             let fence = queue.last_fence(scope, [&queue], &[], SlowStreams::default());
             match &fence {
@@ -141,7 +144,9 @@ impl LedgerPool {
             }
             let size = (2 * *latest).clamp(SMALLEST_SLAB, LARGEST_SLAB).max(bytes);
             drop(slabs);
-            let slab = self.runtime.as_setup(|| self.new_slab(scope, (location, gpu), size))?;
+            let slab = self
+                .runtime
+                .as_setup(|| self.new_slab(scope, (location, gpu), size))?;
             let mut slabs = self.slabs.lock();
             slabs.left.insert(location, (slab.footprint().bounds, size));
             slabs.all.push(slab);
@@ -149,7 +154,11 @@ impl LedgerPool {
     }
 
     /// Pins the first slab `on_host`, unless there is one. It gives the alarm, and where that is.
-    pub fn start(&self, scope: &ContextScope, on_host: (Location, usize)) -> Result<(u64, (Location, usize))> {
+    pub fn start(
+        &self,
+        scope: &ContextScope,
+        on_host: (Location, usize),
+    ) -> Result<(u64, (Location, usize))> {
         if let Some(alarm) = self.slabs.lock().alarm {
             return Ok(alarm);
         }
@@ -167,7 +176,10 @@ impl LedgerPool {
             .flatten()
             .next()
             .expect("some member has a GPU here");
-        let ((alarm, host), members) = (self.start(scope, (Location::Host(None), *any_gpu))?, gpus.len());
+        let ((alarm, host), members) = (
+            self.start(scope, (Location::Host(None), *any_gpu))?,
+            gpus.len(),
+        );
         let on_host = self.cut(scope, host, row_offset(members, members))?;
         let of_member = |gpu: usize| {
             let device = self.runtime.device(gpu)?;
@@ -302,12 +314,7 @@ impl Ledger {
     pub fn next_comparison(&self, blame: &Blame) -> Arc<Comparisons> {
         let mut state = self.state.lock();
         state.0 += 1;
-        Comparisons::new(
-            self.on_host(),
-            state.0,
-            false,
-            blame,
-        )
+        Comparisons::new(self.on_host(), state.0, false, blame)
     }
 
     /// To be called once all of that work is queued. A recording has no fence until it is launched.
@@ -318,12 +325,7 @@ impl Ledger {
     /// The same for work that is in a caller's graph. It gives the comparisons of that graph's launches.
     pub fn finish_capture(&self, blame: &Blame) -> Arc<Comparisons> {
         let mut state = self.state.lock();
-        let launches = Comparisons::new(
-            self.on_host(),
-            state.0 + 1,
-            true,
-            blame,
-        );
+        let launches = Comparisons::new(self.on_host(), state.0 + 1, true, blame);
         state.1 = Use::Captured(launches.clone());
         launches
     }

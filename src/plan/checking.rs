@@ -1,7 +1,9 @@
 //! Which of a plan's bytes are compared by checksum, and how much longer the plan then takes.
 
 use super::Plan;
+use super::estimate::HANDOVER_BETWEEN_GPUS;
 use super::path::Path;
+use super::planner::{Candidate, Planner};
 use crate::route::Route;
 
 /// From a copy's last byte until its sums have been compared, and the launch that sums its source.
@@ -11,13 +13,36 @@ const JOIN_SECONDS: f64 = 16e-6;
 const SECONDS_A_GPU: f64 = 9e-6;
 
 /// Which bytes are compared.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Checking {
+    #[default]
     Off,
     /// Those that leave a GPU and reach one.
     Crossings,
     /// Also those that stay within a GPU, and copies with a host end. Calls then wait, and take another route if they must.
     Everything,
+}
+
+impl Planner<'_> {
+    /// The comparison runs on the destination's GPU, which may first have to hear from the GPU that made the last copy.
+    pub(super) fn with_last_handover(&self, mut candidate: Candidate) -> Candidate {
+        let ends_elsewhere = |path: &Path| {
+            let last = path.hops.last().map(|hop| hop.by);
+            path.src
+                .gpu()
+                .and(path.dsts[0].gpu())
+                .is_some_and(|dst| path.dsts.len() == 1 && last != Some(dst))
+        };
+        if self.knowledge.checking != Checking::Off
+            && candidate
+                .shares
+                .iter()
+                .any(|share| ends_elsewhere(&share.path))
+        {
+            candidate.seconds += HANDOVER_BETWEEN_GPUS;
+        }
+        candidate
+    }
 }
 
 impl Plan {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use foldhash::{HashMap, HashSet};
 
+use super::checking::Checking;
 use super::path::{Method, Path, ScatterMethod};
 use super::profile::Measurements;
 use super::request::Request;
@@ -58,6 +59,7 @@ pub(crate) struct Knowledge {
     /// Whether `CUDA_LAUNCH_BLOCKING` is on.
     pub launches_block: bool,
     pub has_batch_copy: bool,
+    pub checking: Checking,
     /// Whether a caller's pool may be opened to peers.
     pub may_grant_pools: bool,
     /// The largest chunk that a host ring takes.

@@ -101,7 +101,14 @@ pub(crate) fn plan(
     }
     let mut candidates: Candidates = Route::ALL
         .iter()
-        .map(|&route| (route, planner.candidate(route)))
+        .map(|&route| {
+            (
+                route,
+                planner
+                    .candidate(route)
+                    .map(|candidate| planner.with_last_handover(candidate)),
+            )
+        })
         .collect();
     let best = planner
         .fastest(&candidates)

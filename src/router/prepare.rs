@@ -142,9 +142,14 @@ impl Router {
             for gpu in request.end_gpus() {
                 self.runtime().device(gpu)?;
             }
-            if let Some(gpu) = request.end_gpus().next().filter(|_| plan.is_checked()) {
+            if let Some(gpu) = request
+                .end_gpus()
+                .next()
+                .filter(|_| self.topology.gpus().len() > 1)
+            {
                 let node = self.topology.gpu(gpu)?.numa_node();
-                self.executor.reserve_ledgers(&self.runtime().scope(), gpu, node);
+                self.executor
+                    .reserve_ledgers(&self.runtime().scope(), gpu, node);
             }
             match self.probe_all(plan.paths())? {
                 Probed::AllPassed => {}
@@ -171,7 +176,8 @@ impl Router {
             }
             let scope = self.runtime().scope();
             let mut executable = self.executor.load(&scope, Program::compile(&plan))?;
-            self.executor.add_checksums(&scope, &mut executable)?;
+            self.executor
+                .add_checksums(&scope, &mut executable, plan.route())?;
             if request.priority == Priority::Urgent {
                 for gpu in plan.paths().flat_map(Path::gpus) {
                     let device = self.runtime().device(gpu)?;

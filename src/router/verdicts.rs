@@ -159,7 +159,10 @@ impl Router {
         self.executor.suspects.drain(|path, error| {
             // What breaks one peer link, such as the IOMMU, often breaks the others, which a retry would take next.
             if path.has_peer_links(&self.topology) {
-                self.knowledge.write().passed.retain(|other| !other.has_peer_links(&self.topology));
+                self.knowledge
+                    .write()
+                    .passed
+                    .retain(|other| !other.has_peer_links(&self.topology));
             }
             self.rule_out_after_copy(path, error);
         });

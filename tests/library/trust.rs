@@ -45,10 +45,7 @@ fn a_wrong_sum_blames_the_link_that_its_input_took() {
     sum.run(&rig).unwrap();
     rig.sim.inject(Fault::drop(Target::Direct).between(3, 2));
     let error = sum.run(&rig).unwrap_err().to_string();
-    assert!(
-        error.contains("from GPU 3 to GPU 2 "),
-        "{error}"
-    );
+    assert!(error.contains("from GPU 3 to GPU 2 "), "{error}");
 }
 
 #[test]

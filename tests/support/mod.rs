@@ -143,7 +143,10 @@ impl Rig {
 #[track_caller]
 pub fn assert_is_with_ledgers(counted: u64, bytes: usize) {
     let more = (counted as usize).checked_sub(bytes);
-    assert!(more.is_some_and(|more| more % (4 * KIB) == 0 && more <= 48 * KIB), "{counted} bytes, for {bytes}");
+    assert!(
+        more.is_some_and(|more| more % (4 * KIB) == 0 && more <= 48 * KIB),
+        "{counted} bytes, for {bytes}"
+    );
 }
 
 /// The library's own threads may hold the last reference for a moment longer.

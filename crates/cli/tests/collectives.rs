@@ -199,7 +199,9 @@ fn a_link_that_fails_between_ranks_is_reported() {
     let line =
         "collective all-gather --machine 2x3090-nvlink --processes --size 64KiB --iterations 20";
     let failure = |disabled: &str, fault: &str| {
-        let line = format!("GPUFERRY_DISABLE={disabled} {line} --fault {fault}@after=16");
+        let line = format!(
+            "GPUFERRY_VERIFY=0 GPUFERRY_DISABLE={disabled} {line} --fault {fault}@after=16"
+        );
         finish_with_json(&mut command(&line), 1)
     };
     let garbled = failure("kernels", "garble:direct:1-0");
@@ -208,7 +210,7 @@ fn a_link_that_fails_between_ranks_is_reported() {
         "{garbled}"
     );
     let noticed = failure("none", "garble:direct:1-0");
-    assert!(text(&noticed["error"]).contains("checksum"), "{noticed}");
+    assert!(text(&noticed["error"]).contains("wrong bytes"), "{noticed}");
     let hung = failure("kernels", "hang:direct:0-1");
     assert!(text(&hung["error"]).contains("30"), "{hung}");
 }

@@ -269,6 +269,34 @@ fn processes_copy_both_ways_at_once() {
     // Only what GPU 0 receives is wrong, and only once the probes have passed.
     let fault = "--both-ways --fault garble:direct:1-0@after=8";
     let line = format!("copy 0 1 --processes --size 32MiB --machine 2x3090-nvlink {fault}");
-    let garbled = support::finish_with_json(&mut support::command(&line), 1);
-    assert_eq!(garbled["verified"], false, "{garbled}");
+    let failure = |line: &str| support::finish_with_json(&mut support::command(line), 1);
+    let (caught, garbled) = (
+        failure(&line),
+        failure(&format!("GPUFERRY_VERIFY=0 {line}")),
+    );
+    assert!(
+        caught["error"].to_string().contains("rank 1 to rank 0"),
+        "{caught}"
+    );
+    assert_eq!(
+        [&garbled["verified"], &garbled["checked"], &both["checked"]],
+        [false, false, true],
+        "{garbled}"
+    );
+}
+
+#[test]
+fn json_says_whether_checksums_were_compared() {
+    for (line, is_checked) in [
+        ("copy 0 1", true),
+        ("copy 0 0", false),
+        ("GPUFERRY_VERIFY=1 copy 0 0", true),
+        ("GPUFERRY_VERIFY=0 copy 0 1", false),
+        ("collective all-reduce", true),
+        ("collective all-reduce --processes", true),
+        ("GPUFERRY_VERIFY=0 collective all-reduce", false),
+    ] {
+        let report = support::report(&format!("{line} --size 4KiB --machine 2x3090-nvlink"));
+        assert_eq!(report["checked"], is_checked, "{line}");
+    }
 }

@@ -44,6 +44,7 @@ fn bench_covers_the_work_that_the_machine_can_do() {
         "blocks",
         "both-ways",
         "buffers",
+        "checksum",
         "host",
         "latency",
         "narrow-rows",

@@ -84,6 +84,10 @@ pub(super) fn replays(ferry: &Ferry, from: usize, to: usize) -> Verdict {
 pub(super) fn callers_graph(ferry: &Ferry, from: usize, to: usize) -> Verdict {
     if ferry.options.route == Some(crate::Route::Nccl) {
         return Err(Error::unavailable("NCCL is not put in graphs"));
+    } else if ferry.engine.router.hung_probes() > 0 {
+        return Err(Error::unavailable(
+            "a branch of the graph could be given the hardware queue of a probe that hangs",
+        ));
     }
     let mut mixed = MixedBatch::new(ferry, from, to)?;
     ferry.prepare_batch(&mut mixed.batch)?;

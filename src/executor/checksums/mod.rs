@@ -9,10 +9,12 @@
 //! The job's fence follows the comparison. So does every later user of its buffers, who finds the right bytes or all ones.
 
 mod alone;
+mod comparison;
 mod launches;
 mod of_a_job;
 mod on_the_way;
 mod setup;
+mod sums;
 
 pub(super) use of_a_job::JobChecksums;
 pub(super) use on_the_way::SummedChunk;

@@ -15,6 +15,7 @@ use crate::plan::Checking;
 use crate::plan::path::{Location, Method, Path};
 use crate::plan::schedule::Schedule;
 use crate::program::Crossings;
+use crate::route::Route;
 use crate::sync::{LockRank, Mutex};
 
 /// What it takes to compare a program's checksums.
@@ -72,6 +73,7 @@ impl Suspects {
 
 fn blame(
     crossings: Arc<Crossings>,
+    route: Route,
     schedules: Vec<Arc<Schedule>>,
     suspects: Arc<Suspects>,
 ) -> Blame {
@@ -79,14 +81,22 @@ fn blame(
         let gpus_of = |link: [usize; 2]| link.map(|member| crossings.members[member].gpu);
         let [src, dst] = gpus_of(links[0]);
         let name = |gpu: Option<usize>| gpu.map_or("the CPU".into(), |gpu| format!("GPU {gpu}"));
-        let error = Error::corrupted(name(src), name(dst), dst.or(src));
+        let error = Error::corrupted(name(src), name(dst), dst.or(src)).on_route(Some(route));
         for (summed, schedule) in crossings.pipelines.iter().zip(&schedules) {
             let taken = summed.paths.iter().filter(|(link, _)| links.contains(link));
             taken.for_each(|&(_, path)| suspects.add(&schedule.paths[path], &error));
             // A kernel that reads a peer's memory takes a path that is no copy's.
-            let is_bad = |(from, to)| links.iter().any(|&link| gpus_of(link) == [Some(from), Some(to)]);
+            let is_bad = |(from, to)| {
+                links
+                    .iter()
+                    .any(|&link| gpus_of(link) == [Some(from), Some(to)])
+            };
             for path in &schedule.paths {
-                if path.hops.iter().any(|hop| hop.method == Method::Reduce && path.pair(hop).is_some_and(is_bad)) {
+                if path
+                    .hops
+                    .iter()
+                    .any(|hop| hop.method == Method::Reduce && path.pair(hop).is_some_and(is_bad))
+                {
                     suspects.add(path, &error);
                 }
             }
@@ -131,7 +141,9 @@ impl Executor {
 
     /// To be called before a probe, whose rings may take all the memory that the system will pin.
     pub fn reserve_ledgers(&self, scope: &ContextScope, gpu: usize, node: Option<u32>) {
-        _ = self.ledgers.start(scope, (Location::Host(node), gpu));
+        if self.checking != Checking::Off {
+            _ = self.ledgers.start(scope, (Location::Host(node), gpu));
+        }
     }
 
     /// Does all that checking a rank's calls on `gpu` would otherwise block for, and says whether they can be checked.
@@ -144,7 +156,12 @@ impl Executor {
     }
 
     /// From now on, jobs that run the program compare their checksums, if this instance does and its GPUs can.
-    pub fn add_checksums(&self, scope: &ContextScope, executable: &mut Executable) -> Result<()> {
+    pub fn add_checksums(
+        &self,
+        scope: &ContextScope,
+        executable: &mut Executable,
+        route: Route,
+    ) -> Result<()> {
         let pipelines = &executable.program.pipelines;
         if self.checking != Checking::Off
             && pipelines
@@ -170,6 +187,7 @@ impl Executor {
         executable.checked = Some(Checked {
             blame: blame(
                 crossings.clone(),
+                route,
                 schedules.collect(),
                 self.suspects.clone(),
             ),

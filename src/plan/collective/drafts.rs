@@ -42,6 +42,7 @@ impl Knowledge {
             sound_together: _,
             launches_block: _,
             has_batch_copy: _,
+            checking: _,
             may_grant_pools: _,
             slot_bytes: _,
             collective_host_rings: _,
