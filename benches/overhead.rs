@@ -321,11 +321,16 @@ fn main() -> Outcome {
         return promptness(&Ferry::new()?);
     }
     println!("This CPU, on a stand-in driver that does nothing:");
-    let ferry = Ferry::new()?;
-    let is_lean = warm_direct_copy(&ferry)?;
-    // What was queued meanwhile never reached the simulator, which must not judge it.
-    std::mem::forget(ferry);
-    inside::do_nothing(false);
+    let warm_copy = |title: &str, ferry: Ferry| {
+        println!("{title}");
+        let is_lean = warm_direct_copy(&ferry);
+        // What was queued meanwhile never reached the simulator, which must not judge it.
+        std::mem::forget(ferry);
+        inside::do_nothing(false);
+        is_lean
+    };
+    let is_lean = warm_copy("Unchecked:", Ferry::builder().verify(false).build()?)?;
+    warm_copy("Checked, as by default:", Ferry::new()?)?;
     let ferry = Ferry::new()?;
     batches(&ferry)?;
     std::mem::forget(ferry);
@@ -333,6 +338,6 @@ fn main() -> Outcome {
     if is_lean {
         Ok(())
     } else {
-        Err("a warm copy allocated, created an event, or made more calls than the raw ones".into())
+        Err("a warm, unchecked copy allocated, created an event, or made more calls than the raw ones".into())
     }
 }

@@ -26,7 +26,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 /// The settings of a [`Ferry`].
 ///
 /// Two environment variables add to them, so that a program can be changed without rebuilding it:
-/// `GPUFERRY_DISABLE`, a comma-separated list of routes and runners, and `GPUFERRY_VERIFY`, which is `1` or `0`.
+/// `GPUFERRY_DISABLE`, a comma-separated list of routes and runners, and `GPUFERRY_VERIFY`, which is `1` or `0` for [`Builder::verify`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
