@@ -12,7 +12,13 @@ fn main() {
         variable("PROFILE")
     );
 
-    for name in ["checksum.ptx", "copy.ptx", "rank.ptx", "reduce.ptx"] {
+    for name in [
+        "checksum.ptx",
+        "convert.ptx",
+        "copy.ptx",
+        "rank.ptx",
+        "reduce.ptx",
+    ] {
         println!("cargo::rerun-if-changed=kernels/{name}");
         std::fs::copy(
             Path::new("kernels").join(name),

@@ -546,8 +546,20 @@ INLINE u32 first_round(const struct RankProgram *program, u32 task) {
     return program->staged.is_staged ? program->staged.round : program->tasks[task].first_lag;
 }
 
+// Several messages of one launch may pass between the same two ranks. Each counts on from those before it, and so waits for them.
+INLINE u32 slots_of_earlier_tasks(const struct RankProgram *program, struct Link link) {
+    u32 slots = 0;
+#pragma unroll 1
+    for (u32 index = 0; program->links[index].task < link.task; index++) {
+        const struct Link earlier = program->links[index];
+        const struct Task task = program->tasks[earlier.task];
+        if (count_word(program, earlier) == count_word(program, link) && stripe_of(program) < task.blocks) slots += earlier.last_lag - earlier.first_lag + task.chunks;
+    }
+    return slots;
+}
+
 INLINE struct LinkState serve_link(const struct RankProgram *program, const struct Block *block, struct Link link) {
-    struct LinkState own = {link, load_32(count_word(program, link)), first_round(program, link.task)};
+    struct LinkState own = {link, load_32(count_word(program, link)) + slots_of_earlier_tasks(program, link), first_round(program, link.task)};
     if (program->staged.posts_earlier && link.is_outgoing && has_a_slot_in(program, link, own.round - 1) && !block->failure) {
         fence();  // the copy engines' bytes before the flag
         post(program, &own, load_32(staged_sum_word(program, link)));

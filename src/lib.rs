@@ -32,6 +32,7 @@
 //! | read from, or write to, the host | [`Ferry::upload`], [`Ferry::download`], [`Ferry::upload_from`] |
 //! | see or choose the route | [`Ferry::plan`], [`Ferry::with_route`], [`Ferry::with_via`] |
 //! | send to another process or host, or all-reduce with it | [`Ferry::join_group`], [`Group`] |
+//! | answer NCCL's C API | [`Group::run_raw`], [`nccl`] |
 //! | give each process its GPU and cores | [`placement`] |
 //! | check and measure a machine | [`diagnostics`] |
 //! | test with no GPU, or with a broken one | `sim` |
@@ -62,6 +63,7 @@ mod executor;
 mod layout;
 mod lifetime;
 mod memory;
+pub mod nccl;
 mod pattern;
 mod peers;
 pub mod placement;
@@ -74,8 +76,9 @@ mod sync;
 mod topology;
 
 pub use api::{
-    Batch, BufferKey, Builder, Canceller, Collective, Ferry, Group, Incoming, IncomingFromAny,
-    Receipt, StartError, Stats, Ticket, Transfer,
+    Batch, BufferKey, Builder, Canceller, Collective, Conversion, Factor, Ferry, Float8, Group,
+    Incoming, IncomingFromAny, RawCall, RawOperation, Receipt, StartError, Stats, Ticket, Transfer,
+    Watchdog,
 };
 pub use error::{Error, Result};
 #[cfg(feature = "sim")]

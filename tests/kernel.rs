@@ -7,6 +7,8 @@ mod checksum;
 mod checksum_arguments;
 #[path = "kernel/checksums.rs"]
 mod checksums;
+#[path = "kernel/convert.rs"]
+mod convert;
 #[path = "../src/driver/kernel_arguments.rs"]
 mod kernel_arguments;
 mod support;
@@ -48,12 +50,22 @@ const CHECKSUM_HARNESS: &str = r#"
 LAUNCHER(launch_checksum, gpuferry_checksum, ChecksumArguments)
 "#;
 
+const CONVERT_HARNESS: &str = r#"
+#include "convert.cu"
+LAUNCHER(launch_convert, gpuferry_convert, ConvertArguments)
+"#;
+
 /// # Safety
 /// The arguments are that kernel's, and all that they name is allocated.
 unsafe fn launch<A>(name: &str, arguments: &A, thread_blocks: usize) {
     // The harness keeps its thread's index in a global.
-    static LIBRARIES: [Mutex<Option<libloading::Library>>; 3] = [const { Mutex::new(None) }; 3];
-    let harnesses = [COPY_HARNESS, REDUCE_HARNESS, CHECKSUM_HARNESS];
+    static LIBRARIES: [Mutex<Option<libloading::Library>>; 4] = [const { Mutex::new(None) }; 4];
+    let harnesses = [
+        COPY_HARNESS,
+        REDUCE_HARNESS,
+        CHECKSUM_HARNESS,
+        CONVERT_HARNESS,
+    ];
     let which = harnesses
         .iter()
         .position(|harness| harness.contains(&format!("({name},")))
@@ -280,8 +292,9 @@ fn the_ptx_neither_approximates_nor_fuses_nor_flushes() {
     for (kernel, ptx) in [
         ("reduce", include_str!("../kernels/reduce.ptx")),
         ("rank", RANK_PTX),
+        ("convert", include_str!("../kernels/convert.ptx")),
     ] {
-        assert!(ptx.contains("div.rn.f32") && ptx.contains("div.rn.f64"));
+        assert!(kernel == "convert" || ptx.contains("div.rn.f32") && ptx.contains("div.rn.f64"));
         for inexact in [
             ".approx", ".full", ".ftz", "rcp.", "fma.", "mad.rn", "mad.f",
         ] {

@@ -16,6 +16,10 @@ pub use batch::{Batch, BufferKey};
 pub use builder::Builder;
 pub use collective::Collective;
 pub use ferry::{Ferry, Stats};
-pub use group::{Canceller, Group, Incoming, IncomingFromAny, Ticket};
+pub(crate) use group::check_rank;
+pub use group::{
+    Canceller, Conversion, Factor, Float8, Group, Incoming, IncomingFromAny, RawCall, RawOperation,
+    Ticket, Watchdog,
+};
 pub use receipt::Receipt;
 pub use transfer::{StartError, Transfer};

@@ -4,7 +4,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use crate::driver::kernel::{Kernels, load_checksum_kernel, load_rank_kernel, load_reduce_kernel};
+use crate::driver::kernel::{
+    Kernels, Launch, load_checksum_kernel, load_convert_kernel, load_rank_kernel,
+    load_reduce_kernel,
+};
 use crate::driver::{
     Capture, Code, ContextHandle, ContextScope, Driver, KernelHandle, Status, StreamHandle,
 };
@@ -26,6 +29,7 @@ pub(crate) struct Context {
     reduce_kernel: OnceLock<KernelHandle>,
     rank_kernel: OnceLock<KernelHandle>,
     checksum_kernel: OnceLock<KernelHandle>,
+    convert_kernel: OnceLock<KernelHandle>,
 }
 
 impl Context {
@@ -48,6 +52,7 @@ impl Context {
             reduce_kernel: OnceLock::new(),
             rank_kernel: OnceLock::new(),
             checksum_kernel: OnceLock::new(),
+            convert_kernel: OnceLock::new(),
         })
     }
 
@@ -153,6 +158,37 @@ impl Context {
 
     pub fn has_checksum_kernel(&self) -> bool {
         self.checksum_kernel.get().is_some()
+    }
+
+    pub fn convert_kernel(&self, scope: &ContextScope) -> Result<KernelHandle> {
+        let loaded = (&self.convert_kernel, "loading the convert kernel");
+        self.load_once(scope, loaded, load_convert_kernel).copied()
+    }
+
+    /// The kernel that takes these arguments.
+    pub(super) fn kernel_for(&self, scope: &ContextScope, launch: Launch) -> Result<KernelHandle> {
+        Ok(match launch {
+            Launch::Blocks(_) => self.kernels(scope)?.blocks,
+            Launch::Pieces(_) => self.kernels(scope)?.pieces,
+            Launch::Strided(_) => self.kernels(scope)?.strided,
+            Launch::Reduce(_) => self.reduce_kernel(scope)?,
+            Launch::Checksum(_) => self.checksum_kernel(scope)?,
+            Launch::Convert(_) => self.convert_kernel(scope)?,
+            Launch::Rank(..) => self.rank_kernel(scope)?,
+        })
+    }
+
+    /// For a stream that may be a caller's. It blocks while that is full.
+    pub fn launch_on(
+        &self,
+        scope: &ContextScope,
+        stream: StreamHandle,
+        launch: Launch,
+    ) -> Result<()> {
+        let kernel = self.kernel_for(scope, launch)?;
+        self.call(scope, "launching a kernel", |driver| {
+            driver.launch_kernel(kernel, launch, stream)
+        })
     }
 
     pub fn loaded_kernels(&self) -> Option<&Kernels> {

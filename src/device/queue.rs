@@ -347,14 +347,7 @@ impl<'a> Queue<'a> {
 
     /// The same for one of our kernels, which is loaded first if it has not been.
     pub fn launch(&self, scope: &ContextScope, timeout: Duration, launch: Launch) -> Result<()> {
-        let kernel = match launch {
-            Launch::Blocks(_) => self.device.kernels(scope)?.blocks,
-            Launch::Pieces(_) => self.device.kernels(scope)?.pieces,
-            Launch::Strided(_) => self.device.kernels(scope)?.strided,
-            Launch::Reduce(_) => self.device.reduce_kernel(scope)?,
-            Launch::Checksum(_) => self.device.checksum_kernel(scope)?,
-            Launch::Rank(..) => self.device.rank_kernel(scope)?,
-        };
+        let kernel = self.device.kernel_for(scope, launch)?;
         self.enqueue(scope, timeout, |driver, stream| {
             driver.launch_kernel(kernel, launch, stream)
         })

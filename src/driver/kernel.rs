@@ -1,8 +1,8 @@
 //! The kernels, as the driver needs them. Their source is in `kernels/`.
 
 pub(crate) use super::kernel_arguments::{
-    BlockArguments, DIMENSIONS, MOST_INPUTS, MOVES_A_LAUNCH, PIECES_A_LAUNCH, PieceArguments,
-    ReduceArguments, SEGMENT_BYTES, StridedArguments, Summed,
+    BlockArguments, ConvertArguments, DIMENSIONS, MOST_INPUTS, MOVES_A_LAUNCH, PIECES_A_LAUNCH,
+    PieceArguments, ReduceArguments, SEGMENT_BYTES, StridedArguments, Summed,
 };
 pub(crate) use super::kernel_launch::{Launch, NO_WORK};
 use super::{Driver, KernelHandle, Status};
@@ -12,6 +12,7 @@ const CHECKSUM_PTX: &str = concat!(
     include_str!(concat!(env!("OUT_DIR"), "/checksum.ptx")),
     "\0"
 );
+const CONVERT_PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/convert.ptx")), "\0");
 const COPY_PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/copy.ptx")), "\0");
 const RANK_PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/rank.ptx")), "\0");
 const REDUCE_PTX: &str = concat!(include_str!(concat!(env!("OUT_DIR"), "/reduce.ptx")), "\0");
@@ -48,6 +49,10 @@ pub(crate) fn load_rank_kernel(driver: &dyn Driver) -> Status<KernelHandle> {
 
 pub(crate) fn load_checksum_kernel(driver: &dyn Driver) -> Status<KernelHandle> {
     driver.find_kernel(driver.load_module(CHECKSUM_PTX)?, c"gpuferry_checksum")
+}
+
+pub(crate) fn load_convert_kernel(driver: &dyn Driver) -> Status<KernelHandle> {
+    driver.find_kernel(driver.load_module(CONVERT_PTX)?, c"gpuferry_convert")
 }
 
 impl ReduceArguments {

@@ -73,4 +73,23 @@ pub(crate) struct ReduceArguments {
     pub summed_result: Summed,
 }
 
+/// Takes rows of elements that lie apart to rows that lie end to end. Source and destination do not overlap.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct ConvertArguments {
+    pub dst: u64,
+    pub src: u64,
+    pub row_elements: u64,
+    pub rows: u64,
+    /// In bytes.
+    pub src_pitch: u64,
+    pub factor: u64,
+    /// 0 for no factor, 1 if `factor` has the bits of an element of the source, and 2 if it has that element's address.
+    pub factor_kind: u32,
+    /// A `Number`, or after those E4M3 and E5M2. The two are the same, or an 8-bit float and `f32`.
+    pub from: u32,
+    pub to: u32,
+    pub unused: u32,
+}
+
 const _: () = assert!(size_of::<BlockArguments>() <= 4096 && size_of::<PieceArguments>() <= 4096);

@@ -2,13 +2,13 @@
 
 use super::checksum_arguments::{CHECKSUM_THREADS, ChecksumArguments};
 use super::kernel_arguments::{
-    BlockArguments, MOVES_A_LAUNCH, PieceArguments, ReduceArguments, SEGMENT_BYTES,
-    StridedArguments,
+    BlockArguments, ConvertArguments, MOVES_A_LAUNCH, PieceArguments, ReduceArguments,
+    SEGMENT_BYTES, StridedArguments,
 };
 use super::rank_program::{RANK_THREADS, RankProgram};
 
 const THREADS: u32 = 256;
-/// Enough to fill the largest GPU. The strided and reduce kernels' threads loop over what is left.
+/// Enough to fill the largest GPU. The strided, reduce and convert kernels' threads loop over what is left.
 const MOST_THREAD_BLOCKS: u64 = 1024;
 
 #[derive(Clone, Copy)]
@@ -18,6 +18,7 @@ pub(crate) enum Launch<'a> {
     Strided(&'a StridedArguments),
     Reduce(&'a ReduceArguments),
     Checksum(&'a ChecksumArguments),
+    Convert(&'a ConvertArguments),
     /// With its number of blocks.
     Rank(&'a RankProgram, u32),
 }
@@ -41,6 +42,10 @@ impl Launch<'_> {
             Self::Reduce(arguments) => {
                 let threads = arguments.bytes.div_ceil(16);
                 threads.div_ceil(THREADS.into()).min(MOST_THREAD_BLOCKS) as u32
+            }
+            Self::Convert(arguments) => {
+                let blocks = arguments.row_elements.div_ceil(THREADS.into());
+                blocks.min(MOST_THREAD_BLOCKS) as u32
             }
             Self::Strided(arguments) => {
                 let segment_bytes = arguments.run_bytes.min(SEGMENT_BYTES as u64);

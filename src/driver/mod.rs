@@ -17,6 +17,7 @@ mod launch_gate;
 pub(crate) mod linux;
 mod loader;
 mod nccl;
+pub(crate) mod nccl_library;
 mod nvml;
 mod polling;
 pub(crate) mod rank_program;

@@ -6,13 +6,10 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
-use libloading::Library;
-
 use super::codes::{NCCL_IN_PROGRESS, NCCL_REMEDY};
-use super::loader::{c_constants, c_functions, c_structs, describe};
+use super::loader::{c_constants, c_functions, c_structs};
 use super::{Message, Nccl, NcclFailure, NcclStatus, RankHandle, StreamHandle, UniqueId};
 
-const PATH_VARIABLE: &str = "GPUFERRY_NCCL_LIBRARY";
 /// What a field of the configuration holds to ask for NCCL's default.
 const UNSET: c_int = c_int::MIN;
 
@@ -66,16 +63,7 @@ pub(super) fn load() -> Result<&'static Api, String> {
                 "NCCL_COMM_BLOCKING=1 makes NCCL's calls block with no deadline; unset it".into(),
             );
         }
-        let path = std::env::var_os(PATH_VARIABLE)
-            .filter(|path| !path.is_empty())
-            .unwrap_or_else(|| "libnccl.so.2".into());
-        // SAFETY: this runs the initialisers of NCCL, which ask nothing of the caller.
-        let library = unsafe { Library::new(&path) }.map_err(|error| {
-            format!(
-                "NCCL is missing ({}); install it, or set {PATH_VARIABLE} to its path",
-                describe(&error)
-            )
-        })?;
+        let library = super::nccl_library::open()?;
         // SAFETY: the signatures are those of nccl.h, and have not changed since 2.14.
         unsafe { Api::resolve(library) }
             .map_err(|name| format!("this NCCL has no {name}; {NCCL_REMEDY}"))

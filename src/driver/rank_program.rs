@@ -13,7 +13,7 @@ pub(crate) const RANK_THREADS: u32 = 512;
 pub(crate) const WIDE_BYTES: usize = 16;
 const LINE_BYTES: usize = 64;
 
-/// A collective, or one message. The tasks of a launch do not wait for each other.
+/// A collective, or one message. The tasks of a launch do not wait for each other, unless they use the same channel.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Task {
@@ -30,7 +30,7 @@ pub(crate) struct Task {
     pub unused: u8,
 }
 
-/// A channel's counters with one peer. A channel that several ranks read has a link to each.
+/// A channel's counters with one peer. A channel that several ranks read has a link to each. Links are in the order of their tasks.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Link {
@@ -39,7 +39,7 @@ pub(crate) struct Link {
     pub is_outgoing: u8,
     /// Two ranks may have two channels in one direction: their own, and one that others read too.
     pub is_shared: u8,
-    /// The launch numbers its channels from zero.
+    /// The launch numbers its channels from zero, anew for each task that uses one.
     pub channel: u8,
     /// The least and the greatest lag of this rank's operations on the channel. The reader's are one more than the writer's.
     pub first_lag: u8,

@@ -33,7 +33,7 @@ pub(super) fn shared_device<'a>(
 
 /// The per-thread handle means another stream on each thread, and memory can be used or dropped on
 /// any of them. The legacy stream is ordered with them all.
-pub(super) fn fenced_through(stream: u64) -> StreamHandle {
+pub(crate) fn fenced_through(stream: u64) -> StreamHandle {
     if stream <= StreamHandle::PER_THREAD.0 {
         StreamHandle::LEGACY
     } else {

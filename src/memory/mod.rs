@@ -3,11 +3,13 @@
 mod buffer;
 mod interop;
 mod kernels;
+mod raw;
 mod region;
 mod stream;
 mod view;
 
 pub use buffer::{DeviceBuffer, PinnedBuffer};
+pub(crate) use interop::fenced_through;
 pub(crate) use region::sealed::{self, Within};
 pub(crate) use region::{Borrower, Region};
 pub use region::{Destination, Source};

@@ -16,13 +16,13 @@ use super::setup::Setup;
 use super::signals::Signals;
 use super::sockets::{Connection, Rounds};
 use crate::device::{Communicator, cancellation};
-use crate::driver::{ContextScope, UniqueId};
+use crate::driver::{ContextScope, Driver, UniqueId};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::route::Transport;
 
 /// A group that forms on one host within this time never touches the network.
-const WAIT_BEFORE_ASKING: Duration = Duration::from_secs(1);
+pub(super) const WAIT_BEFORE_ASKING: Duration = Duration::from_secs(1);
 /// The ticket's maker is asked again after this fraction of the time waited so far, and at least so often.
 const ASKING_DIVISOR: u32 = 32;
 const LONGEST_ASKING_INTERVAL: Duration = Duration::from_secs(1);
@@ -54,7 +54,32 @@ impl Drop for Starting {
     }
 }
 
-fn pause(waited: Duration) {
+/// When to ask the ticket's maker again, after a wait of so long.
+pub(super) fn next_question(waited: Duration) -> Duration {
+    waited + (waited / ASKING_DIVISOR).min(LONGEST_ASKING_INTERVAL)
+}
+
+/// Gives the members on one host the same new id of NCCL's, if each of them `has_nccl`. `note` is told why this member could make none.
+pub(super) fn share_new_id(
+    rounds: &mut Rounds,
+    driver: &dyn Driver,
+    (is_first, has_nccl): (bool, bool),
+    note: impl FnOnce(Error),
+) -> Result<Option<UniqueId>> {
+    // An id that some rank does not use is never freed, so it is made only once all have NCCL.
+    let id = match rounds.all(has_nccl)? {
+        true if is_first => new_id(driver).map_err(note).ok(),
+        true => Some([0; size_of::<UniqueId>()]),
+        false => None,
+    };
+    let (true, Some(ours)) = (rounds.all(id.is_some())?, id) else {
+        return Ok(None);
+    };
+    let ids = rounds.swap(|_| ours)?;
+    Ok(Some(if is_first { ours } else { ids[0] }))
+}
+
+pub(super) fn pause(waited: Duration) {
     std::thread::sleep((waited / 16).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL));
 }
 
@@ -156,7 +181,7 @@ impl Joining<'_> {
             let mut poll_nccl = || {
                 let waited = started.elapsed();
                 if nccl.0.is_none() && waited >= ask_at {
-                    ask_at = waited + (waited / ASKING_DIVISOR).min(LONGEST_ASKING_INTERVAL);
+                    ask_at = next_question(waited);
                     // The first rank was listening before it asked, and has been looked for since.
                     let needs_nccl =
                         (maker.first_rank).is_some_and(|rank| !rendezvous.has_found(rank));
@@ -193,7 +218,7 @@ impl Joining<'_> {
         }
     }
 
-    fn timed_out(&self, rendezvous: &Rendezvous, maker: &Client) -> Error {
+    pub(super) fn timed_out(&self, rendezvous: &Rendezvous, maker: &Client) -> Error {
         let missing = (0..self.size).find(|&rank| !rendezvous.has_found(rank));
         let (operation, late) = match maker.first_rank {
             // Ranks that are not here may be on another host, which only the maker can tell.
@@ -208,26 +233,14 @@ impl Joining<'_> {
     fn start_nccl_on_this_host(&self, setup: &mut Setup, links: &mut Links) -> Result<Starting> {
         let mut note = |error| links.failure = Some(error);
         let is_first = setup.position() == 0;
-        // An id that some rank does not use is never freed, so it is made only once all have NCCL.
         let has_nccl = check_nccl(self.engine).map_err(&mut note).is_ok();
-        let id = match setup.rounds.all(has_nccl)? {
-            true if is_first => new_id(&*self.engine.runtime().driver)
-                .map_err(&mut note)
-                .ok(),
-            true => Some([0; size_of::<UniqueId>()]),
-            false => None,
-        };
-        let mut nccl = Starting(None);
-        if setup.rounds.all(id.is_some())?
-            && let Some(ours) = id
+        let (driver, mut nccl) = (&*self.engine.runtime().driver, Starting(None));
+        if let Some(id) = share_new_id(&mut setup.rounds, driver, (is_first, has_nccl), &mut note)?
         {
-            let ids = setup.rounds.swap(|_| ours)?;
-            let outcome = self
-                .start_nccl(if is_first { ours } else { ids[0] })
-                .and_then(|nccl| {
-                    self.wait_until_started(&nccl, setup.connections)?;
-                    Ok(nccl)
-                });
+            let outcome = self.start_nccl(id).and_then(|nccl| {
+                self.wait_until_started(&nccl, setup.connections)?;
+                Ok(nccl)
+            });
             let started = outcome.map_err(&mut note).ok();
             if setup.rounds.all(started.is_some())? {
                 nccl = started.unwrap_or(nccl);

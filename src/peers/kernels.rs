@@ -1,6 +1,7 @@
 //! A member's calls as kernels. The members swap no headers for those: each slot's flag has a hash of its call.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -17,7 +18,7 @@ use crate::driver::ContextScope;
 use crate::driver::rank_program::Cause;
 use crate::engine::Completion;
 use crate::error::{Error, Result};
-use crate::executor::{Buffers, Extent, KernelCall, KernelRank, KernelTask};
+use crate::executor::{BoundCall, Buffers, Extent, KernelCall, KernelRank, KernelTask};
 use crate::memory::Region;
 use crate::plan::request::End;
 use crate::plan::shape::{Kind, Shape};
@@ -72,6 +73,12 @@ pub(crate) struct QueuedMessage {
     pub lane: Lane,
     pub address: u64,
     pub bytes: usize,
+}
+
+impl QueuedMessage {
+    pub fn addresses(&self) -> Range<u64> {
+        self.address..self.address + self.bytes as u64
+    }
 }
 
 fn tag_of(call: impl Hash) -> u32 {
@@ -150,7 +157,7 @@ impl GroupKernels {
         }
     }
 
-    /// At most one for each rank and lane. What a rank sends to itself it also receives. They are the parts of
+    /// Those of one rank and lane run in this order. What a rank sends to itself it also receives. They are the parts of
     /// a collective if that has a `signature`.
     pub fn messages(
         &self,
@@ -159,6 +166,9 @@ impl GroupKernels {
         types: ElementTypes,
     ) -> KernelCall {
         let own = self.rank.rank;
+        let is_from_itself =
+            |message: &&QueuedMessage| (message.rank, message.lane) == (own, Lane::Recv);
+        let mut from_itself = messages.iter().filter(is_from_itself);
         let task = |message: &QueuedMessage| {
             let QueuedMessage {
                 rank,
@@ -171,9 +181,7 @@ impl GroupKernels {
             } else {
                 (rank, own)
             };
-            let received = messages
-                .iter()
-                .find(|other| rank == own && (other.rank, other.lane) == (own, Lane::Recv));
+            let received = (rank == own).then(|| from_itself.next()).flatten();
             let refusals =
                 signature.map_or_else(|| self.refusals(rank, lane), |_| self.refused_collectives());
             KernelTask {
@@ -191,9 +199,7 @@ impl GroupKernels {
                 tag: tag_of((signature, types.of(lane), bytes, refusals)),
             }
         };
-        let tasks = messages
-            .iter()
-            .filter(|message| (message.rank, message.lane) != (own, Lane::Recv));
+        let tasks = messages.iter().filter(|message| !is_from_itself(message));
         KernelCall {
             tasks: tasks.map(task).collect(),
             operator: None,
@@ -218,7 +224,7 @@ impl Member {
         &self,
         context: CallContext,
         kernels: &GroupKernels,
-        call: &KernelCall,
+        call: &BoundCall,
         [read, written]: [&Region; 2],
     ) -> Result<Completion> {
         let (borrower, streams) = (context.borrower, &context.options.streams);
@@ -231,19 +237,18 @@ impl Member {
         // Another process cannot be told later that these bytes have turned out to be wrong.
         Buffers::new(Some(read), &[], &[])
             .wait_unless_carried_by(&borrower.scope, &kernels.rank.carrier())?;
-        let bound = kernels.rank.bind(call);
         if borrower.has_met_a_capture()
             && let Some(captured) = buffers.captured_streams(&borrower.scope)?
         {
             borrower.check_slices_may_be_captured()?;
             kernels
                 .rank
-                .capture(&borrower.scope, &captured, buffers, &bound)?;
+                .capture(&borrower.scope, &captured, buffers, call)?;
             return Ok(Completion::Captured(self.mesh.gpu));
         }
         let queue = || {
             borrower.has_written.set(true);
-            self.or_end(kernels.rank.queue(&borrower.scope, buffers, &bound))
+            self.or_end(kernels.rank.queue(&borrower.scope, buffers, call))
         };
         buffers
             .run_call(&borrower.has_written, queue)

@@ -23,8 +23,8 @@ pub struct Program<'a> {
     machine: &'a Machine,
     pub argument: RankProgram,
     place_count: u8,
-    /// The address of each channel, in the order of their numbers.
-    channels: Vec<u64>,
+    /// The address of each channel and the task that uses it, in the order of their numbers.
+    channels: Vec<(u64, u8)>,
 }
 
 /// Takes the next index of one of the argument's arrays.
@@ -65,7 +65,7 @@ impl<'a> Program<'a> {
     }
 
     pub fn channel_address(&self, link: &Link) -> u64 {
-        self.channels[usize::from(link.channel)]
+        self.channels[usize::from(link.channel)].0
     }
 
     /// Begins a task, whose longest operation on any rank has `bytes`.
@@ -122,11 +122,12 @@ impl<'a> Program<'a> {
             End::Shared(writer) => (writer, None, 0),
         };
         let address = self.machine.channel_address(writer, reader);
-        if !self.channels.contains(&address) {
-            self.channels.push(address);
+        let used = (address, operation.task);
+        if !self.channels.contains(&used) {
+            self.channels.push(used);
             self.argument.channel_count += 1;
         }
-        let channel = self.channels.iter().position(|&known| known == address);
+        let channel = self.channels.iter().position(|&known| known == used);
         let channel = channel.unwrap() as u8;
         let peers = match reader {
             _ if !is_outgoing => writer..writer + 1,
@@ -156,7 +157,6 @@ impl<'a> Program<'a> {
         let is_the_same = |link: &Link| (link.channel, link.peer) == (new.channel, new.peer);
         if let Some(index) = self.links().iter().position(is_the_same) {
             let link = &mut self.argument.links[index];
-            assert_eq!(link.task, new.task, "a link serves one task");
             link.first_lag = link.first_lag.min(new.first_lag);
             link.last_lag = link.last_lag.max(new.last_lag);
         } else {

@@ -235,6 +235,45 @@ fn a_late_peer_holds_up_only_its_own_messages() {
     assert_eq!(machine.awaited(0), None);
 }
 
+/// One rank has all of them in one launch. The other launches each alone, and answers only after it has received all.
+#[test]
+fn messages_of_one_launch_share_a_channel_in_order() {
+    let machine = Machine::with_blocks_of(8, 256, 2, 12);
+    machine.set_counts(u32::MAX - 5);
+    let shapes = [
+        (0, 3001, 3),
+        (0, 5, 1),
+        (0, 1500, 2),
+        (0, 900, 3),
+        (1, 700, 1),
+        (1, 2000, 3),
+    ];
+    let messages = shapes.map(|(from, bytes, blocks)| {
+        let ends = [random(bytes), vec![0; bytes]].map(|bytes| Buffer::new(&bytes, 3));
+        (from, blocks, ends)
+    });
+    let launch = |rank: usize, indices: &[usize]| {
+        let mut program = Program::new(&machine, rank);
+        for (from, blocks, [sent, received]) in indices.iter().map(|&index| &messages[index]) {
+            match *from == rank {
+                true => program.send(sent, 1 - rank, *blocks),
+                false => program.receive(received, 1 - rank, *blocks),
+            }
+        }
+        machine.launch(&program);
+        assert_eq!(machine.failure(rank), None);
+    };
+    for together in [0, 1] {
+        machine.on_each_rank(|rank| match rank == together {
+            true => launch(rank, &[4, 0, 1, 5, 2, 3]),
+            false => (0..messages.len()).for_each(|index| launch(rank, &[index])),
+        });
+        for (.., [sent, received]) in &messages {
+            assert!(received.read() == sent.read());
+        }
+    }
+}
+
 #[test]
 fn a_sender_does_not_overwrite_what_a_late_receiver_has_yet_to_read() {
     // One chunk, and then one more call; or more chunks than the channel has slots.

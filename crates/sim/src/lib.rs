@@ -37,8 +37,8 @@ pub use usage::Usage;
 pub mod raw {
     pub use crate::driver::nvml::{NvLinkEnd, NvmlDevice};
     pub use crate::driver::{
-        CaptureFacts, CaptureMode, Checksums, CopyKernel, Driver, PointerFacts, PointerKind,
-        RankProgram, Rectangle, Reduce, Status, StreamFacts, StridedCopy,
+        CaptureFacts, CaptureMode, Checksums, Convert, CopyKernel, Driver, PointerFacts,
+        PointerKind, RankProgram, Rectangle, Reduce, Status, StreamFacts, StridedCopy,
     };
     pub use crate::machine::model::Model;
     pub use crate::machine::wiring::{Gpu, Level, PciAddress, Pcie, Switch, Wiring};

@@ -4,6 +4,7 @@ mod calls;
 mod in_group;
 mod operands;
 mod queued;
+mod raw;
 
 use std::fmt;
 use std::marker::PhantomData;

@@ -13,7 +13,7 @@ use crate::reduce::{Reducible, Reduction};
 
 impl Group {
     /// `lend` gives the input, unless there is only one buffer, and the output.
-    fn run_collective<'a, T>(
+    pub(super) fn run_collective<'a, T>(
         &'a mut self,
         collective: &Collective<T>,
         root: Option<usize>,

@@ -9,9 +9,11 @@ mod exit;
 mod incoming;
 mod messages;
 mod queued;
+mod raw;
 mod split;
 mod threads;
 mod ticket;
+mod watchdog;
 
 use std::fmt;
 use std::sync::Arc;
@@ -19,14 +21,17 @@ use std::sync::Arc;
 use super::ferry::Ferry;
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
+use crate::lifetime::Allocation;
 use crate::memory::Borrower;
 use crate::peers::{CallContext, Caller, ElementTypes, Lane, Member};
 use crate::plan::Checking;
 use crate::route::Transport;
 pub use canceller::Canceller;
 pub use incoming::{Incoming, IncomingFromAny};
+pub use raw::{Conversion, Factor, Float8, RawCall, RawOperation};
 use threads::{GroupThread, Threads};
 pub use ticket::Ticket;
+pub use watchdog::Watchdog;
 
 /// One rank of a set of processes that send device memory to each other and run collectives, from [`Ferry::join_group`].
 ///
@@ -56,6 +61,18 @@ pub struct Group {
     is_queued: bool,
     pub(crate) member: Arc<Member>,
     threads: Threads,
+    /// For [`Conversion`]s. It is dropped after the member, which waits for the calls that use it.
+    scratch: Option<Arc<Allocation>>,
+}
+
+pub(crate) fn check_rank(rank: usize, size: usize) -> Result<()> {
+    const MOST_RANKS: usize = 1 << 20;
+    if rank >= size || size > MOST_RANKS {
+        return Err(Error::invalid(format!(
+            "there is no rank {rank} in a group of {size}; ranks count from 0, and a group has at most {MOST_RANKS}"
+        )));
+    }
+    Ok(())
 }
 
 impl Ferry {
@@ -108,12 +125,7 @@ impl Ferry {
         size: usize,
         gpu: usize,
     ) -> Result<Group> {
-        const MOST_RANKS: usize = 1 << 20;
-        if rank >= size || size > MOST_RANKS {
-            return Err(Error::invalid(format!(
-                "there is no rank {rank} in a group of {size}; ranks count from 0, and a group has at most {MOST_RANKS}"
-            )));
-        }
+        check_rank(rank, size)?;
         let member = Arc::new(Member::join(
             &self.engine,
             &ticket.0,
@@ -129,6 +141,7 @@ impl Ferry {
             types: ElementTypes::default(),
             is_queued: false,
             threads: Threads::new(self.engine.runtime(), gpu),
+            scratch: None,
         })
     }
 }

@@ -1,5 +1,7 @@
 //! A group's queued form, in which a call is a kernel on the caller's stream or in the caller's graph.
 
+use std::time::Duration;
+
 use super::Group;
 use crate::api::Receipt;
 use crate::api::collective::Description;
@@ -67,6 +69,29 @@ impl Group {
         self.member.check_runner(runner).map(drop)
     }
 
+    /// Waits up to `timeout` for this member's queued calls, and as long again for its graphs' launches, and says whether
+    /// they are over. Running out of time harms nothing.
+    ///
+    /// ```
+    /// # use gpuferry::{Collective, Ferry, sim::{Machine, Simulator}};
+    /// # let ferry = Ferry::simulated(&Simulator::new(&Machine::preset("2x3090-nvlink")?))?;
+    /// # let mut group = ferry.join_group(&ferry.ticket()?, 0, 1, 0)?;
+    /// group.set_queued(true)?;
+    /// let receipt = group.collective(&Collective::all_gather(), &ferry.alloc::<u8>(0, 4)?, &mut ferry.alloc(0, 4)?)?;
+    /// assert!(group.is_idle_within(std::time::Duration::from_secs(1))? && receipt.is_done()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::GroupEnded`] if one of them has failed, or a failure of the driver.
+    pub fn is_idle_within(&self, timeout: Duration) -> Result<bool> {
+        let Ok(GroupKernels { rank, .. }) = self.member.check_runner(Runner::Kernels) else {
+            return Ok(true);
+        };
+        let is_idle = rank.is_idle_within(&self.ferry.engine.runtime().scope(), timeout)?;
+        rank.status.check().map(|()| is_idle)
+    }
+
     pub(super) fn kernels_if_queued(&self) -> Option<&GroupKernels> {
         self.member
             .check_runner(Runner::Kernels)
@@ -128,6 +153,7 @@ impl Group {
                     return Ok(Completion::Over);
                 };
                 is_in_place = ends[0].range() == ends[1].range();
+                let call = kernels.rank.bind(&call);
                 self.member
                     .launch(self.context(borrower), kernels, &call, ends)
             });
@@ -153,7 +179,8 @@ impl Group {
             ends,
             arguments,
         } = *side;
-        let signature = description.signature(root, is_in_place);
+        // An all-reduce's kernel is the same in place, so each rank may choose for itself.
+        let signature = description.signature(root, is_in_place && !description.is_an_all_reduce());
         if let Some(messages) = description.messages_of_own_counts(self.rank(), ends)? {
             return Ok(Some(kernels.messages(
                 &messages,

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Group, Ticket};
-use crate::api::Collective;
+use crate::api::{Collective, Ferry};
 use crate::error::Result;
 use crate::peers::Addresses;
 
@@ -35,6 +35,30 @@ impl Group {
     /// # Errors
     /// As [`Group::collective`] and [`Ferry::join_group`](crate::Ferry::join_group).
     pub fn split(&mut self, color: Option<usize>, key: i64) -> Result<Option<Self>> {
+        self.split_onto(&self.ferry.clone(), color, key)
+    }
+
+    /// The same with a new group that belongs to `instance`. A `Ferry` of its own gives it its own pinned limit, and
+    /// keeps the two groups from reporting each other's failures.
+    ///
+    /// ```
+    /// # use gpuferry::{Ferry, sim::{Machine, Simulator}};
+    /// # let machine = Simulator::new(&Machine::preset("2x3090-nvlink")?);
+    /// let (ferry, other) = (Ferry::simulated(&machine)?, Ferry::simulated(&machine)?);
+    /// let mut group = ferry.join_group(&ferry.ticket()?, 0, 1, 0)?;
+    /// let mut new = group.split_onto(&other, Some(0), 0)?.expect("it gave a color");
+    /// new.broadcast(&mut other.alloc::<u8>(0, 4)?, 0)?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Group::split`].
+    pub fn split_onto(
+        &mut self,
+        instance: &Ferry,
+        color: Option<usize>,
+        key: i64,
+    ) -> Result<Option<Self>> {
         let (ferry, parent, mesh) = (self.ferry.clone(), self.ticket.0, &self.member.mesh);
         let (split, rank, gpu) = (mesh.collectives_made(), mesh.rank, mesh.gpu);
         let mut own = parent.for_split(split, rank, Addresses::zeroed());
@@ -61,6 +85,6 @@ impl Group {
             return Ok(None);
         };
         let ticket = Ticket(parent.for_split(split, members[0], choices[members[0]].maker));
-        (ferry.join_group(&ticket, new_rank, members.len(), gpu)).map(Some)
+        (instance.join_group(&ticket, new_rank, members.len(), gpu)).map(Some)
     }
 }

@@ -1,6 +1,6 @@
 //! A group's own threads, which make the calls that must not block their caller.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::ThreadId;
@@ -8,7 +8,7 @@ use std::thread::ThreadId;
 use foldhash::HashMap;
 
 use crate::device::spawn;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::lifetime::Runtime;
 use crate::peers::{Cancellation, Lane};
 
@@ -127,4 +127,24 @@ impl Threads {
             thread.finish();
         }
     }
+}
+
+/// Runs calls that may block until another of them has begun: the first on this thread, and each other on its own.
+/// It gives the first error, once all are over.
+pub(super) fn side_by_side(
+    mut calls: impl Iterator<Item = impl FnOnce() -> Result<()> + Send>,
+) -> Result<()> {
+    let Some(first) = calls.next() else {
+        return Ok(());
+    };
+    std::thread::scope(|threads| {
+        let start = |call| std::thread::Builder::new().spawn_scoped(threads, call);
+        let others: std::io::Result<Vec<_>> = calls.map(start).collect();
+        let others = others.map_err(Error::of_system("starting a thread"))?;
+        let mut outcome = first();
+        for other in others {
+            outcome = outcome.and(other.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        }
+        outcome
+    })
 }

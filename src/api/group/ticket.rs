@@ -1,8 +1,10 @@
 //! What the members of a group must all have.
 
 use std::fmt;
+use std::sync::Arc;
 
 use crate::api::Ferry;
+use crate::driver::cuda::Cuda;
 use crate::error::{Error, Result};
 use crate::peers::Invitation;
 
@@ -18,6 +20,26 @@ const MAGIC: &[u8; 8] = b"gpuferr3";
 pub struct Ticket(pub(crate) Invitation);
 
 impl Ticket {
+    /// How long [`Ticket::to_bytes`] is. A ticket fits in an id of NCCL's, which has 128 bytes.
+    pub const BYTES: usize = MAGIC.len() + size_of::<Invitation>();
+
+    /// As [`Ferry::ticket`] for real GPUs, but it does not start CUDA, so the process may still fork its ranks.
+    /// It listens for members on other hosts even without NCCL, in order to tell them that they cannot join.
+    ///
+    /// ```no_run
+    /// let bytes = gpuferry::Ticket::new()?.to_bytes();
+    /// assert_eq!(bytes.len(), gpuferry::Ticket::BYTES);
+    /// # Ok::<(), gpuferry::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NoDriver`] if there is no driver to load, and otherwise as [`Ferry::ticket`].
+    pub fn new() -> Result<Self> {
+        let driver = Cuda::without_starting().map_err(Error::no_driver)?;
+        let invitation = Invitation::for_one_host()?;
+        Ok(Self(invitation.served_by(&(Arc::new(driver) as _))))
+    }
+
     /// Its bytes. All that one release makes are equally long.
     ///
     /// ```
@@ -50,6 +72,8 @@ impl Ticket {
         }
     }
 }
+
+const _: () = assert!(Ticket::BYTES <= 128);
 
 impl fmt::Debug for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -506,6 +506,7 @@ impl Driver for Cuda {
             Launch::Strided(arguments) => std::ptr::from_ref(arguments).cast(),
             Launch::Reduce(arguments) => std::ptr::from_ref(arguments).cast(),
             Launch::Checksum(arguments) => std::ptr::from_ref(arguments).cast(),
+            Launch::Convert(arguments) => std::ptr::from_ref(arguments).cast(),
             Launch::Rank(program, _) => std::ptr::from_ref(program).cast(),
         };
         let mut list = [argument.cast_mut()];

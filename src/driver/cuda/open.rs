@@ -20,10 +20,14 @@ pub(crate) struct Cuda {
 impl Cuda {
     /// The error says why CUDA cannot be used.
     pub fn open() -> Result<Self, String> {
-        let api = load()?;
-        initialize(api)?;
+        let cuda = Self::without_starting()?;
+        initialize(cuda.api).map(|()| cuda)
+    }
+
+    /// It can only describe the system and load NCCL, until something else starts CUDA.
+    pub fn without_starting() -> Result<Self, String> {
         Ok(Self {
-            api,
+            api: load()?,
             opened: Instant::now(),
         })
     }

@@ -52,6 +52,22 @@ impl KernelRank {
             })
     }
 
+    /// For a call that is not staged.
+    fn launch_whole(
+        &self,
+        scope: &ContextScope,
+        stream: StreamHandle,
+        call: &BoundCall,
+    ) -> Result<()> {
+        match &call.conversion {
+            Some((arguments, _)) => {
+                self.device
+                    .launch_on(scope, stream, Launch::Convert(arguments))
+            }
+            None => self.launch(scope, stream, &call.program, call.blocks()),
+        }
+    }
+
     /// Launches a call after the fences `awaited` and this rank's earlier calls. The fence that it gives has `carriers`.
     /// After an error, `guard` has been given the fences of what may be running.
     pub(super) fn queue_on<'a>(
@@ -69,7 +85,7 @@ impl KernelRank {
             order.begin(scope, device, target)?;
             match staging {
                 Some(staging) => self.queue_staged(scope, staging, stream, call)?,
-                None => self.launch(scope, stream, &call.program, call.blocks())?,
+                None => self.launch_whole(scope, stream, call)?,
             }
             order.end(scope, stream)?;
             device.record_rank_launch(
@@ -188,7 +204,7 @@ impl KernelRank {
                     .record(scope, theirs)?
                     .order_before(scope, device, stream)?;
             }
-            let launch = || self.launch(scope, stream, &call.program, call.blocks());
+            let launch = || self.launch_whole(scope, stream, call);
             let added = (self.order.lock()).capture(scope, (device, stream), capture, launch);
             // Also after a failure, since a capture cannot end while a stream of it is not joined back.
             others().try_for_each(|&(other, theirs)| {
@@ -202,7 +218,10 @@ impl KernelRank {
             scope,
             captured.origin(),
             uses,
-            (self.clone(), Some(&self.carrier())),
+            (
+                (self.clone(), call.conversion.clone()),
+                Some(&self.carrier()),
+            ),
             add_nodes,
         )
     }

@@ -3,9 +3,12 @@
 //! Two of its kernels at once would use the same slots. A plain call waits for the fence of the call before.
 //! A graph cannot, so once there is one, every call and every launch also waits for one event and records it again.
 
+use std::time::Duration;
+
 use super::launch::Target;
+use super::rank::KernelRank;
 use crate::device::{Device, Event, Fence, OwnedStream, new_stream_id};
-use crate::driver::{Capture, ContextScope, Driver, EventHandle, StreamHandle};
+use crate::driver::{Capture, ContextScope, Driver, EventHandle, StreamHandle, Wait};
 use crate::error::Result;
 
 const OPERATION: &str = "ordering a rank's calls";
@@ -115,5 +118,23 @@ impl CallOrder {
         })?;
         self.captured = Some((capture.id, stream, device.record(scope, stream)?));
         Ok(())
+    }
+}
+
+impl KernelRank {
+    /// Whether its calls and its graphs' launches are over, well or badly, after a wait of up to `timeout` for each of the two.
+    pub fn is_idle_within(&self, scope: &ContextScope, timeout: Duration) -> Result<bool> {
+        let order = self.order.lock();
+        let (in_flight, launches) = (order.in_flight.clone(), order.launches());
+        drop(order);
+        for fence in in_flight {
+            if !fence.has_passed(scope, Wait::For(timeout))? {
+                return Ok(false);
+            }
+        }
+        launches.map_or(Ok(true), |event| {
+            let wait = |driver: &dyn Driver| driver.event_has_passed(event, Wait::For(timeout));
+            self.device.query(scope, OPERATION, wait)
+        })
     }
 }

@@ -2,9 +2,13 @@
 
 use std::sync::Arc;
 
+use bytemuck::Zeroable;
+
 use super::rank::KernelRank;
+use crate::driver::kernel::ConvertArguments;
 use crate::driver::rank_program::{self, NO_CHANNEL, RankProgram};
 use crate::executor::collective_buffers::{Extent, cut_evenly, longest};
+use crate::lifetime::Allocation;
 use crate::plan::kernels::{Channel, Cut, KernelAlgorithm, KernelOperation, KernelSchedule, Place};
 use crate::plan::shape::{Kind, Shape};
 use crate::reduce::Operator;
@@ -22,7 +26,7 @@ pub(crate) struct KernelTask {
 
 /// What one launch does.
 pub(crate) struct KernelCall {
-    /// No two use the same channel.
+    /// Only messages may use the same channel, and those then run in this order.
     pub tasks: Vec<KernelTask>,
     pub operator: Option<Operator>,
     /// By default the size decides.
@@ -36,6 +40,8 @@ pub(crate) struct BoundCall {
     pub(super) channels: Vec<Channel>,
     /// Of its largest buffer.
     pub(super) bytes: usize,
+    /// If the convert kernel runs in the rank kernel's place: its argument, and the scratch buffer that it uses.
+    pub(super) conversion: Option<(ConvertArguments, Arc<Allocation>)>,
 }
 
 impl KernelTask {
@@ -84,6 +90,16 @@ fn next(count: &mut u8) -> usize {
 }
 
 impl BoundCall {
+    /// A launch that involves no peer, and only keeps its place among the rank's calls.
+    pub fn converting(arguments: ConvertArguments, scratch: &Arc<Allocation>) -> Self {
+        Self {
+            program: RankProgram::zeroed(),
+            channels: Vec::new(),
+            bytes: 0,
+            conversion: Some((arguments, scratch.clone())),
+        }
+    }
+
     pub(super) fn blocks(&self) -> u32 {
         let tasks = &self.program.tasks[..self.program.task_count.into()];
         tasks
@@ -93,13 +109,13 @@ impl BoundCall {
             .unwrap_or(1)
     }
 
-    /// Gives the channel's number. It has a link to each of its peers, whose lags then take in `lag`.
+    /// Gives the channel's number in this task. It has a link to each of its peers, whose lags then take in `lag`.
     fn use_channel(&mut self, rank: &KernelRank, channel: Channel, task: u8, lag: u8) -> u32 {
         let program = &mut self.program;
-        let number = self
-            .channels
-            .iter()
-            .position(|&known| known == channel)
+        let mut links = program.links[..program.link_count.into()].iter();
+        let number = links
+            .find(|link| link.task == task && self.channels[usize::from(link.channel)] == channel)
+            .map(|link| link.channel.into())
             .unwrap_or_else(|| {
                 let is_outgoing = channel.writer() == rank.rank;
                 let peers = if is_outgoing {
@@ -182,6 +198,7 @@ impl KernelRank {
             program: call.program(self.blank),
             channels: Vec::new(),
             bytes: call.tasks.iter().map(KernelTask::bytes).max().unwrap_or(0),
+            conversion: None,
         };
         for task in &call.tasks {
             let schedule = self.schedule(

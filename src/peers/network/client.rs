@@ -34,6 +34,8 @@ pub(crate) struct Client {
     /// Once the maker has answered: the member that asked first, and the lowest that has yet to ask.
     pub first_rank: Option<usize>,
     pub missing_rank: Option<usize>,
+    /// How many questions in a row the maker has not answered.
+    pub unanswered: usize,
     /// Where each rank listens, once the maker has given the id.
     members: Vec<Addresses>,
 }
@@ -64,6 +66,7 @@ impl Client {
             listener: None,
             first_rank: None,
             missing_rank: None,
+            unanswered: 0,
             members: Vec::new(),
         }
     }
@@ -93,9 +96,11 @@ impl Client {
             Err(error) => {
                 tracing::debug!(%error, %address, "the ticket's maker does not answer");
                 self.maker.rotate_left(1);
+                self.unanswered += 1;
                 return Ok(None);
             }
         };
+        self.unanswered = 0;
         self.first_rank = Some(answer.first_rank as usize);
         self.missing_rank = Some(answer.missing_rank as usize).filter(|&rank| rank < self.size);
         match answer.state {

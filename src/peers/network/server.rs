@@ -64,9 +64,7 @@ pub(crate) fn new_id(driver: &dyn Driver) -> Result<UniqueId> {
 }
 
 /// Makes this process answer for a new ticket, and gives the addresses on which it does.
-pub(crate) fn serve(engine: &Engine, secret: Secret) -> Result<Addresses> {
-    check_nccl(engine)?;
-    let driver = &engine.runtime().driver;
+pub(crate) fn serve(driver: &Arc<dyn Driver>, secret: Secret) -> Result<Addresses> {
     let mut servers = SERVERS.lock();
     let slot = &mut servers[usize::from(driver.system().is_simulated())];
     let server = match slot {

@@ -142,10 +142,16 @@ impl Setup<'_> {
         let have_passed = self
             .rounds
             .swap_flags(|peer| progress.links.from[peer].is_some())?;
-        for peer in (0..self.peer_count()).filter(|&peer| have_passed[peer] && is_offered[peer]) {
-            progress.links.to[peer] = exported
-                .as_ref()
-                .map(|(outbox, _)| offer_to(peer).link(outbox.clone(), outbox_bytes));
+        for peer in 0..self.peer_count() {
+            let ours = exported.as_ref().filter(|_| is_offered[peer]);
+            let has_theirs_failed = offers[peer].1.is_some() && progress.links.from[peer].is_none();
+            // Kernels need a link in both directions or in neither, so one that fails either way is not used at all.
+            if has_theirs_failed || (ours.is_some() && !have_passed[peer]) {
+                progress.links.from[peer] = None;
+            } else {
+                progress.links.to[peer] =
+                    ours.map(|(outbox, _)| offer_to(peer).link(outbox.clone(), outbox_bytes));
+            }
         }
         Ok(())
     }

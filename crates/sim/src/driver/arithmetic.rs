@@ -6,7 +6,7 @@ use half::{bf16, f16};
 use super::checksum::Summed;
 use crate::model::memory::Memory;
 
-const F32: u32 = 0;
+pub(super) const F32: u32 = 0;
 const F16: u32 = 1;
 const BF16: u32 = 2;
 const I32: u32 = 3;
@@ -15,13 +15,13 @@ const I8: u32 = 5;
 const U8: u32 = 6;
 const U32: u32 = 7;
 const I64: u32 = 8;
-const U64: u32 = 9;
+pub(super) const U64: u32 = 9;
 
 const SUM: u32 = 0;
 const MIN: u32 = 1;
 const MAX: u32 = 2;
 const AVERAGE: u32 = 3;
-const PRODUCT: u32 = 4;
+pub(super) const PRODUCT: u32 = 4;
 
 /// The kernel's one argument.
 #[repr(C)]
@@ -44,12 +44,7 @@ impl Reduce {
     }
 
     fn element_bytes(&self) -> u64 {
-        match self.number {
-            I8 | U8 => 1,
-            F16 | BF16 => 2,
-            F64 | I64 | U64 => 8,
-            _ => 4,
-        }
+        element_bytes(self.number)
     }
 
     pub(super) fn is_valid(&self) -> bool {
@@ -99,6 +94,15 @@ impl Reduce {
                 &result[..stored.saturating_sub(start).min(len) as usize],
             );
         }
+    }
+}
+
+pub(super) fn element_bytes(number: u32) -> u64 {
+    match number {
+        I8 | U8 => 1,
+        F16 | BF16 => 2,
+        F64 | I64 | U64 => 8,
+        _ => 4,
     }
 }
 

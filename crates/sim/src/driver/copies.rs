@@ -275,6 +275,7 @@ impl State {
                 self.transfer(stream, segments, method, f64::INFINITY)
             }
             Command::Fill { address, len, word } => self.fill(stream, address, len, word),
+            Command::Convert(convert) => self.convert(stream, convert),
             Command::EmptyKernel => self.launch_empty_kernel(stream),
             Command::Reduce(reduce) => self.reduce(stream, reduce),
             Command::Checksums(kernel) => self.run_checksum_kernel(stream, kernel),

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 
 use super::arithmetic::Reduce;
 use super::checksum_kernel::ChecksumKernel;
+use super::convert::Convert;
 use super::rank::Rank;
 use super::rank_kernel::RankKernel;
 use super::recordings::UserObject;
@@ -21,6 +22,7 @@ pub(super) enum Effect {
         injected: Vec<Action>,
         ranks: Vec<usize>,
     },
+    Convert(Box<Convert>),
     Fill {
         address: u64,
         len: u64,
@@ -209,6 +211,7 @@ impl World<Effect> for Hardware {
             }
             Effect::Checksums(kernel) => kernel.run(&mut self.memory),
             Effect::Fill { address, len, word } => self.fill(*address, *len, *word),
+            Effect::Convert(convert) => convert.run(&mut self.memory),
             Effect::Release(objects) => objects.clear(),
             Effect::Free(address) => self.memory.remove(*address),
             Effect::Remote(exchange) => {

@@ -20,16 +20,18 @@ pub enum CopyKernel {
     Reduce,
     Rank,
     Checksum,
+    Convert,
 }
 
 impl CopyKernel {
-    const NAMES: [(Self, &str); 6] = [
+    const NAMES: [(Self, &str); 7] = [
         (Self::Blocks, "gpuferry_copy_blocks"),
         (Self::Pieces, "gpuferry_copy_pieces"),
         (Self::Strided, "gpuferry_copy_strided"),
         (Self::Reduce, "gpuferry_reduce"),
         (Self::Rank, "gpuferry_rank"),
         (Self::Checksum, "gpuferry_checksum"),
+        (Self::Convert, "gpuferry_convert"),
     ];
 
     pub(super) fn named(name: &str) -> Option<Self> {

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::arithmetic::Reduce;
 use super::checksum_kernel::ChecksumKernel;
 use super::codes::{INVALID_VALUE, Status};
+use super::convert::Convert;
 use super::rank_kernel::RankProgram;
 use crate::model::costs;
 use crate::model::hazard::Clock;
@@ -77,6 +78,7 @@ pub(super) enum Command {
         len: u64,
         word: [u8; 4],
     },
+    Convert(Box<Convert>),
     EmptyKernel,
     Reduce(Box<Reduce>),
     Checksums(Box<ChecksumKernel>),

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
 use std::os::unix::ffi::OsStrExt;
 
-use gpuferry_sim::raw::{Checksums, CopyKernel, RankProgram, Reduce, Status, StridedCopy};
+use gpuferry_sim::raw::{Checksums, Convert, CopyKernel, RankProgram, Reduce, Status, StridedCopy};
 
 use super::{INVALID_VALUE, require, work};
 use crate::export::{driver, exports};
@@ -134,6 +134,11 @@ unsafe fn launch(kernel: u64, shape: Launch, arguments: *const *const c_void) ->
             // SAFETY: as the caller promises.
             let program = unsafe { &*(*arguments).cast::<RankProgram>() };
             work(|| driver().launch_rank(kernel, program, grid[0], stream))
+        }
+        CopyKernel::Convert => {
+            // SAFETY: as the caller promises.
+            let convert = unsafe { &*(*arguments).cast::<Convert>() };
+            work(|| driver().launch_convert(kernel, convert, stream))
         }
         CopyKernel::Strided => {
             // SAFETY: as the caller promises.

@@ -152,6 +152,18 @@ impl RankProgram {
         (link.first_lag.into()..end).contains(&round)
     }
 
+    /// How many slots the launch's earlier messages pass over the same counters as `link`.
+    pub(super) fn slots_of_earlier_tasks(&self, link: &Link, stripe: u32) -> u32 {
+        let earlier = (self.links().iter()).take_while(|earlier| earlier.task < link.task);
+        earlier
+            .filter(|earlier| self.count_word(earlier, stripe) == self.count_word(link, stripe))
+            .filter(|earlier| stripe < self.task(earlier.task).blocks.into())
+            .map(|earlier| {
+                u32::from(earlier.last_lag - earlier.first_lag) + self.task(earlier.task).chunks
+            })
+            .sum()
+    }
+
     /// The bytes of an operation that one block has in one round. They may be none.
     pub(super) fn chunk(&self, operation: &Operation, stripe: u32, round: u32) -> Range<u64> {
         let task = self.task(operation.task);

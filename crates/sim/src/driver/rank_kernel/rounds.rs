@@ -194,10 +194,11 @@ impl RankKernel {
                     sum = load_32(memory, program.staged_sum_word(&link, stripe));
                     staged_earlier.push(self.links.len());
                 }
+                let count = load_32(memory, program.count_word(&link, stripe));
                 self.links.push(LinkState {
                     link,
                     stripe,
-                    count: load_32(memory, program.count_word(&link, stripe)),
+                    count: count.wrapping_add(program.slots_of_earlier_tasks(&link, stripe)),
                     has_come: false,
                     sum,
                 });
