@@ -1,6 +1,8 @@
 //! Why a command ends with a status other than zero.
 
+use std::ffi::OsStr;
 use std::fmt::Display;
+use std::io;
 
 use gpuferry::Error;
 
@@ -30,6 +32,12 @@ impl Failure {
             status: 2,
             ..Self::job(message)
         }
+    }
+
+    pub fn cannot_run(program: &OsStr, error: &io::Error) -> Self {
+        Self::job(format_args!(
+            "cannot run {program:?}: {error}; check its name, its permissions and PATH"
+        ))
     }
 
     /// For the end of a command that has printed its report.

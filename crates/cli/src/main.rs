@@ -5,6 +5,7 @@ mod child;
 mod commands;
 mod failure;
 mod files;
+mod libraries;
 mod pictures;
 mod session;
 mod table;
@@ -14,7 +15,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use commands::{bench, collective, copy, doctor, place, plan, run, selftest, standin, topo, tune};
+use commands::{
+    bench, collective, copy, doctor, nccl, place, plan, run, selftest, standin, topo, tune,
+};
 use session::Session;
 
 /// Shows how GPUs are wired, and plans, checks and times copies between them
@@ -49,6 +52,8 @@ enum Command {
     Place(place::Args),
     /// Start a command with its own rank's GPU and cores
     Run(run::Args),
+    /// Start a program that was written for NCCL, with gpuferry in NCCL's place
+    Nccl(nccl::Args),
     /// Run any program on a simulated machine, in place of NVIDIA's libraries
     Standin(standin::Args),
 }
@@ -73,6 +78,7 @@ fn main() -> ExitCode {
         Command::Tune(args) => tune::run(args, &session),
         Command::Place(args) => place::run(args, &session),
         Command::Run(args) => run::run(args, &session),
+        Command::Nccl(args) => nccl::run(args, &session),
         Command::Standin(args) => match standin::run(args, &session) {
             Ok(status) => return status,
             Err(failure) => Err(failure),

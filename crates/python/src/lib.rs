@@ -21,6 +21,7 @@ mod import;
 mod instance;
 mod interpreter;
 mod layout;
+mod nccl;
 mod plan;
 mod process;
 mod receipt;
@@ -45,6 +46,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<topology::Gpu>()?;
     module.add_class::<topology::Topology>()?;
     module.add_function(wrap_pyfunction!(simulator::presets, module)?)?;
+    module.add_function(wrap_pyfunction!(nccl::exec_with_nccl, module)?)?;
     let before_exit = wrap_pyfunction!(held::before_exit, module)?;
     module
         .py()

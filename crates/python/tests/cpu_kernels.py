@@ -20,12 +20,16 @@ WITHOUT_KERNELS = {
     aten.empty_like,
     aten.empty_strided,
     aten.is_pinned,
+    aten.is_set_to,
     aten.new_empty,
     aten.new_empty_strided,
     aten.record_stream,
+    aten.resize_,
     aten.set_,
 }
 INFERRED_DIRECTION = 4
+# Each of these turns an operator into others on plain tensors.
+WRAPPERS = ("DTensor", "AsyncCollectiveTensor")
 
 
 def span(tensor):
@@ -59,6 +63,8 @@ def is_plain_copy(dst, src):
 def needs_no_kernel(operator, args):
     return (
         operator.is_view
+        or "c10d" in operator.namespace
+        or operator.namespace == "inductor"
         or operator.overloadpacket in WITHOUT_KERNELS
         or torch.Tag.inplace_view in operator.tags
         or (operator is aten.copy_.default and is_plain_copy(*args[:2]))
@@ -79,8 +85,15 @@ def written_operands(operator, args, kwargs):
 
 
 class CpuKernels(TorchDispatchMode):
-    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if any(each.__name__ in WRAPPERS for each in types):
+            return NotImplemented
+        if str(operator) == "fsdp.all_gather_copy_in.default":
+            # Its result aliases its input, which its schema does not say.
+            collectives = torch.distributed.fsdp._fully_shard._fsdp_collectives
+            with self:
+                return collectives.all_gather_copy_in_cuda(*args, **kwargs)
         if operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
             with self:
                 return operator.decompose(*args, **kwargs)
@@ -98,6 +111,8 @@ class CpuKernels(TorchDispatchMode):
         result = operator(*cpu_args, **cpu_kwargs)
         for operand in written_operands(operator, args, kwargs):
             if isinstance(operand, torch.Tensor) and operand.is_cuda:
+                if operand.shape != twins[id(operand)].shape:
+                    operand.resize_(twins[id(operand)].shape)
                 transfer(operand, twins[id(operand)])
 
         originals = {id(twins[id(each)]): each for each in tensors}

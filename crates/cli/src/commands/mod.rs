@@ -5,6 +5,7 @@ pub mod collective;
 pub mod copy;
 mod copy_processes;
 pub mod doctor;
+pub mod nccl;
 pub mod place;
 pub mod plan;
 pub mod run;

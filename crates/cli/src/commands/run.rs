@@ -91,9 +91,7 @@ pub fn run(args: &Args, session: &Session) -> Result<(), Failure> {
     warn_of_local_rank(&variables);
 
     let error = Command::new(program).args(arguments).envs(variables).exec();
-    Err(Failure::job(format_args!(
-        "cannot run {program:?}: {error}; check its name, its permissions and PATH"
-    )))
+    Err(Failure::cannot_run(program, &error))
 }
 
 /// Scripts written for torchrun nearly all call `set_device(LOCAL_RANK)`. That is wrong under a flag

@@ -8,7 +8,7 @@
 >>> out
 bytearray(b'hello')
 
-For PyTorch, import `gpuferry.torch`.
+For PyTorch, import `gpuferry.torch`. For a program that uses NCCL, see `gpuferry.nccl`.
 """
 
 from ._errors import (

@@ -15,6 +15,7 @@ __all__ = [
     "Topology",
     "_Wakeups",
     "__version__",
+    "exec_with_nccl",
     "presets",
 ]
 
@@ -44,6 +45,9 @@ _Stream: TypeAlias = _HasStreamProtocol | _HasStreamHandle | _HasStreamPointer |
 _End: TypeAlias = int | Literal["host", "pinned"]
 _Path: TypeAlias = str | PathLike[str]
 
+def exec_with_nccl(
+    library: str | PathLike[str], program: str, arguments: Sequence[str]
+) -> None: ...
 def presets() -> list[str]: ...
 
 @final

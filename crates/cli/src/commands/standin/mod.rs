@@ -14,6 +14,7 @@ use gpuferry::sim::raw::{STANDIN_FILE, STANDIN_NAMES, Variable};
 use tempfile::TempDir;
 
 use crate::failure::Failure;
+use crate::libraries::library_beside_the_command;
 use crate::session::{Session, printable};
 
 #[derive(clap::Args)]
@@ -21,22 +22,6 @@ pub struct Args {
     /// The program and its arguments, passed on as they are
     #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
-}
-
-fn find_library() -> Result<PathBuf, Failure> {
-    let this = std::env::current_exe()
-        .map_err(|error| Failure::job(format!("cannot find this program's own path: {error}")))?;
-    let library = this.with_file_name(STANDIN_FILE);
-    // `cargo test` builds it only in `deps`, and leaves an older one beside the command.
-    for place in [&this.with_file_name("deps").join(STANDIN_FILE), &library] {
-        if place.is_file() {
-            return Ok(place.clone());
-        }
-    }
-    Err(Failure::job(format!(
-        "the stand-in library is not at {}; in gpuferry's checkout run `cargo build --release`, then use target/release/gpuferry, or copy target/release/{STANDIN_FILE} to that path",
-        library.display()
-    )))
 }
 
 /// A folder in which the library goes by NVIDIA's names, with an empty file for hazards.
@@ -75,7 +60,8 @@ pub fn run(args: &Args, session: &Session) -> Result<ExitCode, Failure> {
         .command
         .split_first()
         .ok_or_else(|| Failure::usage("give a command after --"))?;
-    let (folder, hazards) = make_folder(&find_library()?, session).map_err(|error| {
+    let library = library_beside_the_command("the stand-in library", STANDIN_FILE)?;
+    let (folder, hazards) = make_folder(&library, session).map_err(|error| {
         Failure::job(format!(
             "cannot make a temporary folder: {error}; check TMPDIR"
         ))
@@ -99,11 +85,8 @@ pub fn run(args: &Args, session: &Session) -> Result<ExitCode, Failure> {
         machine.name()
     );
     _ = writeln!(io::stderr(), "{}", printable(&note));
-    let (status, count) = supervise::run(&mut command, &hazards).map_err(|error| {
-        Failure::job(format!(
-            "cannot run {program:?}: {error}; check its name, its permissions and PATH"
-        ))
-    })?;
+    let (status, count) = supervise::run(&mut command, &hazards)
+        .map_err(|error| Failure::cannot_run(program, &error))?;
 
     if count > 0 {
         let hazards = if count == 1 {
