@@ -7,10 +7,12 @@ use bytemuck::Pod;
 
 use super::copies::{lend_all, validate};
 use super::ferry::Ferry;
-use crate::engine::Io;
+use crate::engine::{Io, Jobs};
 use crate::error::{Error, Result};
+use crate::executor::Job;
 use crate::layout::Selection;
 use crate::memory::{Borrower, Destination, Region, Source, Within};
+use crate::plan::request::End;
 
 impl Ferry {
     fn with_host(
@@ -31,14 +33,18 @@ impl Ferry {
                 };
                 copied.inspect_err(|error| engine.unreported.note_given(error))
             })?;
+            self.report_spoiled_downloads(borrower, Jobs::one(&job))?;
         }
-        // Nothing marks cudarc's memory as half written, nor what a graph wrote before it was destroyed. The
-        // download has outlasted those writers.
-        let unreported = &self.engine.unreported;
-        match (src.end.gpu(), src.allocation) {
-            (None, _) => Ok(()),
-            (_, None) => unreported.report_all_abandoned(&borrower.scope),
-            _ => unreported.report_receiptless(|_| true),
+        Ok(())
+    }
+
+    /// To be called once the jobs have filled their ordinary memory, and so have outlasted the writers of their sources. Nothing
+    /// marks as half written the memory that is not ours, nor what a graph wrote before it was destroyed.
+    pub(super) fn report_spoiled_downloads(&self, borrower: &Borrower, jobs: Jobs) -> Result<()> {
+        let is_a_download = |job: &Job| job.moves.first.dsts[0].end == End::Pageable;
+        match jobs.each.iter().any(is_a_download) {
+            true => self.engine.unreported.report_all_abandoned(&borrower.scope),
+            false => Ok(()),
         }
     }
 

@@ -166,7 +166,8 @@ impl Comparisons {
             .filter(|&latest| latest >= self.first)
     }
 
-    /// The number of the latest that has found a difference. One between two such counts as having found one too.
+    /// The number of the ledger's latest bad comparison, if one of these may be bad. The ledger keeps only the first and the latest,
+    /// so all between them count as bad.
     pub fn latest_bad(&self) -> Option<u64> {
         let last_bad = self.word(LedgerWord::LastBad);
         (last_bad >= self.first && self.word(LedgerWord::FirstBad) <= self.last())

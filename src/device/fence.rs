@@ -421,7 +421,9 @@ impl Fence {
     pub fn check(&self, scope: &ContextScope, wait: Wait) -> Result<bool> {
         let passed = self.has_passed(scope, wait)?;
         if !self.is_known_to_have_succeeded() {
-            for carrier in &self.state().carriers {
+            // A comparison tells of a difference before the destinations have been filled.
+            let is_due = |carrier: &&Carrier| passed || !matches!(carrier, Carrier::Links(_));
+            for carrier in self.state().carriers.iter().filter(is_due) {
                 carrier.check(scope)?;
             }
             if passed {

@@ -74,17 +74,26 @@ impl RankStatus {
             .unwrap_or(rank)
     }
 
+    fn failure_of(&self, rank: usize) -> Option<Failure> {
+        let mut failure = Failure::from_word(self.load(failure_offset(rank)))?;
+        // Any rank can write any word.
+        (failure.peer, failure.finder) = (failure.peer % self.ranks, failure.finder % self.ranks);
+        Some(failure)
+    }
+
+    /// What another rank's kernel has found wrong with a call or its bytes, which ours may not have got to yet.
+    pub fn finding_of(&self, rank: usize) -> Option<Error> {
+        let failure = self.failure_of(rank)?;
+        matches!(failure.cause, Cause::Mismatched | Cause::Corrupted)
+            .then(|| (self.explain)(failure, None).origin().clone())
+    }
+
     /// Why a kernel of its ranks has given up, if one has. All later ones then do.
     pub fn failure(&self) -> Option<&Error> {
         if let Some(known) = self.failure.get() {
             return Some(known);
         }
-        let mut failure = self
-            .own
-            .clone()
-            .find_map(|rank| Failure::from_word(self.load(failure_offset(rank))))?;
-        // Any rank can write any word.
-        (failure.peer, failure.finder) = (failure.peer % self.ranks, failure.finder % self.ranks);
+        let mut failure = self.own.clone().find_map(|rank| self.failure_of(rank))?;
         if failure.cause == Cause::Late {
             failure.peer = self.find_late_rank(failure.peer, failure.finder);
         }

@@ -50,6 +50,8 @@ pub(crate) struct Unreported {
     has_receiptless: AtomicBool,
     /// So that a call takes no lock while all work is of the kind that cannot fail late.
     is_empty: AtomicBool,
+    /// Whether some entry can fail and raise no alarm. Otherwise any one entry speaks for all, however many are in flight.
+    may_fail_quietly: AtomicBool,
 }
 
 impl Reporter {
@@ -83,6 +85,10 @@ impl WatchedWork {
         Some(self.completion.get()?.failure()?.on_route(self.route))
     }
 
+    fn fails_only_after_an_alarm(&self) -> bool {
+        (self.completion.get()).is_some_and(Completion::fails_only_after_an_alarm)
+    }
+
     /// Whether nothing more can be learned, or reported.
     fn is_settled(&self) -> bool {
         self.is_reported.load(Ordering::Acquire)
@@ -112,6 +118,7 @@ impl Unreported {
             receiptless: Mutex::new(LockRank::Unreported, Receiptless::default()),
             has_receiptless: AtomicBool::new(false),
             is_empty: AtomicBool::new(true),
+            may_fail_quietly: AtomicBool::new(false),
         }
     }
 
@@ -123,6 +130,9 @@ impl Unreported {
         });
         let alive = Arc::new(());
         let mut entries = self.entries.lock();
+        if !work.fails_only_after_an_alarm() {
+            self.may_fail_quietly.store(true, Ordering::Release);
+        }
         entries.push_back(Watched {
             work: work.clone(),
             reporters: Arc::downgrade(&alive),
@@ -215,6 +225,12 @@ impl Unreported {
             return Ok(());
         }
         self.refresh_oldest(scope);
+        let is_calm = |entry: &Watched| entry.work.fails_only_after_an_alarm();
+        if !self.may_fail_quietly.load(Ordering::Acquire)
+            && self.entries.lock().front().is_some_and(is_calm)
+        {
+            return Ok(());
+        }
         self.report(Watched::is_abandoned)
     }
 
@@ -309,6 +325,8 @@ impl Unreported {
                 .has_same_origin(&failure)
         });
         self.is_empty.store(entries.is_empty(), Ordering::Release);
+        self.may_fail_quietly
+            .fetch_and(!entries.is_empty(), Ordering::Release);
         first.map_or(Ok(()), |cause| {
             Err(Error::Unreported {
                 cause: Arc::new(cause),

@@ -476,8 +476,8 @@ impl<'a> Cursor<'a> {
     }
 
     /// Records the one fence that stands for the whole job. Before it comes one for the copies alone, if checksums
-    /// follow those. A job that is captured `runs` only when its graph is launched.
-    fn join(&mut self, runs: bool) -> Result<Option<(Option<Fence>, Fence)>> {
+    /// follow those. Only a job that `runs_now` counts a comparison: a captured one makes one at each launch.
+    fn join(&mut self, runs_now: bool) -> Result<Option<(Option<Fence>, Fence)>> {
         let mut carriers = std::mem::take(&mut self.earlier_users.carriers);
         let (mut last, mut copies) = (self.join_pipelines()?, None);
         if let Some(checksums) = &self.checksums {
@@ -485,7 +485,7 @@ impl<'a> Cursor<'a> {
             last = Some(self.compare(checksums, copies.as_slice())?);
             let comparison = checksums
                 .blame
-                .filter(|_| runs)
+                .filter(|_| runs_now)
                 .map(|blame| checksums.ledger.next_comparison(blame));
             carriers.extend(comparison.map(Carrier::Links));
         }

@@ -244,7 +244,7 @@ impl<'a> RankRun<'a> {
         Ok(has_changed | queued)
     }
 
-    /// Those of its inputs once it has begun, and the last ones once all of its chunks are queued. It says whether that is now.
+    /// Queues the sums of its inputs the first time, and the last sums once all of its chunks are queued. It says whether it has just queued the last.
     fn queue_sums(&mut self) -> Result<bool> {
         if !std::mem::replace(&mut self.has_summed_inputs, true) {
             self.cursor.sum_inputs(false)?;

@@ -29,6 +29,8 @@ const LARGEST_SLAB: usize = 256 << 10;
 const ALIGNMENT: usize = 128;
 /// Until so many of one kind are in use, a new ledger costs less than asking the driver about an old one.
 const FEW_LEDGERS: usize = 16;
+/// Work that has been prepared finds room for so many, which is more than a long job's windows take.
+const RESERVED_LEDGERS: usize = 24;
 
 /// For each member, its GPU. The CPU has none, and nor has another process.
 pub(crate) type MemberGpus = SmallVec<[Option<usize>; 2]>;
@@ -127,29 +129,38 @@ impl LedgerPool {
         Ok(Arc::new(slab))
     }
 
-    /// The address of zeroed memory that lasts as long as the pool.
-    fn cut(
+    /// Makes a slab, unless the location's latest has `bytes` left.
+    fn make_room(
         &self,
         scope: &ContextScope,
         (location, gpu): (Location, usize),
         bytes: usize,
-    ) -> Result<u64> {
+    ) -> Result<()> {
+        let (left, latest) = self.slabs.lock().left.entry(location).or_default().clone();
+        if left.end - left.start < bytes as u64 {
+            let size = (2 * latest).clamp(SMALLEST_SLAB, LARGEST_SLAB);
+            let size = size.max((2 * bytes).next_power_of_two());
+            let make = || self.new_slab(scope, (location, gpu), size);
+            let slab = self.runtime.as_setup(make)?;
+            let mut slabs = self.slabs.lock();
+            slabs.left.insert(location, (slab.footprint().bounds, size));
+            slabs.all.push(slab);
+        }
+        Ok(())
+    }
+
+    /// The address of zeroed memory that lasts as long as the pool.
+    fn cut(&self, scope: &ContextScope, place: (Location, usize), bytes: usize) -> Result<u64> {
         let bytes = bytes.next_multiple_of(ALIGNMENT);
         loop {
+            self.make_room(scope, place, bytes)?;
             let mut slabs = self.slabs.lock();
-            let (left, latest) = slabs.left.entry(location).or_default();
+            let (left, _) = slabs.left.entry(place.0).or_default();
+            // Another thread may have taken the room.
             if left.end - left.start >= bytes as u64 {
                 left.start += bytes as u64;
                 return Ok(left.start - bytes as u64);
             }
-            let size = (2 * *latest).clamp(SMALLEST_SLAB, LARGEST_SLAB).max(bytes);
-            drop(slabs);
-            let slab = self
-                .runtime
-                .as_setup(|| self.new_slab(scope, (location, gpu), size))?;
-            let mut slabs = self.slabs.lock();
-            slabs.left.insert(location, (slab.footprint().bounds, size));
-            slabs.all.push(slab);
         }
     }
 
@@ -244,6 +255,23 @@ impl LedgerPool {
             addresses,
             state: Mutex::new(LockRank::Uses, (comparisons, Use::Idle)),
         })
+    }
+
+    /// Makes the slabs that jobs among `gpus` will need, so that they do not block. Where memory is short, one ledger will do.
+    pub fn reserve(self: &Arc<Self>, scope: &ContextScope, gpus: MemberGpus) -> Result<()> {
+        let (members, first) = (gpus.len(), self.lend(scope, gpus)?);
+        let host = self.slabs.lock().alarm.map(|(_, host)| host);
+        let on_host = host.map(|host| (host, row_offset(members, members)));
+        let on_gpus = (first.gpus.iter().flatten())
+            .map(|&gpu| ((Location::Gpu(gpu), gpu), tallies_bytes(members)));
+        for (place, bytes) in on_host.into_iter().chain(on_gpus) {
+            let room = RESERVED_LEDGERS * bytes.next_multiple_of(ALIGNMENT);
+            match self.make_room(scope, place, room) {
+                Err(error) if !error.is_retryable() => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// Keeps the slabs from being freed before `fence` has passed.

@@ -96,7 +96,7 @@ impl Call<'_> {
             .chain(self.comparing.iter().flat_map(Comparing::awaited_ranks))
     }
 
-    /// It never waits, and says whether anything has changed.
+    /// It says whether anything has changed. It waits for no other rank, and for the GPU only to sum a message that NCCL has carried.
     fn advance(&mut self, scope: &ContextScope, signals: &Signals) -> Result<bool> {
         let mut has_changed = false;
         if let Some(run) = &mut self.over_links {

@@ -46,9 +46,12 @@ impl Member {
         let by_route = (options.route == Some(Route::Nccl)).then_some(Transport::Nccl);
         let scope = &engine.runtime().scope();
         engine.runtime().device(gpu)?;
-        // Later, that could block behind a waiting kernel.
-        if size > 1 && engine.router.executor.checking != Checking::Off {
-            engine.router.executor.prepare_to_check_a_rank(scope, gpu)?;
+        // Later, that could block behind a waiting kernel. Another member may ask for it, if this one does not.
+        if size > 1 {
+            engine
+                .router
+                .executor
+                .prepare_to_check_a_rank(scope, gpu, size)?;
         }
         let joining = Joining {
             engine,

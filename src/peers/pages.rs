@@ -233,7 +233,9 @@ impl Pages {
             _ if self.is_closed.load(Ordering::Acquire) => return,
             LEFT => None,
             PRESENT => Some(died(rank)),
-            state => Some(Blame::from_word(state - GAVE_UP).told_by(rank)),
+            state => (self.kernels.as_ref())
+                .and_then(|kernels| kernels.finding_of(rank))
+                .or_else(|| Some(Blame::from_word(state - GAVE_UP).told_by(rank))),
         };
         match failure {
             None => {

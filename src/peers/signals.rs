@@ -164,7 +164,7 @@ impl Signals {
         }
     }
 
-    /// The peer has read the last one, since it has posted this call.
+    /// Gives `rank` our tallies. That overwrites those of the lane's previous call, which `rank` read before it posted this one.
     pub fn post_row(&self, rank: usize, call: CallId, row: &Row) {
         let start = block_for(rank) + start_of(call.lane) + ROW;
         let mut words = Vec::from_iter((start + 1..).zip(row.iter().flatten().copied()));

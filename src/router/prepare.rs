@@ -149,7 +149,7 @@ impl Router {
             {
                 let node = self.topology.gpu(gpu)?.numa_node();
                 self.executor
-                    .reserve_ledgers(&self.runtime().scope(), gpu, node);
+                    .pin_first_ledgers(&self.runtime().scope(), gpu, node);
             }
             match self.probe_all(plan.paths())? {
                 Probed::AllPassed => {}

@@ -11,11 +11,16 @@ fn hazards_without_wait(
     preset: &str,
     route: Route,
     (from, to): (usize, usize),
-    dropped: u64,
+    (is_checked, dropped): (bool, u64),
 ) -> Option<usize> {
     const LEN: usize = MIB;
     let sim = Simulator::new(&machine(preset));
-    let ferry = small().simulator(&sim).build().unwrap();
+    let builder = if is_checked {
+        small()
+    } else {
+        small().verify(false)
+    };
+    let ferry = builder.simulator(&sim).build().unwrap();
     let forced = ferry
         .with_via(0..ferry.topology().gpus().len())
         .unwrap()
@@ -53,13 +58,19 @@ fn removing_any_one_needed_wait_is_caught() {
         (GEFORCE, Route::Staged, (7, 0), 27),
         ("dgx1-v100", Route::Relay, (0, 5), 15),
     ] {
-        let found: Vec<usize> = (0..)
-            .map_while(|dropped| hazards_without_wait(preset, route, pair, dropped))
-            .collect();
-        assert!(
-            found.len() >= waits && found.iter().all(|&hazards| hazards > 0),
-            "{route}: {found:?}"
-        );
+        for is_checked in [false, true] {
+            let found: Vec<usize> = (0..)
+                .map_while(|dropped| {
+                    hazards_without_wait(preset, route, pair, (is_checked, dropped))
+                })
+                .collect();
+            // The comparison waits for the source's sum, which the later chunks of a pipeline may have done already.
+            let needless = found.iter().filter(|&&hazards| hazards == 0).count();
+            assert!(
+                found.len() >= waits && needless <= usize::from(is_checked),
+                "{route}: {found:?}"
+            );
+        }
     }
 }
 

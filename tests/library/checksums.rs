@@ -279,10 +279,44 @@ fn a_started_copy_fails_at_a_bad_window() {
     );
     rig.prepare(0, 7, 2 * MIB).unwrap();
     rig.sim.inject(Fault::drop(Target::Host).after(5).times(1));
-    assert_names(
-        rig.start(src, dst).unwrap().wait().map_err(Error::from),
-        "GPU 0 to GPU 7",
-    );
+    assert_names(rig.start(src, dst).unwrap().wait(), "GPU 0 to GPU 7");
+}
+
+#[test]
+fn a_batch_that_downloads_bad_bytes_from_memory_that_nothing_marks_fails() {
+    let rig = Rig::with(NVLINK, Schedule::Late, Ferry::builder(), []);
+    let ((src, _), mut dst) = (filled(&rig, 0, MIB), rig.alloc::<u8>(1, MIB).unwrap());
+    let (stream, mut seen) = (rig.stream(1).unwrap(), vec![0u8; MIB]);
+    let ferry = rig.with_stream(&stream).unwrap();
+    let peephole = Peephole::new(&rig, &mut dst);
+    rig.synchronize().unwrap();
+    let mut batch = Batch::new();
+    let (from, to) = (batch.source(&peephole.0), batch.host_destination(&mut seen));
+    batch.copy(from, to).unwrap();
+    ferry.run_batch(&mut batch).unwrap().wait().unwrap();
+    rig.prepare(0, 1, MIB).unwrap();
+
+    rig.sim.inject(Fault::garble(Target::Direct).times(1));
+    drop(ferry.copy(&src, &mut dst).unwrap());
+    assert_names(ferry.run_batch(&mut batch), "GPU 0 to GPU 1");
+}
+
+#[test]
+fn a_prepared_collective_pins_no_more_memory_for_its_checksums() {
+    let (rig, mut batch) = (Rig::new("4xa100-mesh"), Batch::new());
+    let mut buffers = |len| {
+        Vec::from_iter((0..4).map(|gpu| batch.destination(rig.alloc::<u8>(gpu, len).unwrap())))
+    };
+    let (inputs, outputs) = (buffers(256 * MIB), buffers(1024 * MIB));
+    batch
+        .collective(&gpuferry::Collective::<u8>::all_gather(), &inputs, &outputs)
+        .unwrap();
+    rig.prepare_batch(&mut batch).unwrap();
+    rig.sim.inject(Fault::fail(Call::MemHostAlloc, 999));
+    for _ in 0..8 {
+        rig.run_batch(&mut batch).unwrap();
+    }
+    rig.synchronize().unwrap();
 }
 
 #[test]

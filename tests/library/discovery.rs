@@ -75,10 +75,14 @@ fn each_wiring_gets_its_route() {
             "{preset}"
         );
     }
-    assert_eq!(
-        Rig::timed(GEFORCE).plan(7, 0, 4 * KIB).unwrap().route(),
-        Route::Driver
-    );
+    // A checked copy is over sooner if its last hop is the destination's, which then compares at once.
+    for (builder, route) in [
+        (Ferry::builder(), Route::Staged),
+        (Ferry::builder().verify(false), Route::Driver),
+    ] {
+        let rig = Rig::with(GEFORCE, gpuferry::sim::Schedule::Timed, builder, []);
+        assert_eq!(rig.plan(7, 0, 4 * KIB).unwrap().route(), route);
+    }
     // Of the routes with no ring on a third GPU, NCCL is the one that can bridge NVLink.
     let cube = Rig::with(
         "dgx1-v100",

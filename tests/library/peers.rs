@@ -207,7 +207,8 @@ fn the_callers_current_context_is_left_as_it_was() {
 
 #[test]
 fn rings_shrink_where_pinned_memory_is_short() {
-    for limit in [500_000_000, 1_000_000, 20_000] {
+    // The last has room for the smallest ring, and a page of ledgers.
+    for limit in [500_000_000, 1_000_000, 20 * 1024] {
         let rig = Rig::with(
             GEFORCE,
             Schedule::Late,

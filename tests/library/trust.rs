@@ -120,7 +120,8 @@ fn a_pass_for_one_route_says_nothing_of_another() {
     ));
 
     // Only the driver's own copy through the host involves both GPUs at once.
-    let rig = Rig::faulty(GEFORCE, [Fault::garble(Target::Host).between(7, 0)]);
+    let fault = Fault::garble(Target::Host).between(7, 0);
+    let rig = Rig::with(GEFORCE, Schedule::Late, small().verify(false), [fault]);
     assert_eq!(rig.plan(7, 0, 100).unwrap().route(), Route::Driver);
     assert_eq!(checked_copy(&rig, 7, 0, 100).unwrap(), Route::Staged);
 }

@@ -144,7 +144,7 @@ impl Rig {
 pub fn assert_is_with_ledgers(counted: u64, bytes: usize) {
     let more = (counted as usize).checked_sub(bytes);
     assert!(
-        more.is_some_and(|more| more % (4 * KIB) == 0 && more <= 48 * KIB),
+        more.is_some_and(|more| more % (4 * KIB) == 0 && more <= 128 * KIB),
         "{counted} bytes, for {bytes}"
     );
 }

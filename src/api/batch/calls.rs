@@ -77,7 +77,9 @@ impl Ferry {
         run: impl FnOnce(Jobs, &mut Option<Recorded>) -> Result<(Route, Completion)>,
     ) -> Result<Receipt> {
         let queued = self.with_jobs(borrower, batch, |jobs, recorded| {
-            self.queue_call(borrower, jobs.buffers(), || run(jobs, recorded))
+            let receipt = self.queue_call(borrower, jobs.buffers(), || run(jobs, recorded))?;
+            self.report_spoiled_downloads(borrower, jobs)?;
+            Ok(receipt)
         })?;
         Ok(queued.unwrap_or_else(|| self.receipt(None, Completion::Over)))
     }

@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use smallvec::smallvec;
-
 use crate::device::{Blame, Context};
 use crate::driver::ContextScope;
 use crate::driver::checksum_arguments::MOST_MEMBERS;
@@ -129,6 +127,7 @@ impl Executor {
             |context: &Context, scope: &ContextScope| context.checksum_kernel(scope).map(drop);
         match self.load_with_deadline(gpu, "loading the checksum kernel", load) {
             Ok(()) => Ok(true),
+            Err(error @ Error::Timeout { .. }) => Err(error),
             Err(error) if error.is_retryable() || error.is_fatal() => Err(error),
             Err(error) => {
                 self.says_it_cannot_check.call_once(|| {
@@ -140,19 +139,25 @@ impl Executor {
     }
 
     /// To be called before a probe, whose rings may take all the memory that the system will pin.
-    pub fn reserve_ledgers(&self, scope: &ContextScope, gpu: usize, node: Option<u32>) {
+    pub fn pin_first_ledgers(&self, scope: &ContextScope, gpu: usize, node: Option<u32>) {
         if self.checking != Checking::Off {
             _ = self.ledgers.start(scope, (Location::Host(node), gpu));
         }
     }
 
-    /// Does all that checking a rank's calls on `gpu` would otherwise block for, and says whether they can be checked.
-    pub fn prepare_to_check_a_rank(&self, scope: &ContextScope, gpu: usize) -> Result<bool> {
-        Ok(self.load_checksum_kernel(gpu)?
-            && self
-                .ledgers
-                .lend(scope, smallvec![Some(gpu)])
-                .map(|_| true)?)
+    /// Does all that checking the calls of one rank among `size` would otherwise block for, and says whether they can be checked.
+    pub fn prepare_to_check_a_rank(
+        &self,
+        scope: &ContextScope,
+        gpu: usize,
+        size: usize,
+    ) -> Result<bool> {
+        let can_check = self.load_checksum_kernel(gpu)?;
+        if can_check {
+            let gpus = (0..size.min(MOST_MEMBERS)).map(|member| (member == 0).then_some(gpu));
+            self.ledgers.reserve(scope, gpus.collect())?;
+        }
+        Ok(can_check)
     }
 
     /// From now on, jobs that run the program compare their checksums, if this instance does and its GPUs can.
@@ -181,8 +186,7 @@ impl Executor {
                 return Ok(());
             }
         }
-        // Its slabs are made now, and so not within the first job.
-        self.ledgers.lend(scope, crossings.gpus())?;
+        self.ledgers.reserve(scope, crossings.gpus())?;
         let schedules = pipelines.iter().map(|pipeline| pipeline.schedule.clone());
         executable.checked = Some(Checked {
             blame: blame(

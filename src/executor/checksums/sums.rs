@@ -65,8 +65,8 @@ impl<'a> Cursor<'a> {
             .is_some_and(|operands| operands.shape.is_in_place)
     }
 
-    /// To be called before the job's first copies are queued, and again once those are well ahead. They take longer, and so go first
-    /// unless they overwrite the inputs.
+    /// To be called twice: before the job's first copies are queued, and once those are well ahead. A job in place sums its inputs
+    /// at the first call, since its copies overwrite them. Any other does at the second, so that its copies start sooner.
     #[inline]
     pub(in crate::executor) fn sum_inputs(&self, is_before_copies: bool) -> Result<()> {
         let Some(checksums) = &self.checksums else {
