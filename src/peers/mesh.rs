@@ -126,8 +126,8 @@ impl Mesh {
         }
     }
 
-    /// Waits for the queued calls and the graphs' launches, and tells the peers if one has failed.
-    pub fn drain_kernels(&self) {
+    /// Waits for the queued calls and the graphs' launches, for at most `longest`, and tells the peers if one has failed.
+    pub fn drain_kernels(&self, longest: Duration) {
         let (Ok(GroupKernels { rank, .. }), runtime) = (&self.kernels, self.engine.runtime())
         else {
             return;
@@ -135,7 +135,7 @@ impl Mesh {
         // A panic should not wait for peers.
         let timeout = match std::thread::panicking() {
             true => Duration::ZERO,
-            false => runtime.timeout + self.engine.peer_timeout,
+            false => longest.min(runtime.timeout + self.engine.peer_timeout),
         };
         rank.drain_within(&runtime.scope(), timeout);
         if let Some(failure) = rank.status.failure() {
@@ -179,7 +179,7 @@ impl Mesh {
 
 impl Drop for Mesh {
     fn drop(&mut self) {
-        self.drain_kernels();
+        self.drain_kernels(Duration::MAX);
         self.pages().leave();
     }
 }

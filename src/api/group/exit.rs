@@ -7,6 +7,9 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::peers::Member;
 
+/// A process may be exiting after an error, with a call that its peers will never match. Its launcher is waiting to learn of that.
+const LONGEST_DRAIN: Duration = Duration::from_secs(60);
+
 /// What one process has yet to finish.
 struct Unfinished {
     process: u32,
@@ -42,7 +45,7 @@ extern "C" fn finish_at_exit() {
         let drain = move || {
             members
                 .iter()
-                .for_each(|member| member.mesh.drain_kernels())
+                .for_each(|member| member.mesh.drain_kernels(LONGEST_DRAIN))
         };
         _ = std::thread::Builder::new()
             .spawn(drain)
