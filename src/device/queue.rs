@@ -67,6 +67,12 @@ impl Device {
         })
     }
 
+    /// To be called before streams that last are made beside the shared ones. The driver deals streams to its hardware queues in turn, so
+    /// two shared ones might otherwise get the same, and a job's checksums would then take turns with its copies.
+    pub fn complete_shared_streams(&self, scope: &ContextScope) -> Result<()> {
+        self.streams.reserve(scope, usize::MAX)
+    }
+
     /// The same, unless it would have other work on it.
     pub fn spare_queue(
         &self,

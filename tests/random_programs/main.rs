@@ -85,16 +85,27 @@ fn simulate(seed: u64) -> Record {
         return Record::default();
     };
     let threads = random.choice([1, 1, 1, 2, 3]).unwrap();
-    let breaks_links = faults.is_empty() && threads == 1 && random.bool();
-    let record = play_together(
+    let breaks_links = faults.is_empty() && threads == 1;
+    // A probe would meet most of the damage, so the same program first runs on sound links.
+    let rehearsal = breaks_links
+        .then(|| play_together(&ferry, Some((&sim, false)), 1, &mut random.clone(), &story));
+    let mut record = play_together(
         &ferry,
         // A program's own calls for its graph do not wait for another thread's NCCL launch, as ours do.
-        (faults.is_empty() && threads == 1).then_some((&sim, breaks_links)),
+        breaks_links.then_some((&sim, true)),
         threads,
         &mut random,
         &story,
     );
     drop(ferry);
+    if let Some(rehearsal) = rehearsal {
+        assert!(
+            rehearsal.errors.is_empty(),
+            "{story}: {:?}",
+            rehearsal.errors
+        );
+        record.forgot_something |= rehearsal.forgot_something;
+    }
 
     assert!(
         !faults.is_empty() || sim.usage().faults_fired > 0 || record.errors.is_empty(),

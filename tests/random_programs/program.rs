@@ -92,7 +92,7 @@ impl Program {
             .unwrap();
         sim.inject(
             damage(target)
-                .after(self.random.u64(..12))
+                .after(self.random.u64(..6))
                 .times(self.random.u64(1..3)),
         );
     }

@@ -193,11 +193,9 @@ fn on_another_route(table: &mut Table) {
             rig.alloc::<u8>(0, len).unwrap(),
         )
     };
-    let (src, mut dst) = pair(4 * KIB);
+    let ((src, mut dst), by_driver) = (pair(4 * KIB), rig.with_route(Route::Driver));
     let small = || {
-        let receipt = rig.copy(&src, &mut dst).unwrap();
-        assert_eq!(receipt.route(), Some(Route::Driver));
-        receipt.wait().unwrap();
+        by_driver.copy(&src, &mut dst).unwrap().wait().unwrap();
     };
     overtake(
         table,

@@ -210,6 +210,7 @@ impl Engine {
             let takes_turns = links.any(|(link, &other)| {
                 should_take_turns(topology, gpu, other, matches!(link, RankLink::Ipc { .. }))
             });
+            runtime.device(gpu)?.complete_shared_streams(scope)?;
             let shared = RankMemory {
                 status: status.clone(),
                 home: &home,
