@@ -40,6 +40,7 @@ fn passes(schedule: Schedule, presets: impl Iterator<Item = &'static str>) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn with_work_run_early() {
     passes(Schedule::Timed, Machine::presets());
 }

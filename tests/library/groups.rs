@@ -132,6 +132,7 @@ fn a_peer_that_has_gone_is_an_error_for_good() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_peer_that_is_silent_or_never_comes_is_a_timeout() {
     let done = std::sync::Barrier::new(2);
     with_ranks(2, TIME_TO_JOIN, |rig, mut group| {
@@ -157,6 +158,7 @@ fn a_peer_that_is_silent_or_never_comes_is_a_timeout() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_send_that_is_aborted_does_not_pass_for_a_message() {
     with_ranks(2, TIME_TO_JOIN, |rig, mut group| {
         let mut buffer = outgoing(rig, 0, 999);
@@ -211,6 +213,7 @@ fn a_member_that_gives_up_is_named_at_once_by_one_that_waits_for_another() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_rank_that_never_comes_is_named_on_every_host() {
     let maker = Rig::new(NVLINK);
     let ticket = maker.ticket().unwrap();

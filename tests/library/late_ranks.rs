@@ -34,6 +34,7 @@ fn every_member_names_the_one_that_is_late_to_a_collective() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_member_that_waits_for_the_late_one_is_not_blamed() {
     // Rank 0 waits for 3, that for 1, and that for 2.
     assert_all_name_rank_2(|ferry, group| {

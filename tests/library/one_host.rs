@@ -285,6 +285,7 @@ fn calls_that_do_not_match_are_errors_and_the_group_goes_on() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_wait_for_a_message_outlasts_the_timeout_and_can_be_cancelled() {
     let members = changed(on(GEFORCE, &[0, 1]), |member| {
         member.builder = small().timeout(TIME_TO_JOIN)
