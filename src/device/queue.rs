@@ -67,7 +67,7 @@ impl Device {
         })
     }
 
-    /// To be called before streams that last are made beside the shared ones. The driver deals streams to its hardware queues in turn, so
+    /// To be called before streams or graphs that last are made beside the shared streams. The driver deals streams to its hardware queues in turn, so
     /// two shared ones might otherwise get the same, and a job's checksums would then take turns with its copies.
     pub fn complete_shared_streams(&self, scope: &ContextScope) -> Result<()> {
         self.streams.reserve(scope, usize::MAX)

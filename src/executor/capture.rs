@@ -229,6 +229,10 @@ impl Executor {
         let device = self.runtime.device(first.streams[0].gpu)?;
         let key = key_of(jobs);
         let mut rings = GraphRings::new(&self.graph_rings, &self.rings, Sharers::Recordings(key));
+        let pipelines = jobs.iter().flat_map(|job| &job.0.program.pipelines);
+        for stream in pipelines.flat_map(|pipeline| &pipeline.streams) {
+            (self.runtime.device(stream.gpu)?).complete_shared_streams(scope)?;
+        }
         let mut ledgers = Vec::new();
         let graph = Graph::record(scope, device, |capture, stream| {
             for _ in 0..runs {

@@ -93,6 +93,16 @@ impl Rig {
         Self::with(description, Schedule::Timed, Ferry::builder(), [])
     }
 
+    /// The same with checking off, for the figures of calls that a program could make without gpuferry.
+    pub fn unchecked(description: &str) -> Self {
+        Self::with(
+            description,
+            Schedule::Timed,
+            Ferry::builder().verify(false),
+            [],
+        )
+    }
+
     pub fn with(
         description: &str,
         schedule: Schedule,

@@ -68,7 +68,8 @@ fn by(rig: &Rig, route: Route, pairs: &[(usize, usize)], bytes: usize) -> f64 {
 }
 
 /// One call of the driver's for each copy. An urgent copy is not cut up in order to yield.
-fn by_the_driver(rig: &Rig, pairs: &[(usize, usize)], bytes: usize) -> f64 {
+fn by_the_driver(description: &str, pairs: &[(usize, usize)], bytes: usize) -> f64 {
+    let rig = Rig::unchecked(description);
     let whole = rig
         .with_route(Route::Driver)
         .with_priority(Priority::Urgent);

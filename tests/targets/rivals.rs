@@ -249,32 +249,35 @@ fn verdict(ratio: f64) -> String {
 /// What `auto` reaches through any GPUs, against the calls that a program could make without gpuferry.
 fn copy(
     table: &mut Table,
-    rig: &Rig,
+    (description, fault): (&str, Option<Fault>),
     machine: &str,
     work: &str,
     pairs: &[(usize, usize)],
     bytes: usize,
 ) {
-    let everywhere = rig.with_via(0..rig.topology().gpus().len()).unwrap();
+    let [rig, unchecked] = [Rig::timed, Rig::unchecked].map(|open| {
+        let rig = open(description);
+        fault.iter().for_each(|fault| rig.sim.inject(fault.clone()));
+        rig.with_handle(|ferry| ferry.with_via(0..ferry.topology().gpus().len()).unwrap())
+    });
     let plain = match rig.topology().peer_access(pairs[0].0, pairs[0].1) {
         true => (Route::Direct, "a peer copy"),
         false => (Route::Driver, "the driver's copy"),
     };
     // An urgent copy is one call, and is not cut up in order to yield.
     let rivals = [plain, (Route::Nccl, "NCCL")].map(|(route, name)| {
-        let whole = everywhere.with_route(route).with_priority(Priority::Urgent);
-        (rate(&rig.sim, &whole, pairs, bytes).unwrap(), name)
+        let whole = unchecked.with_route(route).with_priority(Priority::Urgent);
+        (rate(&unchecked.sim, &whole, pairs, bytes).unwrap(), name)
     });
-    let ours = rate(&rig.sim, &everywhere, pairs, bytes).unwrap();
+    let ours = rate(&rig.sim, &rig, pairs, bytes).unwrap();
     headline(table, machine, work, ours, rivals.into());
 }
 
 fn copies(table: &mut Table) {
     const BYTES: usize = 256 * MIB;
-    let rig = Rig::timed(GEFORCE);
     copy(
         table,
-        &rig,
+        (GEFORCE, None),
         "8 x RTX 3090, two sockets",
         "GPU 7 to 0, 256 MiB",
         &[(7, 0)],
@@ -282,17 +285,15 @@ fn copies(table: &mut Table) {
     );
     copy(
         table,
-        &rig,
+        (GEFORCE, None),
         "the same",
         "both ways at once",
         &[(7, 0), (0, 7)],
         BYTES,
     );
-    rig.sim
-        .inject(Fault::busy_kernels(Duration::from_millis(1)));
     copy(
         table,
-        &rig,
+        (GEFORCE, Some(Fault::busy_kernels(Duration::from_millis(1)))),
         "the same",
         "7 to 0, while kernels of 1 ms fill the GPUs",
         &[(7, 0)],
@@ -328,14 +329,7 @@ fn copies(table: &mut Table) {
             GIB,
         ),
     ] {
-        copy(
-            table,
-            &Rig::timed(description),
-            machine,
-            work,
-            &[pair],
-            bytes,
-        );
+        copy(table, (description, None), machine, work, &[pair], bytes);
     }
     let rig = Rig::timed("hgx-8xh100");
     let own = vec![(host_rate(&rig.sim, &rig, 0, true, GIB), "its own link")];

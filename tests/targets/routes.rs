@@ -43,7 +43,7 @@ fn staged_across_sockets(table: &mut Table, preset: &str) {
 
 fn both_ways(table: &mut Table) {
     let rig = Rig::timed(GEFORCE);
-    let driver = by_the_driver(&rig, &[(7, 0), (0, 7)], 256 * MIB);
+    let driver = by_the_driver(GEFORCE, &[(7, 0), (0, 7)], 256 * MIB);
     let staged = by(&rig, Route::Staged, &[(7, 0), (0, 7)], 256 * MIB);
     let work = format!("`{GEFORCE}`, both ways at once, 256 MiB: `staged` against `driver`");
     table.target(&work, against(staged, driver), staged / driver, Times(2.0));
@@ -51,9 +51,9 @@ fn both_ways(table: &mut Table) {
 }
 
 fn through_other_gpus(table: &mut Table) {
-    let rig = Rig::timed("dgx1-v100");
+    let driver = by_the_driver("dgx1-v100", &[(0, 5)], GIB);
+    let rig = Rig::unchecked("dgx1-v100");
     let everywhere = rig.with_via(0..8).unwrap();
-    let driver = by_the_driver(&rig, &[(0, 5)], GIB);
     everywhere
         .with_route(Route::Nccl)
         .prepare(0, 5, GIB)
@@ -65,7 +65,8 @@ fn through_other_gpus(table: &mut Table) {
         2 * GIB as u64,
         "both of NCCL's runs go over NVLink"
     );
-    let auto = rate(&rig.sim, &everywhere, &[(0, 5)], GIB).unwrap();
+    let rig = Rig::timed("dgx1-v100");
+    let auto = rate(&rig.sim, &rig.with_via(0..8).unwrap(), &[(0, 5)], GIB).unwrap();
     for (rival, theirs, least) in [("driver", driver, 4.0), ("nccl", nccl, 1.0)] {
         let work = format!("`dgx1-v100`, 0 to 5, 1 GiB: through all GPUs against `{rival}`");
         table.target(&work, against(auto, theirs), auto / theirs, Times(least));
@@ -202,7 +203,7 @@ fn every_pair_at_once(table: &mut Table) {
         .filter(|(from, to)| from != to)
         .collect();
     let staged = by(&rig, Route::Staged, &pairs, 64 * MIB);
-    let driver = by_the_driver(&rig, &pairs, 64 * MIB);
+    let driver = by_the_driver(GEFORCE, &pairs, 64 * MIB);
     let work = format!("`{GEFORCE}`, all 56 pairs at once, 64 MiB: `staged` against `driver`");
     let pinned = rig.stats().pinned_bytes / MIB;
     let figures = format!("{}, with {pinned} MiB pinned", against(staged, driver));
