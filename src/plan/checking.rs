@@ -11,6 +11,9 @@ const COPY_SECONDS: f64 = 14e-6;
 /// With several destinations, the sums also go from every GPU to every other. Each GPU takes three launches, and their events.
 const JOIN_SECONDS: f64 = 16e-6;
 const SECONDS_A_GPU: f64 = 9e-6;
+/// The host's calls for such a job, which long copies hide and short ones do not. Each GPU waits for every other.
+const HOST_SECONDS_A_GPU: f64 = 20e-6;
+const HOST_SECONDS_A_PAIR: f64 = 6e-6;
 
 /// Which bytes are compared.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,10 +69,11 @@ impl Plan {
         };
         if self.is_checked && crosses {
             let has_several = self.schedules[0].shape.outputs.len() > 1;
-            self.seconds += if has_several {
-                JOIN_SECONDS + gpus.len() as f64 * SECONDS_A_GPU
-            } else {
-                COPY_SECONDS
+            let count = gpus.len() as f64;
+            self.seconds = match has_several {
+                true => (self.seconds + JOIN_SECONDS + count * SECONDS_A_GPU)
+                    .max(count * (HOST_SECONDS_A_GPU + count * HOST_SECONDS_A_PAIR)),
+                false => self.seconds + COPY_SECONDS,
             };
         }
         self
