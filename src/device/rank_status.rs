@@ -81,11 +81,12 @@ impl RankStatus {
         Some(failure)
     }
 
-    /// What another rank's kernel has found wrong with a call or its bytes, which ours may not have got to yet.
-    pub fn finding_of(&self, rank: usize) -> Option<Error> {
-        let failure = self.failure_of(rank)?;
-        matches!(failure.cause, Cause::Mismatched | Cause::Corrupted)
-            .then(|| (self.explain)(failure, None).origin().clone())
+    /// What any rank's kernel has found wrong with a call or its bytes. Ours may not have got to that call yet.
+    pub fn finding(&self) -> Option<Error> {
+        let mut failures = (0..self.ranks).filter_map(|rank| self.failure_of(rank));
+        let found = failures
+            .find(|failure| matches!(failure.cause, Cause::Mismatched | Cause::Corrupted))?;
+        Some((self.explain)(found, None).origin().clone())
     }
 
     /// Why a kernel of its ranks has given up, if one has. All later ones then do.

@@ -234,7 +234,7 @@ impl Pages {
             LEFT => None,
             PRESENT => Some(died(rank)),
             state => (self.kernels.as_ref())
-                .and_then(|kernels| kernels.finding_of(rank))
+                .and_then(|kernels| kernels.finding())
                 .or_else(|| Some(Blame::from_word(state - GAVE_UP).told_by(rank))),
         };
         match failure {

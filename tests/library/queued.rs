@@ -228,9 +228,16 @@ fn without_kernels_queued_calls_block_and_a_capture_is_refused_with_the_reason()
 fn assert_ends_the_group(ferry: &Ferry, group: &mut Group, len: usize, words: &str) {
     let mut sums = ferry.alloc_from(group.gpu(), &vec![1_u32; len]).unwrap();
     let outcome = group.all_reduce(&mut sums, Reduction::Sum);
+    let was_queued = outcome.is_ok();
     let error = cause(outcome.and_then(|receipt| receipt.wait()));
     assert!(error.to_string().contains(words), "{error}");
-    assert!(ferry.to_vec(&sums).is_err(), "a failed sum can be read");
+    // A late rank may find that the others have ended the group already, and then writes nothing.
+    if let Ok(found) = ferry.to_vec(&sums) {
+        assert!(
+            !was_queued && found == vec![1; len],
+            "a failed sum can be read"
+        );
+    }
     let mut other = ferry.alloc::<u32>(group.gpu(), len).unwrap();
     cause(group.all_reduce(&mut other, Reduction::Sum));
 }
