@@ -74,7 +74,7 @@ pub(crate) struct ReduceArguments {
 }
 
 /// Takes rows of elements that lie apart to rows that lie end to end. Source and destination do not overlap.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct ConvertArguments {
     pub dst: u64,

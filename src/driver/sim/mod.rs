@@ -552,18 +552,8 @@ impl Driver for Sim {
                     .launch_rank(kernel, bytemuck::cast_ref(program), blocks, stream.0)
             }
             Launch::Convert(convert) => {
-                let convert = raw::Convert {
-                    dst: convert.dst,
-                    src: convert.src,
-                    row_elements: convert.row_elements,
-                    rows: convert.rows,
-                    src_pitch: convert.src_pitch,
-                    factor: convert.factor,
-                    factor_kind: convert.factor_kind,
-                    from: convert.from,
-                    to: convert.to,
-                };
-                self.0.launch_convert(kernel, &convert, stream.0)
+                self.0
+                    .launch_convert(kernel, bytemuck::cast_ref(convert), stream.0)
             }
             Launch::Strided(copy) => {
                 let copy = raw::StridedCopy {

@@ -22,7 +22,7 @@ const FACTOR_ADDRESS: u32 = 2;
 
 /// The kernel's one argument.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct Convert {
     pub dst: u64,
     pub src: u64,
@@ -33,6 +33,7 @@ pub struct Convert {
     pub factor_kind: u32,
     pub from: u32,
     pub to: u32,
+    pub unused: u32,
 }
 
 fn bytes_of(number: u32) -> u64 {
