@@ -33,7 +33,8 @@ fn one_thread_forms_ranks_in_a_group_and_splits_them() {
         let children = vec![Rank::on(2, 0, comms[2]), Rank::on(0, 1, comms[0])];
         check_a_sum(&children);
         destroy(children);
-        assert_eq!(inside::counts().device_bytes, 0);
+        // The library's own threads may hold the last reference for a moment longer.
+        wait_until(|| inside::counts().device_bytes == 0);
     });
 }
 
@@ -149,7 +150,7 @@ fn nccls_allocator_gives_memory_that_calls_can_use() {
         }
         assert!(dst.read::<u8>() == message && inside::counts().device_bytes > before);
         ok(ncclMemFree(address));
-        assert!(inside::counts().device_bytes <= before);
+        wait_until(|| inside::counts().device_bytes <= before);
         destroy(ranks);
     });
 }
