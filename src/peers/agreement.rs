@@ -28,6 +28,11 @@ impl Asked {
         }
     }
 
+    /// Whether our header, or the peer's if that has come, asks for this.
+    pub fn either(&self, asks: fn(Header) -> bool) -> bool {
+        asks(self.ours) || self.theirs.is_some_and(asks)
+    }
+
     /// Looks for the peer's answer, and says whether that has just come.
     pub fn poll(&mut self, signals: &Signals) -> Result<bool> {
         if self.theirs.is_some() {

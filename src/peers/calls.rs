@@ -123,9 +123,12 @@ impl Call<'_> {
         self.has_moved_its_bytes() && self.comparing.as_ref().is_none_or(Comparing::is_done)
     }
 
-    /// For a call that is over, the sender and the receiver between which its bytes have changed.
+    /// Once the call is over, the sender and the receiver between which its bytes have changed.
     pub fn bad_link(&self) -> Option<[usize; 2]> {
-        self.comparing.as_ref()?.bad_link()
+        self.comparing
+            .as_ref()
+            .filter(|_| self.is_over())?
+            .bad_link()
     }
 
     fn in_flight(&self) -> Option<&Fence> {
@@ -170,7 +173,8 @@ fn queue_next_by_nccl(
 
 impl Mesh {
     /// Runs up to two calls side by side. Once all of a call's peers have answered, `begin` is given it with
-    /// its index, and may give it bytes to move. An error leaves the members out of step.
+    /// its index, and may give it bytes to move. A call that ends with a [bad link](Call::bad_link) is given to `begin`
+    /// once more, which may put a new one in its place. An error leaves the members out of step.
     pub(super) fn finish_calls<'a>(
         &self,
         context: CallContext,
@@ -198,7 +202,11 @@ impl Mesh {
                 if is_newly_answered && call.is_answered() {
                     begin(index, call)?;
                 }
-                has_progressed |= is_newly_answered | call.advance(scope, &self.signals)?;
+                let has_advanced = call.advance(scope, &self.signals)?;
+                if has_advanced && call.bad_link().is_some() {
+                    begin(index, call)?;
+                }
+                has_progressed |= is_newly_answered | has_advanced;
             }
             if calls.iter().all(Call::is_over) {
                 self.pages().note_wait_over();

@@ -89,7 +89,6 @@ impl Member {
                 mesh.size
             )));
         }
-        let route = self.route_of_collectives();
         let check = |ends: &Ends| {
             self.check_may_begin(scope, Some(ends[0]))?;
             let mut buffers = ends.iter().filter(|region| region.bytes > 0);
@@ -100,10 +99,14 @@ impl Member {
             .and_then(|lent| check(&lent.0).map(|()| lent))
             .inspect_err(|error| self.refuse_after(error, context.caller, calls))?;
 
-        let ours =
-            Header::of_collective(signature, context.types, arguments).checking(self.checking());
+        let ours = Header::of_collective(signature, context.types, arguments)
+            .asking_for(self.checking(), mesh.fallback.distrusts_any());
         let (id, headers) = self.or_end(self.swap_headers(context, ours))?;
         check_one_collective(&headers, mesh.rank)?;
+        let (links, programs) = (mesh.fallback.for_collectives())
+            .filter(|_| headers.iter().any(|header| header.falls_back()))
+            .unwrap_or((&mesh.links, &self.programs));
+        let route = programs.lock().route();
         let arguments: Vec<_> = headers.iter().map(|header| header.arguments).collect();
         let nothing = Region::pageable(0);
         let Some(operands) = agree(&arguments)?.operands(mesh.rank, ends, &nothing) else {
@@ -120,9 +123,9 @@ impl Member {
         };
         let run = |outboxes: &mut Option<_>| {
             let priority = context.options.priority_for(operands.bytes());
-            let mut programs = self.programs.lock();
+            let mut programs = programs.lock();
             let compiled = programs.program(mesh.rank, &operands, priority)?;
-            let mut binding = programs.bind(mesh, scope, &compiled, &operands)?;
+            let mut binding = programs.bind((mesh, links), scope, &compiled, &operands)?;
             drop(programs);
             let (executor, mut call) = (&mesh.engine.router.executor, Call::new(id, Vec::new()));
             if headers.iter().any(|header| header.checks())
@@ -161,6 +164,7 @@ impl Member {
             self.or_end(run(&mut outboxes).map_err(|error| error.on_route(Some(route))))
         })?;
         bad_link.map_or(Ok(route), |link| {
+            mesh.distrust(link, None);
             Err(self
                 .spoil(context, link, Some(ends[1]))
                 .on_route(Some(route)))

@@ -17,8 +17,10 @@ pub(crate) struct Header {
     pub(super) arguments: RankArguments,
     collective: Signature,
     types: ElementTypes,
-    /// Not zero if the member wants checksums compared. All do that if any wants it.
-    checks: u64,
+    /// The member's [`Checking`], as a number. All do the most that any wants.
+    checking: u32,
+    /// Not zero if the member distrusts a link that the call would take.
+    falls_back: u32,
 }
 
 /// All that the members of a collective must agree on, apart from their own arguments. Zeros for a message.
@@ -175,19 +177,30 @@ impl Header {
             arguments,
             collective,
             types,
-            checks: 0,
+            checking: 0,
+            falls_back: 0,
         }
     }
 
-    pub(super) fn checking(self, checking: Checking) -> Self {
+    pub(super) fn asking_for(self, checking: Checking, falls_back: bool) -> Self {
         Self {
-            checks: (checking != Checking::Off).into(),
+            checking: checking as u32,
+            falls_back: falls_back.into(),
             ..self
         }
     }
 
     pub(super) fn checks(self) -> bool {
-        self.checks != 0
+        self.checking != Checking::Off as u32
+    }
+
+    /// Whether a message with wrong bytes is to be sent again.
+    pub(super) fn repairs(self) -> bool {
+        self.checking == Checking::Everything as u32
+    }
+
+    pub(super) fn falls_back(self) -> bool {
+        self.falls_back != 0
     }
 
     /// `None` for a refusal.

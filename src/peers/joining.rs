@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::blame::Blame;
+use super::fallback::Fallback;
 use super::invitation::Invitation;
 use super::links::Links;
 use super::mesh::Mesh;
@@ -19,6 +20,7 @@ use crate::device::{Communicator, cancellation};
 use crate::driver::{ContextScope, Driver, UniqueId};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
+use crate::plan::speeds::host_link_rate;
 use crate::route::Transport;
 
 /// A group that forms on one host within this time never touches the network.
@@ -116,7 +118,10 @@ impl Joining<'_> {
             let start = |communicator| NcclRank::new(self.engine, self.scope, communicator, place);
             let nccl = nccl.0.take().map(start).transpose()?;
             let kernels = setup.start_kernels(&links, size, self.lets_kernels_share_a_gpu)?;
+            let fallback = setup.link_as_a_fallback(&links)?;
             setup.rounds.barrier()?;
+            let pcie_rate = host_link_rate(self.engine.router.topology.gpu(self.gpu)?);
+            let links = (links, Fallback::new(fallback, size, pcie_rate));
             Ok((links, shared, nccl, kernels))
         });
         let (links, shared, nccl, kernels) = linked.inspect_err(|error| {

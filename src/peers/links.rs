@@ -6,6 +6,7 @@ use crate::error::{Error, Result};
 use crate::lifetime::Charge;
 use crate::plan::collective::RankLink;
 use crate::plan::path::Location;
+use crate::route::Transport;
 
 /// In place of the size from which NCCL carries messages.
 pub(super) const NEVER: u64 = u64::MAX;
@@ -23,6 +24,8 @@ pub(super) struct Links {
     pub slot_bytes: SlotBytes,
     /// The NUMA node of each member here, this one too.
     pub nodes: Vec<Option<u32>>,
+    /// How many of them share this member's `Ferry`, and so its pinned limit. That takes in this one.
+    pub sharers: usize,
     /// Whether two of them are on one GPU.
     pub has_a_shared_gpu: bool,
     /// See [`should_take_turns`](crate::plan::kernels::should_take_turns).
@@ -34,6 +37,34 @@ pub(super) struct Links {
 }
 
 impl Links {
+    /// With no link yet.
+    pub fn new(
+        ranks: Vec<usize>,
+        nodes: Vec<Option<u32>>,
+        sharers: usize,
+        slot_bytes: SlotBytes,
+    ) -> Self {
+        Self {
+            to: vec![None; ranks.len()],
+            from: vec![None; ranks.len()],
+            nccl_from_bytes: vec![[NEVER; 2]; ranks.len()],
+            ranks,
+            table: None,
+            slot_bytes,
+            nodes,
+            sharers,
+            has_a_shared_gpu: false,
+            takes_turns: false,
+            charges: Vec::new(),
+            failure: None,
+        }
+    }
+
+    pub fn has_peer_links(&self) -> bool {
+        let mut all = self.to.iter().chain(&self.from).flatten();
+        all.any(|link| link.transport() == Transport::Ipc)
+    }
+
     /// Keeps the reason for which a link is missing, and passes on an error that ends CUDA.
     pub fn unless_failed<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
         match outcome {
@@ -67,16 +98,21 @@ impl Links {
         peer.map(|peer| self.ranks[peer])
     }
 
-    /// The link for a message of so many bytes to `rank`, or from it. `None` if NCCL carries the message.
-    pub fn for_message(&self, rank: usize, lane: Lane, bytes: usize) -> Option<&OutboxLink> {
-        let peer = self.ranks.binary_search(&rank).ok()?;
+    /// The link to `rank`, or from it.
+    pub fn with(&self, rank: usize, lane: Lane) -> Option<&OutboxLink> {
         let links = if lane == Lane::Send {
             &self.to
         } else {
             &self.from
         };
+        links[self.ranks.binary_search(&rank).ok()?].as_ref()
+    }
+
+    /// The same for a message of so many bytes. `None` if NCCL carries the message.
+    pub fn for_message(&self, rank: usize, lane: Lane, bytes: usize) -> Option<&OutboxLink> {
+        let peer = self.ranks.binary_search(&rank).ok()?;
         let is_quicker = (bytes as u64) < self.nccl_from_bytes[peer][lane as usize];
-        links[peer].as_ref().filter(|_| is_quicker)
+        self.with(rank, lane).filter(|_| is_quicker)
     }
 
     /// Our mapping of one of a sender's outboxes, if we fill it or read it.

@@ -11,6 +11,7 @@ use super::invitation::Invitation;
 use super::joining::Joining;
 use super::lane::Lane;
 use super::mesh::Mesh;
+use super::outbox::transport_over;
 use super::programs::Programs;
 use crate::driver::ContextScope;
 use crate::driver::kernel::MOST_INPUTS;
@@ -83,15 +84,14 @@ impl Member {
         })
     }
 
-    /// What would carry a message of so many bytes to a rank, or from it.
+    /// What would carry a message of so many bytes to a rank, or from it, unless that falls back.
     pub fn transport(&self, rank: usize, lane: Lane, bytes: usize) -> Transport {
-        let link = self.mesh.links.for_message(rank, lane, bytes);
-        link.map_or(Transport::Nccl, |link| link.transport())
+        transport_over(self.mesh.links.for_message(rank, lane, bytes))
     }
 
-    /// The route of its collectives' receipts.
+    /// The route of its collectives' receipts, unless those fall back.
     pub fn route_of_collectives(&self) -> Route {
-        (self.programs.lock().transport()).map_or(Route::Local, Transport::route)
+        self.programs.lock().route()
     }
 
     /// Tells the peers and this member's other threads that the group is over, and gives the error that says so.

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use super::blame::{has_left, is_late};
+use super::fallback::Fallback;
 use super::kernels::GroupKernels;
 use super::lane::Lane;
 use super::links::Links;
@@ -14,11 +15,11 @@ use super::signals::Signals;
 use crate::device::cancellation;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::route::Transport;
 
 pub(crate) struct Mesh {
     pub(super) signals: Signals,
     pub(super) links: Links,
+    pub(super) fallback: Fallback,
     /// Only if some pair of members needs it.
     pub(super) nccl: Option<NcclRank>,
     /// Or why the host must run every call.
@@ -53,7 +54,7 @@ impl Mesh {
         engine: &Arc<Engine>,
         gpu: usize,
         signals: Signals,
-        links: Links,
+        (links, fallback): (Links, Fallback),
         (nccl, kernels): (Option<NcclRank>, Result<GroupKernels>),
     ) -> Self {
         let (rank, size) = (signals.pages.rank, signals.pages.size());
@@ -61,6 +62,7 @@ impl Mesh {
             started: (0..size).map(|_| Default::default()).collect(),
             signals,
             links,
+            fallback,
             nccl,
             kernels,
             outboxes: parking_lot::RwLock::new(()),
@@ -118,10 +120,7 @@ impl Mesh {
 
     /// After wrong bytes in a group with peer links, this instance's later groups do without those.
     pub(super) fn learn_from(&self, failure: &Error) {
-        let mut links = self.links.to.iter().chain(&self.links.from).flatten();
-        if matches!(failure.origin(), Error::Corrupted { .. })
-            && links.any(|link| link.transport() == Transport::Ipc)
-        {
+        if matches!(failure.origin(), Error::Corrupted { .. }) && self.links.has_peer_links() {
             self.engine.distrusts_ipc.store(true, Ordering::Relaxed);
         }
     }

@@ -1,15 +1,17 @@
 //! A member's sends and receives: agreeing on each with its peer, and giving it to its transport.
 
+use std::cell::OnceCell;
 use std::time::Duration;
 
 use super::agreement::Asked;
+use super::blame::is_corrupted;
 use super::calls::{Call, CallContext};
 use super::comparing::Comparing;
 use super::header::{ElementTypes, Header};
 use super::lane::{Lane, Message};
 use super::member::Member;
 use super::nccl_run::NcclRun;
-use super::outbox::{OutboxLink, chunk_bytes};
+use super::outbox::{OutboxLink, chunk_bytes, transport_over};
 use crate::driver::SPIN;
 use crate::engine::{Completion, Options};
 use crate::error::Result;
@@ -154,14 +156,14 @@ impl Member {
         Ok((route, fence.into()))
     }
 
-    /// `None` for a message that NCCL carries. `nothing` stands for the peer's buffer.
+    /// `nothing` stands for the peer's buffer.
     fn over_link<'a>(
         &'a self,
         context: CallContext<'a>,
         Message { rank, lane, region }: &'a Message,
+        link: &'a OutboxLink,
         nothing: &'a Region,
-    ) -> Option<OverLink<'a>> {
-        let link = self.mesh.links.for_message(*rank, *lane, region.bytes)?;
+    ) -> OverLink<'a> {
         let ((from, src), (to, dst)) = match lane {
             Lane::Send => ((self.mesh.rank, region), (*rank, nothing)),
             _ => ((*rank, nothing), (self.mesh.rank, region)),
@@ -171,7 +173,7 @@ impl Member {
             &link.kind.schedule(from, to, self.pcie_rate).into(),
             priority,
         );
-        Some(OverLink {
+        OverLink {
             link,
             stages: pipeline.stages_of(self.mesh.rank),
             crossings: Crossings::of(
@@ -181,7 +183,33 @@ impl Member {
             pipeline,
             priority,
             job: self.job(context, src, dst),
-        })
+        }
+    }
+
+    fn link_for(&self, message: &Message, falls_back: bool) -> Option<&OutboxLink> {
+        let Message { rank, lane, region } = message;
+        (self.mesh).link_for_message((*rank, *lane), region.bytes, falls_back)
+    }
+
+    /// Posts a message's header.
+    fn ask<'a>(&self, context: CallContext, message: &Message) -> Call<'a> {
+        let (bytes, falls_back) = (
+            message.region.bytes,
+            self.mesh.fallback.distrusts(message.rank),
+        );
+        let header = Header::of_message(message.lane, context.types, bytes)
+            .asking_for(self.checking(), falls_back);
+        let asked = Asked::post(&self.mesh.signals, message.rank, message.lane, header);
+        let mut call = Call::new(asked.call, vec![asked]);
+        if self.link_for(message, falls_back).is_none() {
+            call.worth_waiting = SPIN + Duration::from_secs_f64(bytes as f64 / self.pcie_rate);
+        }
+        call
+    }
+
+    /// As far as the headers that have been swapped tell.
+    fn route_of(&self, message: &Message, call: &Call) -> Route {
+        transport_over(self.link_for(message, call.asked[0].either(Header::falls_back))).route()
     }
 
     /// The inner error is a peer's disagreement, on the call or on its checksum, after which the group goes on.
@@ -191,25 +219,10 @@ impl Member {
         messages: &[&Message],
     ) -> Result<Result<(Route, Completion)>> {
         let (mesh, scope, nothing) = (&self.mesh, &context.borrower.scope, Region::pageable(0));
-        let last = messages[messages.len() - 1];
-        let route = self
-            .transport(last.rank, last.lane, last.region.bytes)
-            .route();
-        let over_link = |message| self.over_link(context, message, &nothing);
-        let programs: Vec<_> = messages.iter().copied().map(over_link).collect();
+        // For each message, over its usual link and over the fallback.
+        let programs = <[[OnceCell<OverLink>; 2]; 2]>::default();
         let mut outboxes = None;
-        let mut calls = Vec::new();
-        for (message, program) in messages.iter().zip(&programs) {
-            let header = Header::of_message(message.lane, context.types, message.region.bytes)
-                .checking(self.checking());
-            let asked = Asked::post(&mesh.signals, message.rank, message.lane, header);
-            let mut call = Call::new(asked.call, vec![asked]);
-            if program.is_none() {
-                let seconds = message.region.bytes as f64 / self.pcie_rate;
-                call.worth_waiting = SPIN + Duration::from_secs_f64(seconds);
-            }
-            calls.push(call);
-        }
+        let mut calls = Vec::from_iter(messages.iter().map(|message| self.ask(context, message)));
 
         let (mut disagreement, mut queued) = (None, Vec::new());
         let queue_by_nccl = |indices: &[usize]| {
@@ -224,29 +237,43 @@ impl Member {
             context,
             &mut calls,
             |index, call| {
-                let Asked {
-                    rank, ours, theirs, ..
-                } = call.asked[0];
-                let theirs = theirs.expect("the peer has answered");
-                let is_checked = ours.checks() || theirs.checks();
+                let (message, asked) = (messages[index], &call.asked[0]);
+                let (rank, bytes) = (message.rank, message.region.bytes);
+                let (is_checked, falls_back) = (
+                    asked.either(Header::checks),
+                    asked.either(Header::falls_back),
+                );
+                if let Some(link) = call.bad_link() {
+                    if mesh.distrust(link, Some(bytes))
+                        && !falls_back
+                        && asked.either(Header::repairs)
+                    {
+                        mesh.learn_from(&is_corrupted(link));
+                        *call = self.ask(context, message);
+                    }
+                    return Ok(());
+                }
+                let theirs = asked.theirs.expect("the peer has answered");
                 match (
-                    ours.agrees_with(theirs, (mesh.rank, rank)),
-                    &programs[index],
+                    asked.ours.agrees_with(theirs, (mesh.rank, rank)),
+                    self.link_for(message, falls_back),
                 ) {
                     (Err(error), _) => _ = disagreement.get_or_insert(error),
-                    _ if messages[index].region.bytes == 0 => {}
+                    _ if bytes == 0 => {}
                     (_, None) => {
                         call.by_nccl = Some(NcclRun::begin(mesh, call.id, vec![rank]));
-                        let job = match (&messages[index].region, call.id.lane) {
+                        let job = match (&message.region, call.id.lane) {
                             (src, Lane::Send) => self.job(context, src, &nothing),
                             (dst, _) => self.job(context, &nothing, dst),
                         };
                         call.comparing = is_checked
                             .then(|| Comparing::of_a_message((mesh, scope), call.id, rank, job));
                     }
-                    (_, Some(program)) => {
+                    (_, Some(link)) => {
+                        let program = programs[index][usize::from(falls_back)]
+                            .get_or_init(|| self.over_link(context, message, link, &nothing));
                         if call.id.lane == Lane::Send {
-                            outboxes = Some(mesh.outboxes.read());
+                            outboxes.get_or_insert_with(|| mesh.outboxes.read());
                             self.check_not_ended()?;
                         }
                         let (executor, place) =
@@ -273,6 +300,7 @@ impl Member {
             },
             queue_by_nccl,
         );
+        let route = self.route_of(messages[messages.len() - 1], &calls[messages.len() - 1]);
         // Before the outboxes are let go, since a receiver may still be reading them.
         if let Err(ended) = self.or_end(finished.map_err(|error| error.on_route(Some(route)))) {
             let buffers = buffers_of(messages, &context.options.streams);
@@ -282,9 +310,7 @@ impl Member {
         for (call, message) in calls.iter().zip(messages) {
             if let Some(link) = call.bad_link() {
                 let written = Some(&message.region).filter(|_| message.lane == Lane::Recv);
-                let route = self
-                    .transport(message.rank, message.lane, message.region.bytes)
-                    .route();
+                let route = self.route_of(message, call);
                 disagreement = Some(self.spoil(context, link, written).on_route(Some(route)));
             }
         }

@@ -6,7 +6,8 @@
 //! A call is first agreed on with its peers (`agreement`), and then runs as a schedule (`messages`,
 //! `collectives`): a sender fills an *outbox* of its own, chunk by chunk, and its receivers empty that.
 //! The hosts tell each other how far those copies have got (`signals`), so no stream waits for another
-//! process. Where no outbox joins two members, NCCL carries the bytes (`nccl_rank`, `nccl_run`).
+//! process. Where no outbox joins two members, NCCL carries the bytes (`nccl_rank`, `nccl_run`). The members then compare
+//! checksums (`comparing`), and take another way from then on if those differ (`fallback`).
 //!
 //! A queued or captured call is one kernel instead (`kernels`), whose channels lie behind the outboxes.
 
@@ -16,6 +17,7 @@ mod blame;
 mod calls;
 mod collectives;
 mod comparing;
+mod fallback;
 mod handover;
 mod header;
 mod invitation;

@@ -41,6 +41,11 @@ impl OutboxLink {
     }
 }
 
+/// NCCL carries a message that has no link.
+pub(super) fn transport_over(link: Option<&OutboxLink>) -> Transport {
+    link.map_or(Transport::Nccl, OutboxLink::transport)
+}
+
 pub(super) fn transport_of(link: RankLink) -> Transport {
     match link {
         RankLink::Ipc { .. } => Transport::Ipc,
@@ -54,6 +59,8 @@ pub(super) fn transport_of(link: RankLink) -> Transport {
 pub(super) struct SlotBytes {
     pub on_gpu: usize,
     pub on_host: usize,
+    /// Whether the ranks' kernels have channels behind the outboxes in host memory.
+    pub has_host_channels: bool,
 }
 
 impl SlotBytes {
@@ -84,7 +91,7 @@ impl SlotBytes {
     /// What follows an outbox in host memory.
     pub fn host_channels_bytes(self, receivers: usize, members: usize) -> usize {
         let bytes = ChannelTable::channels_for(receivers) * 2 * self.of_host_channels(members);
-        if members > MOST_RANKS {
+        if members > MOST_RANKS || !self.has_host_channels {
             0
         } else {
             bytes.next_multiple_of(SMALLEST_PAGE)

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use foldhash::HashMap;
 
 use super::blame::broke_protocol;
+use super::links::Links;
 use super::mesh::Mesh;
 use super::outbox::{SlotBytes, chunk_bytes, transport_of};
 use crate::driver::ContextScope;
@@ -18,7 +19,7 @@ use crate::plan::request::End;
 use crate::plan::schedule::Among;
 use crate::plan::shape::Shape;
 use crate::program::{Chunking, Crossings, Pipeline, RankStages, capacity_of_each};
-use crate::route::{Priority, Transport};
+use crate::route::{Priority, Route, Transport};
 
 /// What a channel has where no outbox limits it. Ranks on different hosts have not agreed on a size.
 const CAPACITY_WITHOUT_OUTBOXES: usize = 8 << 20;
@@ -78,7 +79,7 @@ impl Programs {
     }
 
     /// The slowest transport that any two ranks use. `None` for a group of one.
-    pub(super) fn transport(&self) -> Option<Transport> {
+    fn transport(&self) -> Option<Transport> {
         let mut links = self
             .table
             .links
@@ -87,6 +88,10 @@ impl Programs {
             .map(|&link| transport_of(link));
         let slowest = links.find(|&transport| transport != Transport::Ipc);
         (self.table.links.len() > 1).then(|| slowest.unwrap_or(Transport::Ipc))
+    }
+
+    pub(super) fn route(&self) -> Route {
+        self.transport().map_or(Route::Local, Transport::route)
     }
 
     pub fn program(
@@ -186,7 +191,7 @@ impl Programs {
     /// Finds the memory of the channels that this rank writes or reads.
     pub(super) fn bind<'a>(
         &mut self,
-        mesh: &Mesh,
+        (mesh, links): (&Mesh, &Links),
         scope: &ContextScope,
         compiled: &'a Compiled,
         operands: &Operands,
@@ -214,9 +219,7 @@ impl Programs {
         for &(home, index) in &compiled.homes {
             let (memory, stride) = match home {
                 Home::Outbox { sender, at } => (
-                    mesh.links
-                        .outbox(sender, at)
-                        .map(|link| link.outbox.clone()),
+                    links.outbox(sender, at).map(|link| link.outbox.clone()),
                     compiled.capacity,
                 ),
                 _ if home == own => (

@@ -1,7 +1,7 @@
 //! A group's blocking calls over links that go bad after the group has formed.
 
 use gpuferry::sim::{Fault, Target};
-use gpuferry::{Error, Reduction, Route};
+use gpuferry::{Collective, Error, Reduction, Route};
 
 use crate::checksums::{Peephole, assert_names};
 use crate::ranks::*;
@@ -65,6 +65,88 @@ fn every_rank_of_a_bad_reduction_is_told_though_only_one_asked_for_checks() {
             assert!(ferry.to_vec(&buffer).unwrap() == numbers);
         });
     }
+}
+
+#[test]
+fn after_a_bad_message_its_ranks_and_all_collectives_go_round_the_link() {
+    try_with(&on("hgx-8xh100", &[0, 1, 2]), |ferry, sim, group| {
+        let (mut group, sent) = (group.unwrap(), message(0, 300 * KIB));
+        let mut buffer = ferry.alloc_from(group.gpu(), &sent).unwrap();
+        sim.inject(Fault::garble(Target::Direct).between(0, 1));
+        let mut pass = |from, to| match group.rank() {
+            rank if rank == from => Some(group.send(to, &buffer)),
+            rank if rank == to => Some(group.recv(from, &mut buffer)),
+            _ => None,
+        };
+        if let Some(outcome) = pass(0, 1) {
+            assert_names(outcome, "rank 0 to rank 1");
+        }
+        for (from, to, route) in [(0, 1, Route::Staged), (1, 2, Route::Direct)] {
+            assert!(pass(from, to).is_none_or(|outcome| outcome.unwrap().route() == Some(route)));
+        }
+        let receipt = group.all_reduce(&mut buffer, Reduction::Max).unwrap();
+        assert_eq!(receipt.route(), Some(Route::Staged));
+        assert!(ferry.to_vec(&buffer).unwrap() == sent);
+    });
+}
+
+#[test]
+fn a_collective_that_is_made_again_goes_round_the_link() {
+    for members in [on("hgx-8xh100", &[0, 1, 2]), on("dgx1-v100", &[0, 1, 7])] {
+        try_with(&members, |ferry, sim, group| {
+            let (mut group, numbers) = (group.unwrap(), message(0, 700 * KIB));
+            let input = ferry.alloc_from(group.gpu(), &numbers).unwrap();
+            let mut output = ferry.alloc(group.gpu(), numbers.len()).unwrap();
+            let largest = Collective::all_reduce(Reduction::Max);
+            sim.inject(Fault::garble(Target::Direct).between(1, 0));
+            assert_names(
+                group.collective(&largest, &input, &mut output),
+                "rank 1 to rank 0",
+            );
+            group.collective(&largest, &input, &mut output).unwrap();
+            assert!(ferry.to_vec(&output).unwrap() == numbers);
+        });
+    }
+}
+
+/// The others must not wait for the end of rank 0's exchange, which waits for them.
+#[test]
+fn if_one_end_verifies_a_bad_message_is_sent_again_beside_the_rest_of_its_exchange() {
+    let mut members = on("hgx-8xh100", &[0, 1, 2]);
+    members[1].builder = small().verify(true);
+    try_with(&members, |ferry, sim, group| {
+        let (mut group, sent) = (group.unwrap(), message(0, 300 * KIB));
+        let (rank, mut received) = (group.rank(), ferry.alloc(group.gpu(), sent.len()).unwrap());
+        sim.inject(Fault::garble(Target::Direct).between(0, 1));
+        if rank == 0 {
+            let src = ferry.alloc_from(0, &sent).unwrap();
+            group.exchange(1, &src, 2, &mut received).unwrap();
+        } else {
+            let route = group.recv(rank - 1, &mut received).unwrap().route();
+            assert_eq!(route == Some(Route::Staged), rank == 1);
+            group.send((rank + 1) % 3, &received).unwrap();
+        }
+        assert!(ferry.to_vec(&received).unwrap() == sent);
+    });
+}
+
+#[test]
+fn verifying_gives_up_when_the_fallback_is_bad_too() {
+    let members = changed(on(NVLINK, &[0, 1]), |member| {
+        member.builder = small().verify(true)
+    });
+    try_with(&members, |ferry, sim, group| {
+        let mut group = group.unwrap();
+        let (mut buffer, _) = filled(ferry, group.gpu(), KIB);
+        let outcome = if group.rank() == 0 {
+            group.send(1, &buffer)
+        } else {
+            sim.inject(Fault::garble(Target::Direct));
+            sim.inject(Fault::garble(Target::Host));
+            group.recv(0, &mut buffer)
+        };
+        assert_names(outcome, "rank 0 to rank 1");
+    });
 }
 
 #[test]

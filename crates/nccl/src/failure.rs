@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::fmt::Display;
+use std::sync::atomic::Ordering;
 
 use gpuferry::Error;
 use parking_lot::Mutex;
@@ -10,6 +11,7 @@ use parking_lot::Mutex;
 use crate::communicator::Handle;
 use crate::export::with_its_twin;
 use crate::nvidia;
+use crate::settings::DISTRUSTS_PEER_LINKS;
 
 // cudarc reads a result as an enum that ends at 7, so no later code is ever given.
 pub const SUCCESS: c_int = 0;
@@ -93,8 +95,18 @@ fn code_of(error: &Error) -> c_int {
     }
 }
 
+fn is_of_wrong_bytes(error: &Error) -> bool {
+    match error {
+        Error::GroupEnded { cause, .. } | Error::Unreported { cause, .. } => {
+            is_of_wrong_bytes(cause)
+        }
+        _ => matches!(error, Error::Corrupted { .. }),
+    }
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
+        DISTRUSTS_PEER_LINKS.fetch_or(is_of_wrong_bytes(&error), Ordering::Relaxed);
         Self::new(code_of(&error), error)
     }
 }

@@ -1,6 +1,7 @@
 //! What the environment sets, and the log.
 
 use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use gpuferry::nccl::Handover;
@@ -12,6 +13,9 @@ use crate::failure::{Failure, Result};
 
 /// NCCL has no deadline, and programs rely on that: one rank may prepare data for hours while the others wait.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+
+/// Whether a communicator has had wrong bytes. Later ones then use no peer link, and stay away from NVIDIA's library, which would.
+pub static DISTRUSTS_PEER_LINKS: AtomicBool = AtomicBool::new(false);
 
 /// `None` if the variable is unset or empty.
 fn read<T>(name: &str, wanted: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<Option<T>> {
@@ -43,13 +47,19 @@ pub fn handover() -> Result<Handover> {
         _ => None,
     };
     let set = read("GPUFERRY_NCCL_HANDOVER", "`needed` or `faster`", parse)?;
-    Ok(set.unwrap_or(Handover::IfFaster))
+    Ok(match DISTRUSTS_PEER_LINKS.load(Ordering::Relaxed) {
+        true => Handover::IfNeeded,
+        false => set.unwrap_or(Handover::IfFaster),
+    })
 }
 
 /// An instance for one communicator, which then shares no pinned limit and no failure with another.
 pub fn new_ferry() -> Result<Ferry> {
     // Ranks that need NCCL are handed over whole, so a group would start it for nothing.
-    let builder = Ferry::builder().disable(Route::Nccl);
+    let mut builder = Ferry::builder().disable(Route::Nccl);
+    if DISTRUSTS_PEER_LINKS.load(Ordering::Relaxed) {
+        builder = builder.disable(Route::Direct);
+    }
     Ok(builder.timeout(timeout()?).build()?)
 }
 

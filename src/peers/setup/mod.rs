@@ -23,6 +23,7 @@ use crate::driver::kernel::MOST_INPUTS;
 use crate::driver::shared_memory::{self, SharedMemory};
 use crate::engine::{Engine, Options};
 use crate::error::{Error, Result};
+use crate::plan::Checking;
 use crate::plan::collective::RankLink;
 use crate::plan::kernels::should_take_turns;
 use crate::plan::request::End;
@@ -34,6 +35,8 @@ const SMALLEST_SLOT: u64 = 4 << 10;
 const NCCL_SIZES: std::ops::RangeInclusive<u32> = 20..=30;
 /// What a message by NCCL is taken to lose to bidding for its place, and to confirming its end.
 const NCCL_HANDSHAKE: Duration = Duration::from_micros(300);
+/// Every group with peer links pins a fallback, and hardly any uses it.
+const LARGEST_FALLBACK_SLOT: usize = 256 << 10;
 const NO_NODE: u64 = u64::MAX;
 
 /// What a member says of itself.
@@ -55,14 +58,8 @@ impl Facts {
     }
 }
 
-/// What a member has concluded.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Summary {
-    /// Its link to each member in turn, if there are few enough for a collective. See [`code_of`].
-    links: [u8; MOST_INPUTS],
-    has_met_a_faulty_link: u64,
-}
+/// A member's link to each member in turn, if there are few enough for a collective. See [`code_of`].
+type Row = [u8; MOST_INPUTS];
 
 /// A member's entry for itself, which nothing reads.
 const TO_ITSELF: RankLink = RankLink::Ipc {
@@ -153,27 +150,7 @@ impl Setup<'_> {
             .rounds
             .swap_with_files(|_| (ours, Some(file.as_fd())))?;
 
-        let mut progress = SetupProgress {
-            peers: Vec::new(),
-            links: Links {
-                slot_bytes: SlotBytes {
-                    on_gpu: ours.slot_bytes as usize,
-                    on_host: ours.slot_bytes as usize,
-                },
-                ranks: self.connections.iter().map(|peer| peer.rank).collect(),
-                charges: Vec::new(),
-                to: vec![None; self.peer_count()],
-                from: vec![None; self.peer_count()],
-                nccl_from_bytes: Vec::new(),
-                table: None,
-                nodes: Vec::new(),
-                has_a_shared_gpu: false,
-                takes_turns: false,
-                failure: None,
-            },
-            has_met_a_faulty_link: false,
-        };
-        let mut pages = Vec::new();
+        let (mut peers, mut pages) = (Vec::new(), Vec::new());
         for ((facts, file), connection) in answers.into_iter().zip(self.connections) {
             let page = file.and_then(|file| SharedMemory::map(file.as_fd(), page_bytes).ok());
             let is_valid = facts.peers == ours.peers
@@ -183,30 +160,62 @@ impl Setup<'_> {
                 page.filter(|_| is_valid)
                     .ok_or_else(|| broke_protocol(connection.rank))?,
             );
-            let on_gpu = &mut progress.links.slot_bytes.on_gpu;
-            *on_gpu = (*on_gpu).min(facts.slot_bytes as usize);
-            progress.peers.push(facts);
+            peers.push(facts);
         }
+        let mut all = peers.clone();
+        all.insert(self.position(), ours);
+        let least_slot = all.iter().map(|facts| facts.slot_bytes).min();
+        let links = Links::new(
+            self.connections.iter().map(|peer| peer.rank).collect(),
+            all.iter().map(Facts::node).collect(),
+            (all.iter().filter(|facts| facts.instance == ours.instance)).count(),
+            SlotBytes {
+                on_gpu: least_slot.unwrap_or(ours.slot_bytes) as usize,
+                on_host: ours.slot_bytes as usize,
+                has_host_channels: true,
+            },
+        );
+        let mut progress = SetupProgress {
+            peers,
+            links,
+            has_met_a_faulty_link: false,
+        };
         if self.peer_count() > 0 {
             self.link_by_ipc(&mut progress)?;
             self.drop_links_that_collapse(&mut progress)?;
-            self.link_by_shared_memory(&mut progress, ours)?;
+            self.link_by_shared_memory(&mut progress.links, 6)?;
         }
-        self.conclude(&mut progress)?;
-        self.describe_members(&mut progress, ours);
+        self.agree_on_table(&mut progress.links)?;
+        self.agree_on_nccl(&mut progress)?;
+        self.describe_members(&mut progress, &all);
         pages.insert(self.position(), own_page);
         Ok((progress.links, pages))
+    }
+
+    /// The links of the group's [`Fallback`](super::fallback::Fallback). They come last, and so take only pinned memory that is left.
+    pub fn link_as_a_fallback(&mut self, usual: &Links) -> Result<Option<Links>> {
+        let checks = self.engine.router.executor.checking != Checking::Off;
+        if self.rounds.all(!checks)? || self.rounds.all(!usual.has_peer_links())? {
+            return Ok(None);
+        }
+        let slot_bytes = SlotBytes {
+            on_host: usual.slot_bytes.on_host.min(LARGEST_FALLBACK_SLOT),
+            has_host_channels: false,
+            ..usual.slot_bytes
+        };
+        let (ranks, nodes) = (usual.ranks.clone(), usual.nodes.clone());
+        let mut links = Links::new(ranks, nodes, usual.sharers, slot_bytes);
+        self.link_by_shared_memory(&mut links, 1)?;
+        self.agree_on_table(&mut links)?;
+        Ok(Some(links))
     }
 
     /// Notes what the ranks' kernels are planned from, besides the table.
     fn describe_members(
         &self,
         SetupProgress { peers, links, .. }: &mut SetupProgress,
-        ours: Facts,
+        all: &[Facts],
     ) {
-        let mut all = peers.clone();
-        all.insert(self.position(), ours);
-        links.nodes = all.iter().map(Facts::node).collect();
         links.has_a_shared_gpu = (1..all.len()).any(|index| {
             all[..index]
                 .iter()
@@ -227,9 +236,8 @@ impl Setup<'_> {
         links.takes_turns = peers.iter().zip(&links.to).any(needs_turns);
     }
 
-    /// Agrees on the table that collectives are planned from, and on which messages NCCL would carry sooner.
-    fn conclude(&mut self, progress: &mut SetupProgress) -> Result<()> {
-        let links = &mut progress.links;
+    /// Agrees on the table that collectives are planned from.
+    fn agree_on_table(&mut self, links: &mut Links) -> Result<()> {
         let mut codes: Vec<u8> = links
             .to
             .iter()
@@ -237,16 +245,12 @@ impl Setup<'_> {
             .collect();
         codes.insert(self.position(), code_of(Some(TO_ITSELF)));
         codes.resize(MOST_INPUTS, code_of(None));
-        let ours = Summary {
-            links: std::array::from_fn(|member| codes[member]),
-            has_met_a_faulty_link: progress.has_met_a_faulty_link.into(),
-        };
+        let ours: Row = std::array::from_fn(|member| codes[member]);
         let mut all = self.rounds.swap(|_| ours)?;
         for ((theirs, link), connection) in all.iter().zip(&links.from).zip(self.connections) {
             // A peer's word must not send us to an outbox that we have not mapped.
             let to_us = code_of(link.as_ref().map(|link| link.kind));
             if theirs
-                .links
                 .get(self.position())
                 .is_some_and(|&code| code != to_us)
             {
@@ -254,17 +258,20 @@ impl Setup<'_> {
             }
         }
         all.insert(self.position(), ours);
-        let row = |summary: &Summary| {
-            summary
-                .links
-                .get(..all.len())?
+        let decode = |row: &Row| {
+            row.get(..all.len())?
                 .iter()
                 .map(|&code| link_of(code))
                 .collect()
         };
-        links.table = all.iter().map(row).collect();
-        let has_met_a_faulty_link = all.iter().any(|summary| summary.has_met_a_faulty_link != 0);
+        links.table = all.iter().map(decode).collect();
+        Ok(())
+    }
 
+    /// Agrees on which messages NCCL would carry sooner.
+    fn agree_on_nccl(&mut self, progress: &mut SetupProgress) -> Result<()> {
+        let has_met_a_faulty_link = !self.rounds.all(!progress.has_met_a_faulty_link)?;
+        let links = &mut progress.links;
         let mut sending = Vec::new();
         for (peer, link) in links.to.iter().enumerate() {
             sending.push(match link {

@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Facts, SMALLEST_SLOT, Setup, SetupProgress, code_of, is_a_slot, link_of};
+use super::{SMALLEST_SLOT, Setup, SetupProgress, code_of, is_a_slot, link_of};
 use crate::driver::shared_memory;
 use crate::error::{Error, Result};
 use crate::lifetime::{Allocation, Charge};
 use crate::peers::blame::broke_protocol;
+use crate::peers::links::Links;
 use crate::peers::outbox::{OutboxLink, SlotBytes, transport_of};
 use crate::plan::collective::RankLink;
 use crate::route::Transport;
@@ -51,7 +52,9 @@ impl Setup<'_> {
     /// only trying will tell.
     fn may_reach(&self, reader: Option<usize>, owner: Option<usize>) -> bool {
         let topology = &self.engine.router.topology;
-        !self.engine.distrusts_ipc.load(Ordering::Relaxed)
+        let is_disabled = self.forced.is_none() && !self.may_send_by(Transport::Ipc);
+        !is_disabled
+            && !self.engine.distrusts_ipc.load(Ordering::Relaxed)
             && reader.zip(owner).is_none_or(|(reader, owner)| {
                 reader == owner || topology.peer_access(reader, owner)
             })
@@ -156,20 +159,13 @@ impl Setup<'_> {
         Ok(())
     }
 
-    /// The largest slots with which every member's outboxes fit its pinned limit, and leave a quarter
-    /// of the room for later groups and graphs. This member has an outbox for each of `by_node`.
+    /// The largest slots with which every member's outboxes fit its room. This member has an outbox for each of `by_node`.
     fn agree_on_host_slots(
         &mut self,
-        progress: &SetupProgress,
-        ours: Facts,
+        links: &Links,
+        room: usize,
         by_node: &[&[usize]],
     ) -> Result<SlotBytes> {
-        let sharers = progress
-            .peers
-            .iter()
-            .filter(|peer| peer.instance == ours.instance);
-        let room =
-            self.engine.router.executor.rings.room_for_charges() / 4 * 3 / (1 + sharers.count());
         let members = self.peer_count() + 1;
         let pinned = |slots: SlotBytes| {
             by_node.iter().map(move |receivers| {
@@ -177,7 +173,7 @@ impl Setup<'_> {
                     + slots.host_channels_bytes(receivers.len(), members)
             })
         };
-        let mut slots = progress.links.slot_bytes;
+        let mut slots = links.slot_bytes;
         while pinned(slots).sum::<usize>() > room && slots.on_host as u64 > SMALLEST_SLOT {
             slots.on_host /= 2;
         }
@@ -191,24 +187,25 @@ impl Setup<'_> {
         Ok(slots)
     }
 
-    /// A sender has an outbox on the NUMA node of each receiver that is left, as `staged` has its ring.
+    /// A sender has an outbox on the NUMA node of each receiver that is left, as `staged` has its ring. The outboxes
+    /// take up to so many `eighths` of the room under the pinned limit, and leave the rest for later groups and graphs.
     pub(super) fn link_by_shared_memory(
         &mut self,
-        progress: &mut SetupProgress,
-        ours: Facts,
+        links: &mut Links,
+        eighths: usize,
     ) -> Result<()> {
-        let runtime = self.engine.runtime();
+        let room =
+            self.engine.router.executor.rings.room_for_charges() / 8 * eighths / links.sharers;
+        let (runtime, mut nodes) = (self.engine.runtime(), links.nodes.clone());
+        let own_node = nodes.remove(self.position());
         let mut left: Vec<usize> = (0..self.peer_count())
-            .filter(|&peer| {
-                progress.links.to[peer].is_none() && self.may_send_by(Transport::SharedMemory)
-            })
+            .filter(|&peer| links.to[peer].is_none() && self.may_send_by(Transport::SharedMemory))
             .collect();
-        left.sort_by_key(|&peer| progress.peers[peer].node);
-        let is_on_one_node =
-            |&a: &usize, &b: &usize| progress.peers[a].node == progress.peers[b].node;
+        left.sort_by_key(|&peer| nodes[peer]);
+        let is_on_one_node = |&a: &usize, &b: &usize| nodes[a] == nodes[b];
         let by_node: Vec<&[usize]> = left.chunk_by(is_on_one_node).collect();
-        let slot_bytes = self.agree_on_host_slots(progress, ours, &by_node)?;
-        progress.links.slot_bytes = slot_bytes;
+        let slot_bytes = self.agree_on_host_slots(links, room, &by_node)?;
+        links.slot_bytes = slot_bytes;
         let members = self.peer_count() + 1;
         let outbox_bytes = |offer: &Offer| slot_bytes.host_outbox_bytes(offer.receivers as usize);
         let bytes_of = |offer: &Offer| {
@@ -250,9 +247,9 @@ impl Setup<'_> {
                     self.gpu,
                     file.as_fd(),
                     bytes_of(&offer),
-                    ours.node(),
+                    own_node,
                 );
-                let outbox = progress.links.unless_failed(outbox)?;
+                let outbox = links.unless_failed(outbox)?;
                 mapped[peer] =
                     outbox.map(|outbox| offer.link(Arc::new(outbox), outbox_bytes(&offer)));
             }
@@ -261,19 +258,16 @@ impl Setup<'_> {
         let seed = fastrand::u64(..);
         let mut outboxes = Vec::new();
         for (file, receivers) in &files {
-            let (bytes, node) = (
-                bytes_of(&offered[receivers[0]].0),
-                progress.peers[receivers[0]].node(),
-            );
+            let (bytes, node) = (bytes_of(&offered[receivers[0]].0), nodes[receivers[0]]);
             let mut pin = || {
                 let (outbox, charge) = self.pin_shared(file, bytes, node)?;
                 let outbox = Arc::new(outbox);
                 self.write_pattern(&outbox, seed)?;
-                progress.links.charges.push(charge);
+                links.charges.push(charge);
                 Ok(outbox)
             };
             let outcome = pin();
-            outboxes.push(progress.links.unless_failed(outcome)?);
+            outboxes.push(links.unless_failed(outcome)?);
         }
         let outbox_for = |peer: usize| outboxes[offered[peer].1?].clone();
 
@@ -283,15 +277,13 @@ impl Setup<'_> {
         for (peer, [is_written, seed]) in patterns.into_iter().enumerate() {
             if let Some(link) = mapped[peer].take().filter(|_| is_written != 0) {
                 let outcome = self.probe(peer, &link, seed).map(|()| link);
-                progress.links.from[peer] = progress.links.unless_failed(outcome)?;
+                links.from[peer] = links.unless_failed(outcome)?;
             }
         }
-        let have_passed = self
-            .rounds
-            .swap_flags(|peer| progress.links.from[peer].is_some())?;
+        let have_passed = self.rounds.swap_flags(|peer| links.from[peer].is_some())?;
         for &peer in left.iter().filter(|&&peer| have_passed[peer]) {
             let offer = offered[peer].0;
-            progress.links.to[peer] =
+            links.to[peer] =
                 outbox_for(peer).map(|outbox| offer.link(outbox, outbox_bytes(&offer)));
         }
         Ok(())

@@ -119,7 +119,7 @@ fn a_dead_rank_is_named() {
 }
 
 #[test]
-fn a_link_that_goes_bad_after_its_probe_is_an_error() {
+fn a_link_that_goes_bad_after_its_probe_is_an_error_and_a_new_communicator_avoids_it() {
     run_on(NVLINK, || {
         let ranks = ranks_on(&[0, 1]);
         let buffers = [0, 1].map(|rank| ranks[rank].buffer(&[1.0_f32; 99]));
@@ -128,6 +128,9 @@ fn a_link_that_goes_bad_after_its_probe_is_an_error() {
         assert!(buffers[0].read::<f32>().iter().all(|sum| sum.is_nan()));
         fails(async_error(ranks[0].comm), SYSTEM_ERROR, "wrong bytes");
         together(&ranks, |rank| ncclCommAbort(rank.comm));
+        let ranks = ranks_on(&[0, 1]);
+        check_a_sum(&ranks);
+        destroy(ranks);
     });
 }
 
