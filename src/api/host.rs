@@ -39,13 +39,16 @@ impl Ferry {
     }
 
     /// To be called once the jobs have filled their ordinary memory, and so have outlasted the writers of their sources. Nothing
-    /// marks as half written the memory that is not ours, nor what a graph wrote before it was destroyed.
+    /// marks as half written the memory that is not ours, and only a writer's own fence shows that its verdict is missing.
     pub(super) fn report_spoiled_downloads(&self, borrower: &Borrower, jobs: Jobs) -> Result<()> {
-        let is_a_download = |job: &Job| job.moves.first.dsts[0].end == End::Pageable;
-        match jobs.each.iter().any(is_a_download) {
-            true => self.engine.unreported.report_all_abandoned(&borrower.scope),
-            false => Ok(()),
+        let is_a_download = |job: &&Job| job.moves.first.dsts[0].end == End::Pageable;
+        let mut downloads = jobs.each.iter().filter(is_a_download).peekable();
+        if downloads.peek().is_some() {
+            self.engine
+                .unreported
+                .report_all_abandoned(&borrower.scope)?;
         }
+        downloads.try_for_each(|job| job.buffers().wait_for_plain_writes(&borrower.scope))
     }
 
     /// Copies ordinary memory to a GPU, and blocks until it is there. The CPU fills a pinned ring,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::communicator::Communicator;
-use super::comparisons::Comparisons;
+use super::comparisons::{Comparisons, LaunchComparisons};
 use super::rank_status::RankStatus;
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
@@ -16,26 +16,55 @@ pub(crate) enum Carrier {
     Nccl(Arc<Communicator>),
     /// One rank's kernels.
     Kernels(Arc<RankStatus>),
-    /// Any link between GPUs, as far as its checksums tell.
-    Links(Arc<Comparisons>),
+    /// Any link between GPUs, as far as its checksums tell. The comparison `is_own` if the work itself makes it.
+    Links {
+        comparisons: Arc<Comparisons>,
+        is_own: bool,
+    },
+    /// The same in the launches of a caller's graph.
+    Launches(Arc<LaunchComparisons>),
 }
 
 /// Those whose failure would make the bytes before a fence wrong. The event alone does not tell.
 pub(crate) type Carriers = SmallVec<[Carrier; 1]>;
 
 impl Carrier {
+    pub fn of_own_comparison(comparisons: Arc<Comparisons>) -> Self {
+        Self::Links {
+            comparisons,
+            is_own: true,
+        }
+    }
+
+    /// The same as a carrier of later work, which may be over sooner if it only might read these bytes.
+    pub fn passed_on(&self) -> Self {
+        let mut carrier = self.clone();
+        if let Self::Links { is_own, .. } = &mut carrier {
+            *is_own = false;
+        }
+        carrier
+    }
+
     pub fn is_same(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Nccl(this), Self::Nccl(that)) => Arc::ptr_eq(this, that),
             (Self::Kernels(this), Self::Kernels(that)) => Arc::ptr_eq(this, that),
-            (Self::Links(this), Self::Links(that)) => Arc::ptr_eq(this, that),
+            (
+                Self::Links {
+                    comparisons: this, ..
+                },
+                Self::Links {
+                    comparisons: that, ..
+                },
+            ) => Arc::ptr_eq(this, that),
+            (Self::Launches(this), Self::Launches(that)) => Arc::ptr_eq(this, that),
             _ => false,
         }
     }
 
     pub fn add_to(&self, carriers: &mut Carriers) {
         if !carriers.iter().any(|known| known.is_same(self)) {
-            carriers.push(self.clone());
+            carriers.push(self.passed_on());
         }
     }
 
@@ -44,28 +73,48 @@ impl Carrier {
         match self {
             Self::Nccl(communicator) => communicator.failure(),
             Self::Kernels(status) => status.failure(),
-            Self::Links(comparisons) => comparisons.failure(),
+            Self::Links { comparisons, .. } => comparisons.failure(),
+            Self::Launches(comparisons) => comparisons.failure(),
         }
     }
 
     /// Whether it can no longer fail, so that later work need not carry it on.
     pub fn is_settled(&self) -> bool {
-        matches!(self, Self::Links(comparisons) if comparisons.have_all_agreed())
+        match self {
+            Self::Nccl(_) | Self::Kernels(_) => false,
+            Self::Links { comparisons, .. } => comparisons.have_all_agreed(),
+            Self::Launches(comparisons) => comparisons.have_all_agreed(),
+        }
     }
 
-    /// It does not block.
-    pub fn check(&self, scope: &ContextScope) -> Result<()> {
+    /// Whether only a difference of checksums can make it fail, and none of the instance's comparisons has yet found one.
+    pub fn fails_only_after_an_alarm(&self) -> bool {
+        match self {
+            Self::Nccl(_) | Self::Kernels(_) => false,
+            Self::Links { comparisons, .. } => !comparisons.has_alarm(),
+            Self::Launches(comparisons) => !comparisons.has_alarm(),
+        }
+    }
+
+    /// For work that `is_over`, or is not. It does not block.
+    pub fn check(&self, scope: &ContextScope, is_over: bool) -> Result<()> {
         match self {
             Self::Nccl(communicator) => communicator.check(scope),
             Self::Kernels(status) => status.check(),
-            Self::Links(comparisons) => comparisons.failure().cloned().map_or(Ok(()), Err),
+            // A comparison tells of a difference before the destinations have been filled.
+            _ if !is_over => Ok(()),
+            Self::Links {
+                comparisons,
+                is_own: true,
+            } => comparisons.check_made(),
+            _ => self.failure().cloned().map_or(Ok(()), Err),
         }
     }
 
     /// How long its work may wait for another process before it fails by itself, and names that process.
     pub fn patience(&self) -> Duration {
         match self {
-            Self::Nccl(_) | Self::Links(_) => Duration::ZERO,
+            Self::Nccl(_) | Self::Links { .. } | Self::Launches(_) => Duration::ZERO,
             Self::Kernels(status) => status.patience,
         }
     }
@@ -75,7 +124,7 @@ impl Carrier {
         match self {
             Self::Nccl(communicator) => _ = communicator.fail(error.clone()),
             Self::Kernels(status) => status.give_up(error),
-            Self::Links(_) => {}
+            Self::Links { .. } | Self::Launches(_) => {}
         }
     }
 

@@ -81,6 +81,14 @@ impl LedgerView {
         self.with_word(Some(address), |word| word.load(Ordering::Acquire))
     }
 
+    fn store(&self, address: Option<u64>, value: u64) {
+        self.with_word(address, |word| word.store(value, Ordering::Release));
+    }
+
+    fn is_attached(&self) -> bool {
+        self.alarm.read().is_some()
+    }
+
     pub fn word_of(&self, ledger: u64, word: LedgerWord) -> u64 {
         self.load(ledger + 8 * word as u64)
     }
@@ -105,8 +113,7 @@ impl LedgerOnHost {
 
     pub fn publish(&self, member: usize, row: &[u64]) {
         for (address, &tally) in self.words_of_row(member).zip(row) {
-            self.view
-                .with_word(Some(address), |word| word.store(tally, Ordering::Release));
+            self.view.store(Some(address), tally);
         }
     }
 }
@@ -181,6 +188,23 @@ impl Comparisons {
         })
     }
 
+    /// For once the work that makes the last is over. A comparison whose verdict has not reached the host counts as bad,
+    /// since its destinations may have been filled with ones.
+    pub fn check_made(&self) -> Result<(), Error> {
+        let (view, number) = (&self.ledger.view, self.last());
+        if self.latest() < Some(number) && self.failure().is_none() && view.is_attached() {
+            let lost = Error::corrupted("a GPU's comparison of checksums", "the host", None);
+            _ = self.failure.set(lost);
+            // The alarm has the failure reported, and the other word keeps the ledger from other jobs.
+            view.store(None, 1);
+            view.store(
+                Some(self.ledger.address + 8 * LedgerWord::LastBad as u64),
+                number,
+            );
+        }
+        self.failure().cloned().map_or(Ok(()), Err)
+    }
+
     /// The kernel names one link. The rows show the others, unless a graph's next launch has begun to replace them.
     fn explain(&self) -> Error {
         let (members, named) = (self.ledger.members, self.word(LedgerWord::BadLink) as usize);
@@ -192,5 +216,57 @@ impl Comparisons {
     /// Whether all have been made, and none has found a difference.
     pub fn have_all_agreed(&self) -> bool {
         self.word(LedgerWord::Comparisons) >= self.last() && self.failure().is_none()
+    }
+}
+
+/// Those that a caller's graph makes from some launch on: one series for each of its checked jobs.
+#[derive(Default)]
+pub(crate) struct LaunchComparisons {
+    jobs: parking_lot::RwLock<Vec<Arc<Comparisons>>>,
+    failure: OnceLock<Error>,
+}
+
+impl LaunchComparisons {
+    pub fn add(&self, job: &Arc<Comparisons>) {
+        self.jobs.write().push(job.clone());
+    }
+
+    pub fn has_alarm(&self) -> bool {
+        self.jobs.read().first().is_some_and(|any| any.has_alarm())
+    }
+
+    pub fn failure(&self) -> Option<&Error> {
+        if self.failure.get().is_none() && self.has_alarm() {
+            let found = self
+                .jobs
+                .read()
+                .iter()
+                .find_map(|job| job.failure().cloned())?;
+            _ = self.failure.set(found);
+        }
+        self.failure.get()
+    }
+
+    pub fn have_all_agreed(&self) -> bool {
+        self.jobs.read().iter().all(|job| job.have_all_agreed())
+    }
+
+    /// Of the comparisons that have been made so far: a failure, and if there are jobs, whether each has made one and its latest has agreed.
+    /// Then come the later ones.
+    pub fn conclude(&self) -> (Option<Error>, Option<bool>, Arc<Self>) {
+        let (jobs, later) = (self.jobs.read(), Arc::new(Self::default()));
+        let (mut failure, mut has_agreed) = (None, true);
+        for job in jobs.iter() {
+            // The kernel counts a comparison only after it has told of a difference.
+            let (counted, bad) = (job.latest(), job.latest_bad());
+            failure = failure.or_else(|| bad.and(job.failure()).cloned());
+            has_agreed &= counted > bad;
+            later.add(
+                &counted
+                    .max(bad)
+                    .map_or(job.clone(), |latest| job.after(latest)),
+            );
+        }
+        (failure, (!jobs.is_empty()).then_some(has_agreed), later)
     }
 }

@@ -351,9 +351,21 @@ impl Fence {
             .iter()
             .filter(|carrier| !carrier.is_settled());
         match carriers.is_empty() {
-            true => carriers.extend(unsettled.cloned()),
+            true => carriers.extend(unsettled.map(Carrier::passed_on)),
             false => unsettled.for_each(|carrier| carrier.add_to(carriers)),
         }
+    }
+
+    /// Whether `earlier` can no longer fail unless this does.
+    pub fn fails_whenever(&self, earlier: &Fence) -> bool {
+        let is_ours = |theirs: &Carrier| {
+            self.state()
+                .carriers
+                .iter()
+                .any(|ours| ours.is_same(theirs))
+        };
+        !earlier.is_unconfirmed()
+            || earlier.is_carried_only_by(|theirs| theirs.is_settled() || is_ours(theirs))
     }
 
     pub fn is_carried_only_by(&self, is_one: impl Fn(&Carrier) -> bool) -> bool {
@@ -421,10 +433,8 @@ impl Fence {
     pub fn check(&self, scope: &ContextScope, wait: Wait) -> Result<bool> {
         let passed = self.has_passed(scope, wait)?;
         if !self.is_known_to_have_succeeded() {
-            // A comparison tells of a difference before the destinations have been filled.
-            let is_due = |carrier: &&Carrier| passed || !matches!(carrier, Carrier::Links(_));
-            for carrier in self.state().carriers.iter().filter(is_due) {
-                carrier.check(scope)?;
+            for carrier in &self.state().carriers {
+                carrier.check(scope, passed)?;
             }
             if passed {
                 self.advance(SUCCEEDED);

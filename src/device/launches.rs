@@ -8,8 +8,11 @@
 //!                            │                                             │
 //! each launch           wait for start ── captured calls ── record end ────┘
 //! ```
+//!
+//! The first `end` event notes its time, by which we can tell whether there has been a launch since some moment.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use super::carrier::{Carrier, Carriers};
 use super::event::Event;
@@ -31,37 +34,49 @@ pub(crate) struct Launches {
     device: Arc<Device>,
     /// The captured stream's, since a launch may wait for the caller's kernels.
     slow_streams: SlowStreams,
-    start: Event,
+    /// A graph has none until one of its calls needs the events.
+    start: OnceLock<Event>,
     /// A long lock for recording `start`, which must go on standing for all that it stood for.
     recording_start: parking_lot::Mutex<()>,
     /// One for each call. The graph refers to all of them, and the last follows the others.
-    ends: Mutex<Vec<Event>>,
+    ends: Mutex<Vec<Arc<Event>>>,
+    /// When [watching](Launches::start_watching) last began.
+    watched_since: Mutex<Option<Arc<Event>>>,
     carriers: Mutex<Carriers>,
 }
 
 impl Launches {
-    pub fn new(scope: &ContextScope, device: &Arc<Device>, stream: StreamHandle) -> Result<Self> {
-        Ok(Self {
+    pub fn new(device: &Arc<Device>, stream: StreamHandle) -> Self {
+        Self {
             device: device.clone(),
             slow_streams: SlowStreams::callers_stream(device.gpu, stream),
-            start: Event::new(scope, &device.context)?,
+            start: OnceLock::new(),
             recording_start: parking_lot::Mutex::new(()),
             ends: Mutex::new(LockRank::Leaf, Vec::new()),
+            watched_since: Mutex::new(LockRank::Leaf, None),
             carriers: Mutex::new(LockRank::Leaf, Carriers::new()),
-        })
+        }
     }
 
-    /// To be called before the first call is captured. The graph must keep `self` alive from then on.
+    /// To be called before each call that needs the events is captured. The graph must keep `self` alive from then on.
     pub fn capture_start(&self, scope: &ContextScope, stream: StreamHandle) -> Result<()> {
+        if self.start.get().is_some() {
+            return Ok(());
+        }
+        let start = Event::new(scope, &self.device.context)?;
         // The manuals do not say what a node does with an event that was never recorded.
-        self.record_start(scope, None)?;
-        let wait = |driver: &dyn Driver| driver.capture_wait(stream, self.start.handle);
-        self.device.call(scope, OPERATION, wait)
+        self.record_start(scope, &start, None)?;
+        let wait = |driver: &dyn Driver| driver.capture_wait(stream, start.handle);
+        self.device.call(scope, OPERATION, wait)?;
+        _ = self.start.set(start);
+        Ok(())
     }
 
-    /// To be called after each call that is captured.
+    /// To be called after each of those calls.
     pub fn capture_end(&self, scope: &ContextScope, stream: StreamHandle) -> Result<()> {
-        let end = Event::new(scope, &self.device.context)?;
+        let is_first = self.ends.lock().is_empty();
+        let create = if is_first { Event::timed } else { Event::new };
+        let end = Arc::new(create(scope, &self.device.context)?);
         let record = |driver: &dyn Driver| driver.capture_record(end.handle, stream);
         self.device.call(scope, OPERATION, record)?;
         self.ends.lock().push(end);
@@ -80,6 +95,44 @@ impl Launches {
             .for_each(|carrier| carrier.add_to(carriers));
     }
 
+    /// Why one of those carriers has failed, if one has.
+    pub fn failure(&self) -> Option<Error> {
+        let carriers = self.carriers.lock().clone();
+        carriers.iter().find_map(Carrier::failure).cloned()
+    }
+
+    /// Makes [`Launches::has_been_launched`] leave out the launches so far, which must be over.
+    pub fn start_watching(&self, scope: &ContextScope) -> Result<()> {
+        let now = Event::timed(scope, &self.device.context)?;
+        let queue = self.queue(scope, SlowStreams::default())?;
+        queue.record(scope, &now)?;
+        queue
+            .fence(scope, &[])?
+            .wait(scope, OPERATION, self.device.timeout)?;
+        let _earlier = self.watched_since.lock().replace(Arc::new(now));
+        Ok(())
+    }
+
+    /// For launches that are over. It says no if it cannot tell, as for a graph without events.
+    pub fn has_been_launched(&self, scope: &ContextScope) -> bool {
+        let since = self.watched_since.lock().clone();
+        let end = self.ends.lock().first().cloned();
+        let time = end
+            .zip(since)
+            .and_then(|(end, since)| end.time_since(scope, &since).ok());
+        time.is_some_and(|time| time > Duration::ZERO)
+    }
+
+    fn queue(&self, scope: &ContextScope, slow_streams: SlowStreams) -> Result<Queue<'_>> {
+        let purpose = StreamPurpose {
+            key: STREAM_KEY ^ slow_streams.0,
+            priority: Priority::Bulk,
+            role: Role::Local,
+            slow_streams: slow_streams.0,
+        };
+        self.device.shared_queue(scope, purpose)
+    }
+
     /// A stream of ours that has been made to wait for `event`.
     fn queue_after(
         &self,
@@ -87,13 +140,7 @@ impl Launches {
         event: EventHandle,
         slow_streams: SlowStreams,
     ) -> Result<Queue<'_>> {
-        let purpose = StreamPurpose {
-            key: STREAM_KEY ^ slow_streams.0,
-            priority: Priority::Bulk,
-            role: Role::Local,
-            slow_streams: slow_streams.0,
-        };
-        let queue = self.device.shared_queue(scope, purpose)?;
+        let queue = self.queue(scope, slow_streams)?;
         queue.enqueue(scope, self.device.timeout, |driver, stream| {
             driver.stream_wait(stream, event)
         })?;
@@ -119,20 +166,27 @@ impl Launches {
 
     /// Makes later launches wait for `fence`. If they cannot be made to, the host waits.
     pub fn order_after(&self, scope: &ContextScope, fence: &Fence) {
-        if self.record_start(scope, Some(fence)).is_err() {
+        if (self.start.get())
+            .is_some_and(|start| self.record_start(scope, start, Some(fence)).is_err())
+        {
             _ = fence.wait(scope, OPERATION, self.device.timeout);
         }
     }
 
-    fn record_start(&self, scope: &ContextScope, after: Option<&Fence>) -> Result<()> {
+    fn record_start(
+        &self,
+        scope: &ContextScope,
+        start: &Event,
+        after: Option<&Fence>,
+    ) -> Result<()> {
         let timeout = self.device.timeout;
         let guard = self.recording_start.try_lock_for(timeout);
         let _guard = guard.ok_or(Error::timeout(Some(self.device.gpu), OPERATION, timeout))?;
         let slow_streams = after.map(Fence::slow_streams).unwrap_or_default();
-        let queue = self.queue_after(scope, self.start.handle, slow_streams)?;
+        let queue = self.queue_after(scope, start.handle, slow_streams)?;
         if let Some(fence) = after {
             queue.wait_for(scope, fence)?;
         }
-        queue.record(scope, &self.start)
+        queue.record(scope, start)
     }
 }

@@ -23,7 +23,9 @@ mod threads;
 
 pub(crate) use carrier::{Carrier, Carriers};
 pub(crate) use communicator::{Communicator, OLDEST_NCCL};
-pub(crate) use comparisons::{Blame, Comparisons, LedgerOnHost, LedgerView, bad_links};
+pub(crate) use comparisons::{
+    Blame, Comparisons, LaunchComparisons, LedgerOnHost, LedgerView, bad_links,
+};
 pub(crate) use context::Context;
 pub(crate) use event::Event;
 pub(crate) use fence::{Fence, SlowStreams};

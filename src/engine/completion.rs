@@ -153,9 +153,7 @@ impl Completion {
 
     /// Whether only a comparison of checksums can make it fail, and none of the instance's has yet found a difference.
     pub(super) fn fails_only_after_an_alarm(&self) -> bool {
-        let is_quiet =
-            |carrier: &Carrier| matches!(carrier, Carrier::Links(links) if !links.has_alarm());
-        matches!(self, Self::Queued(fence) if fence.is_unconfirmed() && fence.is_carried_only_by(is_quiet))
+        matches!(self, Self::Queued(fence) if fence.is_unconfirmed() && fence.is_carried_only_by(Carrier::fails_only_after_an_alarm))
     }
 
     /// Why the work has failed, as far as is known without asking the driver.

@@ -14,7 +14,7 @@ use crate::device::{
 };
 use crate::driver::{Capture, ContextScope, StreamHandle};
 use crate::error::{Error, Result};
-use crate::lifetime::{Access, CapturedUse, GraphRing, GraphRings, Ledger, Sharers};
+use crate::lifetime::{Access, Captured, CapturedUse, GraphRing, GraphRings, Ledger, Sharers};
 use crate::plan::path::Role;
 use crate::program::RingDemand;
 use crate::route::Priority;
@@ -111,20 +111,10 @@ impl<'a> Buffers<'a> {
         scope: &ContextScope,
         timeout: Duration,
     ) -> Result<Vec<CapturedUse>> {
-        let mut uses = Vec::new();
         let mut earlier = Vec::new();
         self.for_each_tracked(|used| {
-            let allocation = used.allocation.clone();
-            earlier.extend(
-                allocation
-                    .uses
-                    .conflicting_fences(&used.footprint, used.access),
-            );
-            uses.push(CapturedUse {
-                allocation,
-                bounds: used.footprint.bounds,
-                access: used.access,
-            });
+            let uses = &used.allocation.uses;
+            earlier.extend(uses.conflicting_fences(&used.footprint, used.access));
         });
         // A capture cannot wait for a fence from outside it, so the host does.
         for fence in earlier {
@@ -134,9 +124,8 @@ impl<'a> Buffers<'a> {
                 timeout,
             )?;
         }
-        self.wait_until_readable(scope)?;
-
-        Ok(uses)
+        self.wait_for_plain_writes(scope)?;
+        Ok(self.as_captured())
     }
 
     /// `None` if none of their streams is in a capture. Asking harms no capture.
@@ -202,17 +191,18 @@ impl Executor {
         let ledgers = Vec::from_iter(cursors.iter().filter_map(ledger_of));
         let add_nodes = || fork_and_join(scope, streams, &mut cursors);
         let kept = (rings.into_taken(), ledgers);
+        let calls = self.runtime.captured_calls(scope, captured.origin())?;
         self.runtime.capture_call(
             scope,
             (capture, device, stream),
             uses,
-            (kept, None),
+            (kept, Captured::Copies),
             add_nodes,
         )?;
         let launches_of = |cursor: &Cursor| {
             let (ledger, blame) = ledger_of(cursor)?;
             let launches = ledger.finish_capture(&blame);
-            cursor.job.buffers().note_captured_writes(&launches);
+            calls.add_comparisons(&launches);
             Some(launches)
         };
         Ok(cursors.iter().filter_map(launches_of).collect())
@@ -311,7 +301,7 @@ impl Executor {
             ledger.begin();
             users
                 .carriers
-                .push(Carrier::Links(ledger.next_comparison(blame)));
+                .push(Carrier::of_own_comparison(ledger.next_comparison(blame)));
         }
         let ledgers = recording.ledgers.iter().map(|(ledger, _)| ledger);
         match buffers.run_on(scope, &queue, users, || {

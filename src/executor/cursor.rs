@@ -487,7 +487,7 @@ impl<'a> Cursor<'a> {
                 .blame
                 .filter(|_| runs_now)
                 .map(|blame| checksums.ledger.next_comparison(blame));
-            carriers.extend(comparison.map(Carrier::Links));
+            carriers.extend(comparison.map(Carrier::of_own_comparison));
         }
         let Some(queue) = last else { return Ok(None) };
         if let Some(previous) = self.job.window.and_then(|window| window.previous) {

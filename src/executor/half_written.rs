@@ -7,13 +7,26 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::buffers::{BufferUse, Buffers};
-use crate::device::{Carrier, Carriers, Comparisons, Fence};
+use crate::device::{Carrier, Carriers, Fence};
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
-use crate::lifetime::{Access, Allocation, Fences, Written};
+use crate::lifetime::{Access, Allocation, CapturedUse, Fences, Footprints};
 
 fn is_in_doubt(allocation: &Allocation) -> bool {
-    !allocation.half_written.is_empty()
+    !allocation.half_written.is_empty() || !allocation.graph_uses.is_empty()
+}
+
+type Uses<'a> = SmallVec<[BufferUse<'a>; 1]>;
+
+#[inline]
+fn by_allocation(mut uses: Uses<'_>) -> impl Iterator<Item = (&Arc<Allocation>, Footprints)> {
+    uses.sort_by_key(|used| used.allocation.id);
+    let alike = uses.chunk_by(|a, b| a.allocation.id == b.allocation.id);
+    let joined = alike.map(|alike| {
+        let footprints = alike.iter().map(|used| used.footprint.clone());
+        (alike[0].allocation, Footprints::new(footprints.collect()))
+    });
+    SmallVec::<[_; 1]>::from_iter(joined).into_iter()
 }
 
 /// Notes a call's destinations as half written if a callback of the caller's panics out of it.
@@ -32,7 +45,7 @@ impl Drop for Unwinding<'_, '_> {
 }
 
 impl<'a> Buffers<'a> {
-    /// Visits the reads of allocations that have half-written or unconfirmed bytes, up to the first error.
+    /// Visits the reads of allocations that have half-written or unconfirmed bytes, or that a graph uses, up to the first error.
     #[inline]
     fn try_each_read_in_doubt(
         &self,
@@ -49,7 +62,7 @@ impl<'a> Buffers<'a> {
 
     /// Refuses to read half-written bytes. Otherwise it gives the unconfirmed writes that are read.
     #[inline]
-    pub fn check_readable(&self) -> Result<Fences> {
+    fn check_readable(&self) -> Result<Fences> {
         let mut unconfirmed = Fences::new();
         self.try_each_read_in_doubt(|used| {
             for fence in used.allocation.check_read(&used.footprint)? {
@@ -62,14 +75,37 @@ impl<'a> Buffers<'a> {
         Ok(unconfirmed)
     }
 
-    /// The same, and adds to `carriers` all whose failure would make the bytes that are read wrong.
+    /// Reviews the callers' graphs that use the buffers, and adds all whose failure would make their launches write wrong bytes
+    /// for the operation to read.
     #[inline]
-    pub(super) fn find_carriers_of_reads(&self, carriers: &mut Carriers) -> Result<()> {
-        self.for_each_read_of(is_in_doubt, |used| {
-            used.allocation
-                .half_written
-                .pass_on_launches(&used.footprint, carriers)
+    fn find_carriers_of_launches(
+        &self,
+        scope: &ContextScope,
+        carriers: &mut Carriers,
+    ) -> Result<()> {
+        let (mut runtime, mut writers) = (None, Vec::new());
+        let is_wanted = |allocation: &Allocation| !allocation.graph_uses.is_empty();
+        self.for_each_use_of(is_wanted, |used| runtime = Some(&used.allocation.runtime));
+        let Some(runtime) = runtime else {
+            return Ok(());
+        };
+        runtime.review_launches(scope, &self.graphs_in_conflict(|_| true))?;
+        self.for_each_read_of(is_wanted, |used| {
+            let graph_uses = &used.allocation.graph_uses;
+            graph_uses.find_conflicts(&used.footprint.bounds, Access::Read, &mut writers);
         });
+        runtime.pass_on_launches(&writers, carriers);
+        Ok(())
+    }
+
+    /// As [`Buffers::check_readable`], and adds to `carriers` all whose failure would make the bytes that are read wrong.
+    #[inline]
+    pub(super) fn find_carriers_of_reads(
+        &self,
+        scope: &ContextScope,
+        carriers: &mut Carriers,
+    ) -> Result<()> {
+        self.find_carriers_of_launches(scope, carriers)?;
         self.check_readable()?
             .iter()
             .for_each(|fence| fence.pass_on_carriers(carriers));
@@ -83,54 +119,71 @@ impl<'a> Buffers<'a> {
         })
     }
 
-    /// The same for an operation of `carrier`'s, which itself fails once that carrier's earlier work has.
+    /// The same, but for what callers' graphs write.
+    pub fn wait_for_plain_writes(&self, scope: &ContextScope) -> Result<()> {
+        self.try_each_read_in_doubt(|used| {
+            used.allocation
+                .wait_for_plain_writes(scope, &used.footprint)
+        })
+    }
+
+    /// As [`Buffers::wait_until_readable`] for an operation of `carrier`'s, which itself fails once that carrier's earlier work has.
     pub fn wait_unless_carried_by(&self, scope: &ContextScope, carrier: &Carrier) -> Result<()> {
-        match self
-            .check_readable()?
-            .iter()
-            .all(|fence| fence.is_carried_only_by(|own| own.is_same(carrier)))
-        {
+        let mut carriers = Carriers::new();
+        self.find_carriers_of_reads(scope, &mut carriers)?;
+        match carriers.iter().all(|own| own.is_same(carrier)) {
             true => Ok(()),
             false => self.wait_until_readable(scope),
         }
     }
 
-    /// Visits each allocation that is wanted and written to, with all that is written to it.
+    /// For each allocation that is wanted and written to, all that is written to it.
     #[inline]
-    fn for_each_written(
+    fn writes_to(
         &self,
         is_wanted: impl Fn(&Allocation) -> bool,
-        mut visit: impl FnMut(&Allocation, Written),
-    ) {
-        let mut writes = SmallVec::<[BufferUse; 1]>::new();
+    ) -> impl Iterator<Item = (&'a Arc<Allocation>, Footprints)> {
+        let mut writes = Uses::new();
         self.for_each_use_of(is_wanted, |used| {
             if used.access == Access::Write {
                 writes.push(used);
             }
         });
-        writes.sort_by_key(|used| used.allocation.id);
-        for alike in writes.chunk_by(|a, b| a.allocation.id == b.allocation.id) {
-            let footprints = alike.iter().map(|used| used.footprint.clone());
-            visit(alike[0].allocation, Written::new(footprints.collect()));
-        }
+        by_allocation(writes)
+    }
+
+    /// All that the operation does, as a captured call.
+    pub(super) fn as_captured(&self) -> Vec<CapturedUse> {
+        let mut reads = Uses::new();
+        self.for_each_read_of(|_| true, |used| reads.push(used));
+        let with = |access| {
+            move |(allocation, footprints): (&Arc<Allocation>, _)| CapturedUse {
+                allocation: allocation.clone(),
+                footprints,
+                access,
+            }
+        };
+        let writes = self.writes_to(|_| true).map(with(Access::Write));
+        by_allocation(reads)
+            .map(with(Access::Read))
+            .chain(writes)
+            .collect()
     }
 
     /// Notes that all of the operation's writes are queued, and that `fence` ends them. With none, they are over.
     #[inline]
     pub(super) fn note_writes(&self, fence: Option<&Fence>) {
         let unconfirmed = fence.filter(|fence| fence.is_unconfirmed());
-        self.for_each_written(
-            |allocation| unconfirmed.is_some() || is_in_doubt(allocation),
-            |allocation, written| allocation.half_written.note_writes(written, unconfirmed),
-        );
-    }
-
-    /// The same for writes that each launch of a caller's graph makes.
-    pub(super) fn note_captured_writes(&self, launches: &Arc<Comparisons>) {
-        self.for_each_written(
-            |_| true,
-            |allocation, written| allocation.half_written.note_captured(written, launches),
-        );
+        let is_wanted =
+            |allocation: &Allocation| unconfirmed.is_some() || !allocation.half_written.is_empty();
+        for (allocation, written) in self.writes_to(is_wanted) {
+            allocation.half_written.note_writes(written, unconfirmed);
+        }
+        if let Some(fence) = unconfirmed {
+            for calls in self.graphs_in_conflict(|access| access == Access::Write) {
+                calls.add_supplier(fence);
+            }
+        }
     }
 
     /// Makes every destination unreadable until it is overwritten.
@@ -143,6 +196,9 @@ impl<'a> Buffers<'a> {
                     .note_failure(&used.footprint, cause);
             }
         });
+        for calls in self.graphs_in_conflict(|access| access == Access::Write) {
+            calls.note_failed_call(cause);
+        }
     }
 
     /// Runs the whole of one call on these buffers. If that fails once it `has_written`, nobody can
@@ -153,7 +209,13 @@ impl<'a> Buffers<'a> {
         has_written: &Cell<bool>,
         call: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        self.check_readable()?;
+        // The call may be captured, and then need not mind what a launch has left: its own graph may mend that.
+        self.try_each_read_in_doubt(|used| {
+            used.allocation
+                .half_written
+                .check_read(&used.footprint)
+                .map(drop)
+        })?;
         let unwinding = Unwinding {
             buffers: self,
             has_written,

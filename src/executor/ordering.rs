@@ -6,10 +6,10 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::buffers::Buffers;
-use crate::device::{Carriers, Fence, Launches, Queue, SlowStreams};
+use crate::device::{Carriers, Fence, Queue, SlowStreams};
 use crate::driver::{ContextScope, StreamHandle, Wait};
 use crate::error::{Error, Result};
-use crate::lifetime::Access;
+use crate::lifetime::{Access, CapturedCalls};
 use crate::plan::path::Buffer;
 use crate::route::Priority;
 
@@ -70,38 +70,27 @@ impl EarlierUsers {
 }
 
 impl Buffers<'_> {
-    /// Those of callers' graphs that the operation must be ordered with.
+    /// The callers' graphs that must be ordered with those of the operation's uses that are wanted.
     #[inline]
-    fn conflicting_launches(&self) -> Vec<Arc<Launches>> {
+    pub(super) fn graphs_in_conflict(
+        &self,
+        is_wanted: impl Fn(Access) -> bool,
+    ) -> Vec<Arc<CapturedCalls>> {
         let mut found = Vec::new();
         self.for_each_use_of(
             |allocation| !allocation.graph_uses.is_empty(),
             |used| {
-                let graph_uses = &used.allocation.graph_uses;
-                graph_uses.find_conflicts(&used.footprint.bounds, used.access, &mut found);
-            },
-        );
-        found
-    }
-
-    #[inline]
-    fn launches_that_write_what_is_read(&self) -> Vec<Arc<Launches>> {
-        let mut found = Vec::new();
-        self.for_each_read_of(
-            |allocation| !allocation.graph_uses.is_empty(),
-            |used| {
-                (used.allocation.graph_uses).find_conflicts(
-                    &used.footprint.bounds,
-                    Access::Read,
-                    &mut found,
-                )
+                if is_wanted(used.access) {
+                    let graph_uses = &used.allocation.graph_uses;
+                    graph_uses.find_conflicts(&used.footprint.bounds, used.access, &mut found);
+                }
             },
         );
         found
     }
 
     pub fn are_used_by_a_graph(&self) -> bool {
-        !self.conflicting_launches().is_empty()
+        !self.graphs_in_conflict(|_| true).is_empty()
     }
 
     /// Queues nothing but events, so an error here leaves no trace.
@@ -127,20 +116,17 @@ impl Buffers<'_> {
         own: Option<(usize, StreamHandle)>,
         users: &mut EarlierUsers,
     ) -> Result<()> {
-        self.find_carriers_of_reads(&mut users.carriers)?;
+        self.find_carriers_of_reads(scope, &mut users.carriers)?;
         self.for_each_tracked(|used| {
             let uses = &used.allocation.uses;
             uses.conflicts(&used.footprint, used.access, |fence| {
                 users.add(Some(used.buffer), fence.clone());
             });
         });
-        for launches in self.conflicting_launches() {
-            if let Some(fence) = launches.fence(scope)? {
+        for calls in self.graphs_in_conflict(|_| true) {
+            if let Some(fence) = calls.launches.fence(scope)? {
                 users.add(None, fence);
             }
-        }
-        for launches in self.launches_that_write_what_is_read() {
-            launches.pass_on_carriers(&mut users.carriers);
         }
         let tracked = users.fences.len();
         if self.has_callers_streams() {
@@ -188,8 +174,8 @@ impl Buffers<'_> {
 
     #[inline]
     fn hold_launches(&self, scope: &ContextScope, fence: &Fence) {
-        for launches in self.conflicting_launches() {
-            launches.order_after(scope, fence);
+        for calls in self.graphs_in_conflict(|_| true) {
+            calls.launches.order_after(scope, fence);
         }
     }
 

@@ -6,12 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::block_cache::{Block, BlockKind};
+use super::captured_calls::CapturedCalls;
 use super::deferred_frees::Owned;
 use super::graph_uses::GraphUses;
 use super::half_written::HalfWritten;
 use super::runtime::Runtime;
 use super::uses::{Access, Fences, Uses};
-use crate::device::{Device, Launches, OwnedStream};
+use crate::device::{Device, OwnedStream};
 use crate::driver::{ContextScope, PoolHandle, StreamHandle, Wait};
 use crate::error::Result;
 use crate::layout::Footprint;
@@ -154,14 +155,14 @@ impl Allocation {
         Ok(allocation)
     }
 
-    /// Takes all that is on `stream` for a write of every byte, and orders later `launches` after it.
+    /// Takes all that is on `stream` for a write of every byte, and orders these `graphs`' later launches after it.
     /// An error leaves the memory guarded against that work all the same.
     pub fn note_work_on(
         &self,
         scope: &ContextScope,
         device: &Device,
         stream: StreamHandle,
-        launches: &[Arc<Launches>],
+        graphs: &[Arc<CapturedCalls>],
     ) -> Result<()> {
         let (fence, outcome) = match device.record(scope, stream) {
             Ok(fence) => {
@@ -179,8 +180,8 @@ impl Allocation {
                 (fence, Err(error))
             }
         };
-        for launches in launches {
-            launches.order_after(scope, &fence);
+        for calls in graphs {
+            calls.launches.order_after(scope, &fence);
         }
         outcome
     }
@@ -223,30 +224,43 @@ impl Allocation {
         Ok(())
     }
 
-    /// See [`HalfWritten::check_read`]. It blocks only before a refusal, for launches of a caller's graph that may yet overwrite the bytes.
-    pub fn check_read(&self, footprint: &Footprint) -> Result<Fences> {
-        let outcome = self.half_written.check_read(footprint);
+    /// The callers' graphs that an access to these bytes must be ordered with.
+    pub fn graphs_in_conflict(
+        &self,
+        footprint: &Footprint,
+        access: Access,
+    ) -> Vec<Arc<CapturedCalls>> {
         let mut graphs = Vec::new();
-        if outcome.is_err() {
-            self.graph_uses
-                .find_conflicts(&footprint.bounds, Access::Read, &mut graphs);
+        (self.graph_uses).find_conflicts(&footprint.bounds, access, &mut graphs);
+        graphs
+    }
+
+    /// Refuses a read of half-written bytes. Otherwise it gives the fences of the unconfirmed writes that the read depends on.
+    /// It blocks only as a [review](Runtime::review_launches) does.
+    pub fn check_read(&self, footprint: &Footprint) -> Result<Fences> {
+        let writers = self.graphs_in_conflict(footprint, Access::Read);
+        if !writers.is_empty() {
+            self.runtime
+                .review_launches(&self.runtime.scope(), &writers)?;
         }
-        if graphs.is_empty() {
-            return outcome;
-        }
-        let scope = &self.runtime.scope();
-        for fence in graphs
-            .iter()
-            .filter_map(|launches| launches.fence(scope).ok()?)
-        {
-            _ = fence.check_for(scope, self.runtime.timeout);
-        }
+        self.half_written.check_launches(footprint)?;
         self.half_written.check_read(footprint)
     }
 
     /// Blocks until no failure can turn out to have half written these bytes, and refuses them if one has.
     pub fn wait_until_readable(&self, scope: &ContextScope, footprint: &Footprint) -> Result<()> {
-        for fence in self.check_read(footprint)? {
+        for calls in self.graphs_in_conflict(footprint, Access::Read) {
+            if let Some(fence) = calls.launches.fence(scope)? {
+                fence.wait(scope, "a graph's launch", self.runtime.timeout)?;
+            }
+        }
+        self.check_read(footprint)?;
+        self.wait_for_plain_writes(scope, footprint)
+    }
+
+    /// The same, but for what callers' graphs write.
+    pub fn wait_for_plain_writes(&self, scope: &ContextScope, footprint: &Footprint) -> Result<()> {
+        for fence in self.half_written.check_read(footprint)? {
             if let Err(error) = fence.wait(scope, "an earlier copy", self.runtime.timeout) {
                 self.half_written.check_read(footprint)?;
                 return Err(error);

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::captured_calls::CapturedCalls;
 use super::uses::Access;
-use crate::device::Launches;
 use crate::driver::comes_true;
 use crate::error::{Error, Result};
 use crate::sync::{LockRank, Mutex};
@@ -16,7 +16,7 @@ const LONGEST_RELEASE: Duration = Duration::from_millis(200);
 
 struct GraphUse {
     /// The graph keeps them alive.
-    launches: Weak<Launches>,
+    calls: Weak<CapturedCalls>,
     access: Access,
     /// From the first address that the captured calls touch in this way to the last.
     bounds: Range<u64>,
@@ -41,18 +41,17 @@ impl GraphUses {
         self.is_empty.load(Ordering::Acquire)
     }
 
-    pub(super) fn add(&self, launches: &Arc<Launches>, bounds: Range<u64>, access: Access) {
-        let launches = Arc::downgrade(launches);
+    pub(super) fn add(&self, calls: &Arc<CapturedCalls>, bounds: Range<u64>, access: Access) {
+        let calls = Arc::downgrade(calls);
         let mut uses = self.uses.lock();
-        uses.retain(|each| each.launches.strong_count() > 0);
-        let is_alike =
-            |each: &&mut GraphUse| each.launches.ptr_eq(&launches) && each.access == access;
+        uses.retain(|each| each.calls.strong_count() > 0);
+        let is_alike = |each: &&mut GraphUse| each.calls.ptr_eq(&calls) && each.access == access;
         match uses.iter_mut().find(is_alike) {
             Some(GraphUse { bounds: known, .. }) => {
                 *known = known.start.min(bounds.start)..known.end.max(bounds.end);
             }
             None => uses.push(GraphUse {
-                launches,
+                calls,
                 access,
                 bounds,
             }),
@@ -60,26 +59,26 @@ impl GraphUses {
         self.is_empty.store(false, Ordering::Release);
     }
 
-    /// Adds to `found` the launches that an access to these addresses must be ordered with.
+    /// Adds to `found` the graphs that an access to these addresses must be ordered with.
     pub fn find_conflicts(
         &self,
         bounds: &Range<u64>,
         access: Access,
-        found: &mut Vec<Arc<Launches>>,
+        found: &mut Vec<Arc<CapturedCalls>>,
     ) {
         if self.is_empty() {
             return;
         }
         let mut uses = self.uses.lock();
-        uses.retain(|each| each.launches.strong_count() > 0);
+        uses.retain(|each| each.calls.strong_count() > 0);
         self.is_empty.store(uses.is_empty(), Ordering::Release);
         for each in uses.iter() {
             let conflicts = (access == Access::Write || each.access == Access::Write)
                 && each.bounds.start < bounds.end
                 && bounds.start < each.bounds.end;
-            let is_known = |known| Arc::as_ptr(known) == each.launches.as_ptr();
+            let is_known = |known| Arc::as_ptr(known) == each.calls.as_ptr();
             if conflicts && !found.iter().any(is_known) {
-                found.extend(each.launches.upgrade());
+                found.extend(each.calls.upgrade());
             }
         }
     }

@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, OnceLock, Weak, mpsc};
 
-use crate::device::{Device, Launches, spawn};
+use super::captured_calls::CapturedCalls;
+use crate::device::{Device, spawn};
 use crate::driver::{Capture, ContextScope, StreamHandle};
 use crate::error::Result;
 use crate::sync::{LockRank, Mutex};
@@ -10,38 +11,85 @@ use crate::sync::{LockRank, Mutex};
 /// A capture's id, and one of its streams with that stream's GPU.
 pub(super) type Branch = (u64, usize, StreamHandle);
 
+struct Entry {
+    branch: Branch,
+    calls: Weak<CapturedCalls>,
+    /// The same for all of one [family](super::launch_review).
+    family: Branch,
+}
+
 pub(super) struct Graphs {
-    /// Of callers' graphs.
-    launches: Mutex<Vec<(Branch, Weak<Launches>)>>,
+    /// Of callers' graphs, in the order of their captures.
+    entries: Mutex<Vec<Entry>>,
+    /// A long lock, for one review at a time.
+    pub reviewing: parking_lot::Mutex<()>,
     /// To the thread that drops what a graph has let go of. The driver's own thread may not, since
     /// dropping calls the driver.
     released: OnceLock<mpsc::Sender<Box<dyn Send>>>,
 }
 
+fn names_of_families(entries: &[Entry], graphs: &[Arc<CapturedCalls>]) -> Vec<Branch> {
+    let mut names = Vec::new();
+    for entry in entries {
+        if !names.contains(&entry.family)
+            && (graphs.iter()).any(|calls| Arc::as_ptr(calls) == entry.calls.as_ptr())
+        {
+            names.push(entry.family);
+        }
+    }
+    names
+}
+
 impl Graphs {
     pub fn new() -> Self {
         Self {
-            launches: Mutex::new(LockRank::Leaf, Vec::new()),
+            entries: Mutex::new(LockRank::Leaf, Vec::new()),
+            reviewing: parking_lot::Mutex::new(()),
             released: OnceLock::new(),
         }
     }
 
-    pub fn add(&self, branch: Branch, launches: &Arc<Launches>) {
-        self.launches
-            .lock()
-            .push((branch, Arc::downgrade(launches)));
+    pub fn add(&self, branch: Branch, calls: &Arc<CapturedCalls>) {
+        let mut entries = self.entries.lock();
+        entries.retain(|entry| entry.calls.strong_count() > 0);
+        entries.push(Entry {
+            branch,
+            calls: Arc::downgrade(calls),
+            family: branch,
+        });
     }
 
-    /// The launches of those graphs that still exist: of one branch, or of all.
-    pub fn launches(&self, only: Option<Branch>) -> Vec<Arc<Launches>> {
-        let mut all = self.launches.lock();
-        all.retain(|(_, launches)| launches.strong_count() > 0);
-        let wanted = all
+    pub fn of_branch(&self, branch: Branch) -> Option<Arc<CapturedCalls>> {
+        let entries = self.entries.lock();
+        entries
             .iter()
-            .filter(|(branch, _)| only.is_none_or(|only| only == *branch));
-        wanted
-            .filter_map(|(_, launches)| launches.upgrade())
-            .collect()
+            .rfind(|entry| entry.branch == branch)?
+            .calls
+            .upgrade()
+    }
+
+    /// Of those graphs that still exist.
+    pub fn all(&self) -> Vec<Arc<CapturedCalls>> {
+        let entries = self.entries.lock();
+        Vec::from_iter(entries.iter().filter_map(|entry| entry.calls.upgrade()))
+    }
+
+    /// Makes one family of theirs.
+    pub fn unite(&self, graphs: &[Arc<CapturedCalls>]) {
+        let mut entries = self.entries.lock();
+        let families = names_of_families(&entries, graphs);
+        for entry in (entries.iter_mut()).filter(|entry| families.contains(&entry.family)) {
+            entry.family = families[0];
+        }
+    }
+
+    pub fn families_of(&self, graphs: &[Arc<CapturedCalls>]) -> Vec<Vec<Arc<CapturedCalls>>> {
+        let entries = self.entries.lock();
+        let members = |family| {
+            let theirs = entries.iter().filter(|entry| entry.family == family);
+            Vec::from_iter(theirs.filter_map(|entry| entry.calls.upgrade()))
+        };
+        Vec::from_iter(names_of_families(&entries, graphs).into_iter().map(members))
     }
 
     /// Drops `kept` once the capture's graph is gone and its launches are over.

@@ -2,7 +2,8 @@
 //! error until they are overwritten.
 //!
 //! A call that fails says so here before it returns. A link or NCCL can also fail after its call has
-//! returned, so what it writes is *unconfirmed* until its fence has been seen to succeed.
+//! returned, so what it writes is *unconfirmed* until its fence has been seen to succeed. What the launches of
+//! callers' graphs leave is kept apart, since only that can be [mended](super::launch_review) by another launch.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rangemap::RangeSet;
 
 use super::uses::Fences;
-use crate::device::{Carrier, Carriers, Comparisons, Fence};
+use crate::device::Fence;
 use crate::error::{Error, Result};
 use crate::layout::Footprint;
 use crate::sync::{LockRank, Mutex};
@@ -23,30 +24,21 @@ const MOST_RANGES: usize = 1 << 20;
 /// A read is held against so many of a job's writes one by one, and otherwise against their bounds.
 const FEW_WRITES: usize = 64;
 
-/// All that one job writes to the allocation.
+/// All that one job writes to the allocation, or all that it reads.
 #[derive(Clone)]
-pub(crate) struct Written {
+pub(crate) struct Footprints {
     bounds: Footprint,
     footprints: Arc<[Footprint]>,
 }
 
 struct Unconfirmed {
-    written: Written,
+    written: Footprints,
     fence: Fence,
     /// Later writes that may be to some of its bytes.
-    overwritten: Vec<Written>,
+    overwritten: Vec<Footprints>,
 }
 
-/// A write that every launch of a caller's graph makes.
-struct Captured {
-    written: Written,
-    /// Those of the launches that have not been looked at yet.
-    launches: Arc<Comparisons>,
-    /// Whether the latest launch before those was bad.
-    has_failed: bool,
-}
-
-impl Written {
+impl Footprints {
     /// There is at least one footprint.
     pub fn new(footprints: Arc<[Footprint]>) -> Self {
         let bounds = footprints.iter().map(|footprint| footprint.bounds.clone());
@@ -55,6 +47,10 @@ impl Written {
             bounds: bounds.unwrap_or_default().into(),
             footprints,
         }
+    }
+
+    pub fn bounds(&self) -> Range<u64> {
+        self.bounds.bounds.clone()
     }
 
     fn may_meet(&self, read: &Footprint) -> bool {
@@ -83,13 +79,19 @@ impl Written {
     }
 }
 
-#[derive(Default)]
-struct DamageState {
+/// Some half-written bytes.
+#[derive(Clone, Default)]
+pub(super) struct Damage {
     addresses: RangeSet<u64>,
     /// The latest failure that added to the addresses.
     cause: Option<Error>,
+}
+
+#[derive(Default)]
+struct DamageState {
+    of_calls: Damage,
+    of_launches: Damage,
     unconfirmed: Vec<Unconfirmed>,
-    captured: Vec<Captured>,
 }
 
 pub(crate) struct HalfWritten {
@@ -127,14 +129,35 @@ fn overlapping<'a>(
     addresses.overlapping(bounds).filter(|_| !bounds.is_empty())
 }
 
-impl DamageState {
-    fn add(&mut self, addresses: RangeSet<u64>, cause: Error) {
+impl Damage {
+    fn add(&mut self, addresses: RangeSet<u64>, cause: &Error) {
         self.addresses.extend(addresses);
-        self.cause = Some(cause);
+        self.cause = Some(cause.clone());
     }
 
-    fn overwrite(&mut self, written: &Written) {
+    pub fn remove(&mut self, written: &Footprints) {
         written.remove_from(&mut self.addresses);
+    }
+
+    pub fn check_all(&self, read: &Footprints) -> Result<()> {
+        (read.footprints.iter()).try_for_each(|each| self.check_read(each))
+    }
+
+    fn check_read(&self, footprint: &Footprint) -> Result<()> {
+        let is_read = |range: &Range<u64>| footprint.overlaps(&range.clone().into());
+        match &self.cause {
+            Some(cause) if overlapping(&self.addresses, footprint).any(is_read) => {
+                Err(Error::half_written(cause.clone()))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl DamageState {
+    fn overwrite(&mut self, written: &Footprints) {
+        self.of_calls.remove(written);
+        self.of_launches.remove(written);
         self.unconfirmed
             .retain(|earlier| !written.covers(&earlier.written));
         for earlier in &mut self.unconfirmed {
@@ -156,36 +179,9 @@ impl DamageState {
                     .overwritten
                     .iter()
                     .for_each(|later| later.remove_from(&mut addresses));
-                self.add(addresses, cause.clone());
+                self.of_calls.add(addresses, cause);
             }
         }
-        if self
-            .captured
-            .first()
-            .is_some_and(|write| write.launches.has_alarm())
-        {
-            self.settle_launches();
-        }
-    }
-
-    /// A bad launch leaves its bytes half written, and a good one after it overwrites them.
-    fn settle_launches(&mut self) {
-        let mut captured = std::mem::take(&mut self.captured);
-        for write in &mut captured {
-            let Some(latest) = write.launches.latest() else {
-                continue;
-            };
-            let failure =
-                (write.launches.failure()).filter(|_| write.launches.latest_bad() >= Some(latest));
-            match failure {
-                Some(cause) => self.add(write.written.addresses(), cause.clone()),
-                None if write.has_failed => write.written.remove_from(&mut self.addresses),
-                None => {}
-            }
-            write.has_failed = failure.is_some();
-            write.launches = write.launches.after(latest);
-        }
-        self.captured = captured;
     }
 }
 
@@ -208,19 +204,20 @@ impl HalfWritten {
         let mut state = self.state.lock();
         state.settle();
         let outcome = work(&mut state);
-        let is_empty =
-            state.addresses.is_empty() && state.unconfirmed.is_empty() && state.captured.is_empty();
+        let is_empty = state.of_calls.addresses.is_empty()
+            && state.of_launches.addresses.is_empty()
+            && state.unconfirmed.is_empty();
         self.is_empty.store(is_empty, Ordering::Release);
         outcome
     }
 
     pub fn note_failure(&self, footprint: &Footprint, cause: &Error) {
         let addresses = addresses_of(footprint);
-        self.with_state(|state| state.add(addresses, cause.clone()));
+        self.with_state(|state| state.of_calls.add(addresses, cause));
     }
 
     /// Notes writes that have been queued whole, after all earlier ones. They have a fence if they can still fail.
-    pub fn note_writes(&self, written: Written, unconfirmed: Option<&Fence>) {
+    pub fn note_writes(&self, written: Footprints, unconfirmed: Option<&Fence>) {
         self.with_state(|state| {
             state.overwrite(&written);
             state
@@ -237,38 +234,35 @@ impl HalfWritten {
     #[inline]
     pub fn note_overwritten(&self, footprint: &Footprint) {
         if !self.is_empty() {
-            self.note_writes(Written::new([footprint.clone()].into()), None);
+            self.note_writes(Footprints::new([footprint.clone()].into()), None);
         }
     }
 
-    /// Notes writes that have been captured into a caller's graph.
-    pub fn note_captured(&self, written: Written, launches: &Arc<Comparisons>) {
-        self.with_state(|state| {
-            if state.captured.len().is_power_of_two() {
-                state
-                    .captured
-                    .retain(|write| !write.launches.have_all_agreed());
-            }
-            state.captured.push(Captured {
-                written,
-                launches: launches.clone(),
-                has_failed: false,
-            });
+    /// Notes what a launch of a caller's graph has written: badly, if there is a `cause`.
+    pub(super) fn note_launch(&self, written: &Footprints, cause: Option<&Error>) {
+        self.with_state(|state| match cause {
+            Some(cause) => state.of_launches.add(written.addresses(), cause),
+            None => state.of_launches.remove(written),
         });
     }
 
-    /// Adds to the carriers of a read those launches of graphs that it may come after. To be called before
-    /// [`HalfWritten::check_read`], which refuses the read if one of those has failed meanwhile.
-    pub fn pass_on_launches(&self, read: &Footprint, carriers: &mut Carriers) {
+    /// Refuses a read of bytes that a bad launch has left.
+    pub(super) fn check_launches(&self, footprint: &Footprint) -> Result<()> {
+        match self.is_empty() {
+            true => Ok(()),
+            false => self.with_state(|state| state.of_launches.check_read(footprint)),
+        }
+    }
+
+    /// All that calls and launches have left, as it is now.
+    pub(super) fn damage(&self) -> Damage {
         self.with_state(|state| {
-            for write in state
-                .captured
-                .iter()
-                .filter(|write| write.written.may_meet(read))
-            {
-                Carrier::Links(write.launches.clone()).add_to(carriers);
+            let mut all = state.of_calls.clone();
+            if let Some(cause) = &state.of_launches.cause {
+                all.add(state.of_launches.addresses.clone(), cause);
             }
-        });
+            all
+        })
     }
 
     /// For a caller's kernels, which may carry unconfirmed bytes to anywhere in the `whole` allocation.
@@ -276,14 +270,14 @@ impl HalfWritten {
         if !self.is_empty() {
             self.with_state(|state| {
                 for write in &mut state.unconfirmed {
-                    write.written = Written::new([whole.clone()].into());
+                    write.written = Footprints::new([whole.clone()].into());
                     write.overwritten.clear();
                 }
             });
         }
     }
 
-    /// Refuses a read of half-written bytes. Otherwise it gives the fences of the unconfirmed writes
+    /// Refuses a read of bytes that a call has half written. Otherwise it gives the fences of the unconfirmed writes
     /// that the read depends on.
     #[inline]
     pub fn check_read(&self, footprint: &Footprint) -> Result<Fences> {
@@ -291,12 +285,7 @@ impl HalfWritten {
             return Ok(Fences::new());
         }
         self.with_state(|state| {
-            let is_read = |range: &Range<u64>| footprint.overlaps(&range.clone().into());
-            if overlapping(&state.addresses, footprint).any(is_read)
-                && let Some(cause) = &state.cause
-            {
-                return Err(Error::half_written(cause.clone()));
-            }
+            state.of_calls.check_read(footprint)?;
             let read = state.unconfirmed.iter();
             let read = read.filter(|write| write.written.may_meet(footprint));
             Ok(read.map(|write| write.fence.clone()).collect())

@@ -49,6 +49,15 @@ struct Addresses {
     of_members: SmallVec<[Option<MemberAddresses>; 2]>,
 }
 
+/// A ledger that has been given back.
+struct Returned {
+    addresses: Addresses,
+    /// The end of the work that may still be using it.
+    fence: Option<Fence>,
+    /// How many comparisons it has at least, once that work is over.
+    comparisons: u64,
+}
+
 #[derive(Default)]
 struct Slabs {
     all: Vec<Arc<Allocation>>,
@@ -58,13 +67,11 @@ struct Slabs {
     alarm: Option<(u64, (Location, usize))>,
 }
 
-/// Ledgers that have been given back, the oldest first, each with the end of the work that may still be using it.
-type Returned = VecDeque<(Addresses, Option<Fence>)>;
-
 pub(crate) struct LedgerPool {
     view: Arc<LedgerView>,
     slabs: Mutex<Slabs>,
-    returned: Mutex<HashMap<MemberGpus, Returned>>,
+    /// The oldest come first.
+    returned: Mutex<HashMap<MemberGpus, VecDeque<Returned>>>,
     runtime: Arc<Runtime>,
 }
 
@@ -215,29 +222,29 @@ impl LedgerPool {
         let returned = all.get_mut(gpus)?;
         let is_over = returned
             .front()?
-            .1
+            .fence
             .as_ref()
             .is_none_or(Fence::is_known_to_have_passed);
         if !is_over && returned.len() < FEW_LEDGERS {
             return None;
         }
-        let (addresses, fence) = returned.pop_front()?;
+        let oldest = returned.pop_front()?;
         drop(all);
-        if fence
-            .as_ref()
+        if (oldest.fence.as_ref())
             .is_some_and(|fence| !fence.has_passed(scope, Wait::Never).unwrap_or(false))
         {
-            self.give_back(gpus, addresses, fence);
+            self.give_back(gpus, oldest);
             return None;
         }
-        (self.view.word_of(addresses.on_host, LedgerWord::LastBad) == 0).then_some(addresses)
+        // A difference, or a verdict that is missing, must stay there for all who ask.
+        let word = |word| self.view.word_of(oldest.addresses.on_host, word);
+        (word(LedgerWord::Comparisons) >= oldest.comparisons && word(LedgerWord::LastBad) == 0)
+            .then_some(oldest.addresses)
     }
 
-    fn give_back(&self, gpus: &MemberGpus, addresses: Addresses, fence: Option<Fence>) {
+    fn give_back(&self, gpus: &MemberGpus, ledger: Returned) {
         let mut all = self.returned.lock();
-        all.entry(gpus.clone())
-            .or_default()
-            .push_back((addresses, fence));
+        all.entry(gpus.clone()).or_default().push_back(ledger);
     }
 
     /// It blocks only if a slab must be made.
@@ -290,7 +297,7 @@ impl Drop for LedgerPool {
         let fences = returned
             .values()
             .flatten()
-            .filter_map(|(_, fence)| fence.as_ref());
+            .filter_map(|ledger| ledger.fence.as_ref());
         fences
             .filter(|fence| !fence.is_known_to_have_passed())
             .for_each(|fence| self.guard_until(fence));
@@ -375,7 +382,11 @@ impl Drop for Ledger {
                 None
             }
         };
-        self.pool
-            .give_back(&self.gpus, std::mem::take(&mut self.addresses), fence);
+        let ledger = Returned {
+            addresses: std::mem::take(&mut self.addresses),
+            fence,
+            comparisons: self.state.get_mut().0,
+        };
+        self.pool.give_back(&self.gpus, ledger);
     }
 }

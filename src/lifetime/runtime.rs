@@ -158,9 +158,10 @@ impl Runtime {
     pub fn synchronize(&self) -> Result<()> {
         let scope = self.scope();
         let mut first_error: Option<Error> = None;
-        for launches in self.graphs.launches(None) {
+        let graphs = self.graphs.all();
+        for calls in &graphs {
             // The fence is on one of our streams, which are waited for next.
-            if let Err(error) = launches.fence(&scope) {
+            if let Err(error) = calls.launches.fence(&scope) {
                 first_error.get_or_insert(error);
             }
         }
@@ -175,6 +176,9 @@ impl Runtime {
                 first_error.get_or_insert(error);
             }
         }
+        // A launch that follows this call can then be told from a bad one before it.
+        first_error = first_error.or_else(|| self.review_launches(&scope, &graphs).err());
+        drop(graphs);
         let timeout = first_error.is_none().then_some(self.timeout);
         let reclaimed = self.reclaim(List::all(self.count()).collect(), timeout);
         first_error.map_or(reclaimed, Err)

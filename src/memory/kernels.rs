@@ -6,7 +6,7 @@ use super::region::Borrower;
 use super::stream::CallerStream;
 use crate::driver::ContextScope;
 use crate::error::Result;
-use crate::lifetime::{Access, Allocation, CapturedUse};
+use crate::lifetime::{Access, Allocation, Captured, CapturedUse, Footprints};
 
 /// `queue_work` puts the kernels on `stream`.
 pub(super) fn use_on<R>(
@@ -21,20 +21,21 @@ pub(super) fn use_on<R>(
     {
         let uses = captured_use(scope, allocation)?;
         let place = (capture, &stream.device, handle);
-        return borrower
-            .runtime
-            .capture_call(scope, place, vec![uses], ((), None), queue_work);
+        return borrower.runtime.capture_call(
+            scope,
+            place,
+            vec![uses],
+            ((), Captured::CallersKernels),
+            queue_work,
+        );
     }
 
     let footprint = allocation.footprint();
     allocation.check_read(&footprint)?;
-    let mut graphs = Vec::new();
-    allocation
-        .graph_uses
-        .find_conflicts(&footprint.bounds, Access::Write, &mut graphs);
+    let graphs = allocation.graphs_in_conflict(&footprint, Access::Write);
     let mut earlier = allocation.uses.fences();
-    for launches in &graphs {
-        earlier.extend(launches.fence(scope)?);
+    for calls in &graphs {
+        earlier.extend(calls.launches.fence(scope)?);
     }
     for fence in &earlier {
         stream.wait_for(scope, fence)?;
@@ -49,7 +50,7 @@ pub(super) fn use_on<R>(
 /// A capture cannot wait for a fence from outside it, so the host does.
 fn captured_use(scope: &ContextScope, allocation: &Arc<Allocation>) -> Result<CapturedUse> {
     let footprint = allocation.footprint();
-    allocation.wait_until_readable(scope, &footprint)?;
+    allocation.wait_for_plain_writes(scope, &footprint)?;
     for fence in allocation.uses.fences() {
         fence.wait(
             scope,
@@ -59,7 +60,7 @@ fn captured_use(scope: &ContextScope, allocation: &Arc<Allocation>) -> Result<Ca
     }
     Ok(CapturedUse {
         allocation: allocation.clone(),
-        bounds: footprint.bounds,
+        footprints: Footprints::new([footprint].into()),
         access: Access::Write,
     })
 }

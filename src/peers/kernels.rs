@@ -228,15 +228,8 @@ impl Member {
         [read, written]: [&Region; 2],
     ) -> Result<Completion> {
         let (borrower, streams) = (context.borrower, &context.options.streams);
-        let is_only_written = read.range() == written.range();
-        let buffers = Buffers::new(
-            (!is_only_written).then_some(read),
-            std::slice::from_ref(written),
-            streams,
-        );
-        // Another process cannot be told later that these bytes have turned out to be wrong.
-        Buffers::new(Some(read), &[], &[])
-            .wait_unless_carried_by(&borrower.scope, &kernels.rank.carrier())?;
+        let written = std::slice::from_ref(written);
+        let buffers = Buffers::new(Some(read), written, streams);
         if borrower.has_met_a_capture()
             && let Some(captured) = buffers.captured_streams(&borrower.scope)?
         {
@@ -246,6 +239,11 @@ impl Member {
                 .capture(&borrower.scope, &captured, buffers, call)?;
             return Ok(Completion::Captured(self.mesh.gpu));
         }
+        // Another process cannot be told later that these bytes have turned out to be wrong.
+        Buffers::new(Some(read), &[], &[])
+            .wait_unless_carried_by(&borrower.scope, &kernels.rank.carrier())?;
+        let is_only_written = read.range() == written[0].range();
+        let buffers = Buffers::new((!is_only_written).then_some(read), written, streams);
         let queue = || {
             borrower.has_written.set(true);
             self.or_end(kernels.rank.queue(&borrower.scope, buffers, call))

@@ -162,49 +162,6 @@ fn blocks_views_and_batches_are_spoiled_whole_and_no_byte_between() {
 }
 
 #[test]
-fn a_graph_reports_each_bad_launch_and_a_good_one_mends_its_buffer() {
-    let rig = Rig::new(NVLINK);
-    let (stream, (src, sent)) = (rig.stream(0).unwrap(), filled(&rig, 0, 3 * MIB));
-    let mut dst = rig.alloc::<u8>(1, sent.len()).unwrap();
-    let peephole = Peephole::new(&rig, &mut dst);
-    rig.prepare_for(&src, &dst, None).unwrap();
-    let graph = CallersGraph::capture(&rig.sim, &stream, || {
-        drop(
-            rig.with_stream(&stream)
-                .unwrap()
-                .copy(&src, &mut dst)
-                .unwrap(),
-        )
-    });
-    for (launch, is_bad) in [false, true, true, false, true].into_iter().enumerate() {
-        if is_bad {
-            rig.sim.inject(Fault::garble(Target::Direct).times(1));
-        }
-        graph.launch();
-        match (is_bad, launch % 2) {
-            (false, _) => assert!(rig.to_vec(&dst).unwrap() == sent),
-            (true, 0) => assert_names(rig.to_vec(&dst), "GPU 0 to GPU 1"),
-            (true, _) => assert_names(rig.synchronize(), "GPU 0 to GPU 1"),
-        }
-        assert_eq!(
-            (peephole.is_all_ones(&rig), rig.to_vec(&dst).is_err()),
-            (is_bad, is_bad),
-            "launch {launch}"
-        );
-    }
-    assert_eq!(
-        rig.copy(&src, &mut dst).unwrap().route(),
-        Some(Route::Staged)
-    );
-    assert!(rig.to_vec(&dst).unwrap() == sent);
-
-    rig.sim.inject(Fault::garble(Target::Direct));
-    graph.launch();
-    drop(graph);
-    assert_names(rig.synchronize(), "GPU 0 to GPU 1");
-}
-
-#[test]
 fn one_bad_input_of_a_reduction_spoils_every_output() {
     let cases = [
         ("hgx-8xh100", Target::Direct, 0),
@@ -317,6 +274,28 @@ fn a_prepared_collective_pins_no_more_memory_for_its_checksums() {
         rig.run_batch(&mut batch).unwrap();
     }
     rig.synchronize().unwrap();
+}
+
+#[test]
+fn a_copy_whose_verdict_is_lost_has_failed() {
+    for (waits, is_bad) in [(true, true), (true, false), (false, true)] {
+        let rig = Rig::new(NVLINK);
+        let ((src, sent), mut dst) = (filled(&rig, 0, KIB), rig.alloc::<u8>(1, KIB).unwrap());
+        rig.prepare(0, 1, KIB).unwrap();
+        rig.sim.inject(Fault::drop(Call::LaunchKernel).times(2));
+        rig.sim
+            .inject(Fault::garble(Target::Direct).times(is_bad.into()));
+        let receipt = rig.copy(&src, &mut dst).unwrap();
+        let outcome = if waits {
+            receipt.wait()
+        } else {
+            rig.to_vec(&dst).map(drop)
+        };
+        assert_names(outcome, "checksums to the host");
+        assert!(matches!(rig.to_vec(&dst), Err(Error::HalfWritten { .. })));
+        rig.copy(&src, &mut dst).unwrap();
+        assert!(rig.to_vec(&dst).unwrap() == sent);
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod cancelling;
 mod capture_rules;
 mod checker;
 mod checksums;
+mod checksums_in_graphs;
 mod checksums_in_groups;
 mod collapse;
 mod collectives;

@@ -10,6 +10,7 @@ use crate::support::*;
 
 mod batches;
 mod collectives;
+mod graphs;
 
 /// Rings have 4 KiB slots here, so that this is many chunks.
 const LONGEST: usize = 48 * KIB;
@@ -47,6 +48,8 @@ struct Program {
     ferry: Ferry,
     /// If the program may capture graphs on it. A call that fails there would leave a capture open.
     sim: Option<Simulator>,
+    /// If it is to break its links. The faults have random numbers of their own, so that it is the same program without them.
+    faults: Option<Rng>,
     random: Rng,
     buffers: Vec<Modelled>,
     record: Record,
@@ -57,14 +60,15 @@ pub fn play(ferry: &Ferry, sim: Option<(&Simulator, bool)>, seed: u64) -> Record
     let mut program = Program {
         ferry: ferry.clone(),
         sim: sim.map(|(sim, _)| sim.clone()),
+        faults: sim
+            .filter(|(_, breaks)| *breaks)
+            .map(|_| Rng::with_seed(!seed)),
         random: Rng::with_seed(seed),
         buffers: Vec::new(),
         record: Record::default(),
     };
     for _ in 0..program.random.usize(3..12) {
-        if let Some((sim, true)) = sim {
-            program.break_a_link(sim);
-        }
+        program.break_a_link();
         if let Err(error) = program.step() {
             program.record.errors.push(error);
         }
@@ -80,21 +84,32 @@ impl Program {
         self.random.usize(..self.ferry.topology().gpus().len())
     }
 
-    /// For a few of the next copies between GPUs, by any route.
-    fn break_a_link(&mut self, sim: &Simulator) {
-        let damage = self
-            .random
-            .choice([Fault::drop, Fault::garble, Fault::truncate])
-            .unwrap();
-        let target = self
-            .random
-            .choice([Target::Direct, Target::Direct, Target::Nccl])
-            .unwrap();
-        sim.inject(
-            damage(target)
-                .after(self.random.u64(..6))
-                .times(self.random.u64(1..3)),
-        );
+    /// Damages a few of the next copies of one of these kinds.
+    fn damage(&mut self, targets: &[Target]) {
+        if let (Some(sim), Some(random)) = (&self.sim, &mut self.faults) {
+            let damage = random.choice([Fault::drop, Fault::garble, Fault::truncate]);
+            let fault = damage.unwrap()(*random.choice(targets).unwrap());
+            sim.inject(fault.after(random.u64(..6)).times(random.u64(1..3)));
+        }
+    }
+
+    fn break_a_link(&mut self) {
+        self.damage(&[Target::Direct, Target::Direct, Target::Nccl]);
+    }
+
+    /// Makes a call whose ends are all on GPUs, perhaps over bad links to the host. Those are repaired
+    /// afterwards, since uploads and downloads are not checked by default.
+    fn between_gpus<R>(&mut self, call: impl FnOnce() -> R) -> R {
+        let breaks = self.faults.as_mut().is_some_and(Rng::bool);
+        if breaks {
+            self.damage(&[Target::Host]);
+        }
+        let outcome = call();
+        self.sim
+            .iter()
+            .filter(|_| breaks)
+            .for_each(Simulator::repair);
+        outcome
     }
 
     fn range(&mut self, within: usize, len: usize) -> Range<usize> {
@@ -217,6 +232,7 @@ impl Program {
             0 => self.copy_blocks(&src, &mut dst)?,
             1 => self.broadcast(&src, read, &mut dst, write)?,
             7 => self.long_transfer()?,
+            14 | 15 if self.sim.is_some() => self.graphs()?,
             12 | 13 => self.collective(&mut dst)?,
             8 => self.copy_strided(&src, &mut dst)?,
             9..=11 => return self.batch(src, dst),
@@ -242,10 +258,11 @@ impl Program {
             6 => self.check(&dst),
             _ => {
                 let ferry = self.handle_between(src.buffer.gpu(), dst.buffer.gpu())?;
-                let receipt = ferry.copy(
-                    &src.buffer.view(read.clone())?,
-                    &mut dst.buffer.view_mut(write.clone())?,
+                let (from, mut to) = (
+                    src.buffer.view(read.clone())?,
+                    dst.buffer.view_mut(write.clone())?,
                 );
+                let receipt = self.between_gpus(|| ferry.copy(&from, &mut to));
                 let succeeded = self.settle(receipt);
                 expect(&mut dst.bytes[write], &src.bytes[read], succeeded);
             }
@@ -265,7 +282,8 @@ impl Program {
             .collect();
         moves.retain(|_| self.random.bool());
         let map = BlockMap::new(block, moves.clone())?;
-        let succeeded = self.settle(ferry.copy_blocks(&src.buffer, &mut dst.buffer, &map));
+        let receipt = self.between_gpus(|| ferry.copy_blocks(&src.buffer, &mut dst.buffer, &map));
+        let succeeded = self.settle(receipt);
         for (from, to) in moves {
             expect(
                 &mut dst.bytes[to * block..][..block],
@@ -295,7 +313,9 @@ impl Program {
             dst.buffer.view_mut(write.clone())?,
             third.buffer.view_mut(..)?,
         ];
-        let succeeded = self.settle(ferry.broadcast(&src.buffer.view(read.clone())?, &mut dsts));
+        let root = src.buffer.view(read.clone())?;
+        let receipt = self.between_gpus(|| ferry.broadcast(&root, &mut dsts));
+        let succeeded = self.settle(receipt);
         expect(&mut dst.bytes[write], &src.bytes[read.clone()], succeeded);
         expect(&mut third.bytes, &src.bytes[read], succeeded);
         self.buffers.push(third);

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::memory::Stream;
 
 /// Each fails if the driver does otherwise.
-pub(super) const RULES: [(&str, Experiment); 7] = [
+pub(super) const RULES: [(&str, Experiment); 8] = [
     (
         "a relaxed thread's queries, allocations and frees leave a capture whole",
         relaxed_calls,
@@ -34,6 +34,10 @@ pub(super) const RULES: [(&str, Experiment); 7] = [
     (
         "a graph waits for an event's latest record before the launch",
         awaited_by_a_graph,
+    ),
+    (
+        "the time of an event that a graph records shows a new launch",
+        timed_by_a_graph,
     ),
     (
         "asking about the legacy stream leaves a capture whole",
@@ -172,7 +176,7 @@ fn launch_order(ferry: &Ferry) -> Verdict {
 fn ordered_graph(bench: &Bench) -> Result<(Graph, Launches)> {
     let mut launches = None;
     let graph = Graph::record(&bench.scope, bench.device, |_, stream| {
-        let launches = launches.insert(Launches::new(&bench.scope, bench.device, stream)?);
+        let launches = launches.insert(Launches::new(bench.device, stream));
         launches.capture_start(&bench.scope, stream)?;
         bench.small_copy(stream)?;
         launches.capture_end(&bench.scope, stream)?;
@@ -209,6 +213,23 @@ fn awaited_by_a_graph(ferry: &Ferry) -> Verdict {
         "a launch on an idle stream waited for a record on a busy one",
         "a launch overtook the work that the event was recorded behind",
     )
+}
+
+fn timed_by_a_graph(ferry: &Ferry) -> Verdict {
+    let bench = Bench::new(ferry)?;
+    let ((graph, launches), stream) = (ordered_graph(&bench)?, bench.stream()?);
+    for _ in 0..2 {
+        launches.start_watching(&bench.scope)?;
+        if launches.has_been_launched(&bench.scope) {
+            return contrary("a graph seemed to have been launched, and had not been");
+        }
+        launch(&bench, &graph, stream.handle())?;
+        bench.wait(&bench.fence(stream.handle())?)?;
+        if !launches.has_been_launched(&bench.scope) {
+            return contrary("a launch left no trace, so it would not mend half-written bytes");
+        }
+    }
+    Ok("it did, for a first launch and for a second".into())
 }
 
 fn legacy_stream(ferry: &Ferry) -> Verdict {

@@ -14,6 +14,7 @@ use crate::error::Result;
 use crate::executor::buffers::Buffers;
 use crate::executor::capture::CapturedStreams;
 use crate::executor::ordering::EarlierUsers;
+use crate::lifetime::Captured;
 use crate::route::Priority;
 
 /// A launch, and the waits and the records round it.
@@ -220,7 +221,7 @@ impl KernelRank {
             uses,
             (
                 (self.clone(), call.conversion.clone()),
-                Some(&self.carrier()),
+                Captured::Rank(&self.carrier()),
             ),
             add_nodes,
         )

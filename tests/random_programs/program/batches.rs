@@ -33,7 +33,8 @@ impl Program {
     pub(super) fn copy_strided(&mut self, src: &Modelled, dst: &mut Modelled) -> Result<()> {
         let ferry = self.handle_between(src.buffer.gpu(), dst.buffer.gpu())?;
         let (map, elements) = random_view(&mut self.random, src.bytes.len(), dst.bytes.len());
-        let succeeded = self.settle(ferry.copy_strided(&src.buffer, &mut dst.buffer, &map));
+        let receipt = self.between_gpus(|| ferry.copy_strided(&src.buffer, &mut dst.buffer, &map));
+        let succeeded = self.settle(receipt);
         for (from, to) in elements {
             dst.bytes[to] = src.bytes[from].filter(|_| succeeded);
         }
@@ -127,7 +128,8 @@ impl Program {
                 }
                 (2..=4, _) => {
                     self.record.launches += u64::from(ferry.record_batch(&mut modelled.batch)?);
-                    self.settle(ferry.replay_batch(&mut modelled.batch))
+                    let receipt = self.between_gpus(|| ferry.replay_batch(&mut modelled.batch));
+                    self.settle(receipt)
                 }
                 (5, Some(sim)) => {
                     let stream = self.ferry.stream(from)?;
@@ -145,12 +147,15 @@ impl Program {
                         continue;
                     }
                     outcome?;
-                    graph.launch();
+                    self.between_gpus(|| graph.launch());
                     self.record.launches += 1;
                     self.ferry.record(&stream)?.wait()?;
                     true
                 }
-                _ => self.settle(ferry.run_batch(&mut modelled.batch)),
+                _ => {
+                    let receipt = self.between_gpus(|| ferry.run_batch(&mut modelled.batch));
+                    self.settle(receipt)
+                }
             };
             modelled.note_run(succeeded);
 

@@ -52,11 +52,9 @@ impl Program {
             gathered.extend(&input.bytes[read]);
         }
         let write = self.range(dst.bytes.len(), gathered.len());
-        let receipt = ferry.collective(
-            &Collective::gather(),
-            &views,
-            &mut [dst.buffer.view_mut(write.clone())?],
-        );
+        let mut output = [dst.buffer.view_mut(write.clone())?];
+        let receipt =
+            self.between_gpus(|| ferry.collective(&Collective::gather(), &views, &mut output));
         let succeeded = self.settle(receipt);
         expect(&mut dst.bytes[write], &gathered, succeeded);
         self.buffers.extend(inputs);

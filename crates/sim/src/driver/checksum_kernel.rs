@@ -11,6 +11,7 @@ use super::entry::Driver;
 use super::kernels::CopyKernel;
 use super::recordings::{Command, Method};
 use super::state::State;
+use crate::fault::Action;
 use crate::model::costs;
 use crate::model::memory::{Home, Memory};
 use crate::model::pages::PAGE;
@@ -88,6 +89,11 @@ pub(super) struct ChecksumKernel {
 }
 
 impl Checksums {
+    /// The address of the count of comparisons, if the launch adds one to that.
+    pub fn counts_at(&self) -> Option<u64> {
+        (self.steps & REPORT != 0).then_some(self.ledger + COMPARISONS)
+    }
+
     fn address_of_run(&self, area: &Area, mut run: u64) -> Option<u64> {
         let words: &[u32] = bytemuck::cast_slice(&self.words);
         let own = words.get(area.first_word.into()..)?;
@@ -153,6 +159,7 @@ impl Driver {
                 "the checksum kernel was given a bad area, or too few blocks",
             );
         };
+        let is_dropped = state.injected.contains(&Action::Drop);
         let kernel = ChecksumKernel {
             runs,
             tallies: arguments.tallies,
@@ -160,7 +167,7 @@ impl Driver {
             alarm: state.resolve(stream, arguments.alarm)?,
             member: arguments.member.into(),
             members: arguments.members.into(),
-            steps: arguments.steps,
+            steps: arguments.steps & if is_dropped { !REPORT } else { u8::MAX },
             moves_bytes: true,
         };
         state.submit(stream, Command::Checksums(Box::new(kernel)))

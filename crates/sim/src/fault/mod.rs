@@ -205,7 +205,8 @@ impl Fault {
         Self::new(Action::Answer(value), Some(call.into()))
     }
 
-    /// A copy reports success and writes nothing. [`Call::StreamWaitEvent`] can be dropped too.
+    /// A copy reports success and writes nothing. [`Call::StreamWaitEvent`] can be dropped too. Dropping
+    /// [`Call::LaunchKernel`] loses only the verdict that a comparison of checksums writes to the host.
     ///
     /// ```
     /// # use gpuferry_sim::*;

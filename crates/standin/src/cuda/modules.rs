@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use gpuferry_sim::raw::{Checksums, Convert, CopyKernel, RankProgram, Reduce, Status, StridedCopy};
 
 use super::{INVALID_VALUE, require, work};
-use crate::export::{driver, exports};
+use crate::export::{does_nothing, driver, exports};
 
 const FILE_NOT_FOUND: i32 = 301;
 const MAX_THREADS_PER_BLOCK: c_int = 0;
@@ -128,6 +128,12 @@ unsafe fn launch(kernel: u64, shape: Launch, arguments: *const *const c_void) ->
         CopyKernel::Checksum => {
             // SAFETY: as the caller promises.
             let checksums = unsafe { &*(*arguments).cast::<Checksums>() };
+            // Even a GPU that does nothing must give its verdict, or gpuferry takes the copy for bad.
+            if let Some(count) = checksums.counts_at().filter(|_| does_nothing()) {
+                let count = std::ptr::with_exposed_provenance_mut::<u64>(count as usize);
+                // SAFETY: a ledger is in pinned memory, and in this mode a GPU sees that at the host's address.
+                unsafe { count.write(count.read() + 1) };
+            }
             work(|| driver().launch_checksums(kernel, checksums, grid[0], stream))
         }
         CopyKernel::Rank => {

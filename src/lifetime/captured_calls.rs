@@ -1,0 +1,214 @@
+//! The calls that were captured on one stream of a caller's graph: what they touch, and what can make a launch of them bad.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::allocation::Allocation;
+use super::half_written::Footprints;
+use super::runtime::Runtime;
+use super::uses::Access;
+use crate::device::{Carrier, Carriers, Comparisons, Device, Fence, LaunchComparisons, Launches};
+use crate::driver::{Capture, ContextScope, StreamHandle};
+use crate::error::{Error, Result};
+use crate::sync::{LockRank, Mutex};
+
+static NEXT_NUMBER: AtomicU64 = AtomicU64::new(0);
+
+/// What a captured call does to an allocation. A call in place has a use of each kind.
+#[derive(Clone)]
+pub(crate) struct CapturedUse {
+    pub allocation: Arc<Allocation>,
+    pub footprints: Footprints,
+    pub access: Access,
+}
+
+/// What a launch runs.
+#[derive(Clone, Copy)]
+pub(crate) enum Captured<'a> {
+    Copies,
+    /// A rank's kernel, which has this carrier.
+    Rank(&'a Carrier),
+    /// We cannot tell which bytes those read, and which they write.
+    CallersKernels,
+}
+
+pub(super) struct CapturedCall {
+    /// A later call has a higher one.
+    pub number: u64,
+    /// The reads come first.
+    pub uses: Vec<CapturedUse>,
+    pub is_the_callers: bool,
+}
+
+#[derive(Default)]
+struct State {
+    calls: Vec<Arc<CapturedCall>>,
+    /// Of the launches since the last [review](super::launch_review).
+    comparisons: Arc<LaunchComparisons>,
+    /// The unconfirmed writes of plain calls to the calls' memory.
+    suppliers: Vec<Fence>,
+    /// Why a plain call has left some of that memory half written since the last review.
+    failed_call: Option<Error>,
+    /// A rank's kernels fail for good, and that is news only once.
+    knows_of_failed_kernels: bool,
+    /// Whether some of that memory may be half written.
+    is_in_doubt: bool,
+}
+
+/// The graph keeps them alive.
+pub(crate) struct CapturedCalls {
+    /// Its id, which the graph's other streams share.
+    pub(super) capture: u64,
+    pub launches: Launches,
+    state: Mutex<State>,
+}
+
+/// What has happened since the last review.
+pub(super) struct News {
+    /// A difference that a launch's own comparison has found.
+    pub own_failure: Option<Error>,
+    /// Any other reason for which a launch may have been bad.
+    pub other_failure: Option<Error>,
+    /// Whether there has been a launch, and all of the latest one's comparisons have agreed. `None` if it makes none.
+    pub has_agreed: Option<bool>,
+}
+
+impl CapturedCalls {
+    pub(super) fn calls(&self) -> Vec<Arc<CapturedCall>> {
+        self.state.lock().calls.clone()
+    }
+
+    /// For a captured job that is checked.
+    pub fn add_comparisons(&self, comparisons: &Arc<Comparisons>) {
+        self.state.lock().comparisons.add(comparisons);
+    }
+
+    /// Notes an unconfirmed write to the calls' memory. A launch may read those bytes, even if they are overwritten before the write fails.
+    pub fn add_supplier(&self, fence: &Fence) {
+        let suppliers = &mut self.state.lock().suppliers;
+        if suppliers.len().is_power_of_two() {
+            suppliers.retain(|earlier| !fence.fails_whenever(earlier));
+        }
+        suppliers.push(fence.clone());
+    }
+
+    pub fn note_failed_call(&self, cause: &Error) {
+        self.state.lock().failed_call = Some(cause.clone());
+    }
+
+    /// Adds all that could yet make a launch bad.
+    pub(super) fn pass_on_carriers(&self, carriers: &mut Carriers) {
+        self.launches.pass_on_carriers(carriers);
+        let state = self.state.lock();
+        if !state.comparisons.have_all_agreed() {
+            Carrier::Launches(state.comparisons.clone()).add_to(carriers);
+        }
+        (state.suppliers.iter()).for_each(|fence| fence.pass_on_carriers(carriers));
+    }
+
+    /// It does not ask the driver.
+    pub(super) fn needs_a_review(&self) -> bool {
+        let has_failed_kernels = self.launches.failure().is_some();
+        let state = self.state.lock();
+        state.is_in_doubt
+            || state.failed_call.is_some()
+            || has_failed_kernels && !state.knows_of_failed_kernels
+            || state.comparisons.failure().is_some()
+            || (state.suppliers.iter()).any(|fence| fence.failure().is_some())
+    }
+
+    /// Begins a review, which ends with [`CapturedCalls::set_in_doubt`].
+    pub(super) fn take_news(&self) -> News {
+        let (of_kernels, mut state) = (self.launches.failure(), self.state.lock());
+        state.is_in_doubt = true;
+        let mut other_failure = state.failed_call.take();
+        if of_kernels.is_some() && !std::mem::replace(&mut state.knows_of_failed_kernels, true) {
+            other_failure = of_kernels;
+        }
+        state.suppliers.retain(|fence| {
+            let failure = fence.failure();
+            other_failure = other_failure.take().or(failure.cloned());
+            failure.is_none()
+        });
+        let (own_failure, has_agreed, later) = state.comparisons.conclude();
+        state.comparisons = later;
+        News {
+            own_failure,
+            other_failure,
+            has_agreed,
+        }
+    }
+
+    pub(super) fn set_in_doubt(&self, is_in_doubt: bool) {
+        self.state.lock().is_in_doubt = is_in_doubt;
+    }
+}
+
+/// Reviews a graph's last launches once the driver has let go of it.
+struct LastReview(Arc<CapturedCalls>, Arc<Runtime>);
+
+impl Drop for LastReview {
+    fn drop(&mut self) {
+        let Self(calls, runtime) = self;
+        _ = runtime.review_launches(&runtime.scope(), std::slice::from_ref(calls));
+    }
+}
+
+impl Runtime {
+    /// The calls that have been captured so far on `stream`, which is in this capture.
+    pub fn captured_calls(
+        self: &Arc<Self>,
+        scope: &ContextScope,
+        (capture, device, stream): (Capture, &Arc<Device>, StreamHandle),
+    ) -> Result<Arc<CapturedCalls>> {
+        let branch = (capture.id, device.gpu, stream);
+        if let Some(known) = self.graphs.of_branch(branch) {
+            return Ok(known);
+        }
+        let calls = Arc::new(CapturedCalls {
+            capture: capture.id,
+            launches: Launches::new(device, stream),
+            state: Mutex::new(LockRank::Uses, State::default()),
+        });
+        let review = LastReview(calls.clone(), self.clone());
+        self.graphs.keep(scope, device, capture, review)?;
+        self.graphs.add(branch, &calls);
+        Ok(calls)
+    }
+
+    /// Runs `add_nodes`, which adds one call to the capture that `stream` is in. The graph then keeps
+    /// the call's memory alive, and its launches are ordered with our other work on that memory.
+    pub fn capture_call<R>(
+        self: &Arc<Self>,
+        scope: &ContextScope,
+        origin @ (capture, device, stream): (Capture, &Arc<Device>, StreamHandle),
+        uses: Vec<CapturedUse>,
+        (also_kept, captured): (impl Send + 'static, Captured),
+        add_nodes: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let calls = self.captured_calls(scope, origin)?;
+        // The runtime is kept for its contexts and kernels.
+        (self.graphs).keep(scope, device, capture, (also_kept, self.clone()))?;
+        self.relate(scope, &calls, &uses)?;
+        // Memory that has a stream of its owner's is ordered through that, as cudarc's slices are.
+        let needs_events = (uses.iter()).any(|used| used.allocation.owners_stream.is_none());
+        if needs_events {
+            calls.launches.capture_start(scope, stream)?;
+        }
+        if let Captured::Rank(carrier) = captured {
+            calls.launches.add_carrier(carrier);
+        }
+        for used in &uses {
+            (used.allocation.graph_uses).add(&calls, used.footprints.bounds(), used.access);
+        }
+        calls.state.lock().calls.push(Arc::new(CapturedCall {
+            number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
+            uses,
+            is_the_callers: matches!(captured, Captured::CallersKernels),
+        }));
+        // A call that fails halfway has added some nodes too.
+        let added = add_nodes();
+        let ended = needs_events.then(|| calls.launches.capture_end(scope, stream));
+        added.and_then(|result| ended.transpose().map(|_| result))
+    }
+}
