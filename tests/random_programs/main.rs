@@ -9,11 +9,11 @@ mod ranks;
 mod support;
 
 use fastrand::Rng;
-use gpuferry::Ferry;
 use gpuferry::sim::{Options, Schedule, Simulator};
+use gpuferry::{Error, Ferry};
 use gpuferry_standin::{StandIn, inside};
 use machines::{random_fault, random_machine};
-use program::{Record, play};
+use program::{Record, play, play_graphs};
 use support::*;
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -169,6 +169,36 @@ fn every_copy_gives_the_right_bytes_or_after_a_fault_an_error() {
             && launches > count / 10
             && collectives > count / 10
             && caught > count / 50,
+        "the programs hardly did anything"
+    );
+}
+
+#[test]
+fn no_wrong_byte_passes_through_graphs_without_an_error() {
+    let (first, count) = (
+        setting("GPUFERRY_FIRST_SEED", 0),
+        setting("GPUFERRY_PROGRAMS", 300) / 15,
+    );
+    let (mut bytes, mut refused) = (0, 0);
+    for seed in first..first + count {
+        let schedule = [Schedule::Late, Schedule::Timed][seed as usize % 2];
+        let rig = Rig::with(
+            NVLINK,
+            schedule,
+            Ferry::builder().pinned_limit(256 * KIB),
+            [],
+        );
+        let record = play_graphs(&rig, &rig.sim, seed);
+        bytes += record.bytes_compared;
+        refused += (record.errors.iter())
+            .filter(|error| matches!(error, Error::HalfWritten { .. }))
+            .count();
+    }
+    println!(
+        "simulated: {count} programs of graphs: {bytes} bytes compared and right; {refused} reads refused"
+    );
+    assert!(
+        bytes > count * 10_000 && refused as u64 > count,
         "the programs hardly did anything"
     );
 }

@@ -57,6 +57,23 @@ struct Program {
 
 /// With the simulator comes whether the program is to break its links now and then.
 pub fn play(ferry: &Ferry, sim: Option<(&Simulator, bool)>, seed: u64) -> Record {
+    play_steps(ferry, sim, seed, Program::step)
+}
+
+/// A program of nothing but graphs and the calls between their launches, over links that break.
+pub fn play_graphs(ferry: &Ferry, sim: &Simulator, seed: u64) -> Record {
+    play_steps(ferry, Some((sim, true)), seed, |program| {
+        ferry.reprobe();
+        program.graphs()
+    })
+}
+
+fn play_steps(
+    ferry: &Ferry,
+    sim: Option<(&Simulator, bool)>,
+    seed: u64,
+    step: impl Fn(&mut Program) -> Result<()>,
+) -> Record {
     let mut program = Program {
         ferry: ferry.clone(),
         sim: sim.map(|(sim, _)| sim.clone()),
@@ -69,7 +86,7 @@ pub fn play(ferry: &Ferry, sim: Option<(&Simulator, bool)>, seed: u64) -> Record
     };
     for _ in 0..program.random.usize(3..12) {
         program.break_a_link();
-        if let Err(error) = program.step() {
+        if let Err(error) = step(&mut program) {
             program.record.errors.push(error);
         }
     }
@@ -204,9 +221,12 @@ impl Program {
     }
 
     fn check(&mut self, modelled: &Modelled) {
-        let found = match self.ferry.to_vec(&modelled.buffer) {
-            Ok(found) => found,
-            Err(error) => return self.record.errors.push(error),
+        // A failure is reported once, and must make every later read fail too.
+        let Some(found) = (0..3).find_map(|_| {
+            let outcome = self.ferry.to_vec(&modelled.buffer);
+            outcome.map_err(|error| self.record.errors.push(error)).ok()
+        }) else {
+            return;
         };
         for (offset, (found, expected)) in found.iter().zip(&modelled.bytes).enumerate() {
             if let Some(expected) = expected {

@@ -72,7 +72,7 @@ impl Program {
             0 => graphs.push(self.capture(stream, buffers)?),
             1 if graphs.len() > 1 => drop(graphs.swap_remove(graph)),
             2 => self.ferry.synchronize()?,
-            3 => self.break_a_link(),
+            3 | 11 => self.break_a_link(),
             4..7 => self.check(&buffers[buffer]),
             7 | 8 => {
                 self.ferry.fill(&mut buffers[buffer].buffer, 7)?;
