@@ -48,7 +48,8 @@ impl Ferry {
                 .unreported
                 .report_all_abandoned(&borrower.scope)?;
         }
-        downloads.try_for_each(|job| job.buffers().wait_for_plain_writes(&borrower.scope))
+        (downloads.try_for_each(|job| job.buffers().wait_for_plain_writes(&borrower.scope)))
+            .inspect_err(|error| self.engine.unreported.note_given(error))
     }
 
     /// Copies ordinary memory to a GPU, and blocks until it is there. The CPU fills a pinned ring,

@@ -195,12 +195,13 @@ impl Comparisons {
         if self.latest() < Some(number) && self.failure().is_none() && view.is_attached() {
             let lost = Error::corrupted("a GPU's comparison of checksums", "the host", None);
             _ = self.failure.set(lost);
-            // The alarm has the failure reported, and the other word keeps the ledger from other jobs.
+            // The host reports in the kernel's place, which also keeps the ledger from other jobs.
+            let store = |word| view.store(Some(self.ledger.address + 8 * word as u64), number);
             view.store(None, 1);
-            view.store(
-                Some(self.ledger.address + 8 * LedgerWord::LastBad as u64),
-                number,
-            );
+            if self.word(LedgerWord::FirstBad) == 0 {
+                store(LedgerWord::FirstBad);
+            }
+            store(LedgerWord::LastBad);
         }
         self.failure().cloned().map_or(Ok(()), Err)
     }

@@ -436,7 +436,11 @@ impl Fence {
             for carrier in &self.state().carriers {
                 carrier.check(scope, passed)?;
             }
-            if passed {
+            // Earlier work's own fence may yet show that its verdict is lost.
+            let awaits_a_verdict = |carrier: &Carrier| {
+                matches!(carrier, Carrier::Links { is_own: false, .. }) && !carrier.is_settled()
+            };
+            if passed && !self.state().carriers.iter().any(awaits_a_verdict) {
                 self.advance(SUCCEEDED);
             }
         }

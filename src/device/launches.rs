@@ -58,9 +58,13 @@ impl Launches {
         }
     }
 
+    pub fn has_events(&self) -> bool {
+        self.start.get().is_some()
+    }
+
     /// To be called before each call that needs the events is captured. The graph must keep `self` alive from then on.
     pub fn capture_start(&self, scope: &ContextScope, stream: StreamHandle) -> Result<()> {
-        if self.start.get().is_some() {
+        if self.has_events() {
             return Ok(());
         }
         let start = Event::new(scope, &self.device.context)?;

@@ -266,13 +266,11 @@ impl Executor {
                     .flat_map(|each| each.gpus()),
             );
         }
-        stream_gpus.extend(
-            executable
-                .checked
-                .iter()
-                .flat_map(|checked| checked.crossings.gpus())
-                .flatten(),
-        );
+        if let Some(checked) = &executable.checked {
+            stream_gpus.extend(checked.crossings.gpus().into_iter().flatten());
+            self.ledgers
+                .reserve(scope, checked.crossings.gpus(), copies)?;
+        }
         for &purpose in &rings {
             let alike = rings.iter().filter(|other| {
                 (other.location, other.is_small) == (purpose.location, purpose.is_small)
@@ -413,11 +411,7 @@ impl Executor {
         };
         let ledger = self.ledgers.lend(scope, checked.crossings.gpus())?;
         let lease = self.checksum_queues(cursor, *priority);
-        cursor.add_checksums(
-            (&checked.crossings, Some(&checked.blame)),
-            ledger.into(),
-            lease,
-        )
+        cursor.add_checksums((&checked.crossings, Some(checked)), ledger.into(), lease)
     }
 
     /// See [`Cursor::add_checksums`].

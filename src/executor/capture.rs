@@ -37,11 +37,11 @@ pub(crate) struct Recording {
 }
 
 impl Recording {
-    /// After a launch that may or may not have been made, its comparisons can no longer be told apart.
+    /// After a launch that may or may not have been made, or whose verdict was lost, its comparisons can no longer be told apart.
     pub fn has_lost_count(&self) -> bool {
         self.ledgers
             .iter()
-            .any(|(ledger, _)| ledger.is_unfinished())
+            .any(|(ledger, _)| ledger.has_lost_count())
     }
 }
 
@@ -384,11 +384,7 @@ impl Executor {
                         .take((device, Role::Local), number, create)
                         .map(Some)
                 };
-                cursor.add_checksums(
-                    (&checked.crossings, Some(&checked.blame)),
-                    ledger.into(),
-                    lease,
-                )?;
+                cursor.add_checksums((&checked.crossings, Some(checked)), ledger.into(), lease)?;
             }
             cursors.push(cursor);
         }

@@ -95,7 +95,8 @@ impl<'a> Buffers<'a> {
             graph_uses.find_conflicts(&used.footprint.bounds, Access::Read, &mut writers);
         });
         runtime.pass_on_launches(&writers, carriers);
-        Ok(())
+        // Another thread's review may have taken a failure from those carriers meanwhile, and be about to mark its bytes.
+        runtime.review_launches(scope, &writers)
     }
 
     /// As [`Buffers::check_readable`], and adds to `carriers` all whose failure would make the bytes that are read wrong.
@@ -119,7 +120,7 @@ impl<'a> Buffers<'a> {
         })
     }
 
-    /// The same, but for what callers' graphs write.
+    /// The same, except that it leaves out what callers' graphs write.
     pub fn wait_for_plain_writes(&self, scope: &ContextScope) -> Result<()> {
         self.try_each_read_in_doubt(|used| {
             used.allocation

@@ -89,8 +89,9 @@ impl Buffers<'_> {
         found
     }
 
+    /// Whether the launches of a caller's graph must wait for the operation.
     pub fn are_used_by_a_graph(&self) -> bool {
-        !self.graphs_in_conflict(|_| true).is_empty()
+        (self.graphs_in_conflict(|_| true).iter()).any(|calls| calls.launches.has_events())
     }
 
     /// Queues nothing but events, so an error here leaves no trace.

@@ -236,29 +236,31 @@ impl Allocation {
     }
 
     /// Refuses a read of half-written bytes. Otherwise it gives the fences of the unconfirmed writes that the read depends on.
-    /// It blocks only as a [review](Runtime::review_launches) does.
+    /// The graphs that write the bytes have just been [reviewed](Runtime::review_launches).
     pub fn check_read(&self, footprint: &Footprint) -> Result<Fences> {
-        let writers = self.graphs_in_conflict(footprint, Access::Read);
-        if !writers.is_empty() {
-            self.runtime
-                .review_launches(&self.runtime.scope(), &writers)?;
-        }
         self.half_written.check_launches(footprint)?;
         self.half_written.check_read(footprint)
     }
 
     /// Blocks until no failure can turn out to have half written these bytes, and refuses them if one has.
     pub fn wait_until_readable(&self, scope: &ContextScope, footprint: &Footprint) -> Result<()> {
-        for calls in self.graphs_in_conflict(footprint, Access::Read) {
-            if let Some(fence) = calls.launches.fence(scope)? {
-                fence.wait(scope, "a graph's launch", self.runtime.timeout)?;
+        let writers = self.graphs_in_conflict(footprint, Access::Read);
+        if !writers.is_empty() {
+            // The owner orders the launches with this stream.
+            if let Some(stream) = self.owners_stream {
+                (self.device.record(scope, stream)?).wait(
+                    scope,
+                    "a graph's launch",
+                    self.runtime.timeout,
+                )?;
             }
+            self.runtime.wait_for_launches(scope, &writers)?;
         }
-        self.check_read(footprint)?;
+        self.half_written.check_launches(footprint)?;
         self.wait_for_plain_writes(scope, footprint)
     }
 
-    /// The same, but for what callers' graphs write.
+    /// The same, except that it leaves out what callers' graphs write.
     pub fn wait_for_plain_writes(&self, scope: &ContextScope, footprint: &Footprint) -> Result<()> {
         for fence in self.half_written.check_read(footprint)? {
             if let Err(error) = fence.wait(scope, "an earlier copy", self.runtime.timeout) {

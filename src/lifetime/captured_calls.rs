@@ -8,7 +8,7 @@ use super::half_written::Footprints;
 use super::runtime::Runtime;
 use super::uses::Access;
 use crate::device::{Carrier, Carriers, Comparisons, Device, Fence, LaunchComparisons, Launches};
-use crate::driver::{Capture, ContextScope, StreamHandle};
+use crate::driver::{Capture, ContextScope, StreamHandle, Wait};
 use crate::error::{Error, Result};
 use crate::sync::{LockRank, Mutex};
 
@@ -28,16 +28,15 @@ pub(crate) enum Captured<'a> {
     Copies,
     /// A rank's kernel, which has this carrier.
     Rank(&'a Carrier),
-    /// We cannot tell which bytes those read, and which they write.
+    /// We cannot tell which bytes a caller's kernels read, and which they write. So they neither mark any nor mend any.
     CallersKernels,
 }
 
 pub(super) struct CapturedCall {
-    /// A later call has a higher one.
+    /// A later call has a higher number.
     pub number: u64,
     /// The reads come first.
     pub uses: Vec<CapturedUse>,
-    pub is_the_callers: bool,
 }
 
 #[derive(Default)]
@@ -55,10 +54,12 @@ struct State {
     is_in_doubt: bool,
 }
 
-/// The graph keeps them alive.
+/// The graph keeps its calls alive.
 pub(crate) struct CapturedCalls {
-    /// Its id, which the graph's other streams share.
+    /// The capture's id, which the graph's other streams share.
     pub(super) capture: u64,
+    /// The id of some capture in its [family](super::launch_review). It changes only under the lock of the list of graphs.
+    pub(super) family: AtomicU64,
     pub launches: Launches,
     state: Mutex<State>,
 }
@@ -92,21 +93,31 @@ impl CapturedCalls {
         suppliers.push(fence.clone());
     }
 
+    pub(super) fn poll_suppliers(&self, scope: &ContextScope) {
+        let suppliers = self.state.lock().suppliers.clone();
+        for fence in suppliers.iter().filter(|fence| fence.is_unconfirmed()) {
+            _ = fence.check(scope, Wait::Never);
+        }
+    }
+
     pub fn note_failed_call(&self, cause: &Error) {
         self.state.lock().failed_call = Some(cause.clone());
     }
 
     /// Adds all that could yet make a launch bad.
     pub(super) fn pass_on_carriers(&self, carriers: &mut Carriers) {
-        self.launches.pass_on_carriers(carriers);
         let state = self.state.lock();
+        // From then on, reviews follow the launches.
+        if !state.knows_of_failed_kernels {
+            self.launches.pass_on_carriers(carriers);
+        }
         if !state.comparisons.have_all_agreed() {
             Carrier::Launches(state.comparisons.clone()).add_to(carriers);
         }
         (state.suppliers.iter()).for_each(|fence| fence.pass_on_carriers(carriers));
     }
 
-    /// It does not ask the driver.
+    /// Whether something has failed, or is half written. It does not ask the driver.
     pub(super) fn needs_a_review(&self) -> bool {
         let has_failed_kernels = self.launches.failure().is_some();
         let state = self.state.lock();
@@ -139,6 +150,10 @@ impl CapturedCalls {
         }
     }
 
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.state.lock().is_in_doubt
+    }
+
     pub(super) fn set_in_doubt(&self, is_in_doubt: bool) {
         self.state.lock().is_in_doubt = is_in_doubt;
     }
@@ -167,6 +182,7 @@ impl Runtime {
         }
         let calls = Arc::new(CapturedCalls {
             capture: capture.id,
+            family: capture.id.into(),
             launches: Launches::new(device, stream),
             state: Mutex::new(LockRank::Uses, State::default()),
         });
@@ -187,9 +203,16 @@ impl Runtime {
         add_nodes: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
         let calls = self.captured_calls(scope, origin)?;
+        let memory = Vec::from_iter(uses.iter().map(|used| used.allocation.clone()));
         // The runtime is kept for its contexts and kernels.
-        (self.graphs).keep(scope, device, capture, (also_kept, self.clone()))?;
-        self.relate(scope, &calls, &uses)?;
+        (self.graphs).keep(scope, device, capture, (memory, also_kept, self.clone()))?;
+        let mut related = vec![calls.clone()];
+        for used in &uses {
+            let graph_uses = &used.allocation.graph_uses;
+            graph_uses.find_conflicts(&used.footprints.bounds(), used.access, &mut related);
+        }
+        // An earlier failure has nothing to do with a graph that is not yet made.
+        self.review_launches(scope, &related[1..])?;
         // Memory that has a stream of its owner's is ordered through that, as cudarc's slices are.
         let needs_events = (uses.iter()).any(|used| used.allocation.owners_stream.is_none());
         if needs_events {
@@ -201,11 +224,13 @@ impl Runtime {
         for used in &uses {
             (used.allocation.graph_uses).add(&calls, used.footprints.bounds(), used.access);
         }
-        calls.state.lock().calls.push(Arc::new(CapturedCall {
-            number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
-            uses,
-            is_the_callers: matches!(captured, Captured::CallersKernels),
-        }));
+        if !matches!(captured, Captured::CallersKernels) {
+            calls.state.lock().calls.push(Arc::new(CapturedCall {
+                number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
+                uses: uses.clone(),
+            }));
+        }
+        self.relate(scope, &related, &uses)?;
         // A call that fails halfway has added some nodes too.
         let added = add_nodes();
         let ended = needs_events.then(|| calls.launches.capture_end(scope, stream));

@@ -1,5 +1,7 @@
 //! The graphs that one instance has added calls to: their launches, and what they keep alive.
 
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock, Weak, mpsc};
 
 use super::captured_calls::CapturedCalls;
@@ -11,33 +13,18 @@ use crate::sync::{LockRank, Mutex};
 /// A capture's id, and one of its streams with that stream's GPU.
 pub(super) type Branch = (u64, usize, StreamHandle);
 
-struct Entry {
-    branch: Branch,
-    calls: Weak<CapturedCalls>,
-    /// The same for all of one [family](super::launch_review).
-    family: Branch,
-}
-
 pub(super) struct Graphs {
     /// Of callers' graphs, in the order of their captures.
-    entries: Mutex<Vec<Entry>>,
-    /// A long lock, for one review at a time.
+    entries: Mutex<Vec<(Branch, Weak<CapturedCalls>)>>,
+    /// A long lock, for one review at a time. No families are united during a review.
     pub reviewing: parking_lot::Mutex<()>,
     /// To the thread that drops what a graph has let go of. The driver's own thread may not, since
     /// dropping calls the driver.
     released: OnceLock<mpsc::Sender<Box<dyn Send>>>,
 }
 
-fn names_of_families(entries: &[Entry], graphs: &[Arc<CapturedCalls>]) -> Vec<Branch> {
-    let mut names = Vec::new();
-    for entry in entries {
-        if !names.contains(&entry.family)
-            && (graphs.iter()).any(|calls| Arc::as_ptr(calls) == entry.calls.as_ptr())
-        {
-            names.push(entry.family);
-        }
-    }
-    names
+fn family_of(calls: &Arc<CapturedCalls>) -> u64 {
+    calls.family.load(Ordering::Relaxed)
 }
 
 impl Graphs {
@@ -51,45 +38,53 @@ impl Graphs {
 
     pub fn add(&self, branch: Branch, calls: &Arc<CapturedCalls>) {
         let mut entries = self.entries.lock();
-        entries.retain(|entry| entry.calls.strong_count() > 0);
-        entries.push(Entry {
-            branch,
-            calls: Arc::downgrade(calls),
-            family: branch,
-        });
+        entries.retain(|(_, calls)| calls.strong_count() > 0);
+        entries.push((branch, Arc::downgrade(calls)));
     }
 
     pub fn of_branch(&self, branch: Branch) -> Option<Arc<CapturedCalls>> {
         let entries = self.entries.lock();
-        entries
-            .iter()
-            .rfind(|entry| entry.branch == branch)?
-            .calls
-            .upgrade()
+        entries.iter().rfind(|entry| entry.0 == branch)?.1.upgrade()
     }
 
     /// Of those graphs that still exist.
     pub fn all(&self) -> Vec<Arc<CapturedCalls>> {
         let entries = self.entries.lock();
-        Vec::from_iter(entries.iter().filter_map(|entry| entry.calls.upgrade()))
+        Vec::from_iter(entries.iter().filter_map(|(_, calls)| calls.upgrade()))
     }
 
-    /// Makes one family of theirs.
-    pub fn unite(&self, graphs: &[Arc<CapturedCalls>]) {
-        let mut entries = self.entries.lock();
-        let families = names_of_families(&entries, graphs);
-        for entry in (entries.iter_mut()).filter(|entry| families.contains(&entry.family)) {
-            entry.family = families[0];
-        }
+    /// Makes one family of these graphs' families and of the first graph's other streams, and gives its members.
+    pub fn unite(&self, graphs: &[Arc<CapturedCalls>]) -> Vec<Arc<CapturedCalls>> {
+        let all = self.all();
+        let siblings = all
+            .iter()
+            .filter(|calls| calls.capture == graphs[0].capture);
+        let _guard = self.entries.lock();
+        let families = BTreeSet::from_iter(siblings.chain(graphs).map(family_of));
+        let name = family_of(&graphs[0]);
+        let members = Vec::from_iter(
+            all.iter()
+                .filter(|calls| families.contains(&family_of(calls)))
+                .cloned(),
+        );
+        members
+            .iter()
+            .for_each(|calls| calls.family.store(name, Ordering::Relaxed));
+        members
     }
 
     pub fn families_of(&self, graphs: &[Arc<CapturedCalls>]) -> Vec<Vec<Arc<CapturedCalls>>> {
-        let entries = self.entries.lock();
+        let all = self.all();
+        let _guard = self.entries.lock();
         let members = |family| {
-            let theirs = entries.iter().filter(|entry| entry.family == family);
-            Vec::from_iter(theirs.filter_map(|entry| entry.calls.upgrade()))
+            Vec::from_iter(
+                all.iter()
+                    .filter(|calls| family_of(calls) == family)
+                    .cloned(),
+            )
         };
-        Vec::from_iter(names_of_families(&entries, graphs).into_iter().map(members))
+        let families = BTreeSet::from_iter(graphs.iter().map(family_of));
+        families.into_iter().map(members).collect()
     }
 
     /// Drops `kept` once the capture's graph is gone and its launches are over.

@@ -1,13 +1,13 @@
 //! Works out which bytes the launches of callers' graphs have left half written.
 //!
 //! We see no launch. We can learn that a graph has been launched since some moment, but not how often, nor in which order with
-//! other graphs. So graphs that use the same memory, and of which one writes it, are a *family*, and there are three rules:
+//! other graphs. So the streams of one graph, and graphs of which one writes memory that another uses, are a *family*, and there are three rules:
 //!
 //! - A failure in a launch, or in a plain write to a family's memory, *marks* all that the family's captured calls write.
 //! - A later launch that reads half-written bytes, which it has not first overwritten, marks all that it writes.
 //! - Any other launch *mends* all that it writes.
 //!
-//! They are applied in a *review*, before any call uses the family's memory. While no byte is in doubt, a review only reads a few words.
+//! They are applied in a *review*, before any call uses the family's memory. While no byte is in doubt, a review calls no driver.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use foldhash::HashMap;
 use super::captured_calls::{CapturedCall, CapturedCalls, CapturedUse, News};
 use super::runtime::Runtime;
 use super::uses::Access;
-use crate::device::Carriers;
+use crate::device::{Carriers, Launches};
 use crate::driver::{ContextScope, Wait};
 use crate::error::{Error, Result};
 
@@ -24,6 +24,16 @@ const OPERATION: &str = "a graph's launch, after a failure";
 
 /// The calls of one graph, on all of its streams, in the order of their capture.
 struct Launch(Vec<Arc<CapturedCall>>);
+
+/// What is known of a graph's launches since the last review, if nothing new has failed in them.
+enum Launched {
+    No,
+    Yes,
+    /// The graph has no event that would tell.
+    Perhaps,
+    /// Its rank's kernels have failed for good, and so write ones.
+    InVain(Error),
+}
 
 impl CapturedUse {
     fn is_half_written(&self) -> bool {
@@ -54,10 +64,9 @@ impl Launch {
         Ok(())
     }
 
-    /// Marks what it writes, or with no `cause` mends that. A caller's kernels never mark their buffers, which may be weights that they only read.
+    /// Marks what it writes, or with no `cause` mends that.
     fn note(&self, cause: Option<&Error>) {
-        let calls = (self.0.iter()).filter(|call| cause.is_none() || !call.is_the_callers);
-        for used in calls.flat_map(|call| &call.uses) {
+        for used in self.0.iter().flat_map(|call| &call.uses) {
             if used.access == Access::Write {
                 (used.allocation.half_written).note_launch(&used.footprints, cause);
             }
@@ -65,40 +74,82 @@ impl Launch {
     }
 }
 
-/// Notes launches in which nothing new has failed, as if each had come at the worst moment for the others.
-fn follow(mut good: Vec<Launch>) {
-    let mut bad = Vec::new();
-    while let Some((index, refusal)) = (good.iter().enumerate())
-        .find_map(|(index, launch)| Some((index, launch.check_inputs().err()?)))
-    {
-        good[index].note(Some(refusal.origin()));
-        bad.push((good.swap_remove(index), refusal));
+/// One stream of a graph, in a review.
+type Branch<'a> = (&'a Arc<CapturedCalls>, News);
+
+/// Whether a graph's own comparisons show a launch, of which the latest was good.
+fn has_agreed(graph: &[Branch]) -> bool {
+    graph.iter().filter_map(|(_, news)| news.has_agreed).min() == Some(true)
+}
+
+fn launched(scope: &ContextScope, graph: &[Branch]) -> Launched {
+    let all = || graph.iter().map(|(calls, _)| &calls.launches);
+    let is_certain = has_agreed(graph) || all().any(|launches| launches.has_been_launched(scope));
+    match all().find_map(Launches::failure) {
+        Some(failure) if is_certain => Launched::InVain(failure),
+        None if is_certain => Launched::Yes,
+        None if !all().any(Launches::has_events) => Launched::Perhaps,
+        _ => Launched::No,
     }
-    good.iter().for_each(|launch| launch.note(None));
-    (bad.iter()).for_each(|(launch, refusal)| launch.note(Some(refusal.origin())));
+}
+
+/// Notes graphs' launches, as if each had come at the worst moment for the others.
+fn follow(mut good: Vec<(Launch, Launched)>) {
+    let cause_of = |(launch, launched): &(Launch, Launched)| match launched {
+        Launched::No => None,
+        Launched::InVain(failure) => Some(failure.clone()),
+        _ => Some(launch.check_inputs().err()?.origin().clone()),
+    };
+    let mut bad = Vec::new();
+    while let Some((index, cause)) =
+        (0..good.len()).find_map(|index| Some((index, cause_of(&good[index])?)))
+    {
+        let (launch, _) = good.swap_remove(index);
+        launch.note(Some(&cause));
+        bad.push((launch, cause));
+    }
+    good.retain(|(_, launched)| matches!(launched, Launched::Yes));
+    good.iter().for_each(|(launch, _)| launch.note(None));
+    (bad.iter()).for_each(|(launch, cause)| launch.note(Some(cause)));
 }
 
 impl Runtime {
-    /// Makes one family of `calls` and the graphs that conflict with these further `uses` of theirs.
+    /// Makes one family of these graphs, one of which has just been given these further `uses`.
     pub(super) fn relate(
         &self,
         scope: &ContextScope,
-        calls: &Arc<CapturedCalls>,
+        graphs: &[Arc<CapturedCalls>],
         uses: &[CapturedUse],
     ) -> Result<()> {
-        let mut related = vec![calls.clone()];
-        for used in uses {
-            let graph_uses = &used.allocation.graph_uses;
-            graph_uses.find_conflicts(&used.footprints.bounds(), used.access, &mut related);
-        }
-        // An earlier failure has nothing to do with a graph that is not yet made, though its launches may read the bytes or mend them.
-        self.review_launches(scope, &related[1..])?;
-        self.graphs.unite(&related);
-        if uses.iter().any(CapturedUse::is_half_written) {
-            calls.launches.start_watching(scope)?;
-            calls.set_in_doubt(true);
+        let guard = self.graphs.reviewing.try_lock_for(self.timeout);
+        let _guard = guard.ok_or_else(|| Error::timeout(None, OPERATION, self.timeout))?;
+        let family = self.graphs.unite(graphs);
+        if family.iter().any(|calls| calls.is_in_doubt())
+            || uses.iter().any(CapturedUse::is_half_written)
+        {
+            for calls in family.iter().filter(|calls| !calls.is_in_doubt()) {
+                calls.launches.start_watching(scope)?;
+                calls.set_in_doubt(true);
+            }
         }
         Ok(())
+    }
+
+    /// Waits for these graphs' launches, and learns how the plain writes that those may have read have ended.
+    pub(super) fn wait_for_launches(
+        &self,
+        scope: &ContextScope,
+        graphs: &[Arc<CapturedCalls>],
+    ) -> Result<()> {
+        for calls in graphs {
+            if let Some(fence) = calls.launches.fence(scope)? {
+                fence.wait(scope, "a graph's launch", self.timeout)?;
+            }
+        }
+        for relative in self.graphs.families_of(graphs).iter().flatten() {
+            relative.poll_suppliers(scope);
+        }
+        self.review_launches(scope, graphs)
     }
 
     /// Adds all whose failure would make wrong what these graphs' launches write. To be called before a
@@ -138,48 +189,42 @@ impl Runtime {
         let guard = self.graphs.reviewing.try_lock_for(self.timeout);
         let _guard = guard.ok_or_else(timed_out)?;
 
-        let mut news = Vec::from_iter(family.iter().map(|calls| (calls, calls.take_news())));
-        news.sort_by_key(|(calls, _)| calls.capture);
-        let other_failure = news
-            .iter()
-            .find_map(|(_, news)| news.other_failure.as_ref());
-        let failure =
-            (news.iter().find_map(|(_, news)| news.own_failure.as_ref())).or(other_failure);
+        let mut branches = Vec::from_iter(family.iter().map(|calls| (calls, calls.take_news())));
+        branches.sort_by_key(|(calls, _)| calls.capture);
+        let news = || branches.iter().map(|(_, news)| news);
+        let other_failure = news().find_map(|news| news.other_failure.as_ref());
+        let failure = (news().find_map(|news| news.own_failure.as_ref())).or(other_failure);
         if failure.is_some() {
             Launch::of(family).note(failure);
         }
-        let is_launched = |branches: &&[(&Arc<CapturedCalls>, News)]| {
-            let has_agreed = branches
-                .iter()
-                .filter_map(|(_, news)| news.has_agreed)
-                .min()
-                == Some(true);
-            let mut all = branches.iter().map(|(calls, _)| &calls.launches);
-            all.clone().all(|launches| launches.failure().is_none())
-                && match failure {
-                    // Only a graph's own comparisons tell that a good launch has followed a bad one.
-                    Some(_) => {
-                        has_agreed && other_failure.is_none() && branches.len() == family.len()
-                    }
-                    None => has_agreed || all.any(|launches| launches.has_been_launched(scope)),
-                }
-        };
-        let graphs = news
-            .chunk_by(|a, b| a.0.capture == b.0.capture)
-            .filter(is_launched);
-        follow(
-            graphs
-                .map(|branches| Launch::of(branches.iter().map(|branch| branch.0)))
-                .collect(),
-        );
+        let mut graphs = Vec::new();
+        for graph in branches.chunk_by(|a, b| a.0.capture == b.0.capture) {
+            // Only a graph's own comparisons tell that a good launch has followed a bad one.
+            let has_recovered =
+                has_agreed(graph) && other_failure.is_none() && graph.len() == family.len();
+            if failure.is_none() || has_recovered {
+                graphs.push((
+                    Launch::of(graph.iter().map(|branch| branch.0)),
+                    launched(scope, graph),
+                ));
+            }
+        }
+        let has_news =
+            failure.is_some() || graphs.iter().any(|graph| !matches!(graph.1, Launched::No));
+        follow(graphs);
 
         let Launch(all) = Launch::of(family);
-        let is_in_doubt =
-            (all.iter().flat_map(|call| &call.uses)).any(CapturedUse::is_half_written);
+        let is_in_doubt = (all.iter().flat_map(|call| &call.uses))
+            .any(CapturedUse::is_half_written)
+            || family
+                .iter()
+                .any(|calls| calls.launches.failure().is_some());
         for calls in family {
+            if is_in_doubt && has_news {
+                calls.launches.start_watching(scope)?;
+            }
             calls.set_in_doubt(is_in_doubt);
         }
-        (family.iter().filter(|_| is_in_doubt))
-            .try_for_each(|calls| calls.launches.start_watching(scope))
+        Ok(())
     }
 }

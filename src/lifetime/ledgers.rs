@@ -31,6 +31,8 @@ const ALIGNMENT: usize = 128;
 const FEW_LEDGERS: usize = 16;
 /// Work that has been prepared finds room for so many, which is more than a long job's windows take.
 const RESERVED_LEDGERS: usize = 24;
+/// A stream holds no more jobs than this, however many are to run at once.
+const MOST_JOBS_AT_ONCE: usize = 1024;
 
 /// For each member, its GPU. The CPU has none, and nor has another process.
 pub(crate) type MemberGpus = SmallVec<[Option<usize>; 2]>;
@@ -264,15 +266,21 @@ impl LedgerPool {
         })
     }
 
-    /// Makes the slabs that jobs among `gpus` will need, so that they do not block. Where memory is short, one ledger will do.
-    pub fn reserve(self: &Arc<Self>, scope: &ContextScope, gpus: MemberGpus) -> Result<()> {
+    /// Makes the slabs that so many `jobs` at once among `gpus` will need, so that they do not block. Where memory is short, one ledger will do.
+    pub fn reserve(
+        self: &Arc<Self>,
+        scope: &ContextScope,
+        gpus: MemberGpus,
+        jobs: usize,
+    ) -> Result<()> {
         let (members, first) = (gpus.len(), self.lend(scope, gpus)?);
         let host = self.slabs.lock().alarm.map(|(_, host)| host);
         let on_host = host.map(|host| (host, row_offset(members, members)));
         let on_gpus = (first.gpus.iter().flatten())
             .map(|&gpu| ((Location::Gpu(gpu), gpu), tallies_bytes(members)));
         for (place, bytes) in on_host.into_iter().chain(on_gpus) {
-            let room = RESERVED_LEDGERS * bytes.next_multiple_of(ALIGNMENT);
+            let room =
+                jobs.clamp(RESERVED_LEDGERS, MOST_JOBS_AT_ONCE) * bytes.next_multiple_of(ALIGNMENT);
             match self.make_room(scope, place, room) {
                 Err(error) if !error.is_retryable() => return Err(error),
                 _ => {}
@@ -341,8 +349,15 @@ impl Ledger {
         self.state.lock().1 = Use::Unfinished;
     }
 
-    pub fn is_unfinished(&self) -> bool {
-        matches!(self.state.lock().1, Use::Unfinished)
+    /// Whether a comparison that it has counted may never have been made, or has left no verdict.
+    pub fn has_lost_count(&self) -> bool {
+        match &*self.state.lock() {
+            (_, Use::Unfinished) => true,
+            (count, Use::Until(fence)) if fence.is_known_to_have_passed() => {
+                (self.pool.view).word_of(self.addresses.on_host, LedgerWord::Comparisons) < *count
+            }
+            _ => false,
+        }
     }
 
     /// The one that the work now being queued will make.

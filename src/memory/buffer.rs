@@ -257,7 +257,7 @@ impl<T: Pod> PinnedBuffer<T> {
     /// No launch of such a graph may run while the slice is in use.
     ///
     /// # Errors
-    /// If a copy that was not captured fails, or does not finish in time.
+    /// If a copy, or a launch that writes the buffer, has failed or does not finish in time.
     pub unsafe fn as_mut_slice_unchecked(&mut self) -> Result<&mut [T]> {
         // SAFETY: as for `as_slice`; no copy is reading it either; and the caller answers for graphs.
         self.wait_for_copies(Access::Write)

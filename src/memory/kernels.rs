@@ -31,8 +31,9 @@ pub(super) fn use_on<R>(
     }
 
     let footprint = allocation.footprint();
-    allocation.check_read(&footprint)?;
     let graphs = allocation.graphs_in_conflict(&footprint, Access::Write);
+    borrower.runtime.review_launches(scope, &graphs)?;
+    allocation.check_read(&footprint)?;
     let mut earlier = allocation.uses.fences();
     for calls in &graphs {
         earlier.extend(calls.launches.fence(scope)?);

@@ -54,6 +54,8 @@ pub(super) struct Call<'a> {
     /// Messages that NCCL is given together run at once. So the thread's other message waits this long
     /// for this one, which is about as long as this one would take alone.
     pub worth_waiting: Duration,
+    /// Whether it is a bad message that is being sent again. Its peer is sure to answer, whatever else that is blocked in.
+    pub is_a_repeat: bool,
 }
 
 struct CountersOf<'a>(&'a Signals, CallId);
@@ -81,6 +83,7 @@ impl Call<'_> {
             by_nccl: None,
             comparing: None,
             worth_waiting: Duration::ZERO,
+            is_a_repeat: false,
         }
     }
 
@@ -258,7 +261,8 @@ impl Mesh {
 
     fn break_deadlocks(&self, calls: &mut [Call]) -> Result<()> {
         let mut seen = Vec::new();
-        for asked in calls.iter_mut().flat_map(|call| &mut call.asked) {
+        let first_tries = calls.iter_mut().filter(|call| !call.is_a_repeat);
+        for asked in first_tries.flat_map(|call| &mut call.asked) {
             let may_post_more = self.has_started(asked.rank, &[Lane::Send, Lane::Recv]);
             if asked.theirs.is_none() && !may_post_more && !seen.contains(&asked.rank) {
                 seen.push(asked.rank);

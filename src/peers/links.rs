@@ -24,7 +24,7 @@ pub(super) struct Links {
     pub slot_bytes: SlotBytes,
     /// The NUMA node of each member here, this one too.
     pub nodes: Vec<Option<u32>>,
-    /// How many of them share this member's `Ferry`, and so its pinned limit. That takes in this one.
+    /// How many of them share this member's `Ferry`, and so its pinned limit. The count includes this member.
     pub sharers: usize,
     /// Whether two of them are on one GPU.
     pub has_a_shared_gpu: bool,

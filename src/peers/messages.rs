@@ -250,6 +250,7 @@ impl Member {
                     {
                         mesh.learn_from(&is_corrupted(link));
                         *call = self.ask(context, message);
+                        call.is_a_repeat = true;
                     }
                     return Ok(());
                 }

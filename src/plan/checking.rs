@@ -12,8 +12,8 @@ const COPY_SECONDS: f64 = 14e-6;
 const JOIN_SECONDS: f64 = 16e-6;
 const SECONDS_A_GPU: f64 = 9e-6;
 /// The host's calls for such a job, which long copies hide and short ones do not. Each GPU waits for every other.
-const HOST_SECONDS_A_GPU: f64 = 20e-6;
-const HOST_SECONDS_A_PAIR: f64 = 6e-6;
+const HOST_SECONDS_A_GPU: f64 = 15e-6;
+const HOST_SECONDS_A_PAIR: f64 = 3.5e-6;
 
 /// Which bytes are compared.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,6 +54,11 @@ impl Plan {
         self.is_checked
     }
 
+    /// How long the GPUs take to move each byte, leaving out the checksums.
+    pub(crate) fn unchecked_seconds_a_byte(&self) -> f64 {
+        self.unchecked_seconds / self.bytes as f64
+    }
+
     /// No route is spared this, so it changes no choice among them.
     pub(crate) fn checked(mut self, checking: Checking) -> Self {
         let mut gpus = Vec::from_iter(self.paths().flat_map(Path::gpus));
@@ -67,6 +72,7 @@ impl Plan {
             Checking::Crossings => crosses || self.kernels.is_some(),
             Checking::Everything => true,
         };
+        self.unchecked_seconds = self.seconds;
         if self.is_checked && crosses {
             let has_several = self.schedules[0].shape.outputs.len() > 1;
             let count = gpus.len() as f64;

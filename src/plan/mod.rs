@@ -74,6 +74,8 @@ pub struct Plan {
     pub(crate) host_rings: usize,
     destinations: usize,
     is_checked: bool,
+    /// What its predicted time would be without that.
+    unchecked_seconds: f64,
     /// They run side by side, each on its own fraction of the bytes.
     pub(crate) schedules: Vec<Arc<Schedule>>,
     /// In place of those, for a collective that runs as a kernel on each GPU.
@@ -142,6 +144,7 @@ impl Planner<'_> {
             host_rings: self.knowledge.collective_host_rings,
             destinations: 1,
             is_checked: false,
+            unchecked_seconds: 0.0,
             schedules: Vec::new(),
             kernels: None,
         }

@@ -177,7 +177,7 @@ impl Router {
             let scope = self.runtime().scope();
             let mut executable = self.executor.load(&scope, Program::compile(&plan))?;
             self.executor
-                .add_checksums(&scope, &mut executable, plan.route())?;
+                .add_checksums(&scope, &mut executable, &plan)?;
             if request.priority == Priority::Urgent {
                 for gpu in plan.paths().flat_map(Path::gpus) {
                     let device = self.runtime().device(gpu)?;

@@ -278,24 +278,45 @@ fn a_prepared_collective_pins_no_more_memory_for_its_checksums() {
 
 #[test]
 fn a_copy_whose_verdict_is_lost_has_failed() {
-    for (waits, is_bad) in [(true, true), (true, false), (false, true)] {
+    for way in 0..4 {
         let rig = Rig::new(NVLINK);
         let ((src, sent), mut dst) = (filled(&rig, 0, KIB), rig.alloc::<u8>(1, KIB).unwrap());
+        let mut onward = rig.alloc::<u8>(1, KIB).unwrap();
         rig.prepare(0, 1, KIB).unwrap();
+        rig.copy(&dst, &mut onward).unwrap();
         rig.sim.inject(Fault::drop(Call::LaunchKernel).times(2));
         rig.sim
-            .inject(Fault::garble(Target::Direct).times(is_bad.into()));
+            .inject(Fault::garble(Target::Direct).times(way.min(1)));
         let receipt = rig.copy(&src, &mut dst).unwrap();
-        let outcome = if waits {
-            receipt.wait()
-        } else {
-            rig.to_vec(&dst).map(drop)
+        let outcome = match way {
+            0 | 1 => receipt.wait(),
+            2 => rig.to_vec(&dst).map(drop),
+            _ => (rig.copy(&dst, &mut onward).unwrap().wait())
+                .and_then(|()| rig.to_vec(&onward).map(drop)),
         };
         assert_names(outcome, "checksums to the host");
         assert!(matches!(rig.to_vec(&dst), Err(Error::HalfWritten { .. })));
         rig.copy(&src, &mut dst).unwrap();
         assert!(rig.to_vec(&dst).unwrap() == sent);
     }
+}
+
+#[test]
+fn a_recording_whose_verdict_is_lost_is_made_again() {
+    let (rig, mut batch) = (Rig::new(NVLINK), Batch::new());
+    let src = batch.source(filled(&rig, 0, KIB).0);
+    let dst = batch.destination(rig.alloc::<u8>(1, KIB).unwrap());
+    batch.copy(src, dst).unwrap();
+    rig.prepare_batch(&mut batch).unwrap();
+    checked_copy(&rig, 0, 1, KIB).unwrap();
+    rig.sim.inject(Fault::drop(Call::LaunchKernel));
+    assert!(rig.record_batch(&mut batch).unwrap());
+    rig.sim.repair();
+    assert_names(
+        rig.replay_batch(&mut batch).unwrap().wait(),
+        "checksums to the host",
+    );
+    rig.replay_batch(&mut batch).unwrap().wait().unwrap();
 }
 
 #[test]

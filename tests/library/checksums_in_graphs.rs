@@ -1,7 +1,7 @@
 //! Wrong bytes in the launches of a caller's graph, and in what those read.
 
 use gpuferry::sim::{Call, Fault, Target};
-use gpuferry::{DeviceBuffer, Error, Ferry, Route};
+use gpuferry::{DeviceBuffer, Error, Ferry, Reduction, Route};
 
 use crate::checksums::{Peephole, assert_names};
 use crate::ranks::*;
@@ -205,6 +205,94 @@ fn a_failure_reaches_the_graphs_that_share_memory_and_no_other() {
         rig.synchronize().unwrap();
     }
     assert!(rig.to_vec(&d).unwrap() == sent);
+}
+
+#[test]
+fn a_callers_kernels_mend_nothing_and_their_buffers_are_not_marked() {
+    let rig = Rig::new(NVLINK);
+    let ([a, mut b, mut c], _) = chain(&rig, [0, 1, 1]);
+    let ((mut weights, kept), stream) = (filled(&rig, 1, KIB), rig.stream(1).unwrap());
+    let first = capture(&rig, |ferry| copy(ferry, &a, &mut b));
+    let second = CallersGraph::capture(&rig.sim, &stream, || {
+        b.use_on(&stream, |_| ()).unwrap();
+        weights.use_on(&stream, |_| ()).unwrap();
+        copy(&rig.with_stream(&stream).unwrap(), &b, &mut c);
+    });
+    break_once(&rig);
+    first.launch();
+    assert_names(rig.synchronize(), BAD_LINK);
+    second.launch();
+    [&b, &c]
+        .into_iter()
+        .for_each(|buffer| assert_unreadable(&rig, buffer));
+    assert!(rig.to_vec(&weights).unwrap() == kept);
+}
+
+#[test]
+fn a_graph_that_is_captured_later_can_carry_bad_bytes_to_an_older_one() {
+    let rig = Rig::new(NVLINK);
+    let ([a, mut b, mut c, mut d], _) = chain(&rig, [0, 1, 1, 1]);
+    let first = capture(&rig, |ferry| copy(ferry, &a, &mut b));
+    let last = capture(&rig, |ferry| copy(ferry, &c, &mut d));
+    break_once(&rig);
+    first.launch();
+    assert_names(rig.synchronize(), BAD_LINK);
+    let (between, stream) = (
+        capture(&rig, |ferry| copy(ferry, &b, &mut c)),
+        rig.stream(0).unwrap(),
+    );
+    between.launch_on(&stream);
+    last.launch_on(&stream);
+    assert_unreadable(&rig, &d);
+}
+
+#[test]
+fn a_graph_without_events_may_have_been_launched_at_any_time() {
+    let rig = Rig::new(NVLINK);
+    let (mut owners, sent) = chain(&rig, [0, 1, 1]);
+    let stream = rig.stream(1).unwrap();
+    let ([a, others @ ..], raw) = (&mut owners, stream.as_raw());
+    let [mut b, mut c] = others.each_mut().map(|owner| {
+        let address = owner.use_on(&stream, |address| address).unwrap();
+        // SAFETY: the owners outlive these, and only that stream uses their memory.
+        unsafe { rig.adopt::<u8>(1, address, sent.len(), Some(raw), ()) }.unwrap()
+    });
+    let graph = CallersGraph::capture(&rig.sim, &stream, || copy(&rig, &b, &mut c));
+    break_once(&rig);
+    assert_names(rig.copy(a, &mut b).unwrap().wait(), BAD_LINK);
+    rig.fill(&mut c, 7).unwrap();
+    graph.launch();
+    assert_unreadable(&rig, &c);
+    copy(&rig, a, &mut b);
+    rig.fill(&mut c, 7).unwrap();
+    graph.launch();
+    assert!(rig.to_vec(&c).unwrap() == sent);
+}
+
+#[test]
+fn every_launch_of_a_group_that_has_failed_leaves_its_output_unreadable() {
+    try_with(&on(NVLINK, &[0, 1]), |ferry, sim, group| {
+        let mut first = group.unwrap();
+        let stream = ferry.stream(first.gpu()).unwrap();
+        let on_stream = ferry.with_stream(&stream).unwrap();
+        let mut group = first.split_onto(&on_stream, Some(0), 0).unwrap().unwrap();
+        let (mut buffer, _) = filled(ferry, group.gpu(), KIB);
+        let graph = CallersGraph::capture(sim, &stream, || {
+            group.all_reduce(&mut buffer, Reduction::Max).unwrap();
+        });
+        sim.inject(Fault::garble(Target::Direct));
+        graph.launch();
+        assert_names(ferry.synchronize(), "");
+        ferry.fill(&mut buffer, 7).unwrap();
+        assert!(ferry.to_vec(&buffer).unwrap() == [7; KIB]);
+        graph.launch();
+        drop(graph);
+        ferry.synchronize().unwrap();
+        assert!(matches!(
+            ferry.to_vec(&buffer),
+            Err(Error::HalfWritten { .. })
+        ));
+    });
 }
 
 #[test]

@@ -5,6 +5,7 @@ use gpuferry::{Collective, Error, Reduction, Route};
 
 use crate::checksums::{Peephole, assert_names};
 use crate::ranks::*;
+use crate::support::rank_calls::{KINDS, RankCall};
 use crate::support::*;
 
 /// By IPC, through the host, and by NCCL, each with the kind of traffic that it makes.
@@ -105,6 +106,13 @@ fn a_collective_that_is_made_again_goes_round_the_link() {
             );
             group.collective(&largest, &input, &mut output).unwrap();
             assert!(ferry.to_vec(&output).unwrap() == numbers);
+            let mut random = fastrand::Rng::with_seed(7);
+            for kind in 0..KINDS {
+                let mut call =
+                    RankCall::<f32>::new((ferry, &group), &mut random, kind, 9000).unwrap();
+                call.make(&mut group).unwrap();
+                call.check(ferry).unwrap();
+            }
         });
     }
 }

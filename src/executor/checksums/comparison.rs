@@ -72,6 +72,25 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
+    /// The ends of those streams that have recorded theirs.
+    fn ends_of_streams(&self) -> Marks<'_, 'a> {
+        let mut marks = Marks::new();
+        for bound in &self.pipelines {
+            let has_recorded = |&stage: &usize| {
+                let is_joining = |queue: &Queue| {
+                    self.joining_queue()
+                        .is_some_and(|joining| std::ptr::eq(joining, queue))
+                };
+                !bound.queue_of(stage).is_some_and(is_joining)
+            };
+            for stage in bound.last_stages().filter(has_recorded) {
+                let end = bound.event(stage, bound.chunking.chunks - 1).cloned();
+                marks.extend(bound.queue_of(stage).zip(end));
+            }
+        }
+        marks
+    }
+
     /// Queues the last sums and the comparison, after the fences that end the job's `copies`. It gives the stream
     /// that then comes after all of that.
     pub(in crate::executor) fn compare<'c>(
@@ -96,7 +115,7 @@ impl<'a> Cursor<'a> {
         let last = (spoilers.next().or(receiver).or(here.clone().next()))
             .expect("some member has a stream here");
 
-        let (mut published, mut marks) = (SmallVec::<[Fence; 2]>::new(), Marks::new());
+        let (mut published, mut marks) = (SmallVec::<[Fence; 2]>::new(), self.ends_of_streams());
         let has_others = spoilers.clone().next().is_some();
         for (member, queue) in here.filter(|&(member, _)| member != last.0 || has_others) {
             if !members[member].receives {

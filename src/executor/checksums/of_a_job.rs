@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::launches::Launches;
 use super::on_the_way::SummedChunk;
+use super::setup::Checked;
 use crate::device::{Blame, Fence, Queue};
 use crate::error::Result;
 use crate::executor::cursor::Cursor;
@@ -20,6 +21,8 @@ use crate::program::{Chunking, Crossings, Member, Stage, Step};
 const SHORTEST_FOR_A_STREAM: usize = 2 << 20;
 /// From this size, most of an output is summed while the rest arrives.
 const SHORTEST_TO_FOLLOW: usize = 8 << 20;
+/// That takes the host more calls, about this long in all for each stage that writes an output. A job that is quicker would only wait for the host.
+const HOST_SECONDS_A_STAGE: f64 = 10e-6;
 /// That rest is this fraction of the whole. A GPU reads its memory at least four times as fast as any link fills it. Each further
 /// piece would be another kernel, which may have to wait for the caller's.
 const REST_DIVISOR: usize = 5;
@@ -136,11 +139,11 @@ impl<'a> BoundPipeline<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    /// To be called once its pipelines are bound. `lease` is given a member's GPU, whether that receives, and whether the job
+    /// To be called once its pipelines are bound. A rank has no `checked`. `lease` is given a member's GPU, whether that receives, and whether the job
     /// has no stream of its own there, in which case `lease` must find one.
     pub(in crate::executor) fn add_checksums(
         &mut self,
-        (crossings, blame): (&'a Crossings, Option<&'a Blame>),
+        (crossings, checked): (&'a Crossings, Option<&'a Checked>),
         ledger: Arc<Ledger>,
         mut lease: impl FnMut(usize, bool, bool) -> Result<Option<Queue<'a>>>,
     ) -> Result<()> {
@@ -176,9 +179,18 @@ impl<'a> Cursor<'a> {
         let can_follow = |(state, member): (&MemberState, &Member)| {
             !member.outputs.is_empty() && matches!(state.stream, Some(ChecksumStream::Beside(_)))
         };
+        let stages: usize = self
+            .pipelines
+            .iter()
+            .map(BoundPipeline::writing_stages)
+            .sum();
+        let hides_the_host = |checked: &Checked| {
+            bytes as f64 * checked.seconds_a_byte >= stages as f64 * HOST_SECONDS_A_STAGE
+        };
         // The next window's copies hide a window's sums.
         let follows = bytes >= SHORTEST_TO_FOLLOW
             && self.job.window.is_none()
+            && checked.is_none_or(hides_the_host)
             && members.iter().zip(&crossings.members).any(can_follow);
         let unit = self
             .job
@@ -188,6 +200,7 @@ impl<'a> Cursor<'a> {
             true => bound.plan_to_follow(unit),
             false => Following::default(),
         });
+        let blame = checked.map(|checked| &checked.blame);
         let has_a_cpu = blame.is_some() && crossings.members[0].gpu.is_none();
         self.checksums = Some(JobChecksums {
             following: following.collect(),

@@ -9,9 +9,9 @@ use crate::driver::checksum_arguments::MOST_MEMBERS;
 use crate::error::{Error, Result};
 use crate::executor::bind::{Executable, Executor};
 use crate::lifetime::MemberGpus;
-use crate::plan::Checking;
 use crate::plan::path::{Location, Method, Path};
 use crate::plan::schedule::Schedule;
+use crate::plan::{Checking, Plan};
 use crate::program::Crossings;
 use crate::route::Route;
 use crate::sync::{LockRank, Mutex};
@@ -20,6 +20,8 @@ use crate::sync::{LockRank, Mutex};
 pub(crate) struct Checked {
     pub(in crate::executor) crossings: Arc<Crossings>,
     pub(in crate::executor) blame: Blame,
+    /// See [`Plan::unchecked_seconds_a_byte`].
+    pub(super) seconds_a_byte: f64,
 }
 
 /// The paths that have delivered wrong bytes, until the router rules them out. Whoever notices may be holding any lock.
@@ -155,7 +157,7 @@ impl Executor {
         let can_check = self.load_checksum_kernel(gpu)?;
         if can_check {
             let gpus = (0..size.min(MOST_MEMBERS)).map(|member| (member == 0).then_some(gpu));
-            self.ledgers.reserve(scope, gpus.collect())?;
+            self.ledgers.reserve(scope, gpus.collect(), 1)?;
         }
         Ok(can_check)
     }
@@ -165,7 +167,7 @@ impl Executor {
         &self,
         scope: &ContextScope,
         executable: &mut Executable,
-        route: Route,
+        plan: &Plan,
     ) -> Result<()> {
         let pipelines = &executable.program.pipelines;
         if self.checking != Checking::Off
@@ -186,16 +188,17 @@ impl Executor {
                 return Ok(());
             }
         }
-        self.ledgers.reserve(scope, crossings.gpus())?;
+        self.ledgers.reserve(scope, crossings.gpus(), 1)?;
         let schedules = pipelines.iter().map(|pipeline| pipeline.schedule.clone());
         executable.checked = Some(Checked {
             blame: blame(
                 crossings.clone(),
-                route,
+                plan.route(),
                 schedules.collect(),
                 self.suspects.clone(),
             ),
             crossings,
+            seconds_a_byte: plan.unchecked_seconds_a_byte(),
         });
         Ok(())
     }
