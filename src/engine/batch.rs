@@ -112,7 +112,7 @@ impl Engine {
         }
         let planned = self.plan_all(jobs.each.iter().map(|job| options.request_for(job)))?;
         let route = main_route(&planned);
-        if self.verifies {
+        if self.verifies() {
             return self
                 .run_in_order(scope, options, jobs)
                 .map(|taken| (main_of(&planned, taken), Completion::Over));

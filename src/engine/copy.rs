@@ -25,8 +25,6 @@ const OPERATION: &str = "a copy";
 
 /// What a [`Ferry`](crate::Ferry) and its clones share.
 pub(crate) struct Engine {
-    /// Whether every call waits for its check, and takes another route if that fails.
-    pub verifies: bool,
     /// How long a member of a group waits for another, unless it learns that the other has died.
     pub peer_timeout: Duration,
     /// Whether a group with peer links has delivered wrong bytes.
@@ -44,7 +42,6 @@ impl Engine {
     pub fn new(router: Router, disabled_runners: Vec<Runner>, peer_timeout: Duration) -> Arc<Self> {
         let router = Arc::new(router);
         Arc::new(Self {
-            verifies: router.executor.checking == Checking::Everything,
             peer_timeout,
             distrusts_ipc: AtomicBool::new(false),
             disabled_runners,
@@ -59,6 +56,12 @@ impl Engine {
     #[inline]
     pub fn runtime(&self) -> &Arc<Runtime> {
         self.router.runtime()
+    }
+
+    /// Whether every call waits for its check, and takes another route if that fails.
+    #[inline]
+    pub fn verifies(&self) -> bool {
+        self.router.executor.checking == Checking::Everything
     }
 
     /// Does all that `options.concurrency` such copies at once would otherwise block for.
@@ -101,7 +104,7 @@ impl Engine {
                 None => tracing::debug_span!("copy", %route, bytes = job.total_bytes(), why = prepared.plan.reason()),
             }.entered();
             let submit = || self.submit(scope, options, &request, &prepared, job);
-            let outcome = if self.verifies {
+            let outcome = if self.verifies() {
                 self.verified(scope, &prepared, job, submit)
             } else {
                 submit()
@@ -109,7 +112,7 @@ impl Engine {
             match outcome.map_err(|error| error.on_route(Some(route))) {
                 // A collective in place has overwritten its inputs, so none is made again.
                 Err(corrupted @ Error::Corrupted { .. })
-                    if self.verifies && job.collective.is_none() =>
+                    if self.verifies() && job.collective.is_none() =>
                 {
                     failed.push((prepared, corrupted))
                 }

@@ -126,7 +126,7 @@ impl Engine {
         let earlier = recorded.take();
         // The driver may run a branch of a graph on a hardware queue that hung work blocks.
         let has_hung_work = || self.router.hung_probes() > 0 || self.runtime().has_hung_work(scope);
-        if self.verifies || jobs.pageable().is_some() || has_hung_work() {
+        if self.verifies() || jobs.pageable().is_some() || has_hung_work() {
             return Ok(());
         }
         // Preparing would probe unproven paths again at once, and so on every replay.

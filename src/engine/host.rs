@@ -106,7 +106,7 @@ impl Engine {
         self.router.prepare(&options.request_for(job))?;
         // A reader cannot be read twice, nor a write taken back, so verifying needs the bytes to stay.
         let permit = self.router.executor.rings.io_permit();
-        let Some(_permit) = permit.filter(|_| !self.verifies) else {
+        let Some(_permit) = permit.filter(|_| !self.verifies()) else {
             return self.copy_through_heap(scope, options, job, io);
         };
         let io = RefCell::new(io);

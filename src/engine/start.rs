@@ -25,10 +25,10 @@ impl Engine {
         let mut request = options.request_for(job);
         let mut prepared = self.router.prepare(&request)?;
         // A caller's graph may be launched at any time, and can wait only for what has been queued.
-        if self.verifies || job.buffers().are_used_by_a_graph() {
+        if self.verifies() || job.buffers().are_used_by_a_graph() {
             // Verifying waits, and if that fails the buffers go back while the copy may be running.
             let whole = Job {
-                makes_streams_wait: self.verifies,
+                makes_streams_wait: self.verifies(),
                 ..*job
             };
             let (route, fence) = self.copy(scope, options, &whole)?;

@@ -291,8 +291,10 @@ fn a_copy_whose_verdict_is_lost_has_failed() {
         let outcome = match way {
             0 | 1 => receipt.wait(),
             2 => rig.to_vec(&dst).map(drop),
-            _ => (rig.copy(&dst, &mut onward).unwrap().wait())
-                .and_then(|()| rig.to_vec(&onward).map(drop)),
+            _ => {
+                rig.copy(&dst, &mut onward).unwrap().wait().unwrap();
+                rig.to_vec(&onward).map(drop)
+            }
         };
         assert_names(outcome, "checksums to the host");
         assert!(matches!(rig.to_vec(&dst), Err(Error::HalfWritten { .. })));

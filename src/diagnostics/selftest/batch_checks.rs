@@ -71,7 +71,7 @@ pub(super) fn replays(ferry: &Ferry, from: usize, to: usize) -> Verdict {
             "every byte is right, but no graph is made while a probe hangs",
         ));
     } else if !is_a_graph
-        && !ferry.engine.verifies
+        && !ferry.engine.verifies()
         && ferry.options.route != Some(crate::Route::Nccl)
     {
         return Err(Error::invalid(

@@ -64,7 +64,7 @@ pub(super) fn wrong_byte(settings: &Builder, (from, to): (usize, usize)) -> Verd
         .prepare(from, to, len)
         .map_err(Error::unavailable)?
         .is_checked()
-        || ferry.engine.verifies
+        || ferry.engine.verifies()
     {
         return Err(Error::unavailable("checking is not as it is by default"));
     }

@@ -76,7 +76,7 @@ impl Engine {
     /// `None` until it has been decided. A kernel cannot report its progress, be traced, or have its outputs read back.
     fn decision_for(&self, options: &Options, work: &Work) -> Option<Decision> {
         let request = &work.request;
-        let is_watched = self.verifies || options.progress.is_some() || options.tracer.is_some();
+        let is_watched = self.verifies() || options.progress.is_some() || options.tracer.is_some();
         if request.collective.is_none() || request.route.is_some() || is_watched {
             return Some(Decision::Host);
         }
