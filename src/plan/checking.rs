@@ -4,6 +4,7 @@ use super::Plan;
 use super::estimate::HANDOVER_BETWEEN_GPUS;
 use super::path::Path;
 use super::planner::{Candidate, Planner};
+use super::shape::Kind;
 use crate::route::Route;
 
 /// From a copy's last byte until its sums have been compared, and the launch that sums its source.
@@ -14,6 +15,8 @@ const SECONDS_A_GPU: f64 = 9e-6;
 /// The host's calls for such a job, which long copies hide and short ones do not. Each GPU waits for every other.
 const HOST_SECONDS_A_GPU: f64 = 15e-6;
 const HOST_SECONDS_A_PAIR: f64 = 3.5e-6;
+/// An all-reduce has its reductions to launch too.
+const ALL_REDUCE_FACTOR: f64 = 1.2;
 
 /// Which bytes are compared.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,11 +77,15 @@ impl Plan {
         };
         self.unchecked_seconds = self.seconds;
         if self.is_checked && crosses {
-            let has_several = self.schedules[0].shape.outputs.len() > 1;
-            let count = gpus.len() as f64;
-            self.seconds = match has_several {
-                true => (self.seconds + JOIN_SECONDS + count * SECONDS_A_GPU)
-                    .max(count * (HOST_SECONDS_A_GPU + count * HOST_SECONDS_A_PAIR)),
+            let (shape, count) = (&self.schedules[0].shape, gpus.len() as f64);
+            let factor = if shape.kind == Kind::Reduce {
+                ALL_REDUCE_FACTOR
+            } else {
+                1.0
+            };
+            let on_the_host = factor * count * (HOST_SECONDS_A_GPU + count * HOST_SECONDS_A_PAIR);
+            self.seconds = match shape.outputs.len() > 1 {
+                true => (self.seconds + count * SECONDS_A_GPU).max(on_the_host) + JOIN_SECONDS,
                 false => self.seconds + COPY_SECONDS,
             };
         }

@@ -22,7 +22,7 @@ use crate::plan::request::End;
 use crate::route::{Priority, Route};
 use crate::topology::Link;
 
-/// Calls up to this size have short slots, so that a program with no larger ones pins little memory.
+/// Calls up to this size have short slots in host memory, so that a program with no larger ones pins little memory.
 pub(super) const LARGEST_SMALL_CALL: usize = 4 << 20;
 /// A ring's slot is so many times as long as a channel's, for small calls and for large ones.
 const SLOT_DIVISORS: [usize; 2] = [32, 8];
@@ -134,7 +134,9 @@ impl Engine {
         let row = |&from: &usize| gpus.iter().enumerate().map(|to| link(from, to)).collect();
         let links: Vec<Vec<RankLink>> = gpus.iter().map(row).collect::<Result<_>>()?;
         let rings = &self.router.executor.rings;
-        let longest = rings.slot_bytes() / SLOT_DIVISORS[usize::from(set.is_for_large_calls)];
+        let pins = (links.iter().flatten()).any(|link| matches!(link, RankLink::Host(_)));
+        let longest =
+            rings.slot_bytes() / SLOT_DIVISORS[usize::from(set.is_for_large_calls || !pins)];
         let slots = std::iter::successors(Some(longest), |bytes| Some(bytes / 2));
         let mut tables = slots.map_while(|slot_bytes| {
             ChannelTable::new(links.clone(), nodes.clone(), slot_bytes, blocks)

@@ -18,6 +18,8 @@ use crate::topology::{Link, Topology};
 /// The shares of a copy engine's rate at which a kernel reads host memory, and writes anywhere.
 const READ_SHARE: f64 = 0.63;
 const WRITE_SHARE: f64 = 0.84;
+/// The bytes a second that one block loads, from any memory. Only NVLinks are quicker than all of the blocks.
+const BLOCK_RATE: f64 = 10e9;
 /// What a round spends on its counters and fences.
 const ROUND_SECONDS: f64 = 6e-6;
 /// The host's calls for each GPU: a launch, and the events round it.
@@ -75,8 +77,10 @@ impl Planner<'_> {
                     (own, home, WRITE_SHARE)
                 };
                 let mut links = self.between(from, to);
-                // A GPU's kernel has one rate for all that it reads, and one for all that it writes.
-                let kernel = if is_read {
+                // Over PCIe, a GPU's kernel has one rate for all that it reads, and one for all that it writes.
+                let kernel = if table.has_only_nvlinks() {
+                    Resource::Between(from, to)
+                } else if is_read {
                     Resource::Between(Location::Host(None), own)
                 } else {
                     Resource::Between(own, Location::Host(None))
@@ -100,7 +104,10 @@ impl Planner<'_> {
         }
         let chunks = table.cut(&schedule, bytes, part_bytes).chunks as f64;
         let lag = schedule.last_lag as f64;
-        let moving =
+        let of_first_rank = schedule.operations.iter().filter(|each| each.rank == 0);
+        let loads: usize = of_first_rank.map(|each| each.from.len()).sum();
+        let in_blocks = (loads * part_bytes) as f64 / (table.stripes as f64 * BLOCK_RATE);
+        let on_links =
             traffic.seconds_a_byte(self.topology) * part_bytes as f64 * (1.0 + lag / 2.0 / chunks);
         let (route, links) = match table.has_only_peer_links() {
             true => (Route::Direct, "peer links"),
@@ -111,8 +118,8 @@ impl Planner<'_> {
         if self.knowledge.has_collapse_among(|gpu| gpus.contains(&gpu)) {
             reason += COLLAPSE;
         }
-        let seconds = moving
-            + (chunks + lag) * ROUND_SECONDS
+        let seconds = in_blocks.max(on_links + chunks * ROUND_SECONDS)
+            + lag * ROUND_SECONDS
             + gpus.len() as f64 * LAUNCH_SECONDS
             + JOIN_SECONDS;
         Plan {
