@@ -92,6 +92,7 @@ fn warm_direct_copy(ferry: &Ferry) -> Outcome<bool> {
     let event = here.context().new_event(None)?;
     ferry.copy(&theirs, &mut landing)?.wait()?;
     assert_eq!(ferry.copy(&src, &mut dst)?.route(), Some(Route::Direct));
+    ferry.synchronize()?;
     there.context().bind_to_thread()?;
 
     inside::do_nothing(true);

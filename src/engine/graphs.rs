@@ -136,7 +136,7 @@ impl Engine {
             return Ok(());
         }
         let planned = match self.plan_all(captured_requests(options, jobs)) {
-            Err(Error::NoRoute { .. }) => return Ok(()),
+            Err(Error::NoRoute { .. } | Error::OutOfPinnedMemory { .. }) => return Ok(()),
             Ok(_) if has_hung_work() => return Ok(()),
             planned => planned?,
         };

@@ -189,8 +189,8 @@ impl KernelRank {
             let region = [Region::of(&allocation).part(bytes)];
             let (buffers, queue) = (Buffers::new(None, &region, &[]), stream.queue());
             let fill = || {
-                queue.enqueue(scope, runtime.timeout, |driver, stream| {
-                    driver.fill(region[0].address, region[0].bytes, [0; 4], stream)
+                device.blocking_call(scope, "queuing a fill", |driver| {
+                    driver.fill(region[0].address, region[0].bytes, [0; 4], stream.handle())
                 })
             };
             let fence = buffers.run_on(
