@@ -84,7 +84,8 @@ impl Rank<'_> {
         for call in &calls {
             self.bytes_compared += call.check(ferry)?;
         }
-        Ok(())
+        // A rank with no output would not notice that its kernel hangs, and the others would wait ten real minutes for it.
+        ferry.synchronize()
     }
 }
 
