@@ -453,7 +453,11 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
-    pub(super) fn joining_queue(&self) -> Option<&Queue<'a>> {
+    pub(super) fn is_joining(&self, queue: &Queue) -> bool {
+        (self.joining_queue()).is_some_and(|joining| std::ptr::eq(joining, queue))
+    }
+
+    fn joining_queue(&self) -> Option<&Queue<'a>> {
         let (pipeline, stage) = self.joining_stage?;
         self.pipelines[pipeline].queue_of(stage)
     }

@@ -16,10 +16,10 @@ fn is_in_doubt(allocation: &Allocation) -> bool {
     !allocation.half_written.is_empty() || !allocation.graph_uses.is_empty()
 }
 
-type Uses<'a> = SmallVec<[BufferUse<'a>; 1]>;
+type BufferUses<'a> = SmallVec<[BufferUse<'a>; 1]>;
 
 #[inline]
-fn by_allocation(mut uses: Uses<'_>) -> impl Iterator<Item = (&Arc<Allocation>, Footprints)> {
+fn by_allocation(mut uses: BufferUses<'_>) -> impl Iterator<Item = (&Arc<Allocation>, Footprints)> {
     uses.sort_by_key(|used| used.allocation.id);
     let alike = uses.chunk_by(|a, b| a.allocation.id == b.allocation.id);
     let joined = alike.map(|alike| {
@@ -144,7 +144,7 @@ impl<'a> Buffers<'a> {
         &self,
         is_wanted: impl Fn(&Allocation) -> bool,
     ) -> impl Iterator<Item = (&'a Arc<Allocation>, Footprints)> {
-        let mut writes = Uses::new();
+        let mut writes = BufferUses::new();
         self.for_each_use_of(is_wanted, |used| {
             if used.access == Access::Write {
                 writes.push(used);
@@ -155,7 +155,7 @@ impl<'a> Buffers<'a> {
 
     /// All that the operation does, as a captured call.
     pub(super) fn as_captured(&self) -> Vec<CapturedUse> {
-        let mut reads = Uses::new();
+        let mut reads = BufferUses::new();
         self.for_each_read_of(|_| true, |used| reads.push(used));
         let with = |access| {
             move |(allocation, footprints): (&Arc<Allocation>, _)| CapturedUse {

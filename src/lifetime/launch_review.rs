@@ -75,14 +75,14 @@ impl Launch {
 }
 
 /// One stream of a graph, in a review.
-type Branch<'a> = (&'a Arc<CapturedCalls>, News);
+type BranchNews<'a> = (&'a Arc<CapturedCalls>, News);
 
 /// Whether a graph's own comparisons show a launch, of which the latest was good.
-fn has_agreed(graph: &[Branch]) -> bool {
+fn has_agreed(graph: &[BranchNews]) -> bool {
     graph.iter().filter_map(|(_, news)| news.has_agreed).min() == Some(true)
 }
 
-fn launched(scope: &ContextScope, graph: &[Branch]) -> Launched {
+fn launched(scope: &ContextScope, graph: &[BranchNews]) -> Launched {
     let all = || graph.iter().map(|(calls, _)| &calls.launches);
     let is_certain = has_agreed(graph) || all().any(|launches| launches.has_been_launched(scope));
     match all().find_map(Launches::failure) {

@@ -32,7 +32,7 @@ const FEW_LEDGERS: usize = 16;
 /// Work that has been prepared finds room for so many, which is more than a long job's windows take.
 const RESERVED_LEDGERS: usize = 24;
 /// A stream holds no more jobs than this, however many are to run at once.
-const MOST_JOBS_AT_ONCE: usize = 1024;
+const MOST_RESERVED_LEDGERS: usize = 1024;
 
 /// For each member, its GPU. The CPU has none, and nor has another process.
 pub(crate) type MemberGpus = SmallVec<[Option<usize>; 2]>;
@@ -279,8 +279,8 @@ impl LedgerPool {
         let on_gpus = (first.gpus.iter().flatten())
             .map(|&gpu| ((Location::Gpu(gpu), gpu), tallies_bytes(members)));
         for (place, bytes) in on_host.into_iter().chain(on_gpus) {
-            let room =
-                jobs.clamp(RESERVED_LEDGERS, MOST_JOBS_AT_ONCE) * bytes.next_multiple_of(ALIGNMENT);
+            let room = jobs.clamp(RESERVED_LEDGERS, MOST_RESERVED_LEDGERS)
+                * bytes.next_multiple_of(ALIGNMENT);
             match self.make_room(scope, place, room) {
                 Err(error) if !error.is_retryable() => return Err(error),
                 _ => {}

@@ -27,7 +27,7 @@ pub(super) struct Fallback {
 impl Fallback {
     pub fn new(links: Option<Links>, size: usize, pcie_rate: f64) -> Self {
         let programs = links.as_ref().and_then(|all| {
-            let links = all.table.clone().filter(|table| table.len() == size)?;
+            let links = all.whole_table(size)?;
             Some(Programs::new(
                 RankTable { links, pcie_rate },
                 all.slot_bytes,

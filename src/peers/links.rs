@@ -60,6 +60,11 @@ impl Links {
         }
     }
 
+    /// The table, if it joins all the members of a group of `size`.
+    pub fn whole_table(&self, size: usize) -> Option<Vec<Vec<RankLink>>> {
+        self.table.clone().filter(|table| table.len() == size)
+    }
+
     pub fn has_peer_links(&self) -> bool {
         let mut all = self.to.iter().chain(&self.from).flatten();
         all.any(|link| link.transport() == Transport::Ipc)

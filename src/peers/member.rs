@@ -66,7 +66,7 @@ impl Member {
         let mesh = joining.run(invitation)?;
         let pcie_rate = host_link_rate(engine.router.topology.gpu(gpu)?);
         let members = size.min(MOST_INPUTS);
-        let table = (mesh.links.table.clone()).filter(|table| table.len() == size);
+        let table = mesh.links.whole_table(size);
         if size <= MOST_INPUTS && table.is_none() && mesh.nccl.is_none() {
             let reason = "a member's links reach no other, and it has not asked for NCCL; run the same version of gpuferry in all".into();
             let error = Error::Unavailable { reason };

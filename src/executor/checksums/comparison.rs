@@ -76,16 +76,12 @@ impl<'a> Cursor<'a> {
     fn ends_of_streams(&self) -> Marks<'_, 'a> {
         let mut marks = Marks::new();
         for bound in &self.pipelines {
-            let has_recorded = |&stage: &usize| {
-                let is_joining = |queue: &Queue| {
-                    self.joining_queue()
-                        .is_some_and(|joining| std::ptr::eq(joining, queue))
-                };
-                !bound.queue_of(stage).is_some_and(is_joining)
-            };
-            for stage in bound.last_stages().filter(has_recorded) {
-                let end = bound.event(stage, bound.chunking.chunks - 1).cloned();
-                marks.extend(bound.queue_of(stage).zip(end));
+            for stage in bound.last_stages() {
+                let queue = bound
+                    .queue_of(stage)
+                    .filter(|queue| !self.is_joining(queue));
+                let end = queue.and_then(|_| bound.event(stage, bound.chunking.chunks - 1));
+                marks.extend(queue.zip(end.cloned()));
             }
         }
         marks

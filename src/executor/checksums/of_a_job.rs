@@ -21,11 +21,11 @@ use crate::program::{Chunking, Crossings, Member, Stage, Step};
 const SHORTEST_FOR_A_STREAM: usize = 2 << 20;
 /// From this size, most of an output is summed while the rest arrives.
 const SHORTEST_TO_FOLLOW: usize = 8 << 20;
-/// That takes the host more calls, about this long in all for each stage that writes an output. A job that is quicker would only wait for the host.
-const HOST_SECONDS_A_STAGE: f64 = 10e-6;
 /// That rest is this fraction of the whole. A GPU reads its memory at least four times as fast as any link fills it. Each further
 /// piece would be another kernel, which may have to wait for the caller's.
 const REST_DIVISOR: usize = 5;
+/// A job whose sums follow its copies takes the host about this long for each stage that writes an output. A job that is quicker would only wait for the host.
+const HOST_SECONDS_A_STAGE: f64 = 10e-6;
 
 /// Where a member's sums are queued.
 enum ChecksumStream<'a> {
@@ -179,12 +179,12 @@ impl<'a> Cursor<'a> {
         let can_follow = |(state, member): (&MemberState, &Member)| {
             !member.outputs.is_empty() && matches!(state.stream, Some(ChecksumStream::Beside(_)))
         };
-        let stages: usize = self
-            .pipelines
-            .iter()
-            .map(BoundPipeline::writing_stages)
-            .sum();
         let hides_the_host = |checked: &Checked| {
+            let stages: usize = self
+                .pipelines
+                .iter()
+                .map(BoundPipeline::writing_stages)
+                .sum();
             bytes as f64 * checked.seconds_a_byte >= stages as f64 * HOST_SECONDS_A_STAGE
         };
         // The next window's copies hide a window's sums.

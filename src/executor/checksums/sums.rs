@@ -108,10 +108,7 @@ impl<'a> Cursor<'a> {
             let receives = checksums.crossings.members[member].receives;
             launches.then(if receives { 0 } else { step::PUBLISH });
             launches.flush()?;
-            let is_joined = self
-                .joining_queue()
-                .is_some_and(|joining| std::ptr::eq(joining, queue));
-            if is_in_place || !receives && !is_joined {
+            if is_in_place || !receives && !self.is_joining(queue) {
                 _ = checksums.members[member]
                     .inputs_summed
                     .set(queue.fence(self.scope, &[])?);

@@ -47,11 +47,7 @@ impl Setup<'_> {
         may_share_a_gpu: bool,
     ) -> Agreed<ChannelTable> {
         let refuse = |reason: &str| Ok(Err(Error::unavailable(reason)));
-        let Some(table) = links
-            .table
-            .clone()
-            .filter(|table| table.len() == size && size <= MOST_RANKS)
-        else {
+        let Some(table) = links.whole_table(size).filter(|_| size <= MOST_RANKS) else {
             return refuse("the group has over 16 members, or only NCCL joins two of them");
         };
         let is_by_ipc = |from: usize, to: usize| matches!(table[from][to], RankLink::Ipc { .. });

@@ -37,6 +37,9 @@ const NCCL_SIZES: std::ops::RangeInclusive<u32> = 20..=30;
 const NCCL_HANDSHAKE: Duration = Duration::from_micros(300);
 /// Every group with peer links pins a fallback, and hardly any uses it.
 const LARGEST_FALLBACK_SLOT: usize = 256 << 10;
+/// The shares of the room under the pinned limit that a group's usual outboxes may take, and then its fallback's.
+const USUAL_EIGHTHS: usize = 6;
+const FALLBACK_EIGHTHS: usize = 1;
 const NO_NODE: u64 = u64::MAX;
 
 /// What a member says of itself.
@@ -59,7 +62,7 @@ impl Facts {
 }
 
 /// A member's link to each member in turn, if there are few enough for a collective. See [`code_of`].
-type Row = [u8; MOST_INPUTS];
+type LinkCodes = [u8; MOST_INPUTS];
 
 /// A member's entry for itself, which nothing reads.
 const TO_ITSELF: RankLink = RankLink::Ipc {
@@ -183,7 +186,7 @@ impl Setup<'_> {
         if self.peer_count() > 0 {
             self.link_by_ipc(&mut progress)?;
             self.drop_links_that_collapse(&mut progress)?;
-            self.link_by_shared_memory(&mut progress.links, 6)?;
+            self.link_by_shared_memory(&mut progress.links, USUAL_EIGHTHS)?;
         }
         self.agree_on_table(&mut progress.links)?;
         self.agree_on_nccl(&mut progress)?;
@@ -205,7 +208,7 @@ impl Setup<'_> {
         };
         let (ranks, nodes) = (usual.ranks.clone(), usual.nodes.clone());
         let mut links = Links::new(ranks, nodes, usual.sharers, slot_bytes);
-        self.link_by_shared_memory(&mut links, 1)?;
+        self.link_by_shared_memory(&mut links, FALLBACK_EIGHTHS)?;
         self.agree_on_table(&mut links)?;
         Ok(Some(links))
     }
@@ -245,7 +248,7 @@ impl Setup<'_> {
             .collect();
         codes.insert(self.position(), code_of(Some(TO_ITSELF)));
         codes.resize(MOST_INPUTS, code_of(None));
-        let ours: Row = std::array::from_fn(|member| codes[member]);
+        let ours: LinkCodes = std::array::from_fn(|member| codes[member]);
         let mut all = self.rounds.swap(|_| ours)?;
         for ((theirs, link), connection) in all.iter().zip(&links.from).zip(self.connections) {
             // A peer's word must not send us to an outbox that we have not mapped.
@@ -258,7 +261,7 @@ impl Setup<'_> {
             }
         }
         all.insert(self.position(), ours);
-        let decode = |row: &Row| {
+        let decode = |row: &LinkCodes| {
             row.get(..all.len())?
                 .iter()
                 .map(|&code| link_of(code))
