@@ -11,9 +11,10 @@
 #define ARGUMENT_WORDS 1008
 #define LISTED 255
 #define NO_LINK 0xffffffff
+#define MOST_ATTEMPTS 8
 
 enum Purpose { SENT, RECEIVED, SPOILED };
-enum Step { PUBLISH = 1, COMPARE = 2, REPORT = 4, SPOIL = 8 };
+enum Step { PUBLISH = 1, COMPARE = 2, REPORT = 4, SPOIL = 8, INSIST = 16 };
 // The words of a GPU's tallies, and of the ledger in host memory.
 enum { FINISHED_BLOCKS, IS_BAD, FIRST_TALLY };
 enum { COMPARISONS, FIRST_BAD, LAST_BAD, BAD_LINK, FIRST_ROW };
@@ -51,7 +52,12 @@ struct ChecksumArguments {
 
 #ifdef __cplusplus
 INLINE u32 block_size(void) { return blockDim.x; }
-INLINE void fence(void) { __threadfence_system(); }
+INLINE void trap(void) { __trap(); }
+
+INLINE void store_and_fence(volatile u64 *word, u64 value) {
+    *word = value;
+    __threadfence_system();
+}
 
 // The block's first thread has made all of its additions to the tallies.
 INLINE int is_last_block(u64 *finished) {
@@ -69,8 +75,8 @@ INLINE u32 least_in_block(u32 value) {
     return least;
 }
 #else
+// The test's harness supplies `trap` and `store_and_fence`.
 INLINE u32 block_size(void) { return 1; }
-INLINE void fence(void) {}
 INLINE int is_last_block(u64 *finished) { return ++*finished == (u64)gridDim.x * blockDim.x; }
 INLINE u32 least_in_block(u32 value) { return value; }
 #endif
@@ -156,18 +162,27 @@ INLINE u32 find_bad_link(const struct ChecksumArguments *arguments) {
     return least_in_block(bad);
 }
 
+// Says whether a word has reached the host. A read cannot overtake the write before it.
+INLINE int deliver(volatile u64 *word, u64 value) {
+#pragma unroll 1
+    for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
+        store_and_fence(word, value);
+        if (*word == value) return 1;
+    }
+    return 0;
+}
+
 // The host reads these words in the opposite order.
 INLINE void report(const struct ChecksumArguments *arguments, u64 number, u32 bad_link) {
     volatile u64 *ledger = (volatile u64 *)arguments->ledger;
-    if (bad_link != NO_LINK) {
-        *(volatile u64 *)arguments->alarm = 1;
-        ledger[BAD_LINK] = bad_link;
-        if (!ledger[FIRST_BAD]) ledger[FIRST_BAD] = number;
-        fence();
-        ledger[LAST_BAD] = number;
-        fence();
+    if (bad_link == NO_LINK) {
+        ledger[COMPARISONS] = number;
+        return;
     }
-    ledger[COMPARISONS] = number;
+    const int has_arrived = deliver((volatile u64 *)arguments->alarm, 1) && deliver(ledger + BAD_LINK, bad_link) &&
+                            (ledger[FIRST_BAD] || deliver(ledger + FIRST_BAD, number)) && deliver(ledger + LAST_BAD, number) &&
+                            deliver(ledger + COMPARISONS, number);
+    if (!has_arrived && arguments->steps & INSIST) trap();
 }
 
 INLINE void take_steps(const struct ChecksumArguments *arguments) {

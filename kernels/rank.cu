@@ -27,12 +27,15 @@
 #define NO_CHANNEL 255
 #define LINE_BYTES 64
 #define WARP 32
+#define WATCH_SLOTS 32
 // So many sources are read before any is used, since each read may be a round trip over PCIe.
 #define READS_AT_ONCE 4
 // A wait looks for failures, and at the clock, once in so many polls.
 #define POLLS_BETWEEN_LOOKS 256
 
-enum Cause { ABORTED = 1, LATE, MISMATCHED, CORRUPTED };
+enum Cause { ABORTED = 1, LATE, MISMATCHED, CORRUPTED, BAD_INPUT };
+// The first slots of a watch list's page.
+enum { IS_BAD, NEXT_PAGE, FIRST_WATCHED };
 
 struct Task {
     u32 tag;
@@ -85,6 +88,7 @@ struct RankProgram {
     u64 status;
     u64 counters[MOST_RANKS];
     u64 state;
+    u64 watch_list;
     u64 deadline_nanoseconds;
     u32 stripe_bytes;
     u32 stripes;
@@ -161,10 +165,11 @@ INLINE u32 stripe_of(const struct RankProgram *program) { return program->first_
 
 // ---- Counters. Each writer has cache lines of its own.
 
-// In host memory, a rank has two lines of status. Its kernels write their failure in the first, and the rank that they have long been
-// waiting for, plus one. Its host writes in the second a bit for each rank that is not to be waited for.
+// In host memory, a rank has two lines of status. Its kernels write their failure in the first, the rank that they have long been
+// waiting for, plus one, and a count that grows whenever one gives up. Its host writes in the second a bit for each rank that is not to be waited for.
 INLINE u64 failure_word(const struct RankProgram *program, u32 rank) { return program->status + 2 * rank * LINE_BYTES; }
 INLINE u64 awaited_word(const struct RankProgram *program) { return failure_word(program, program->rank) + 4; }
+INLINE u64 give_ups_word(const struct RankProgram *program) { return failure_word(program, program->rank) + 8; }
 INLINE u64 abort_word(const struct RankProgram *program) { return failure_word(program, program->rank) + LINE_BYTES; }
 
 // A link has two lines for each block: the writer's flags, and then the reader's acknowledgement. Each lies among the
@@ -192,6 +197,27 @@ INLINE u64 count_word(const struct RankProgram *program, struct Link link) {
 INLINE u64 staged_sum_word(const struct RankProgram *program, struct Link link) { return count_word(program, link) + 4; }
 
 INLINE u32 failure_of(const struct RankProgram *program, u32 cause, u32 peer) { return cause | peer << 8 | program->rank << 16; }
+
+// ---- The watch list
+
+// A page has its slots, and then two bounds for each. The host may be filling a slot, so a word of zero is never a failure.
+INLINE int tells_of_a_failure(u64 page, u32 slot) {
+    const u64 content = load_64(page + 8 * slot), bounds = page + 8 * WATCH_SLOTS + 16 * slot;
+    if (slot < FIRST_WATCHED) return slot == IS_BAD && content;
+    const u64 word = content ? load_64(content) : 0;
+    return word && word >= load_64(bounds) && word <= load_64(bounds + 8);
+}
+
+INLINE int has_a_bad_input(const struct RankProgram *program) {
+    int is_bad = 0;
+#pragma unroll 1
+    for (u64 page = threadIdx.x < WATCH_SLOTS ? program->watch_list : 0, next; page; page = next) {
+        next = load_64(page + 8 * NEXT_PAGE);
+#pragma unroll 1
+        for (u32 slot = threadIdx.x; slot < WATCH_SLOTS; slot += blockDim.x) is_bad |= tells_of_a_failure(page, slot);
+    }
+    return is_bad;
+}
 
 // ---- Waiting
 
@@ -528,6 +554,7 @@ INLINE void give_up(const struct RankProgram *program, u32 failure) {
         if (earlier) failure = earlier;
         store_32(program->state, failure);
         store_32(failure_word(program, program->rank), failure);
+        store_64(give_ups_word(program), load_64(give_ups_word(program)) + 1);
     }
     if (program->staged.is_staged && !program->staged.is_last) return;
     const struct Wide ones = {{~0u, ~0u, ~0u, ~0u}};
@@ -568,7 +595,7 @@ INLINE struct LinkState serve_link(const struct RankProgram *program, const stru
     return own;
 }
 
-// A block has at least as many threads as the program has links. A staged launch has one task.
+// A block has at least as many threads as the program has links. A staged launch has one task, and no watch list.
 INLINE void run_block(const struct RankProgram *program, struct Block *block) {
     if (threadIdx.x == 0) block->failure = load_32(program->state);
     for (u32 task = threadIdx.x; task < program->task_count; task += blockDim.x) {
@@ -577,6 +604,7 @@ INLINE void run_block(const struct RankProgram *program, struct Block *block) {
     }
     for (u32 index = threadIdx.x; index < program->channel_count * WARP; index += blockDim.x) block->sums[index / WARP][index % WARP] = 0;
     sync_block();
+    if (has_a_bad_input(program)) block->failure = failure_of(program, BAD_INPUT, program->rank);
     struct LinkState own = {{0}};
     if (threadIdx.x < program->link_count) own = serve_link(program, block, program->links[threadIdx.x]);
     sync_block();

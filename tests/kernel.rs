@@ -45,9 +45,20 @@ const REDUCE_HARNESS: &str = r#"
 LAUNCHER(launch_reduce, gpuferry_reduce, ReduceArguments)
 "#;
 
+/// After the alarm come a word with a bit for each coming store that is to be lost, and one that says whether the kernel has trapped.
 const CHECKSUM_HARNESS: &str = r#"
+static unsigned long long *host;
+static void trap(void) { host[2] = 1; }
+static void store_and_fence(volatile unsigned long long *word, unsigned long long value) {
+    if (!(host[1] & 1)) *word = value;
+    host[1] >>= 1;
+}
 #include "checksum.cu"
-LAUNCHER(launch_checksum, gpuferry_checksum, ChecksumArguments)
+static void run(const struct ChecksumArguments arguments) {
+    host = (unsigned long long *)arguments.alarm;
+    gpuferry_checksum(arguments);
+}
+LAUNCHER(launch_checksum, run, ChecksumArguments)
 "#;
 
 const CONVERT_HARNESS: &str = r#"

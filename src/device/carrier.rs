@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::communicator::Communicator;
 use super::comparisons::{Comparisons, LaunchComparisons};
+use super::failure_word::FailureWord;
 use super::rank_status::RankStatus;
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
@@ -75,6 +76,22 @@ impl Carrier {
             Self::Kernels(status) => status.failure(),
             Self::Links { comparisons, .. } => comparisons.failure(),
             Self::Launches(comparisons) => comparisons.failure(),
+        }
+    }
+
+    /// The words by which a kernel can tell the same. NCCL has none, but its bytes are compared too.
+    pub fn failure_words(&self) -> Vec<FailureWord> {
+        match self {
+            Self::Nccl(_) => Vec::new(),
+            Self::Kernels(status) => status.failure_words(false),
+            Self::Links { comparisons, .. } => vec![comparisons.failure_word()],
+            Self::Launches(comparisons) => {
+                let unsettled = comparisons
+                    .jobs()
+                    .into_iter()
+                    .filter(|job| !job.have_all_agreed());
+                unsettled.map(|job| job.failure_word()).collect()
+            }
         }
     }
 

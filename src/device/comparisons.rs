@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use super::failure_word::FailureWord;
 use crate::driver::checksum_arguments::{LedgerWord, row_offset};
 use crate::error::Error;
 
@@ -81,7 +82,8 @@ impl LedgerView {
         self.with_word(Some(address), |word| word.load(Ordering::Acquire))
     }
 
-    fn store(&self, address: Option<u64>, value: u64) {
+    /// With no address, to the alarm.
+    pub fn store(&self, address: Option<u64>, value: u64) {
         self.with_word(address, |word| word.store(value, Ordering::Release));
     }
 
@@ -155,10 +157,10 @@ impl Comparisons {
         }
     }
 
-    /// To be called once their graph is gone, and before their ledger goes to another job.
+    /// To be called once their graph is gone, and before their ledger goes to another job. Later calls change nothing.
     pub fn end(&self) {
         if let Last::OfAGraph(last) = &self.last {
-            last.store(self.word(LedgerWord::Comparisons), Ordering::Release);
+            last.fetch_min(self.word(LedgerWord::Comparisons), Ordering::AcqRel);
         }
     }
 
@@ -179,6 +181,19 @@ impl Comparisons {
         let last_bad = self.word(LedgerWord::LastBad);
         (last_bad >= self.first && self.word(LedgerWord::FirstBad) <= self.last())
             .then_some(last_bad)
+    }
+
+    /// The word that tells a kernel as much.
+    pub fn failure_word(&self) -> FailureWord {
+        let (word, failing) = match self.last {
+            Last::Number(number) => (LedgerWord::FirstBad, 1..=number),
+            Last::OfAGraph(_) => (LedgerWord::LastBad, self.first..=u64::MAX),
+        };
+        FailureWord {
+            address: self.ledger.address + 8 * word as u64,
+            failing,
+            rank: None,
+        }
     }
 
     pub fn failure(&self) -> Option<&Error> {
@@ -230,6 +245,10 @@ pub(crate) struct LaunchComparisons {
 impl LaunchComparisons {
     pub fn add(&self, job: &Arc<Comparisons>) {
         self.jobs.write().push(job.clone());
+    }
+
+    pub fn jobs(&self) -> Vec<Arc<Comparisons>> {
+        self.jobs.read().clone()
     }
 
     pub fn has_alarm(&self) -> bool {

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use super::carrier::{Carrier, Carriers};
 use super::event::Event;
+use super::failure_word::FailureWord;
 use super::fence::{Fence, SlowStreams};
 use super::queue::{Device, Queue};
 use super::stream_table::StreamPurpose;
@@ -40,8 +41,10 @@ pub(crate) struct Launches {
     recording_start: parking_lot::Mutex<()>,
     /// One for each call. The graph refers to all of them, and the last follows the others.
     ends: Mutex<Vec<Arc<Event>>>,
-    /// When [watching](Launches::start_watching) last began.
-    watched_since: Mutex<Option<Arc<Event>>>,
+    /// The first call's, which is made before that call is captured.
+    timed_end: OnceLock<Arc<Event>>,
+    /// When [timing](Launches::start_timing) last began, unless that has failed.
+    timed_since: Mutex<Option<Arc<Event>>>,
     carriers: Mutex<Carriers>,
 }
 
@@ -53,7 +56,8 @@ impl Launches {
             start: OnceLock::new(),
             recording_start: parking_lot::Mutex::new(()),
             ends: Mutex::new(LockRank::Leaf, Vec::new()),
-            watched_since: Mutex::new(LockRank::Leaf, None),
+            timed_end: OnceLock::new(),
+            timed_since: Mutex::new(LockRank::Leaf, None),
             carriers: Mutex::new(LockRank::Leaf, Carriers::new()),
         }
     }
@@ -70,8 +74,14 @@ impl Launches {
         let start = Event::new(scope, &self.device.context)?;
         // The manuals do not say what a node does with an event that was never recorded.
         self.record_start(scope, &start, None)?;
+        // Such an event has no time either.
+        let end = self.record_time(scope)?;
+        if self.timed_since.lock().is_some() {
+            self.start_timing(scope);
+        }
         let wait = |driver: &dyn Driver| driver.capture_wait(stream, start.handle);
         self.device.call(scope, OPERATION, wait)?;
+        _ = self.timed_end.set(Arc::new(end));
         _ = self.start.set(start);
         Ok(())
     }
@@ -79,8 +89,10 @@ impl Launches {
     /// To be called after each of those calls.
     pub fn capture_end(&self, scope: &ContextScope, stream: StreamHandle) -> Result<()> {
         let is_first = self.ends.lock().is_empty();
-        let create = if is_first { Event::timed } else { Event::new };
-        let end = Arc::new(create(scope, &self.device.context)?);
+        let end = match self.timed_end.get().filter(|_| is_first) {
+            Some(timed) => timed.clone(),
+            None => Arc::new(Event::new(scope, &self.device.context)?),
+        };
         let record = |driver: &dyn Driver| driver.capture_record(end.handle, stream);
         self.device.call(scope, OPERATION, record)?;
         self.ends.lock().push(end);
@@ -91,40 +103,45 @@ impl Launches {
         carrier.add_to(&mut self.carriers.lock());
     }
 
-    /// Adds those of the captured calls to the carriers of work that reads what a launch has written.
-    pub fn pass_on_carriers(&self, carriers: &mut Carriers) {
-        self.carriers
-            .lock()
-            .iter()
-            .for_each(|carrier| carrier.add_to(carriers));
+    /// Those of the captured calls.
+    pub fn carriers(&self) -> Carriers {
+        self.carriers.lock().clone()
+    }
+
+    /// The words that tell whether their kernels give up from now on.
+    pub fn later_give_ups(&self) -> Vec<FailureWord> {
+        let words_of = |carrier| match carrier {
+            Carrier::Kernels(status) => status.failure_words(true),
+            _ => Vec::new(),
+        };
+        self.carriers().into_iter().flat_map(words_of).collect()
     }
 
     /// Why one of those carriers has failed, if one has.
     pub fn failure(&self) -> Option<Error> {
-        let carriers = self.carriers.lock().clone();
-        carriers.iter().find_map(Carrier::failure).cloned()
+        self.carriers().iter().find_map(Carrier::failure).cloned()
     }
 
-    /// Makes [`Launches::has_been_launched`] leave out the launches so far, which must be over.
-    pub fn start_watching(&self, scope: &ContextScope) -> Result<()> {
+    fn record_time(&self, scope: &ContextScope) -> Result<Event> {
         let now = Event::timed(scope, &self.device.context)?;
         let queue = self.queue(scope, SlowStreams::default())?;
         queue.record(scope, &now)?;
-        queue
-            .fence(scope, &[])?
-            .wait(scope, OPERATION, self.device.timeout)?;
-        let _earlier = self.watched_since.lock().replace(Arc::new(now));
-        Ok(())
+        Ok(now)
     }
 
-    /// For launches that are over. It says no if it cannot tell, as for a graph without events.
-    pub fn has_been_launched(&self, scope: &ContextScope) -> bool {
-        let since = self.watched_since.lock().clone();
-        let end = self.ends.lock().first().cloned();
-        let time = end
-            .zip(since)
-            .and_then(|(end, since)| end.time_since(scope, &since).ok());
-        time.is_some_and(|time| time > Duration::ZERO)
+    /// Makes [`Launches::has_been_launched`] leave out the launches so far, which must be over.
+    pub fn start_timing(&self, scope: &ContextScope) {
+        let timeout = Wait::For(self.device.timeout);
+        let has_passed = |now: &Event| now.has_passed(scope, OPERATION, timeout).unwrap_or(false);
+        let now = self.record_time(scope).ok().filter(has_passed);
+        let _earlier = std::mem::replace(&mut *self.timed_since.lock(), now.map(Arc::new));
+    }
+
+    /// For launches that are over. `None` if it cannot tell, as for a graph without events, or after an error of the driver's.
+    pub fn has_been_launched(&self, scope: &ContextScope) -> Option<bool> {
+        let since = self.timed_since.lock().clone()?;
+        let time = self.timed_end.get()?.time_since(scope, &since).ok()?;
+        Some(time > Duration::ZERO)
     }
 
     fn queue(&self, scope: &ContextScope, slow_streams: SlowStreams) -> Result<Queue<'_>> {
@@ -162,9 +179,8 @@ impl Launches {
         }
         // The next launch records `end` again, so a fence of our own keeps this launch's place.
         let queue = self.queue_after(scope, end, self.slow_streams)?;
-        let carriers = self.carriers.lock().clone();
         queue
-            .last_fence(scope, [&queue], &carriers, self.slow_streams)
+            .last_fence(scope, [&queue], &self.carriers(), self.slow_streams)
             .map(Some)
     }
 

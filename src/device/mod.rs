@@ -8,6 +8,7 @@ mod communicator;
 mod comparisons;
 mod context;
 mod event;
+mod failure_word;
 mod fence;
 mod gpus;
 mod graph;
@@ -28,6 +29,7 @@ pub(crate) use comparisons::{
 };
 pub(crate) use context::Context;
 pub(crate) use event::Event;
+pub(crate) use failure_word::FailureWord;
 pub(crate) use fence::{Fence, SlowStreams};
 pub(crate) use gpus::{Gpus, SLOWEST_SETUP};
 pub(crate) use graph::Graph;

@@ -1,11 +1,14 @@
 //! The host's side of the words by which the ranks' kernels report a failure, and are told to give up.
 
 use std::ops::Range;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use crate::driver::rank_program::{Cause, Failure, abort_offset, awaited_offset, failure_offset};
+use super::failure_word::FailureWord;
+use crate::driver::rank_program::{
+    Cause, Failure, abort_offset, awaited_offset, failure_offset, give_ups_offset,
+};
 use crate::error::Error;
 
 /// Puts a kernel's failure into words. It is also given the cause of the host's own abort, if there was one.
@@ -14,6 +17,8 @@ pub(crate) type Explain = Box<dyn Fn(Failure, Option<&Error>) -> Error + Send + 
 pub(crate) struct RankStatus {
     /// The words' address on the host, for as long as they are mapped.
     address: parking_lot::RwLock<Option<u64>>,
+    /// What keeps them mapped.
+    memory: Weak<dyn Send + Sync>,
     /// The ranks that it speaks for: one member of a group, or all of an instance's own.
     own: Range<usize>,
     ranks: usize,
@@ -26,15 +31,16 @@ pub(crate) struct RankStatus {
 
 impl RankStatus {
     /// # Safety
-    /// The status of so many ranks is mapped at `address` until [`RankStatus::detach`].
+    /// The status of so many ranks is mapped at `address` until [`RankStatus::detach`], and for as long as `memory` lasts.
     pub unsafe fn new(
-        address: u64,
+        (address, memory): (u64, Weak<dyn Send + Sync>),
         (own, ranks): (Range<usize>, usize),
         patience: Duration,
         explain: Explain,
     ) -> Self {
         Self {
             address: Some(address).into(),
+            memory,
             own,
             ranks,
             patience,
@@ -104,6 +110,29 @@ impl RankStatus {
 
     pub fn check(&self) -> Result<(), Error> {
         self.failure().cloned().map_or(Ok(()), Err)
+    }
+
+    /// The words that tell of its kernels' giving up: of any, or only `from_now_on`.
+    pub fn failure_words(self: &Arc<Self>, from_now_on: bool) -> Vec<FailureWord> {
+        let (Some(memory), Some(status)) = (self.memory.upgrade(), *self.address.read()) else {
+            return Vec::new();
+        };
+        let word_of = |rank| {
+            let address = status + give_ups_offset(rank) as u64;
+            let word = std::ptr::with_exposed_provenance_mut(address as usize);
+            // SAFETY: the word is aligned, and `memory` keeps it mapped. Anyone may change an atomic.
+            let so_far = unsafe { AtomicU64::from_ptr(word) }.load(Ordering::Acquire);
+            FailureWord {
+                address,
+                failing: if from_now_on {
+                    so_far.saturating_add(1)
+                } else {
+                    1
+                }..=u64::MAX,
+                rank: Some((self.clone(), memory.clone())),
+            }
+        };
+        self.own.clone().map(word_of).collect()
     }
 
     /// Makes its ranks' kernels give up whenever they would wait for `rank`.

@@ -31,8 +31,10 @@ pub(crate) mod step {
     pub const PUBLISH: u8 = 1;
     /// Fills the spoiled areas with ones, if this member's latest comparison has found a difference.
     pub const SPOIL: u8 = 8;
-    /// Tells the host what the comparison has found.
+    /// Tells the host what the comparison has found. It reads back the words that tell of a difference, and writes them again if they are lost.
     pub const REPORT: u8 = 4;
+    /// Traps if those are still lost, which fails every later call in the context.
+    pub const INSIST: u8 = 16;
 }
 
 /// The words that begin a ledger. Comparisons are numbered from one.

@@ -100,6 +100,8 @@ pub(crate) struct RankProgram {
     pub counters: [u64; MOST_RANKS],
     /// In this GPU's memory.
     pub state: u64,
+    /// The first [page](watch_page) of a list that each block reads before it sends anything, or zero.
+    pub watch_list: u64,
     /// For each wait.
     pub deadline_nanoseconds: u64,
     /// A channel has two slots, each with a stripe for every block that a launch may have.
@@ -146,6 +148,8 @@ pub(crate) enum Cause {
     Late,
     Mismatched,
     Corrupted,
+    /// Its watch list has told of a failure.
+    BadInput,
 }
 
 /// What a kernel has found, on its link with `peer`. Other ranks' kernels pass it on unchanged.
@@ -168,6 +172,7 @@ impl Failure {
             2 => Cause::Late,
             3 => Cause::Mismatched,
             4 => Cause::Corrupted,
+            5 => Cause::BadInput,
             _ => Cause::Aborted,
         };
         (word != 0).then_some(Self {
@@ -188,6 +193,11 @@ pub(crate) fn awaited_offset(rank: usize) -> usize {
     failure_offset(rank) + 4
 }
 
+/// Where it holds a count of 64 bits, which grows whenever one of the rank's kernels gives up.
+pub(crate) fn give_ups_offset(rank: usize) -> usize {
+    failure_offset(rank) + 8
+}
+
 /// Where its host sets a bit for each rank that is not to be waited for.
 pub(crate) fn abort_offset(rank: usize) -> usize {
     failure_offset(rank) + LINE_BYTES
@@ -203,4 +213,25 @@ pub(crate) fn counters_bytes(ranks: usize, stripes: usize) -> usize {
 
 pub(crate) fn state_bytes(stripes: usize) -> usize {
     LINE_BYTES + stripes * MOST_RANKS * 4 * size_of::<[u32; 2]>()
+}
+
+/// The layout of a watch list's page, in host memory. It has slots of 64 bits, and then two bounds for each slot.
+/// A launch gives up if a word that a slot points to is not zero, and lies within those bounds.
+pub(crate) mod watch_page {
+    const SLOTS: usize = 32;
+    pub const BYTES: usize = 3 * 8 * SLOTS;
+    /// Unless this slot is zero, a launch gives up whatever the others say.
+    pub const IS_BAD: u64 = 0;
+    pub const NEXT_PAGE: u64 = 1;
+    /// Each has a word's address, or zero.
+    pub const WATCHED: std::ops::Range<u64> = 2..SLOTS as u64;
+
+    pub fn slot(page: u64, slot: u64) -> u64 {
+        page + 8 * slot
+    }
+
+    /// Where the least value lies, and the greatest.
+    pub fn bounds(page: u64, slot: u64) -> [u64; 2] {
+        [0, 8].map(|offset| page + 8 * SLOTS as u64 + 16 * slot + offset)
+    }
 }

@@ -57,7 +57,7 @@ pub(crate) struct Executor {
     pub(super) graph_rings: GraphRingList,
     pub(super) cpu_threads: CpuThreads,
     pub checking: Checking,
-    pub(super) ledgers: Arc<LedgerPool>,
+    pub ledgers: Arc<LedgerPool>,
     pub suspects: Arc<Suspects>,
     pub(super) says_it_cannot_check: Once,
     pub runtime: Arc<Runtime>,

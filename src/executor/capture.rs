@@ -205,7 +205,9 @@ impl Executor {
             calls.add_comparisons(&launches);
             Some(launches)
         };
-        Ok(cursors.iter().filter_map(launches_of).collect())
+        let launches = cursors.iter().filter_map(launches_of).collect();
+        self.runtime.update_watch_lists(&[calls], None);
+        Ok(launches)
     }
 
     /// The graph runs the jobs `runs` times, one run after another.

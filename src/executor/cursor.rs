@@ -26,7 +26,7 @@ const OPERATION: &str = "a copy";
 pub(crate) struct Cursor<'a> {
     pub(super) scope: &'a ContextScope<'a>,
     pub(super) job: &'a Job<'a>,
-    runtime: &'a Runtime,
+    pub(super) runtime: &'a Runtime,
     threads: &'a CpuThreads,
     priority: Priority,
     pub(super) earlier_users: EarlierUsers,
@@ -108,6 +108,9 @@ impl<'a> Cursor<'a> {
     /// Queues the steps into a capture that all of its streams have joined. Nothing runs yet, so
     /// nothing is noted or guarded.
     pub(super) fn capture(&mut self) -> Result<Option<Fence>> {
+        if let Some(checksums) = &mut self.checksums {
+            checksums.insists = true;
+        }
         let begun = self.begin();
         self.is_unguarded = false;
         begun?;

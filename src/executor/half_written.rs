@@ -177,29 +177,38 @@ impl<'a> Buffers<'a> {
         let unconfirmed = fence.filter(|fence| fence.is_unconfirmed());
         let is_wanted =
             |allocation: &Allocation| unconfirmed.is_some() || !allocation.half_written.is_empty();
+        let mut runtime = None;
         for (allocation, written) in self.writes_to(is_wanted) {
             allocation.half_written.note_writes(written, unconfirmed);
+            runtime =
+                runtime.or((!allocation.graph_uses.is_empty()).then_some(&allocation.runtime));
         }
-        if let Some(fence) = unconfirmed {
-            for calls in self.graphs_in_conflict(|access| access == Access::Write) {
-                calls.add_supplier(fence);
+        if let Some(runtime) = runtime {
+            let graphs = self.graphs_in_conflict(|access| access == Access::Write);
+            if let Some(fence) = unconfirmed {
+                graphs.iter().for_each(|calls| calls.add_supplier(fence));
             }
+            runtime.update_watch_lists(&graphs, unconfirmed);
         }
     }
 
     /// Makes every destination unreadable until it is overwritten.
     #[cold]
     pub fn note_half_written(&self, cause: &Error) {
+        let mut runtime = None;
         self.for_each_use(|used| {
             if used.access == Access::Write {
+                runtime = Some(&used.allocation.runtime);
                 used.allocation
                     .half_written
                     .note_failure(&used.footprint, cause);
             }
         });
-        for calls in self.graphs_in_conflict(|access| access == Access::Write) {
-            calls.note_failed_call(cause);
-        }
+        let graphs = self.graphs_in_conflict(|access| access == Access::Write);
+        graphs
+            .iter()
+            .for_each(|calls| calls.note_failed_call(cause));
+        runtime.inspect(|runtime| runtime.update_watch_lists(&graphs, None));
     }
 
     /// Runs the whole of one call on these buffers. If that fails once it `has_written`, nobody can

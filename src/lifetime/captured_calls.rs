@@ -7,7 +7,10 @@ use super::allocation::Allocation;
 use super::half_written::Footprints;
 use super::runtime::Runtime;
 use super::uses::Access;
-use crate::device::{Carrier, Carriers, Comparisons, Device, Fence, LaunchComparisons, Launches};
+use super::watch_list::WatchList;
+use crate::device::{
+    Carrier, Carriers, Comparisons, Device, FailureWord, Fence, LaunchComparisons, Launches,
+};
 use crate::driver::{Capture, ContextScope, StreamHandle, Wait};
 use crate::error::{Error, Result};
 use crate::sync::{LockRank, Mutex};
@@ -26,8 +29,11 @@ pub(crate) struct CapturedUse {
 #[derive(Clone, Copy)]
 pub(crate) enum Captured<'a> {
     Copies,
-    /// A rank's kernel, which has this carrier.
-    Rank(&'a Carrier),
+    /// A rank's kernel, which `watches` if it reads a [watch list](super::watch_list).
+    Rank {
+        carrier: &'a Carrier,
+        watches: bool,
+    },
     /// We cannot tell which bytes a caller's kernels read, and which they write. So they neither mark any nor mend any.
     CallersKernels,
 }
@@ -48,8 +54,10 @@ struct State {
     suppliers: Vec<Fence>,
     /// Why a plain call has left some of that memory half written since the last review.
     failed_call: Option<Error>,
-    /// A rank's kernels fail for good, and that is news only once.
-    knows_of_failed_kernels: bool,
+    /// A rank's kernels fail for good, and that is news only once. From then on, the words that tell of launches since the last review.
+    later_give_ups: Option<Vec<FailureWord>>,
+    /// The rank that has read its watch list since the graph's last call of any other kind.
+    last_watcher: Option<Carrier>,
     /// Whether some of that memory may be half written.
     is_in_doubt: bool,
 }
@@ -62,6 +70,8 @@ pub(crate) struct CapturedCalls {
     pub(super) family: AtomicU64,
     pub launches: Launches,
     state: Mutex<State>,
+    /// One for each rank that needs one. It is a long lock.
+    pub(super) watch_lists: parking_lot::Mutex<Vec<WatchList>>,
 }
 
 /// What has happened since the last review.
@@ -72,6 +82,8 @@ pub(super) struct News {
     pub other_failure: Option<Error>,
     /// Whether there has been a launch, and all of the latest one's comparisons have agreed. `None` if it makes none.
     pub has_agreed: Option<bool>,
+    /// Whether a kernel of a rank that had failed before has given up.
+    pub has_given_up_again: bool,
 }
 
 impl CapturedCalls {
@@ -82,6 +94,14 @@ impl CapturedCalls {
     /// For a captured job that is checked.
     pub fn add_comparisons(&self, comparisons: &Arc<Comparisons>) {
         self.state.lock().comparisons.add(comparisons);
+    }
+
+    pub(super) fn has_comparisons(&self) -> bool {
+        !self.state.lock().comparisons.have_all_agreed()
+    }
+
+    pub(super) fn was_last_watched_by(&self, rank: &Carrier) -> bool {
+        (self.state.lock().last_watcher.as_ref()).is_some_and(|last| last.is_same(rank))
     }
 
     /// Notes an unconfirmed write to the calls' memory. A launch may read those bytes, even if they are overwritten before the write fails.
@@ -104,12 +124,16 @@ impl CapturedCalls {
         self.state.lock().failed_call = Some(cause.clone());
     }
 
+    pub(super) fn has_a_failed_call(&self) -> bool {
+        self.state.lock().failed_call.is_some()
+    }
+
     /// Adds all that could yet make a launch bad.
     pub(super) fn pass_on_carriers(&self, carriers: &mut Carriers) {
         let state = self.state.lock();
         // From then on, reviews follow the launches.
-        if !state.knows_of_failed_kernels {
-            self.launches.pass_on_carriers(carriers);
+        if state.later_give_ups.is_none() {
+            (self.launches.carriers().iter()).for_each(|carrier| carrier.add_to(carriers));
         }
         if !state.comparisons.have_all_agreed() {
             Carrier::Launches(state.comparisons.clone()).add_to(carriers);
@@ -117,13 +141,22 @@ impl CapturedCalls {
         (state.suppliers.iter()).for_each(|fence| fence.pass_on_carriers(carriers));
     }
 
+    /// What a watch list has in place of those of its ranks that are known to have failed.
+    pub(super) fn later_give_ups(&self) -> Vec<FailureWord> {
+        self.state.lock().later_give_ups.clone().unwrap_or_default()
+    }
+
     /// Whether something has failed, or is half written. It does not ask the driver.
     pub(super) fn needs_a_review(&self) -> bool {
         let has_failed_kernels = self.launches.failure().is_some();
+        let is_outdated = |list: &WatchList| list.is_bad() || list.has_a_failed_rank();
+        if self.watch_lists.lock().iter().any(is_outdated) {
+            return true;
+        }
         let state = self.state.lock();
         state.is_in_doubt
             || state.failed_call.is_some()
-            || has_failed_kernels && !state.knows_of_failed_kernels
+            || has_failed_kernels && state.later_give_ups.is_none()
             || state.comparisons.failure().is_some()
             || (state.suppliers.iter()).any(|fence| fence.failure().is_some())
     }
@@ -133,8 +166,18 @@ impl CapturedCalls {
         let (of_kernels, mut state) = (self.launches.failure(), self.state.lock());
         state.is_in_doubt = true;
         let mut other_failure = state.failed_call.take();
-        if of_kernels.is_some() && !std::mem::replace(&mut state.knows_of_failed_kernels, true) {
-            other_failure = of_kernels;
+        let mut has_given_up_again = false;
+        if of_kernels.is_some() {
+            let now = self.launches.later_give_ups();
+            match state.later_give_ups.replace(now.clone()) {
+                Some(before) => {
+                    has_given_up_again = before
+                        .iter()
+                        .zip(&now)
+                        .any(|(before, now)| before.failing != now.failing)
+                }
+                None => other_failure = of_kernels,
+            }
         }
         state.suppliers.retain(|fence| {
             let failure = fence.failure();
@@ -147,6 +190,7 @@ impl CapturedCalls {
             own_failure,
             other_failure,
             has_agreed,
+            has_given_up_again,
         }
     }
 
@@ -165,7 +209,12 @@ struct LastReview(Arc<CapturedCalls>, Arc<Runtime>);
 impl Drop for LastReview {
     fn drop(&mut self) {
         let Self(calls, runtime) = self;
-        _ = runtime.review_launches(&runtime.scope(), std::slice::from_ref(calls));
+        let graph = std::slice::from_ref(calls);
+        _ = runtime.review_launches(&runtime.scope(), graph);
+        // Its ledgers go to other jobs, whose failures are no concern of its family's.
+        let jobs = calls.state.lock().comparisons.jobs();
+        jobs.iter().for_each(|job| job.end());
+        runtime.update_watch_lists(graph, None);
     }
 }
 
@@ -185,6 +234,7 @@ impl Runtime {
             family: capture.id.into(),
             launches: Launches::new(device, stream),
             state: Mutex::new(LockRank::Uses, State::default()),
+            watch_lists: parking_lot::Mutex::default(),
         });
         let review = LastReview(calls.clone(), self.clone());
         self.graphs.keep(scope, device, capture, review)?;
@@ -214,18 +264,28 @@ impl Runtime {
         // An earlier failure has nothing to do with a graph that is not yet made.
         self.review_launches(scope, &related[1..])?;
         // Memory that has a stream of its owner's is ordered through that, as cudarc's slices are.
-        let needs_events = (uses.iter()).any(|used| used.allocation.owners_stream.is_none());
+        // A list stops being bad only once the launches so far have read it.
+        let watches = matches!(captured, Captured::Rank { watches: true, .. });
+        let needs_events =
+            watches || (uses.iter()).any(|used| used.allocation.owners_stream.is_none());
         if needs_events {
             calls.launches.capture_start(scope, stream)?;
         }
-        if let Captured::Rank(carrier) = captured {
+        let mut watcher = None;
+        if let Captured::Rank { carrier, .. } = captured {
             calls.launches.add_carrier(carrier);
+            watcher = (watches || calls.was_last_watched_by(carrier)).then(|| carrier.clone());
         }
         for used in &uses {
             (used.allocation.graph_uses).add(&calls, used.footprints.bounds(), used.access);
         }
         if !matches!(captured, Captured::CallersKernels) {
-            calls.state.lock().calls.push(Arc::new(CapturedCall {
+            for branch in self.graphs.of_capture(capture.id) {
+                branch.state.lock().last_watcher = None;
+            }
+            let mut state = calls.state.lock();
+            state.last_watcher = watcher;
+            state.calls.push(Arc::new(CapturedCall {
                 number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
                 uses: uses.clone(),
             }));

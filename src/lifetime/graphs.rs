@@ -1,7 +1,7 @@
 //! The graphs that one instance has added calls to: their launches, and what they keep alive.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak, mpsc};
 
 use super::captured_calls::CapturedCalls;
@@ -16,8 +16,9 @@ pub(super) type Branch = (u64, usize, StreamHandle);
 pub(super) struct Graphs {
     /// Of callers' graphs, in the order of their captures.
     entries: Mutex<Vec<(Branch, Weak<CapturedCalls>)>>,
-    /// A long lock, for one review at a time. No families are united during a review.
+    /// A long lock, for one review at a time. No families are united during a review, and no other thread changes a watch list.
     pub reviewing: parking_lot::Mutex<()>,
+    pub has_watch_lists: AtomicBool,
     /// To the thread that drops what a graph has let go of. The driver's own thread may not, since
     /// dropping calls the driver.
     released: OnceLock<mpsc::Sender<Box<dyn Send>>>,
@@ -32,6 +33,7 @@ impl Graphs {
         Self {
             entries: Mutex::new(LockRank::Leaf, Vec::new()),
             reviewing: parking_lot::Mutex::new(()),
+            has_watch_lists: AtomicBool::new(false),
             released: OnceLock::new(),
         }
     }
@@ -51,6 +53,13 @@ impl Graphs {
     pub fn all(&self) -> Vec<Arc<CapturedCalls>> {
         let entries = self.entries.lock();
         Vec::from_iter(entries.iter().filter_map(|(_, calls)| calls.upgrade()))
+    }
+
+    /// Of all of one graph's streams.
+    pub fn of_capture(&self, capture: u64) -> Vec<Arc<CapturedCalls>> {
+        let entries = self.entries.lock();
+        let own = entries.iter().filter(|(branch, _)| branch.0 == capture);
+        Vec::from_iter(own.filter_map(|(_, calls)| calls.upgrade()))
     }
 
     /// Makes one family of these graphs' families and of the first graph's other streams, and gives its members.

@@ -135,6 +135,10 @@ impl Damage {
         self.cause = Some(cause.clone());
     }
 
+    pub fn add_written(&mut self, written: &Footprints, cause: &Error) {
+        self.add(written.addresses(), cause);
+    }
+
     pub fn remove(&mut self, written: &Footprints) {
         written.remove_from(&mut self.addresses);
     }
@@ -241,7 +245,7 @@ impl HalfWritten {
     /// Notes what a launch of a caller's graph has written: badly, if there is a `cause`.
     pub(super) fn note_launch(&self, written: &Footprints, cause: Option<&Error>) {
         self.with_state(|state| match cause {
-            Some(cause) => state.of_launches.add(written.addresses(), cause),
+            Some(cause) => state.of_launches.add_written(written, cause),
             None => state.of_launches.remove(written),
         });
     }

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::captured_calls::{CapturedCall, CapturedCalls, CapturedUse, News};
+use super::half_written::Damage;
 use super::runtime::Runtime;
 use super::uses::Access;
 use crate::device::{Carriers, Launches};
@@ -29,10 +30,21 @@ struct Launch(Vec<Arc<CapturedCall>>);
 enum Launched {
     No,
     Yes,
-    /// The graph has no event that would tell.
+    /// The graph has no event that would tell, or the driver has not told.
     Perhaps,
     /// Its rank's kernels have failed for good, and so write ones.
     InVain(Error),
+}
+
+/// A copy of some allocations' half-written bytes, on which to try launches out.
+#[derive(Clone, Default)]
+struct Marks(HashMap<u64, Damage>);
+
+impl Marks {
+    fn of(&mut self, used: &CapturedUse) -> &mut Damage {
+        let allocation = &used.allocation;
+        (self.0.entry(allocation.id)).or_insert_with(|| allocation.half_written.damage())
+    }
 }
 
 impl CapturedUse {
@@ -49,16 +61,20 @@ impl Launch {
         Self(calls)
     }
 
+    fn uses(&self) -> impl Iterator<Item = &CapturedUse> {
+        self.0.iter().flat_map(|call| &call.uses)
+    }
+
+    fn writes(&self) -> impl Iterator<Item = &CapturedUse> {
+        self.uses().filter(|used| used.access == Access::Write)
+    }
+
     /// An error if it reads half-written bytes that it has not first overwritten.
-    fn check_inputs(&self) -> Result<()> {
-        let mut left = HashMap::default();
-        for used in self.0.iter().flat_map(|call| &call.uses) {
-            let allocation = &used.allocation;
-            let damage =
-                (left.entry(allocation.id)).or_insert_with(|| allocation.half_written.damage());
+    fn check_inputs(&self, mut marks: Marks) -> Result<()> {
+        for used in self.uses() {
             match used.access {
-                Access::Read => damage.check_all(&used.footprints)?,
-                Access::Write => damage.remove(&used.footprints),
+                Access::Read => marks.of(used).check_all(&used.footprints)?,
+                Access::Write => marks.of(used).remove(&used.footprints),
             }
         }
         Ok(())
@@ -66,10 +82,8 @@ impl Launch {
 
     /// Marks what it writes, or with no `cause` mends that.
     fn note(&self, cause: Option<&Error>) {
-        for used in self.0.iter().flat_map(|call| &call.uses) {
-            if used.access == Access::Write {
-                (used.allocation.half_written).note_launch(&used.footprints, cause);
-            }
+        for used in self.writes() {
+            (used.allocation.half_written).note_launch(&used.footprints, cause);
         }
     }
 }
@@ -84,13 +98,45 @@ fn has_agreed(graph: &[BranchNews]) -> bool {
 
 fn launched(scope: &ContextScope, graph: &[BranchNews]) -> Launched {
     let all = || graph.iter().map(|(calls, _)| &calls.launches);
-    let is_certain = has_agreed(graph) || all().any(|launches| launches.has_been_launched(scope));
+    let timed = all().filter(|launches| launches.has_events());
+    let answers = Vec::from_iter(timed.map(|launches| launches.has_been_launched(scope)));
+    let is_certain = has_agreed(graph) || answers.contains(&Some(true));
+    let is_unknown = answers.contains(&None);
+    let has_given_up_again = graph.iter().any(|(_, news)| news.has_given_up_again);
     match all().find_map(Launches::failure) {
-        Some(failure) if is_certain => Launched::InVain(failure),
+        Some(failure) if is_certain || is_unknown || has_given_up_again => {
+            Launched::InVain(failure)
+        }
         None if is_certain => Launched::Yes,
-        None if !all().any(Launches::has_events) => Launched::Perhaps,
+        None if is_unknown || answers.is_empty() => Launched::Perhaps,
         _ => Launched::No,
     }
+}
+
+/// The captures of those graphs whose next launch may read half-written bytes, if need be by way of others' launches.
+pub(super) fn exposed_graphs(family: &[Arc<CapturedCalls>]) -> Vec<u64> {
+    let mut branches = Vec::from_iter(family);
+    branches.sort_by_key(|calls| calls.capture);
+    // A rank that has failed tells of its graph's launches by giving up.
+    let is_alive = |graph: &&[&Arc<CapturedCalls>]| {
+        graph.iter().all(|calls| calls.launches.failure().is_none())
+    };
+    let graphs = branches
+        .chunk_by(|a, b| a.capture == b.capture)
+        .filter(is_alive);
+    let mut sound =
+        Vec::from_iter(graphs.map(|graph| (graph[0].capture, Launch::of(graph.iter().copied()))));
+    let (mut exposed, mut marks) = (Vec::new(), Marks::default());
+    while let Some((index, cause)) = (0..sound.len())
+        .find_map(|index| Some((index, sound[index].1.check_inputs(marks.clone()).err()?)))
+    {
+        let (capture, launch) = sound.swap_remove(index);
+        launch
+            .writes()
+            .for_each(|used| marks.of(used).add_written(&used.footprints, &cause));
+        exposed.push(capture);
+    }
+    exposed
 }
 
 /// Notes graphs' launches, as if each had come at the worst moment for the others.
@@ -98,7 +144,13 @@ fn follow(mut good: Vec<(Launch, Launched)>) {
     let cause_of = |(launch, launched): &(Launch, Launched)| match launched {
         Launched::No => None,
         Launched::InVain(failure) => Some(failure.clone()),
-        _ => Some(launch.check_inputs().err()?.origin().clone()),
+        _ => Some(
+            launch
+                .check_inputs(Marks::default())
+                .err()?
+                .origin()
+                .clone(),
+        ),
     };
     let mut bad = Vec::new();
     while let Some((index, cause)) =
@@ -114,6 +166,11 @@ fn follow(mut good: Vec<(Launch, Launched)>) {
 }
 
 impl Runtime {
+    pub(super) fn lock_reviews(&self) -> Result<parking_lot::MutexGuard<'_, ()>> {
+        let guard = self.graphs.reviewing.try_lock_for(self.timeout);
+        guard.ok_or_else(|| Error::timeout(None, OPERATION, self.timeout))
+    }
+
     /// Makes one family of these graphs, one of which has just been given these further `uses`.
     pub(super) fn relate(
         &self,
@@ -121,17 +178,17 @@ impl Runtime {
         graphs: &[Arc<CapturedCalls>],
         uses: &[CapturedUse],
     ) -> Result<()> {
-        let guard = self.graphs.reviewing.try_lock_for(self.timeout);
-        let _guard = guard.ok_or_else(|| Error::timeout(None, OPERATION, self.timeout))?;
+        let _guard = self.lock_reviews()?;
         let family = self.graphs.unite(graphs);
         if family.iter().any(|calls| calls.is_in_doubt())
             || uses.iter().any(CapturedUse::is_half_written)
         {
             for calls in family.iter().filter(|calls| !calls.is_in_doubt()) {
-                calls.launches.start_watching(scope)?;
+                calls.launches.start_timing(scope);
                 calls.set_in_doubt(true);
             }
         }
+        self.rewrite_watch_lists(scope, &family);
         Ok(())
     }
 
@@ -178,16 +235,14 @@ impl Runtime {
 
     #[cold]
     fn review_family(&self, scope: &ContextScope, family: &[Arc<CapturedCalls>]) -> Result<()> {
-        let timed_out = || Error::timeout(None, OPERATION, self.timeout);
         for calls in family {
             if let Some(fence) = calls.launches.fence(scope)?
                 && !fence.has_passed(scope, Wait::For(self.timeout))?
             {
-                return Err(timed_out());
+                return Err(Error::timeout(None, OPERATION, self.timeout));
             }
         }
-        let guard = self.graphs.reviewing.try_lock_for(self.timeout);
-        let _guard = guard.ok_or_else(timed_out)?;
+        let _guard = self.lock_reviews()?;
 
         let mut branches = Vec::from_iter(family.iter().map(|calls| (calls, calls.take_news())));
         branches.sort_by_key(|(calls, _)| calls.capture);
@@ -213,18 +268,17 @@ impl Runtime {
             failure.is_some() || graphs.iter().any(|graph| !matches!(graph.1, Launched::No));
         follow(graphs);
 
-        let Launch(all) = Launch::of(family);
-        let is_in_doubt = (all.iter().flat_map(|call| &call.uses))
-            .any(CapturedUse::is_half_written)
+        let is_in_doubt = Launch::of(family).uses().any(CapturedUse::is_half_written)
             || family
                 .iter()
                 .any(|calls| calls.launches.failure().is_some());
         for calls in family {
             if is_in_doubt && has_news {
-                calls.launches.start_watching(scope)?;
+                calls.launches.start_timing(scope);
             }
             calls.set_in_doubt(is_in_doubt);
         }
+        self.rewrite_watch_lists(scope, family);
         Ok(())
     }
 }

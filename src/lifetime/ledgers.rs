@@ -1,7 +1,7 @@
 //! The memory in which a job's checksums are kept and compared. See [`checksum_arguments`](crate::driver::checksum_arguments).
 //!
 //! Ledgers are cut from slabs, which last as long as the pool. Kernels leave a ledger as they found it, so one is used
-//! again without being cleared.
+//! again without being cleared. The slabs also hold the pages of [watch lists](super::watch_list).
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,6 +16,7 @@ use crate::device::{
     Blame, Comparisons, Fence, LedgerOnHost, LedgerView, SlowStreams, StreamPurpose,
 };
 use crate::driver::checksum_arguments::{LedgerWord, row_offset, tallies_bytes};
+use crate::driver::rank_program::watch_page;
 use crate::driver::{ContextScope, Wait};
 use crate::error::{Error, Result};
 use crate::plan::path::{Location, Role};
@@ -33,6 +34,8 @@ const FEW_LEDGERS: usize = 16;
 const RESERVED_LEDGERS: usize = 24;
 /// A stream holds no more jobs than this, however many are to run at once.
 const MOST_RESERVED_LEDGERS: usize = 1024;
+/// A group's member finds room for so many, which is one for each of its graphs.
+const RESERVED_PAGES: usize = 80;
 
 /// For each member, its GPU. The CPU has none, and nor has another process.
 pub(crate) type MemberGpus = SmallVec<[Option<usize>; 2]>;
@@ -67,10 +70,11 @@ struct Slabs {
     left: HashMap<Location, (std::ops::Range<u64>, usize)>,
     /// Its address, and where the host's slabs are pinned.
     alarm: Option<(u64, (Location, usize))>,
+    spare_pages: Vec<u64>,
 }
 
 pub(crate) struct LedgerPool {
-    view: Arc<LedgerView>,
+    pub(super) view: Arc<LedgerView>,
     slabs: Mutex<Slabs>,
     /// The oldest come first.
     returned: Mutex<HashMap<MemberGpus, VecDeque<Returned>>>,
@@ -95,6 +99,16 @@ pub(crate) struct Ledger {
     addresses: Addresses,
     /// How many comparisons have been made in it or queued, and what it is being used by.
     state: Mutex<(u64, Use)>,
+}
+
+fn unless_short(reserved: Result<()>) -> Result<()> {
+    reserved.or_else(|error| {
+        if error.is_retryable() {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }
 
 impl LedgerPool {
@@ -281,12 +295,36 @@ impl LedgerPool {
         for (place, bytes) in on_host.into_iter().chain(on_gpus) {
             let room = jobs.clamp(RESERVED_LEDGERS, MOST_RESERVED_LEDGERS)
                 * bytes.next_multiple_of(ALIGNMENT);
-            match self.make_room(scope, place, room) {
-                Err(error) if !error.is_retryable() => return Err(error),
-                _ => {}
-            }
+            unless_short(self.make_room(scope, place, room))?;
         }
         Ok(())
+    }
+
+    /// The same for the watch lists of a rank on `gpu`, whose captures must not block behind another rank's kernel.
+    pub fn reserve_pages(&self, scope: &ContextScope, gpu: usize) -> Result<()> {
+        let started = self.start(scope, (Location::Host(None), gpu));
+        unless_short(
+            started.and_then(|(_, host)| {
+                self.make_room(scope, host, RESERVED_PAGES * watch_page::BYTES)
+            }),
+        )
+    }
+
+    /// The address of a watch list's page, whose slots are zeros.
+    pub(super) fn lend_page(&self, scope: &ContextScope, gpu: usize) -> Result<u64> {
+        if let Some(page) = self.slabs.lock().spare_pages.pop() {
+            return Ok(page);
+        }
+        let (_, host) = self.start(scope, (Location::Host(None), gpu))?;
+        self.cut(scope, host, watch_page::BYTES)
+    }
+
+    /// No kernel reads it any more.
+    pub(super) fn give_back_page(&self, page: u64) {
+        for slot in 0..watch_page::WATCHED.end {
+            self.view.store(Some(watch_page::slot(page, slot)), 0);
+        }
+        self.slabs.lock().spare_pages.push(page);
     }
 
     /// Keeps the slabs from being freed before `fence` has passed.

@@ -19,6 +19,8 @@ mod registering;
 mod rings;
 mod runtime;
 mod uses;
+mod watch_list;
+mod watching;
 
 pub(crate) use allocation::Allocation;
 pub(crate) use block_cache::ALIGNMENT;

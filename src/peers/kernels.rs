@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use super::blame::{Blame, has_left, is_corrupted, is_late};
+use super::blame::{Blame, had_a_bad_input, has_left, is_corrupted, is_late};
 use super::calls::CallContext;
 use super::collectives::Agreed;
 use super::header::{ElementTypes, Signature};
@@ -49,6 +49,7 @@ impl LostMembers {
                     "rank {peer} and rank {finder} have queued calls that do not match; make the same calls in the same order, with the same lengths and types"
                 )),
                 Cause::Corrupted => is_corrupted([peer, finder]),
+                Cause::BadInput => had_a_bad_input(finder),
             };
             Error::GroupEnded {
                 cause: Arc::new(cause.origin().clone()),
@@ -234,9 +235,12 @@ impl Member {
             && let Some(captured) = buffers.captured_streams(&borrower.scope)?
         {
             borrower.check_slices_may_be_captured()?;
-            kernels
-                .rank
-                .capture(&borrower.scope, &captured, buffers, call)?;
+            kernels.rank.capture(
+                (&self.mesh.engine.router.executor, &borrower.scope),
+                &captured,
+                buffers,
+                call,
+            )?;
             return Ok(Completion::Captured(self.mesh.gpu));
         }
         // Another process cannot be told later that these bytes have turned out to be wrong.

@@ -15,7 +15,15 @@ const RECEIVER: usize = 1;
 struct Link {
     tallies: [Vec<u64>; 2],
     ledger: Vec<u64>,
-    alarm: Box<u64>,
+    host: Box<Host>,
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct Host {
+    alarm: u64,
+    lost_stores: u64,
+    has_trapped: u64,
 }
 
 /// Some bytes of a buffer, as the kernel is told of them.
@@ -46,7 +54,7 @@ impl Link {
         Self {
             tallies: [(); 2].map(|()| vec![0; tallies_bytes(2) / 8]),
             ledger: vec![0; row_offset(2, 2) / 8],
-            alarm: Box::new(0),
+            host: Box::default(),
         }
     }
 
@@ -54,7 +62,7 @@ impl Link {
         let mut arguments = ChecksumArguments::zeroed();
         arguments.tallies = self.tallies[member].as_mut_ptr() as u64;
         (arguments.ledger, arguments.alarm) =
-            (self.ledger.as_mut_ptr() as u64, &raw mut *self.alarm as u64);
+            (self.ledger.as_mut_ptr() as u64, &raw mut *self.host as u64);
         (arguments.member, arguments.members, arguments.steps) = (member as u8, 2, steps);
         for &(selected, purpose) in areas {
             let runs = selected
@@ -174,7 +182,7 @@ fn it_catches_every_kind_of_damage_at_any_alignment_and_nothing_else() {
     );
     assert_eq!(
         (
-            *link.alarm,
+            link.host.alarm,
             link.word(LedgerWord::BadLink),
             link.word(LedgerWord::Comparisons)
         ),
@@ -253,5 +261,42 @@ fn it_sums_and_spoils_just_the_bytes_of_lists_and_strided_views() {
             .filter(|_| sum != 0)
             .for_each(|&place| spoiled[place] = 0xff);
         assert!(buffer == spoiled, "round {round}");
+    }
+}
+
+#[test]
+fn a_difference_is_told_again_until_it_arrives_or_the_kernel_traps() {
+    use LedgerWord::*;
+    let mut random = Rng::with_seed(11);
+    for round in 0..200 {
+        let (mut link, mut bytes) = (Link::new(), [1, 2, 3]);
+        // One of the five words never arrives, or every fifth store does at least.
+        let (is_dead, insists) = (round % 2 == 0, round % 4 < 2);
+        link.host.lost_stores = match is_dead {
+            true => u64::MAX << (round % 5),
+            false => random.u64(..) & !0x0842_1084_2108_4210,
+        };
+        link.launch(
+            SENDER,
+            &[(&contiguous(&mut bytes, 0..3, 0), Purpose::Sent)],
+            step::PUBLISH,
+        );
+        let steps = step::PUBLISH | step::COMPARE | step::REPORT;
+        link.launch(
+            RECEIVER,
+            &[],
+            steps | if insists { step::INSIST } else { 0 },
+        );
+        assert_eq!(
+            link.host.has_trapped == 1,
+            is_dead && insists,
+            "round {round}"
+        );
+        let words = [BadLink, FirstBad, LastBad, Comparisons].map(|word| link.word(word));
+        assert_eq!(words[3] == 1, !is_dead, "round {round}");
+        assert!(
+            is_dead || (link.host.alarm, words) == (1, [1; 4]),
+            "round {round}"
+        );
     }
 }

@@ -334,3 +334,44 @@ fn a_group_is_not_sent_what_a_bad_launch_has_left() {
         });
     }
 }
+
+#[test]
+fn a_launch_whose_verdict_is_lost_has_the_right_bytes_or_is_an_error() {
+    let rig = Rig::new(NVLINK);
+    let ([a, mut b], sent) = chain(&rig, [0, 1]);
+    drop(capture(&rig, |ferry| copy(ferry, &a, &mut b)));
+    rig.sim.inject(Fault::drop(Call::LaunchKernel));
+    let graph = capture(&rig, |ferry| copy(ferry, &a, &mut b));
+    rig.sim.repair();
+    graph.launch();
+    assert!(rig.to_vec(&b).unwrap() == sent);
+    break_once(&rig);
+    graph.launch();
+    assert!(rig.to_vec(&b).unwrap_err().is_fatal());
+    // The context can no longer destroy it.
+    std::mem::forget(graph);
+}
+
+#[test]
+fn a_launch_on_bad_bytes_is_marked_whichever_of_the_reviews_calls_fails() {
+    for (call, after) in [Call::EventQuery, Call::EventCreate, Call::EventRecord]
+        .into_iter()
+        .flat_map(|call| (0..10).map(move |after| (call, after)))
+    {
+        let rig = Rig::new(NVLINK);
+        let ([a, mut b, mut c], _) = chain(&rig, [0, 1, 1]);
+        let graph = capture(&rig, |ferry| copy(ferry, &b, &mut c));
+        break_once(&rig);
+        assert_names(rig.copy(&a, &mut b).unwrap().wait(), BAD_LINK);
+        for is_faulty_before in [true, false] {
+            let fail = || rig.sim.inject(Fault::fail(call, 1).after(after).times(1));
+            is_faulty_before.then(fail);
+            _ = rig.fill(&mut c, 7);
+            graph.launch();
+            (!is_faulty_before).then(fail);
+            assert!(rig.to_vec(&c).is_err(), "{call:?} after {after}");
+            rig.sim.repair();
+            assert!(rig.to_vec(&c).is_err(), "{call:?} after {after}");
+        }
+    }
+}

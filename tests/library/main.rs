@@ -51,6 +51,7 @@ mod transfers;
 mod trust;
 mod unreported;
 mod waiting;
+mod watch_lists;
 
 use gpuferry::DeviceBuffer;
 use support::Rig;

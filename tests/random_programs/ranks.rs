@@ -19,6 +19,15 @@ enum Form {
     Replayed,
 }
 
+/// How a call's input comes from another GPU, if it does.
+#[derive(Clone, Copy, PartialEq)]
+enum Fetch {
+    Never,
+    ByAPlainCopy,
+    InTheSameGraph,
+    InAnotherGraph,
+}
+
 /// With the forms of call that it can come with.
 fn random_fault(random: &mut Rng) -> (Fault, &'static [Form]) {
     const ANY: &[Form] = &[Form::Blocking, Form::Queued, Form::Replayed];
@@ -64,22 +73,54 @@ impl Rank<'_> {
             let (kind, len) = (random.usize(..KINDS), random.usize(..longest));
             calls.push(RankCall::<bf16>::new((ferry, group), random, kind, len)?);
         }
-        let mut make = |group: &mut Group| {
-            calls
-                .iter_mut()
-                .try_for_each(|call| call.make(group).map(drop))
+        let fetches = [
+            Fetch::Never,
+            Fetch::ByAPlainCopy,
+            Fetch::InTheSameGraph,
+            Fetch::InAnotherGraph,
+        ];
+        let kinds = if let Form::Replayed = form { 4 } else { 2 };
+        let (mut fetched, neighbour) = (Vec::new(), (group.gpu() + 1) % group.size());
+        for call in &calls {
+            let how = fetches[random.usize(..kinds)];
+            fetched.push((how, call.place_on(ferry, neighbour)?));
+        }
+        let fetch = |ferry: &Ferry, call: &mut RankCall<_>, index: usize, now: Fetch| match &fetched
+            [index]
+        {
+            (how, far) if *how == now => call.fetch(ferry, far),
+            _ => Ok(()),
+        };
+        let fetch_all = |ferry: &Ferry, calls: &mut [RankCall<_>], now| {
+            (calls.iter_mut().enumerate())
+                .try_for_each(|(index, call)| fetch(ferry, call, index, now))
         };
         if let Form::Replayed = form {
-            let mut made = Ok(());
-            let graph = CallersGraph::capture(self.sim, &self.stream, || made = make(group));
-            made?;
+            let (on_stream, mut made) = (&ferry.with_stream(&self.stream)?, [Ok(()), Ok(())]);
+            let graph = CallersGraph::capture(self.sim, &self.stream, || {
+                made[0] = calls.iter_mut().enumerate().try_for_each(|(index, call)| {
+                    fetch(on_stream, call, index, Fetch::InTheSameGraph)?;
+                    call.make(group).map(drop)
+                });
+            });
+            let feeder = CallersGraph::capture(self.sim, &self.stream, || {
+                made[1] = fetch_all(on_stream, &mut calls, Fetch::InAnotherGraph);
+            });
+            made.into_iter().collect::<Result<()>>()?;
             for _ in 0..random.usize(1..3) {
                 calls.iter_mut().try_for_each(|call| call.reset(ferry))?;
+                // A careless caller launches all the same.
+                let fetched = fetch_all(ferry, &mut calls, Fetch::ByAPlainCopy);
+                feeder.launch();
                 graph.launch();
+                fetched?;
             }
         } else {
             group.set_queued(matches!(form, Form::Queued))?;
-            make(group)?;
+            fetch_all(ferry, &mut calls, Fetch::ByAPlainCopy)?;
+            calls
+                .iter_mut()
+                .try_for_each(|call| call.make(group).map(drop))?;
         }
         for call in &calls {
             self.bytes_compared += call.check(ferry)?;

@@ -84,7 +84,15 @@ impl<'a> Bus<'a> {
     }
 
     fn find_word(&mut self, address: u64, bytes: u32) -> Option<&'a Memory> {
-        let Machine { status, gpus, .. } = self.machine;
+        let Machine {
+            status,
+            gpus,
+            watched,
+            ..
+        } = self.machine;
+        if watched.allows(address, bytes) {
+            return Some(watched);
+        }
         let counters = self.counters_at(address, bytes).unwrap_or(status);
         self.find([counters, &gpus[self.rank].state], address, bytes)
     }

@@ -10,7 +10,7 @@ use crate::bus::{Damage, Fault};
 use crate::machine::{DEADLINE, Machine};
 use crate::memory::Buffer;
 use crate::program::Program;
-use crate::rank_program::{Cause, Failure};
+use crate::rank_program::{Cause, Failure, watch_page};
 use crate::support::random;
 
 fn sum(machine: &Machine, call: Call) -> AllReduce {
@@ -331,4 +331,68 @@ fn one_blocks_failure_ends_another_blocks_wait() {
     assert!(started.elapsed() < DEADLINE);
     assert_eq!(machine.failure(0), failure(Cause::Mismatched, 1, 0));
     assert!(is_all_ones(&buffers[1]) && is_all_ones(&buffers[2]));
+}
+
+/// Rank 1 has a list of two pages, which `fill` is given with the address of a word. Says whether the ranks have given up.
+fn gives_up(seed: u64, fill: impl Fn(&dyn Fn(u64, u64), [u64; 2], u64)) -> bool {
+    let machine = Machine::with_blocks_of([8, 40][seed as usize % 2], 256, 3, seed);
+    let [first, second, word] =
+        [0, 1, 2].map(|page| machine.watched.address + page * watch_page::BYTES as u64);
+    let store = |address, value| machine.watched.store(address, 8, value);
+    store(watch_page::slot(first, watch_page::NEXT_PAGE), second);
+    fill(&store, [first, second], word);
+    let all_reduce = sum(&machine, Call::plain(OneStep));
+    machine.on_each_rank(|rank| {
+        let mut program = all_reduce.program(&machine, rank);
+        program.argument.watch_list = if rank == 1 { first } else { 0 };
+        machine.launch(&program);
+    });
+    let has_failed = machine.failure(1).is_some();
+    for rank in 0..3 {
+        assert_eq!(machine.give_ups(rank) > 0, has_failed);
+        assert_eq!(
+            machine.failure(rank),
+            failure(Cause::BadInput, 1, 1).filter(|_| has_failed)
+        );
+        let output = all_reduce.output(rank);
+        assert!(if has_failed {
+            is_all_ones(output)
+        } else {
+            output.read() == all_reduce.expected
+        });
+    }
+    has_failed
+}
+
+#[test]
+fn a_rank_sends_nothing_if_a_word_on_its_watch_list_is_within_its_bounds() {
+    const FAR: u64 = 1 << 40;
+    assert!(gives_up(0, |store, pages, _| store(
+        watch_page::slot(pages[0], watch_page::IS_BAD),
+        1
+    )));
+    let cases = [
+        (0, 0, false),
+        (FAR, FAR - 1, false),
+        (FAR, FAR, true),
+        (FAR, FAR + 2, true),
+        (FAR, FAR + 3, false),
+    ];
+    let slots = [watch_page::WATCHED.start, 17, watch_page::WATCHED.end - 1];
+    for seed in 0..30 {
+        let (least, value, is_bad) = cases[seed % 5];
+        let fill = |store: &dyn Fn(u64, u64), pages: [u64; 2], word| {
+            let (page, slot) = (pages[seed / 15], slots[seed % 3]);
+            let bounds = watch_page::bounds(page, slot);
+            [
+                (watch_page::slot(page, slot), word),
+                (bounds[0], least),
+                (bounds[1], least + 2),
+                (word, value),
+            ]
+            .into_iter()
+            .for_each(|(address, value)| store(address, value));
+        };
+        assert_eq!(gives_up(seed as u64, fill), is_bad, "seed {seed}");
+    }
 }

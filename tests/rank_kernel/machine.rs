@@ -27,6 +27,8 @@ pub struct Gpu {
 
 pub struct Machine {
     pub status: Memory,
+    /// Two pages of a watch list, and then some words for it to watch.
+    pub watched: Memory,
     /// For each writer, a channel to each other rank, and the shared one in the place of that to itself.
     pub channels: Memory,
     pub gpus: Vec<Gpu>,
@@ -55,6 +57,7 @@ impl Machine {
         };
         Self {
             status: Memory::new(status_bytes(ranks)),
+            watched: Memory::new(3 * watch_page::BYTES),
             channels: channels(),
             gpus: (0..ranks).map(gpu).collect(),
             stripe_bytes,
@@ -162,6 +165,10 @@ impl Machine {
 
     pub fn failure(&self, rank: usize) -> Option<Failure> {
         Failure::from_word(self.counter(failure_offset(rank)))
+    }
+
+    pub fn give_ups(&self, rank: usize) -> u32 {
+        self.counter(give_ups_offset(rank))
     }
 
     pub fn awaited(&self, rank: usize) -> Option<usize> {

@@ -98,6 +98,22 @@ impl<T: Element> RankCall<T> {
         ferry.upload(&self.sent, &mut self.input).map(drop)
     }
 
+    /// A copy of what the call sends, on another GPU. The copy from there is prepared.
+    pub fn place_on(&self, ferry: &Ferry, gpu: usize) -> Result<DeviceBuffer<T>> {
+        let far = ferry.alloc_from(gpu, &self.sent)?;
+        ferry.prepare_for(&far, &self.input, None)?;
+        Ok(far)
+    }
+
+    /// Overwrites what the call sends with that copy.
+    pub fn fetch(&mut self, ferry: &Ferry, far: &DeviceBuffer<T>) -> Result<()> {
+        let input = match self.call {
+            Call::InPlace(_) => &mut self.output,
+            _ => &mut self.input,
+        };
+        ferry.copy(far, input).map(drop)
+    }
+
     pub fn make(&mut self, group: &mut Group) -> Result<Receipt> {
         let (rank, size) = (group.rank(), group.size());
         let (input, output) = (&self.input, &mut self.output);

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use super::verdict::{Verdict, filled, many_chunks};
-use crate::api::{Builder, Ferry};
+use crate::api::{Builder, Collective, Ferry};
 use crate::checksum::checksum;
+use crate::device::{Graph, OwnedStream};
 use crate::diagnostics::checksum_kernel::kernel_gives;
 use crate::error::{Error, Result};
 use crate::executor::TraceEvent;
 use crate::layout::{BlockMap, Layout, StridedMap};
+use crate::memory::Stream;
 use crate::plan::request::Side;
-use crate::route::Route;
+use crate::route::{Route, Runner};
 
 /// More than one launch can list.
 const BLOCKS: usize = 1500;
@@ -56,30 +58,36 @@ pub(super) fn kernel(ferry: &Ferry, gpu: usize) -> Verdict {
     Ok("it gives the CPU's sums".into())
 }
 
-/// Changes one byte on its way. That rules the route out, so the check has an instance of its own.
-pub(super) fn wrong_byte(settings: &Builder, (from, to): (usize, usize)) -> Verdict {
+/// An instance of its own, since a wrong byte rules the route out.
+fn checking_instance(settings: &Builder, (from, to): (usize, usize)) -> Result<Ferry> {
     let ferry = settings.build()?.with_route(Route::Staged);
-    let len = many_chunks(&ferry);
-    if !ferry
-        .prepare(from, to, len)
-        .map_err(Error::unavailable)?
-        .is_checked()
-        || ferry.engine.verifies()
-    {
+    let plan = ferry.prepare(from, to, many_chunks(&ferry));
+    if !plan.map_err(Error::unavailable)?.is_checked() || ferry.engine.verifies() {
         return Err(Error::unavailable("checking is not as it is by default"));
     }
-    let ((src, sent), dst) = (filled(&ferry, from, len)?, ferry.alloc::<u8>(to, len)?);
-    ferry.synchronize()?;
-    let (address, runtime) = (dst.region().address, ferry.engine.runtime().clone());
+    Ok(ferry)
+}
+
+/// A handle whose staged copies change the first byte on its way, which is to be `sent` and go to `address`.
+fn tampering(ferry: &Ferry, address: u64, sent: u8) -> Ferry {
+    let runtime = ferry.engine.runtime().clone();
     let change_the_first_byte = move |event: TraceEvent| match event.queue {
         Some(queue) if (event.number, event.chunk, event.is_start) == (1, 0, false) => queue
             .enqueue(&runtime.scope(), runtime.timeout, |driver, stream| {
-                driver.fill(address, 1, [!sent[0]; 4], stream)
+                driver.fill(address, 1, [!sent; 4], stream)
             }),
         _ => Ok(()),
     };
-    let tampering =
-        ferry.with_options(|options| options.tracer = Some(Arc::new(change_the_first_byte)));
+    ferry.with_options(|options| options.tracer = Some(Arc::new(change_the_first_byte)))
+}
+
+pub(super) fn wrong_byte(settings: &Builder, (from, to): (usize, usize)) -> Verdict {
+    let ferry = checking_instance(settings, (from, to))?;
+    let len = many_chunks(&ferry);
+    let ((src, sent), dst) = (filled(&ferry, from, len)?, ferry.alloc::<u8>(to, len)?);
+    ferry.synchronize()?;
+    let address = dst.region().address;
+    let tampering = tampering(&ferry, address, sent[0]);
     // The buffer itself will be unreadable, so this stands for a caller's kernel.
     // SAFETY: `dst` outlives it, and is not used before the receipt has been waited for.
     let mut alias = unsafe { ferry.adopt::<u8>(to, address, len, None, ()) }?;
@@ -95,4 +103,50 @@ pub(super) fn wrong_byte(settings: &Builder, (from, to): (usize, usize)) -> Verd
         ));
     }
     Ok("it was an error, and left all ones".into())
+}
+
+/// A group of one launches its graph behind a good copy into the graph's input, and then behind a bad one.
+pub(super) fn bad_input(settings: &Builder, (from, to): (usize, usize)) -> Verdict {
+    let ferry = checking_instance(settings, (from, to))?;
+    let (len, plain) = (
+        many_chunks(&ferry),
+        ferry.with_options(|options| options.route = None),
+    );
+    let (src, sent) = filled(&ferry, from, len)?;
+    let [mut input, mut output] = [ferry.alloc::<u8>(to, len)?, ferry.alloc(to, len)?];
+    let mut group = plain.join_group(&plain.ticket()?, 0, 1, to)?;
+    group
+        .check_runner(Runner::Kernels)
+        .map_err(Error::unavailable)?;
+    let runtime = ferry.engine.runtime();
+    let (scope, device) = (&runtime.scope(), runtime.device(to)?);
+    let graph = Graph::record(scope, device, |_, stream| {
+        group.ferry = plain.with_stream(&Stream::adopt(runtime, to, stream.0, Arc::new(()))?)?;
+        group
+            .collective(&Collective::all_gather(), &input, &mut output)
+            .map(drop)
+    });
+    group.ferry = plain.clone();
+    let (graph, stream) = (graph?, OwnedStream::new(scope, device)?);
+    let tampering = tampering(&ferry, input.region().address, sent[0]);
+    let mut launch_behind = |copier: &Ferry| {
+        let _receipt = copier.copy(&src, &mut input)?;
+        graph.launch(scope, &stream.queue(), runtime.timeout)?;
+        group.is_idle_within(runtime.timeout)
+    };
+    launch_behind(&ferry)?;
+    if plain.to_vec(&output)? != sent {
+        return Err(Error::invalid(
+            "a launch behind a good copy gave wrong bytes",
+        ));
+    }
+    let outcome = launch_behind(&tampering);
+    // The copy's failure and the group's are each reported once.
+    (0..2).for_each(|_| _ = ferry.synchronize());
+    match outcome {
+        Err(Error::GroupEnded { .. }) => Ok("it gave up, and only then".into()),
+        other => Err(Error::invalid(format!(
+            "a launch behind a copy with a wrong byte gave {other:?}"
+        ))),
+    }
 }

@@ -219,14 +219,18 @@ fn timed_by_a_graph(ferry: &Ferry) -> Verdict {
     let bench = Bench::new(ferry)?;
     let ((graph, launches), stream) = (ordered_graph(&bench)?, bench.stream()?);
     for _ in 0..2 {
-        launches.start_watching(&bench.scope)?;
-        if launches.has_been_launched(&bench.scope) {
-            return contrary("a graph seemed to have been launched, and had not been");
-        }
+        launches.start_timing(&bench.scope);
+        let before = launches.has_been_launched(&bench.scope);
         launch(&bench, &graph, stream.handle())?;
         bench.wait(&bench.fence(stream.handle())?)?;
-        if !launches.has_been_launched(&bench.scope) {
-            return contrary("a launch left no trace, so it would not mend half-written bytes");
+        match (before, launches.has_been_launched(&bench.scope)) {
+            (Some(false), Some(true)) => {}
+            (Some(true), _) => {
+                return contrary("a graph seemed to have been launched, and had not been");
+            }
+            _ => {
+                return contrary("a launch left no trace, so it would not mend half-written bytes");
+            }
         }
     }
     Ok("it did, for a first launch and for a second".into())

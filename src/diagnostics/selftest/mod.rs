@@ -155,6 +155,10 @@ pub fn selftest(settings: &Builder, mut report: impl FnMut(Check)) -> Result<()>
         "a byte that is changed on its way".into(),
         unless_hung(&|| checksum_checks::wrong_byte(settings, far)),
     );
+    conclude(
+        "a captured call of a group whose input has a changed byte".into(),
+        unless_hung(&|| checksum_checks::bad_input(settings, far)),
+    );
     for (transport, pair) in [(Transport::SharedMemory, far)].into_iter().chain(by_ipc) {
         let gpus = [pair.0, pair.1];
         for (how, is_in_a_graph) in [("queued", false), ("in graphs", true)] {

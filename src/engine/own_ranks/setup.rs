@@ -54,7 +54,10 @@ fn explain(
     Box::new(move |failure, abort_cause| {
         let (peer, finder) = (gpus[failure.peer], gpus[failure.finder]);
         match failure.cause {
-            Cause::Aborted => abort_cause.cloned().unwrap_or(Error::CallCancelled {}),
+            // They are never captured, and so have no watch list.
+            Cause::Aborted | Cause::BadInput => {
+                abort_cause.cloned().unwrap_or(Error::CallCancelled {})
+            }
             Cause::Late => Error::timeout(Some(peer), "a collective", deadline).not_retryable(),
             Cause::Mismatched | Cause::Corrupted => {
                 let error =

@@ -45,7 +45,10 @@ impl<'a> Cursor<'a> {
         member: usize,
         reports: bool,
     ) -> Result<()> {
-        launches.then(step::COMPARE | if reports { step::REPORT } else { 0 });
+        launches.then(step::COMPARE);
+        if reports {
+            launches.then(step::REPORT | if checksums.insists { step::INSIST } else { 0 });
+        }
         for &output in &checksums.crossings.members[member].outputs {
             let (buffer, tally) = (Buffer::Output(output), Tally::spoiled(member));
             let Some(operands) = self.job.collective else {

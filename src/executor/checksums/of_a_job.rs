@@ -54,6 +54,8 @@ pub(in crate::executor) struct JobChecksums<'a> {
     pub ledger: Arc<Ledger>,
     /// A rank has none, since the hosts compare what the ranks have published.
     pub blame: Option<&'a Blame>,
+    /// Whether the host would not miss a lost verdict, or only after a launch had sent the bytes to another rank.
+    pub insists: bool,
     pub(super) members: SmallVec<[MemberState<'a>; 2]>,
     /// For each of the cursor's pipelines.
     pub(super) following: SmallVec<[Following; 1]>,
@@ -208,6 +210,7 @@ impl<'a> Cursor<'a> {
             crossings,
             ledger,
             blame,
+            insists: self.runtime.has_watch_lists(),
             members,
         });
         Ok(())

@@ -11,6 +11,7 @@ use crate::driver::kernel::Launch;
 use crate::driver::rank_program::RankProgram;
 use crate::driver::{ContextScope, Driver, StreamHandle, Wait};
 use crate::error::Result;
+use crate::executor::bind::Executor;
 use crate::executor::buffers::Buffers;
 use crate::executor::capture::CapturedStreams;
 use crate::executor::ordering::EarlierUsers;
@@ -59,13 +60,21 @@ impl KernelRank {
         scope: &ContextScope,
         stream: StreamHandle,
         call: &BoundCall,
+        watch_list: Option<u64>,
     ) -> Result<()> {
-        match &call.conversion {
-            Some((arguments, _)) => {
+        match (&call.conversion, watch_list) {
+            (Some((arguments, _)), _) => {
                 self.device
                     .launch_on(scope, stream, Launch::Convert(arguments))
             }
-            None => self.launch(scope, stream, &call.program, call.blocks()),
+            (None, Some(watch_list)) => {
+                let program = RankProgram {
+                    watch_list,
+                    ..call.program
+                };
+                self.launch(scope, stream, &program, call.blocks())
+            }
+            (None, None) => self.launch(scope, stream, &call.program, call.blocks()),
         }
     }
 
@@ -86,7 +95,7 @@ impl KernelRank {
             order.begin(scope, device, target)?;
             match staging {
                 Some(staging) => self.queue_staged(scope, staging, stream, call)?,
-                None => self.launch_whole(scope, stream, call)?,
+                None => self.launch_whole(scope, stream, call, None)?,
             }
             order.end(scope, stream)?;
             device.record_rank_launch(
@@ -173,7 +182,7 @@ impl KernelRank {
     /// It is never staged. The driver may run a graph's branches one after another, in another order in each rank.
     pub fn capture(
         self: &Arc<Self>,
-        scope: &ContextScope,
+        (executor, scope): (&Executor, &ContextScope),
         captured: &CapturedStreams,
         buffers: Buffers,
         call: &BoundCall,
@@ -181,6 +190,19 @@ impl KernelRank {
         let (device, capture) = (&self.device, captured.capture);
         let uses = buffers.uses_in_a_graph(scope, device.timeout)?;
         self.order.lock().prepare_to_capture(scope, device)?;
+        let (calls, carrier) = (
+            self.runtime.captured_calls(scope, captured.origin())?,
+            self.carrier(),
+        );
+        let watch_list = match call.conversion {
+            Some(_) => None,
+            None => (self.runtime).watch_list_for(
+                scope,
+                (&calls, &uses),
+                &executor.ledgers,
+                (&carrier, device),
+            )?,
+        };
         let branch;
         let stream = match captured
             .streams
@@ -205,7 +227,7 @@ impl KernelRank {
                     .record(scope, theirs)?
                     .order_before(scope, device, stream)?;
             }
-            let launch = || self.launch_whole(scope, stream, call);
+            let launch = || self.launch_whole(scope, stream, call, watch_list);
             let added = (self.order.lock()).capture(scope, (device, stream), capture, launch);
             // Also after a failure, since a capture cannot end while a stream of it is not joined back.
             others().try_for_each(|&(other, theirs)| {
@@ -221,7 +243,10 @@ impl KernelRank {
             uses,
             (
                 (self.clone(), call.conversion.clone()),
-                Captured::Rank(&self.carrier()),
+                Captured::Rank {
+                    carrier: &carrier,
+                    watches: watch_list.is_some(),
+                },
             ),
             add_nodes,
         )

@@ -1,7 +1,7 @@
 //! What one rank keeps in order to run as a kernel: its memory, its schedules and its latest launch.
 
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
@@ -42,12 +42,14 @@ impl StatusMemory {
         explain: Explain,
     ) -> Arc<Self> {
         assert!(memory.end.gpu().is_none() && memory.bytes >= status_bytes(ranks.1));
-        // SAFETY: the memory is the host's and long enough, and the view is detached before it is dropped.
-        let view = Arc::new(unsafe { RankStatus::new(memory.address, ranks, patience, explain) });
-        Arc::new(Self {
-            view,
-            memory: Arc::new(memory),
-            _charge: charge,
+        Arc::new_cyclic(|this: &Weak<Self>| {
+            let place = (memory.address, this.clone() as Weak<dyn Send + Sync>);
+            Self {
+                // SAFETY: the memory is the host's and long enough, and the view is detached before it is dropped.
+                view: Arc::new(unsafe { RankStatus::new(place, ranks, patience, explain) }),
+                memory: Arc::new(memory),
+                _charge: charge,
+            }
         })
     }
 }

@@ -115,6 +115,7 @@ impl Setup<'_> {
         };
         let (engine, rank, deadline) = (self.engine, self.rank, self.engine.peer_timeout);
         let made = self.map_status(table)?.and_then(|memory| {
+            (engine.router.executor.ledgers).reserve_pages(self.scope, self.gpu)?;
             let status = StatusMemory::new(
                 memory,
                 (rank..rank + 1, table.ranks()),

@@ -5,7 +5,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::checksum::{Summed, checksum, read_word, write_word};
-use super::codes::{INVALID_VALUE, Status};
+use super::codes::{INVALID_VALUE, LAUNCH_FAILED, Status};
 use super::effects::Effect;
 use super::entry::Driver;
 use super::kernels::CopyKernel;
@@ -23,6 +23,7 @@ const PUBLISH: u8 = 1;
 const COMPARE: u8 = 2;
 const REPORT: u8 = 4;
 const SPOIL: u8 = 8;
+const INSIST: u8 = 16;
 
 /// Offsets in a GPU's tallies, and in the ledger.
 const IS_BAD: u64 = 8;
@@ -289,7 +290,8 @@ impl ChecksumKernel {
         write_word(memory, self.ledger + COMPARISONS, number);
     }
 
-    pub(super) fn run(&self, memory: &mut Memory) {
+    /// The error is that of a trap.
+    pub(super) fn run(&self, memory: &mut Memory) -> Status {
         if self.moves_bytes {
             self.sum(memory);
         }
@@ -304,6 +306,8 @@ impl ChecksumKernel {
             write_word(memory, self.tallies + IS_BAD, bad_link.is_some().into());
             if self.takes(REPORT) {
                 self.report(memory, bad_link);
+            } else if self.takes(INSIST) && bad_link.is_some() {
+                return Err(LAUNCH_FAILED);
             }
         }
         if self.takes(SPOIL) && read_word(memory, self.tallies + IS_BAD) != 0 {
@@ -311,5 +315,6 @@ impl ChecksumKernel {
                 memory.fill(run.address, run.len, 0xff);
             }
         }
+        Ok(())
     }
 }

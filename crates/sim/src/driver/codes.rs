@@ -9,4 +9,5 @@ pub(super) const INVALID_DEVICE: i32 = 101;
 pub(super) const INVALID_CONTEXT: i32 = 201;
 pub(super) const INVALID_HANDLE: i32 = 400;
 pub(super) const ILLEGAL_ADDRESS: i32 = 700;
+pub(super) const LAUNCH_FAILED: i32 = 719;
 pub(super) const UNKNOWN: i32 = 999;

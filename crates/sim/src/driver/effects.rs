@@ -11,6 +11,7 @@ use super::rank::Rank;
 use super::rank_kernel::RankKernel;
 use super::recordings::UserObject;
 use super::remote::Exchange;
+use super::resources::Alias;
 use crate::fault::Action;
 use crate::model::memory::{Memory, Segment};
 use crate::model::scheduler::{Next, World};
@@ -56,6 +57,7 @@ impl Effect {
 /// All that running work can change.
 pub(super) struct Hardware {
     pub memory: Memory,
+    pub aliases: Vec<Alias>,
     pub communicators: Vec<Rank>,
     pub poison: Option<i32>,
     pub faults_fired: u64,
@@ -70,6 +72,7 @@ impl Hardware {
     pub fn new() -> Self {
         Self {
             memory: Memory::default(),
+            aliases: Vec::new(),
             communicators: Vec::new(),
             poison: None,
             faults_fired: 0,
@@ -209,7 +212,12 @@ impl World<Effect> for Hardware {
                     self.reduce(reduce, injected, *struck);
                 }
             }
-            Effect::Checksums(kernel) => kernel.run(&mut self.memory),
+            Effect::Checksums(kernel) => {
+                if let Err(code) = kernel.run(&mut self.memory) {
+                    self.poison = Some(code);
+                    return false;
+                }
+            }
             Effect::Fill { address, len, word } => self.fill(*address, *len, *word),
             Effect::Convert(convert) => convert.run(&mut self.memory),
             Effect::Release(objects) => objects.clear(),

@@ -10,7 +10,7 @@ use super::codes::{INVALID_DEVICE, NOT_INITIALIZED, Status};
 use super::effects::{Effect, Hardware};
 use super::rank::Calls;
 use super::recordings::{Capture, CaptureMode, Executable, Graph, UserObject};
-use super::resources::{Alias, Event, HostBlock, Module, Pool, Stream, VirtualMemory};
+use super::resources::{Event, HostBlock, Module, Pool, Stream, VirtualMemory};
 use crate::fault::Action;
 use crate::fault::set::{FaultSet, Operation};
 use crate::machine::wiring::{Gpu, Wiring};
@@ -95,7 +95,6 @@ pub(crate) struct State {
     pub(super) user_objects: Vec<Option<(Arc<UserObject>, u32)>>,
     /// Host memory that the simulator allocated, by address.
     pub(super) host_blocks: BTreeMap<u64, HostBlock>,
-    pub(super) aliases: Vec<Alias>,
     pub(super) nccl: Calls,
     pub(super) totals: Usage,
 }
@@ -165,7 +164,6 @@ impl State {
             executables: Vec::new(),
             user_objects: Vec::new(),
             host_blocks: BTreeMap::new(),
-            aliases: Vec::new(),
             nccl: Calls::default(),
             totals: Usage {
                 sent_bytes: vec![0; visible.len()],

@@ -15,6 +15,7 @@ pub(super) enum Cause {
     Late,
     Mismatched,
     Corrupted,
+    BadInput,
 }
 
 /// Another process may use a counter meanwhile. One that has been freed reads as zero.
@@ -54,6 +55,10 @@ impl RankProgram {
 
     pub(super) fn awaited_word(&self) -> u64 {
         self.failure_word(self.rank) + 4
+    }
+
+    pub(super) fn give_ups_word(&self) -> u64 {
+        self.failure_word(self.rank) + 8
     }
 
     pub(super) fn abort_word(&self) -> u64 {

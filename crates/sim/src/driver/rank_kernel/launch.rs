@@ -157,6 +157,7 @@ impl State {
             .next_back()
             .is_none_or(|(start, block)| program.status - start >= block.0.len() as u64);
         let surroundings = Surroundings {
+            gpu: by,
             local: self.fabric.within(self.visible[by]),
             polls_the_host: matches!(counters, Home::Pinned { .. }),
             is_among_strangers: is_shared && Host::current().is_none(),

@@ -8,6 +8,7 @@ mod launch;
 mod program;
 mod rounds;
 mod transfers;
+mod watch_list;
 
 pub use program::RankProgram;
 pub(super) use rounds::RankKernel;

@@ -70,6 +70,7 @@ pub struct RankProgram {
     pub(super) status: u64,
     pub(super) counters: [u64; 16],
     pub(super) state: u64,
+    pub(super) watch_list: u64,
     pub(super) deadline_nanoseconds: u64,
     pub(super) stripe_bytes: u32,
     pub(super) stripes: u32,
@@ -218,7 +219,7 @@ impl RankProgram {
             && self.rank < self.ranks
             && usize::from(self.ranks) <= self.counters.len()
             && u32::from(self.first_stripe) + blocks <= self.stripes
-            && (!self.is_staged() || self.task_count == 1)
+            && (!self.is_staged() || self.task_count == 1 && self.watch_list == 0)
             && self.tasks().iter().all(is_a_task)
             && self.links().iter().all(is_a_link)
             && self.operations().iter().all(is_an_operation)

@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 use super::counters::{Cause, load_32, load_64, store_32, store_64};
 use super::program::{Link, Operation, RankProgram};
 use super::transfers::{Leg, Transfer};
+use super::watch_list;
+use crate::driver::codes::ILLEGAL_ADDRESS;
 use crate::driver::effects::{Effect, Hardware};
 use crate::fault::Action;
 use crate::model::costs;
@@ -18,6 +20,7 @@ use crate::model::scheduler::{Next, Transit};
 use crate::model::sharing::Path;
 
 pub(super) struct Surroundings {
+    pub gpu: usize,
     /// The path of a copy within the GPU.
     pub local: Path,
     pub polls_the_host: bool,
@@ -121,7 +124,7 @@ impl RankKernel {
     fn step(&mut self, hardware: &mut Hardware, now: f64) -> Result<Next<Effect>, u32> {
         let memory = &mut hardware.memory;
         let (phase, seconds) = match std::mem::replace(&mut self.phase, Phase::Polling) {
-            Phase::Starting => self.start(memory)?,
+            Phase::Starting => self.start(hardware)?,
             Phase::Polling if self.rounds.iter().all(Option::is_none) => (Phase::Over, 0.0),
             Phase::Polling => match self.poll(memory, now)? {
                 Some(next) => next,
@@ -177,10 +180,18 @@ impl RankKernel {
         }
     }
 
-    fn start(&mut self, memory: &mut Memory) -> Result<(Phase, f64), u32> {
+    fn start(&mut self, hardware: &mut Hardware) -> Result<(Phase, f64), u32> {
         let program = &*self.program;
+        let watched = watch_list::read(hardware, self.surroundings.gpu, program.watch_list);
+        let Some((is_bad, watching_seconds)) = watched else {
+            hardware.poison = Some(ILLEGAL_ADDRESS);
+            return Ok((Phase::Over, 0.0));
+        };
+        let memory = &mut hardware.memory;
         if let failure @ 1.. = load_32(memory, program.state) {
             return Err(failure);
+        } else if is_bad {
+            return Err(program.failure(Cause::BadInput, program.rank));
         }
         let mut staged_earlier = Vec::new();
         for &link in program.links() {
@@ -209,7 +220,7 @@ impl RankKernel {
         } else {
             costs::IDLE_FENCE + costs::PCIE_ONE_WAY
         };
-        Ok((Phase::Posting(staged_earlier), seconds))
+        Ok((Phase::Posting(staged_earlier), watching_seconds + seconds))
     }
 
     /// The links of a task that have a slot in its next round.
@@ -443,6 +454,8 @@ impl RankKernel {
         let failure = if earlier != 0 { earlier } else { failure };
         store_32(memory, program.state, failure);
         store_32(memory, program.failure_word(program.rank), failure);
+        let give_ups = load_64(memory, program.give_ups_word());
+        store_64(memory, program.give_ups_word(), give_ups + 1);
         (self.phase, self.spinning_since) = (Phase::Over, None);
         for operation in program.operations() {
             let output = program.places[operation.first_destination()];
