@@ -28,9 +28,21 @@ enum Fetch {
     InAnotherGraph,
 }
 
+#[derive(Clone, Debug)]
+enum Trouble {
+    FromJoining(Fault),
+    /// For each launch, and the copies that feed it. An upload or a download would not notice these.
+    AroundLaunches([Fault; 2]),
+}
+
 /// With the forms of call that it can come with.
-fn random_fault(random: &mut Rng) -> (Fault, &'static [Form]) {
+fn random_trouble(random: &mut Rng) -> (Trouble, &'static [Form]) {
     const ANY: &[Form] = &[Form::Blocking, Form::Queued, Form::Replayed];
+    if random.u8(..3) == 0 {
+        let faults = [Target::Direct, Target::Host]
+            .map(|target| Fault::garble(target).after(random.u64(..3)).times(1));
+        return (Trouble::AroundLaunches(faults), &[Form::Replayed]);
+    }
     let target = random.choice([Target::Kernel, Target::Direct]).unwrap();
     let (fault, forms) = match random.usize(..6) {
         kind @ 0..3 => (
@@ -44,15 +56,12 @@ fn random_fault(random: &mut Rng) -> (Fault, &'static [Form]) {
         4 => (Fault::hang(target), ANY),
         // A test's own calls for its graph must not fail.
         _ => {
-            return (
-                Fault::fail(Target::AnyCall, 999)
-                    .after(random.u64(..300))
-                    .times(1),
-                &ANY[..2],
-            );
+            let fault = Fault::fail(Target::AnyCall, 999).after(random.u64(..300));
+            return (Trouble::FromJoining(fault.times(1)), &ANY[..2]);
         }
     };
-    (fault.after(random.u64(..40)).times(random.u64(1..4)), forms)
+    let fault = fault.after(random.u64(..40)).times(random.u64(1..4));
+    (Trouble::FromJoining(fault), forms)
 }
 
 struct Rank<'a> {
@@ -60,6 +69,7 @@ struct Rank<'a> {
     sim: &'a Simulator,
     stream: Stream,
     group: Group,
+    trouble: Option<Trouble>,
     bytes_compared: usize,
 }
 
@@ -109,10 +119,18 @@ impl Rank<'_> {
             made.into_iter().collect::<Result<()>>()?;
             for _ in 0..random.usize(1..3) {
                 calls.iter_mut().try_for_each(|call| call.reset(ferry))?;
+                if let Some(Trouble::AroundLaunches(faults)) = &self.trouble {
+                    faults
+                        .iter()
+                        .for_each(|fault| self.sim.inject(fault.clone()));
+                }
                 // A careless caller launches all the same.
                 let fetched = fetch_all(ferry, &mut calls, Fetch::ByAPlainCopy);
                 feeder.launch();
                 graph.launch();
+                if let Some(Trouble::AroundLaunches(_)) = self.trouble {
+                    self.sim.repair();
+                }
                 fetched?;
             }
         } else {
@@ -134,7 +152,7 @@ impl Rank<'_> {
 fn play(
     sim: &Simulator,
     (ticket, rank, size): (&Ticket, usize, usize),
-    (fault, forms): (Option<Fault>, &[Form]),
+    (trouble, forms): (Option<Trouble>, &[Form]),
     mut random: Rng,
 ) -> (usize, Option<Error>) {
     // With a communicator, a wait for hung work would take real time.
@@ -146,12 +164,15 @@ fn play(
     if group.check_runner(Runner::Kernels).is_err() {
         return (0, None);
     }
-    fault.into_iter().for_each(|fault| sim.inject(fault));
+    if let Some(Trouble::FromJoining(fault)) = &trouble {
+        sim.inject(fault.clone());
+    }
     let mut rank = Rank {
         ferry,
         sim,
         stream,
         group,
+        trouble,
         bytes_compared: 0,
     };
     let outcome = (0..5).try_for_each(|_| {
@@ -178,15 +199,15 @@ fn simulate(seed: u64) -> (usize, bool) {
     let schedule = random
         .choice([Schedule::Timed, Schedule::Late, Schedule::Seeded(seed)])
         .unwrap();
-    let ((fault, forms), faulty) = (random_fault(&mut random), random.usize(..size + 1));
-    let story = format!("seed {seed}, {schedule:?}, rank {faulty} of {size} has {fault:?}");
+    let ((trouble, forms), faulty) = (random_trouble(&mut random), random.usize(..size + 1));
+    let story = format!("seed {seed}, {schedule:?}, rank {faulty} of {size} has {trouble:?}");
     let options = Options::default().schedule(schedule);
     let sims = Vec::from_iter((0..size).map(|_| Simulator::with_options(&machine, &options)));
     let ranks = std::thread::scope(|threads| {
         let start = |(rank, sim)| {
             let (ticket, random) = (&ticket, random.clone());
-            let fault = (rank == faulty).then(|| fault.clone());
-            threads.spawn(move || play(sim, (ticket, rank, size), (fault, forms), random))
+            let trouble = (rank == faulty).then(|| trouble.clone());
+            threads.spawn(move || play(sim, (ticket, rank, size), (trouble, forms), random))
         };
         let started = Vec::from_iter(sims.iter().enumerate().map(start));
         Vec::from_iter(
@@ -209,7 +230,7 @@ fn simulate(seed: u64) -> (usize, bool) {
 fn every_call_of_a_group_gives_the_right_bits_or_after_a_fault_an_error() {
     let (first, count) = (
         setting("GPUFERRY_FIRST_SEED", 0),
-        setting("GPUFERRY_PROGRAMS", 300) / 15,
+        setting("GPUFERRY_PROGRAMS", 300) / 10,
     );
     let programs = Vec::from_iter((first..first + count).map(simulate));
     let bytes: usize = programs.iter().map(|program| program.0).sum();
