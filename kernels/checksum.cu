@@ -38,6 +38,7 @@ struct ChecksumArguments {
     u64 tallies;
     u64 ledger;
     u64 alarm;
+    u64 failure_count;
     u16 area_count;
     u16 summing_blocks;
     u8 member;
@@ -179,9 +180,10 @@ INLINE void report(const struct ChecksumArguments *arguments, u64 number, u32 ba
         ledger[COMPARISONS] = number;
         return;
     }
+    volatile u64 *count = (volatile u64 *)arguments->failure_count;
     const int has_arrived = deliver((volatile u64 *)arguments->alarm, 1) && deliver(ledger + BAD_LINK, bad_link) &&
                             (ledger[FIRST_BAD] || deliver(ledger + FIRST_BAD, number)) && deliver(ledger + LAST_BAD, number) &&
-                            deliver(ledger + COMPARISONS, number);
+                            (!count || deliver(count, *count + 1)) && deliver(ledger + COMPARISONS, number);
     if (!has_arrived && arguments->steps & INSIST) trap();
 }
 

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::communicator::Communicator;
 use super::comparisons::{Comparisons, LaunchComparisons};
-use super::failure_word::FailureWord;
+use super::failure_word::{FailureCount, FailureWord};
 use super::rank_status::RankStatus;
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
@@ -79,19 +79,21 @@ impl Carrier {
         }
     }
 
-    /// The words by which a kernel can tell the same. NCCL has none, but its bytes are compared too.
+    pub fn failure_counts(&self) -> &[FailureCount] {
+        match self {
+            Self::Nccl(_) | Self::Links { .. } => &[],
+            Self::Kernels(status) => &status.give_ups,
+            Self::Launches(comparisons) => {
+                comparisons.count.get().map_or(&[], std::slice::from_ref)
+            }
+        }
+    }
+
+    /// The words by which a kernel can tell of a failure. NCCL has none, but its bytes are compared too.
     pub fn failure_words(&self) -> Vec<FailureWord> {
         match self {
-            Self::Nccl(_) => Vec::new(),
-            Self::Kernels(status) => status.failure_words(false),
             Self::Links { comparisons, .. } => vec![comparisons.failure_word()],
-            Self::Launches(comparisons) => {
-                let unsettled = comparisons
-                    .jobs()
-                    .into_iter()
-                    .filter(|job| !job.have_all_agreed());
-                unsettled.map(|job| job.failure_word()).collect()
-            }
+            _ => Vec::from_iter(self.failure_counts().iter().filter_map(FailureCount::word)),
         }
     }
 

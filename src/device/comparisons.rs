@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use super::failure_word::FailureWord;
+use super::failure_word::{FailureCount, FailureWord};
 use crate::driver::checksum_arguments::{LedgerWord, row_offset};
 use crate::error::Error;
 
@@ -157,10 +157,10 @@ impl Comparisons {
         }
     }
 
-    /// To be called once their graph is gone, and before their ledger goes to another job. Later calls change nothing.
+    /// To be called once their graph is gone, and before their ledger goes to another job.
     pub fn end(&self) {
         if let Last::OfAGraph(last) = &self.last {
-            last.fetch_min(self.word(LedgerWord::Comparisons), Ordering::AcqRel);
+            last.store(self.word(LedgerWord::Comparisons), Ordering::Release);
         }
     }
 
@@ -183,16 +183,18 @@ impl Comparisons {
             .then_some(last_bad)
     }
 
-    /// The word that tells a kernel as much.
+    /// The word that tells a kernel as much, and nothing of the ledger's next job. Only a recording goes on with a ledger that has had a difference.
     pub fn failure_word(&self) -> FailureWord {
-        let (word, failing) = match self.last {
-            Last::Number(number) => (LedgerWord::FirstBad, 1..=number),
-            Last::OfAGraph(_) => (LedgerWord::LastBad, self.first..=u64::MAX),
+        let (word, failing) = match self.word(LedgerWord::FirstBad) {
+            earlier if (1..self.first).contains(&earlier) => {
+                (LedgerWord::LastBad, self.first..=u64::MAX)
+            }
+            _ => (LedgerWord::FirstBad, 1..=self.last()),
         };
         FailureWord {
             address: self.ledger.address + 8 * word as u64,
             failing,
-            rank: None,
+            count: None,
         }
     }
 
@@ -239,16 +241,14 @@ impl Comparisons {
 #[derive(Default)]
 pub(crate) struct LaunchComparisons {
     jobs: parking_lot::RwLock<Vec<Arc<Comparisons>>>,
+    /// Of the differences in all of those.
+    pub count: OnceLock<FailureCount>,
     failure: OnceLock<Error>,
 }
 
 impl LaunchComparisons {
     pub fn add(&self, job: &Arc<Comparisons>) {
         self.jobs.write().push(job.clone());
-    }
-
-    pub fn jobs(&self) -> Vec<Arc<Comparisons>> {
-        self.jobs.read().clone()
     }
 
     pub fn has_alarm(&self) -> bool {
@@ -275,6 +275,10 @@ impl LaunchComparisons {
     /// Then come the later ones.
     pub fn conclude(&self) -> (Option<Error>, Option<bool>, Arc<Self>) {
         let (jobs, later) = (self.jobs.read(), Arc::new(Self::default()));
+        // The kernel raises the count only after it has told of the difference.
+        if let Some(count) = self.count.get() {
+            _ = later.count.set(count.as_of_now());
+        }
         let (mut failure, mut has_agreed) = (None, true);
         for job in jobs.iter() {
             // The kernel counts a comparison only after it has told of a difference.

@@ -16,7 +16,6 @@ use std::time::Duration;
 
 use super::carrier::{Carrier, Carriers};
 use super::event::Event;
-use super::failure_word::FailureWord;
 use super::fence::{Fence, SlowStreams};
 use super::queue::{Device, Queue};
 use super::stream_table::StreamPurpose;
@@ -99,22 +98,17 @@ impl Launches {
         Ok(())
     }
 
-    pub fn add_carrier(&self, carrier: &Carrier) {
-        carrier.add_to(&mut self.carriers.lock());
+    /// Says whether it is new.
+    pub fn add_carrier(&self, carrier: &Carrier) -> bool {
+        let mut carriers = self.carriers.lock();
+        let known = carriers.len();
+        carrier.add_to(&mut carriers);
+        carriers.len() > known
     }
 
     /// Those of the captured calls.
     pub fn carriers(&self) -> Carriers {
         self.carriers.lock().clone()
-    }
-
-    /// The words that tell whether their kernels give up from now on.
-    pub fn later_give_ups(&self) -> Vec<FailureWord> {
-        let words_of = |carrier| match carrier {
-            Carrier::Kernels(status) => status.failure_words(true),
-            _ => Vec::new(),
-        };
-        self.carriers().into_iter().flat_map(words_of).collect()
     }
 
     /// Why one of those carriers has failed, if one has.

@@ -29,7 +29,7 @@ pub(crate) use comparisons::{
 };
 pub(crate) use context::Context;
 pub(crate) use event::Event;
-pub(crate) use failure_word::FailureWord;
+pub(crate) use failure_word::{FailureCount, FailureWord};
 pub(crate) use fence::{Fence, SlowStreams};
 pub(crate) use gpus::{Gpus, SLOWEST_SETUP};
 pub(crate) use graph::Graph;

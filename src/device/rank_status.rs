@@ -1,11 +1,11 @@
 //! The host's side of the words by which the ranks' kernels report a failure, and are told to give up.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{OnceLock, Weak};
 use std::time::Duration;
 
-use super::failure_word::FailureWord;
+use super::failure_word::FailureCount;
 use crate::driver::rank_program::{
     Cause, Failure, abort_offset, awaited_offset, failure_offset, give_ups_offset,
 };
@@ -17,11 +17,11 @@ pub(crate) type Explain = Box<dyn Fn(Failure, Option<&Error>) -> Error + Send + 
 pub(crate) struct RankStatus {
     /// The words' address on the host, for as long as they are mapped.
     address: parking_lot::RwLock<Option<u64>>,
-    /// What keeps them mapped.
-    memory: Weak<dyn Send + Sync>,
     /// The ranks that it speaks for: one member of a group, or all of an instance's own.
     own: Range<usize>,
     ranks: usize,
+    /// For each of its own ranks, of its kernels' giving up.
+    pub give_ups: Vec<FailureCount>,
     /// How much longer than for a copy the host waits for these kernels.
     pub patience: Duration,
     explain: Explain,
@@ -38,9 +38,13 @@ impl RankStatus {
         patience: Duration,
         explain: Explain,
     ) -> Self {
+        // SAFETY: the caller's promise covers these words.
+        let count = |rank| unsafe {
+            FailureCount::new(address + give_ups_offset(rank) as u64, memory.clone())
+        };
         Self {
             address: Some(address).into(),
-            memory,
+            give_ups: own.clone().map(count).collect(),
             own,
             ranks,
             patience,
@@ -110,29 +114,6 @@ impl RankStatus {
 
     pub fn check(&self) -> Result<(), Error> {
         self.failure().cloned().map_or(Ok(()), Err)
-    }
-
-    /// The words that tell of its kernels' giving up: of any, or only `from_now_on`.
-    pub fn failure_words(self: &Arc<Self>, from_now_on: bool) -> Vec<FailureWord> {
-        let (Some(memory), Some(status)) = (self.memory.upgrade(), *self.address.read()) else {
-            return Vec::new();
-        };
-        let word_of = |rank| {
-            let address = status + give_ups_offset(rank) as u64;
-            let word = std::ptr::with_exposed_provenance_mut(address as usize);
-            // SAFETY: the word is aligned, and `memory` keeps it mapped. Anyone may change an atomic.
-            let so_far = unsafe { AtomicU64::from_ptr(word) }.load(Ordering::Acquire);
-            FailureWord {
-                address,
-                failing: if from_now_on {
-                    so_far.saturating_add(1)
-                } else {
-                    1
-                }..=u64::MAX,
-                rank: Some((self.clone(), memory.clone())),
-            }
-        };
-        self.own.clone().map(word_of).collect()
     }
 
     /// Makes its ranks' kernels give up whenever they would wait for `rank`.

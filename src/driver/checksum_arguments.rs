@@ -115,6 +115,8 @@ pub(crate) struct ChecksumArguments {
     pub ledger: u64,
     /// A word in host memory that is set at any difference, so that the host need look at no other until then.
     pub alarm: u64,
+    /// A count in host memory that a difference raises, or zero. All of the jobs on one stream of a caller's graph share one.
+    pub failure_count: u64,
     area_count: u16,
     summing_blocks: u16,
     pub member: u8,

@@ -189,9 +189,17 @@ impl Executor {
             cursors => cursors?,
         };
         let ledgers = Vec::from_iter(cursors.iter().filter_map(ledger_of));
+        let calls = self.runtime.captured_calls(scope, captured.origin())?;
+        let is_first_checked = !ledgers.is_empty() && !calls.has_comparisons();
+        for checksums in cursors
+            .iter_mut()
+            .filter_map(|cursor| cursor.checksums.as_mut())
+        {
+            checksums.failure_count =
+                Some(calls.failure_count(scope, &self.ledgers, device.gpu)?);
+        }
         let add_nodes = || fork_and_join(scope, streams, &mut cursors);
         let kept = (rings.into_taken(), ledgers);
-        let calls = self.runtime.captured_calls(scope, captured.origin())?;
         self.runtime.capture_call(
             scope,
             (capture, device, stream),
@@ -206,7 +214,9 @@ impl Executor {
             Some(launches)
         };
         let launches = cursors.iter().filter_map(launches_of).collect();
-        self.runtime.update_watch_lists(&[calls], None);
+        if is_first_checked {
+            self.runtime.update_watch_lists(&[calls], None);
+        }
         Ok(launches)
     }
 

@@ -1,15 +1,16 @@
 //! The calls that were captured on one stream of a caller's graph: what they touch, and what can make a launch of them bad.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 
 use super::allocation::Allocation;
 use super::half_written::Footprints;
+use super::ledgers::{LedgerPool, Page};
 use super::runtime::Runtime;
 use super::uses::Access;
 use super::watch_list::WatchList;
 use crate::device::{
-    Carrier, Carriers, Comparisons, Device, FailureWord, Fence, LaunchComparisons, Launches,
+    Carrier, Carriers, Comparisons, Device, FailureCount, Fence, LaunchComparisons, Launches,
 };
 use crate::driver::{Capture, ContextScope, StreamHandle, Wait};
 use crate::error::{Error, Result};
@@ -54,9 +55,9 @@ struct State {
     suppliers: Vec<Fence>,
     /// Why a plain call has left some of that memory half written since the last review.
     failed_call: Option<Error>,
-    /// A rank's kernels fail for good, and that is news only once. From then on, the words that tell of launches since the last review.
-    later_give_ups: Option<Vec<FailureWord>>,
-    /// The rank that has read its watch list since the graph's last call of any other kind.
+    /// A rank's kernels fail for good, and that is news only once. From then on, the counts that tell of launches since the last review.
+    later_give_ups: Option<Vec<FailureCount>>,
+    /// The rank that has read its watch list since the stream's last call of any other kind.
     last_watcher: Option<Carrier>,
     /// Whether some of that memory may be half written.
     is_in_doubt: bool,
@@ -70,6 +71,8 @@ pub(crate) struct CapturedCalls {
     pub(super) family: AtomicU64,
     pub launches: Launches,
     state: Mutex<State>,
+    /// Its first slot counts the differences that the launches find.
+    count_page: OnceLock<Arc<Page>>,
     /// One for each rank that needs one. It is a long lock.
     pub(super) watch_lists: parking_lot::Mutex<Vec<WatchList>>,
 }
@@ -91,12 +94,31 @@ impl CapturedCalls {
         self.state.lock().calls.clone()
     }
 
+    /// The host's address of the count that its checked jobs raise. `gpu` is in use anyway.
+    pub fn failure_count(
+        &self,
+        scope: &ContextScope,
+        pool: &Arc<LedgerPool>,
+        gpu: usize,
+    ) -> Result<u64> {
+        if let Some(page) = self.count_page.get() {
+            return Ok(page.address);
+        }
+        let page = Arc::new(pool.lend_page(scope, gpu)?);
+        let page = self.count_page.get_or_init(|| page);
+        let memory: Weak<Page> = Arc::downgrade(page);
+        // SAFETY: a page is aligned host memory, and keeps its slab.
+        let count = unsafe { FailureCount::new(page.address, memory) };
+        _ = self.state.lock().comparisons.count.set(count);
+        Ok(page.address)
+    }
+
     /// For a captured job that is checked.
     pub fn add_comparisons(&self, comparisons: &Arc<Comparisons>) {
         self.state.lock().comparisons.add(comparisons);
     }
 
-    pub(super) fn has_comparisons(&self) -> bool {
+    pub fn has_comparisons(&self) -> bool {
         !self.state.lock().comparisons.have_all_agreed()
     }
 
@@ -124,10 +146,6 @@ impl CapturedCalls {
         self.state.lock().failed_call = Some(cause.clone());
     }
 
-    pub(super) fn has_a_failed_call(&self) -> bool {
-        self.state.lock().failed_call.is_some()
-    }
-
     /// Adds all that could yet make a launch bad.
     pub(super) fn pass_on_carriers(&self, carriers: &mut Carriers) {
         let state = self.state.lock();
@@ -142,17 +160,19 @@ impl CapturedCalls {
     }
 
     /// What a watch list has in place of those of its ranks that are known to have failed.
-    pub(super) fn later_give_ups(&self) -> Vec<FailureWord> {
+    pub(super) fn later_give_ups(&self) -> Vec<FailureCount> {
         self.state.lock().later_give_ups.clone().unwrap_or_default()
     }
 
-    /// Whether something has failed, or is half written. It does not ask the driver.
+    /// It does not ask the driver.
     pub(super) fn needs_a_review(&self) -> bool {
+        let is_outdated = |list: &WatchList| list.is_bad() || list.has_a_grown_count();
+        self.may_have_half_written_bytes() || self.watch_lists.lock().iter().any(is_outdated)
+    }
+
+    /// Whether something has failed, or is half written.
+    pub(super) fn may_have_half_written_bytes(&self) -> bool {
         let has_failed_kernels = self.launches.failure().is_some();
-        let is_outdated = |list: &WatchList| list.is_bad() || list.has_a_failed_rank();
-        if self.watch_lists.lock().iter().any(is_outdated) {
-            return true;
-        }
         let state = self.state.lock();
         state.is_in_doubt
             || state.failed_call.is_some()
@@ -163,21 +183,15 @@ impl CapturedCalls {
 
     /// Begins a review, which ends with [`CapturedCalls::set_in_doubt`].
     pub(super) fn take_news(&self) -> News {
-        let (of_kernels, mut state) = (self.launches.failure(), self.state.lock());
+        let (of_kernels, carriers) = (self.launches.failure(), self.launches.carriers());
+        let counts = carriers.iter().flat_map(Carrier::failure_counts);
+        let now = (of_kernels.is_some()).then(|| counts.map(FailureCount::as_of_now).collect());
+        let has_given_up_again = self.later_give_ups().iter().any(FailureCount::has_grown);
+        let mut state = self.state.lock();
         state.is_in_doubt = true;
         let mut other_failure = state.failed_call.take();
-        let mut has_given_up_again = false;
-        if of_kernels.is_some() {
-            let now = self.launches.later_give_ups();
-            match state.later_give_ups.replace(now.clone()) {
-                Some(before) => {
-                    has_given_up_again = before
-                        .iter()
-                        .zip(&now)
-                        .any(|(before, now)| before.failing != now.failing)
-                }
-                None => other_failure = of_kernels,
-            }
+        if std::mem::replace(&mut state.later_give_ups, now).is_none() {
+            other_failure = of_kernels.or(other_failure);
         }
         state.suppliers.retain(|fence| {
             let failure = fence.failure();
@@ -210,11 +224,9 @@ impl Drop for LastReview {
     fn drop(&mut self) {
         let Self(calls, runtime) = self;
         let graph = std::slice::from_ref(calls);
-        _ = runtime.review_launches(&runtime.scope(), graph);
-        // Its ledgers go to other jobs, whose failures are no concern of its family's.
-        let jobs = calls.state.lock().comparisons.jobs();
-        jobs.iter().for_each(|job| job.end());
-        runtime.update_watch_lists(graph, None);
+        if let Err(error) = runtime.review_launches(&runtime.scope(), graph) {
+            runtime.assume_bad_launch(calls, &error);
+        }
     }
 }
 
@@ -234,6 +246,7 @@ impl Runtime {
             family: capture.id.into(),
             launches: Launches::new(device, stream),
             state: Mutex::new(LockRank::Uses, State::default()),
+            count_page: OnceLock::new(),
             watch_lists: parking_lot::Mutex::default(),
         });
         let review = LastReview(calls.clone(), self.clone());
@@ -271,18 +284,15 @@ impl Runtime {
         if needs_events {
             calls.launches.capture_start(scope, stream)?;
         }
-        let mut watcher = None;
+        let (mut watcher, mut has_a_new_rank) = (None, false);
         if let Captured::Rank { carrier, .. } = captured {
-            calls.launches.add_carrier(carrier);
+            has_a_new_rank = calls.launches.add_carrier(carrier);
             watcher = (watches || calls.was_last_watched_by(carrier)).then(|| carrier.clone());
         }
         for used in &uses {
             (used.allocation.graph_uses).add(&calls, used.footprints.bounds(), used.access);
         }
         if !matches!(captured, Captured::CallersKernels) {
-            for branch in self.graphs.of_capture(capture.id) {
-                branch.state.lock().last_watcher = None;
-            }
             let mut state = calls.state.lock();
             state.last_watcher = watcher;
             state.calls.push(Arc::new(CapturedCall {
@@ -291,6 +301,9 @@ impl Runtime {
             }));
         }
         self.relate(scope, &related, &uses)?;
+        if has_a_new_rank {
+            self.update_watch_lists(&related[..1], None);
+        }
         // A call that fails halfway has added some nodes too.
         let added = add_nodes();
         let ended = needs_events.then(|| calls.launches.capture_end(scope, stream));

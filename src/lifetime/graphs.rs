@@ -62,8 +62,8 @@ impl Graphs {
         Vec::from_iter(own.filter_map(|(_, calls)| calls.upgrade()))
     }
 
-    /// Makes one family of these graphs' families and of the first graph's other streams, and gives its members.
-    pub fn unite(&self, graphs: &[Arc<CapturedCalls>]) -> Vec<Arc<CapturedCalls>> {
+    /// Makes one family of these graphs' families and of the first graph's other streams, and gives its members, and whether those were several families.
+    pub fn unite(&self, graphs: &[Arc<CapturedCalls>]) -> (Vec<Arc<CapturedCalls>>, bool) {
         let all = self.all();
         let siblings = all
             .iter()
@@ -79,7 +79,7 @@ impl Graphs {
         members
             .iter()
             .for_each(|calls| calls.family.store(name, Ordering::Relaxed));
-        members
+        (members, families.len() > 1)
     }
 
     pub fn families_of(&self, graphs: &[Arc<CapturedCalls>]) -> Vec<Vec<Arc<CapturedCalls>>> {

@@ -117,24 +117,18 @@ fn launched(scope: &ContextScope, graph: &[BranchNews]) -> Launched {
 pub(super) fn exposed_graphs(family: &[Arc<CapturedCalls>]) -> Vec<u64> {
     let mut branches = Vec::from_iter(family);
     branches.sort_by_key(|calls| calls.capture);
-    // A rank that has failed tells of its graph's launches by giving up.
-    let is_alive = |graph: &&[&Arc<CapturedCalls>]| {
-        graph.iter().all(|calls| calls.launches.failure().is_none())
-    };
-    let graphs = branches
-        .chunk_by(|a, b| a.capture == b.capture)
-        .filter(is_alive);
-    let mut sound =
-        Vec::from_iter(graphs.map(|graph| (graph[0].capture, Launch::of(graph.iter().copied()))));
+    let graphs = branches.chunk_by(|a, b| a.capture == b.capture);
+    let mut sound = Vec::from_iter(graphs.map(|graph| (graph, Launch::of(graph.iter().copied()))));
     let (mut exposed, mut marks) = (Vec::new(), Marks::default());
     while let Some((index, cause)) = (0..sound.len())
         .find_map(|index| Some((index, sound[index].1.check_inputs(marks.clone()).err()?)))
     {
-        let (capture, launch) = sound.swap_remove(index);
-        launch
-            .writes()
-            .for_each(|used| marks.of(used).add_written(&used.footprints, &cause));
-        exposed.push(capture);
+        let (graph, launch) = sound.swap_remove(index);
+        exposed.push(graph[0].capture);
+        // A rank that has failed tells of its graph's launches by giving up, so that graph may be kept.
+        if graph.iter().all(|calls| calls.launches.failure().is_none()) {
+            (launch.writes()).for_each(|used| marks.of(used).add_written(&used.footprints, &cause));
+        }
     }
     exposed
 }
@@ -179,17 +173,29 @@ impl Runtime {
         uses: &[CapturedUse],
     ) -> Result<()> {
         let _guard = self.lock_reviews()?;
-        let family = self.graphs.unite(graphs);
-        if family.iter().any(|calls| calls.is_in_doubt())
-            || uses.iter().any(CapturedUse::is_half_written)
-        {
+        let (family, has_grown) = self.graphs.unite(graphs);
+        let is_in_doubt = family.iter().any(|calls| calls.is_in_doubt())
+            || uses.iter().any(CapturedUse::is_half_written);
+        if is_in_doubt {
             for calls in family.iter().filter(|calls| !calls.is_in_doubt()) {
                 calls.launches.start_timing(scope);
                 calls.set_in_doubt(true);
             }
         }
-        self.rewrite_watch_lists(scope, &family);
+        if has_grown || is_in_doubt {
+            self.rewrite_watch_lists(scope, &family);
+        }
         Ok(())
+    }
+
+    /// For a graph that is going, and whose last review has failed.
+    pub(super) fn assume_bad_launch(&self, calls: &Arc<CapturedCalls>, cause: &Error) {
+        let graph = std::slice::from_ref(calls);
+        Launch::of(graph).note(Some(cause));
+        for relative in self.graphs.families_of(graph).iter().flatten() {
+            relative.note_failed_call(cause);
+        }
+        self.update_watch_lists(graph, None);
     }
 
     /// Waits for these graphs' launches, and learns how the plain writes that those may have read have ended.

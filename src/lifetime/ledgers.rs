@@ -1,9 +1,10 @@
 //! The memory in which a job's checksums are kept and compared. See [`checksum_arguments`](crate::driver::checksum_arguments).
 //!
 //! Ledgers are cut from slabs, which last as long as the pool. Kernels leave a ledger as they found it, so one is used
-//! again without being cleared. The slabs also hold the pages of [watch lists](super::watch_list).
+//! again without being cleared. The slabs also hold [pages](Page).
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -34,7 +35,7 @@ const FEW_LEDGERS: usize = 16;
 const RESERVED_LEDGERS: usize = 24;
 /// A stream holds no more jobs than this, however many are to run at once.
 const MOST_RESERVED_LEDGERS: usize = 1024;
-/// A group's member finds room for so many, which is one for each of its graphs.
+/// A group's member finds room for so many. A graph takes one or two.
 const RESERVED_PAGES: usize = 80;
 
 /// For each member, its GPU. The CPU has none, and nor has another process.
@@ -74,7 +75,7 @@ struct Slabs {
 }
 
 pub(crate) struct LedgerPool {
-    pub(super) view: Arc<LedgerView>,
+    view: Arc<LedgerView>,
     slabs: Mutex<Slabs>,
     /// The oldest come first.
     returned: Mutex<HashMap<MemberGpus, VecDeque<Returned>>>,
@@ -99,6 +100,33 @@ pub(crate) struct Ledger {
     addresses: Addresses,
     /// How many comparisons have been made in it or queued, and what it is being used by.
     state: Mutex<(u64, Use)>,
+}
+
+/// Host memory that GPUs can reach, for a part of a [watch list](super::watch_list) or for a graph's count of failures. It has
+/// the layout of a [`watch_page`], and its slots begin as zeros.
+pub(super) struct Page {
+    pool: Arc<LedgerPool>,
+    pub address: u64,
+}
+
+impl Page {
+    pub fn set_slot(&self, slot: u64, value: u64) {
+        (self.pool.view).store(Some(watch_page::slot(self.address, slot)), value);
+    }
+
+    pub fn set_bounds(&self, slot: u64, values: &RangeInclusive<u64>) {
+        let [least, greatest] = watch_page::bounds(self.address, slot);
+        self.pool.view.store(Some(least), *values.start());
+        self.pool.view.store(Some(greatest), *values.end());
+    }
+}
+
+/// No kernel uses it any more.
+impl Drop for Page {
+    fn drop(&mut self) {
+        (0..watch_page::WATCHED.end).for_each(|slot| self.set_slot(slot, 0));
+        self.pool.slabs.lock().spare_pages.push(self.address);
+    }
 }
 
 fn unless_short(reserved: Result<()>) -> Result<()> {
@@ -310,21 +338,20 @@ impl LedgerPool {
         )
     }
 
-    /// The address of a watch list's page, whose slots are zeros.
-    pub(super) fn lend_page(&self, scope: &ContextScope, gpu: usize) -> Result<u64> {
-        if let Some(page) = self.slabs.lock().spare_pages.pop() {
-            return Ok(page);
-        }
-        let (_, host) = self.start(scope, (Location::Host(None), gpu))?;
-        self.cut(scope, host, watch_page::BYTES)
-    }
-
-    /// No kernel reads it any more.
-    pub(super) fn give_back_page(&self, page: u64) {
-        for slot in 0..watch_page::WATCHED.end {
-            self.view.store(Some(watch_page::slot(page, slot)), 0);
-        }
-        self.slabs.lock().spare_pages.push(page);
+    /// It blocks only if a slab must be made.
+    pub(super) fn lend_page(self: &Arc<Self>, scope: &ContextScope, gpu: usize) -> Result<Page> {
+        let spare = self.slabs.lock().spare_pages.pop();
+        let address = match spare {
+            Some(address) => address,
+            None => {
+                let (_, host) = self.start(scope, (Location::Host(None), gpu))?;
+                self.cut(scope, host, watch_page::BYTES)?
+            }
+        };
+        Ok(Page {
+            pool: self.clone(),
+            address,
+        })
     }
 
     /// Keeps the slabs from being freed before `fence` has passed.

@@ -8,14 +8,14 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::ledgers::LedgerPool;
+use super::ledgers::{LedgerPool, Page};
 use crate::device::{Carrier, Device, FailureWord};
 use crate::driver::ContextScope;
 use crate::driver::rank_program::watch_page;
 use crate::error::Result;
 
-/// A page's address on the host, and a slot's number in that page.
-type Slot = (u64, u64);
+/// A page's index, and a slot's number in that page.
+type Slot = (usize, u64);
 type Key = (u64, RangeInclusive<u64>);
 
 fn key_of(word: &FailureWord) -> Key {
@@ -30,7 +30,7 @@ pub(super) struct WatchList {
     /// Where they see the first page.
     pub address: u64,
     pool: Arc<LedgerPool>,
-    pages: Vec<u64>,
+    pages: Vec<Page>,
     free: Vec<Slot>,
     watched: HashMap<Key, (Slot, FailureWord)>,
     is_bad: bool,
@@ -56,20 +56,17 @@ impl WatchList {
         Ok(list)
     }
 
-    fn store(&self, (page, slot): Slot, value: u64) {
-        (self.pool.view).store(Some(watch_page::slot(page, slot)), value);
-    }
-
     /// Gives the GPU's address for it.
     fn add_page(&mut self, scope: &ContextScope) -> Result<u64> {
         let page = self.pool.lend_page(scope, self.device.gpu)?;
-        let address = (self.device.address_of_ours(scope, page))
-            .inspect_err(|_| self.pool.give_back_page(page))?;
-        if let Some(&last) = self.pages.last() {
-            self.store((last, watch_page::NEXT_PAGE), address);
-        }
+        let address = self.device.address_of_ours(scope, page.address)?;
+        (self.pages.last()).inspect(|last| last.set_slot(watch_page::NEXT_PAGE, address));
+        (self.free).extend(
+            watch_page::WATCHED
+                .rev()
+                .map(|slot| (self.pages.len(), slot)),
+        );
         self.pages.push(page);
-        (self.free).extend(watch_page::WATCHED.rev().map(|slot| (page, slot)));
         Ok(address)
     }
 
@@ -84,21 +81,20 @@ impl WatchList {
     /// While it is bad, every launch gives up.
     pub fn set_bad(&mut self, is_bad: bool) {
         self.is_bad = is_bad;
-        self.store((self.pages[0], watch_page::IS_BAD), is_bad.into());
+        self.pages[0].set_slot(watch_page::IS_BAD, is_bad.into());
     }
 
     fn is_own(&self, word: &FailureWord) -> bool {
-        (word.rank.as_ref())
-            .is_some_and(|(status, _)| self.rank.is_same(&Carrier::Kernels(status.clone())))
+        (self.rank.failure_counts().iter()).any(|own| own.address() == word.address)
     }
 
-    /// Whether other kernels that it watches have failed, which may have been after their writes had succeeded.
-    pub fn has_a_failed_rank(&self) -> bool {
-        let mut ranks = self
+    /// A count also grows for failures that come after the write for which it is watched has succeeded.
+    pub fn has_a_grown_count(&self) -> bool {
+        let mut counts = self
             .watched
             .values()
-            .filter_map(|(_, word)| word.rank.as_ref());
-        ranks.any(|(status, _)| status.failure().is_some())
+            .filter_map(|(_, word)| word.count.as_ref());
+        counts.any(|(count, _)| count.has_grown())
     }
 
     pub fn add(&mut self, scope: &ContextScope, words: &[FailureWord]) -> Result<()> {
@@ -111,10 +107,8 @@ impl WatchList {
                 self.add_page(scope)?;
             }
             let slot = self.free.pop().expect("a page has slots");
-            let bounds = watch_page::bounds(slot.0, slot.1);
-            (self.pool.view).store(Some(bounds[0]), *word.failing.start());
-            (self.pool.view).store(Some(bounds[1]), *word.failing.end());
-            self.store(slot, address);
+            self.pages[slot.0].set_bounds(slot.1, &word.failing);
+            self.pages[slot.0].set_slot(slot.1, address);
             self.watched.insert(key_of(word), (slot, word.clone()));
         }
         Ok(())
@@ -124,17 +118,11 @@ impl WatchList {
     pub fn keep_only(&mut self, words: &[FailureWord]) -> Vec<FailureWord> {
         let kept = HashSet::from_iter(words.iter().map(key_of));
         let taken = Vec::from_iter(self.watched.extract_if(|key, _| !kept.contains(key)));
-        let free = |(_, (slot, word))| {
-            self.store(slot, 0);
+        let free = |(_, (slot, word)): (_, (Slot, _))| {
+            self.pages[slot.0].set_slot(slot.1, 0);
             self.free.push(slot);
             word
         };
         taken.into_iter().map(free).collect()
-    }
-}
-
-impl Drop for WatchList {
-    fn drop(&mut self) {
-        (self.pages.iter()).for_each(|&page| self.pool.give_back_page(page));
     }
 }

@@ -23,18 +23,19 @@ impl Runtime {
         self.graphs.has_watch_lists.load(Ordering::Acquire)
     }
 
-    /// Where the `rank`'s next call among these `calls` finds its list, if it must read one. It need not if its last call has, and no other
-    /// call has been captured since. Nor need it if neither its input nor a checked copy is known to us.
+    /// Where the `rank`'s next call among these `calls` finds its list, if it must read one. It need not if neither its input nor a checked
+    /// copy is known to us. Nor need it if it follows a call that has, in a graph of one stream.
     pub fn watch_list_for(
         &self,
         scope: &ContextScope,
-        (calls, uses): (&CapturedCalls, &[CapturedUse]),
+        (calls, uses): (&Arc<CapturedCalls>, &[CapturedUse]),
         pool: &Arc<LedgerPool>,
         rank: (&Carrier, &Arc<Device>),
     ) -> Result<Option<u64>> {
-        let is_exposed = uses.iter().any(|used| used.access == Access::Read)
-            || (self.graphs.of_capture(calls.capture).iter()).any(|calls| calls.has_comparisons());
-        if !is_exposed || calls.was_last_watched_by(rank.0) {
+        let branches = self.graphs.of_capture(calls.capture);
+        let is_followed = uses.iter().any(|used| used.access == Access::Read)
+            || branches.iter().any(|calls| calls.has_comparisons());
+        if !is_followed || branches.len() == 1 && calls.was_last_watched_by(rank.0) {
             return Ok(None);
         }
         let _guard = self.lock_reviews()?;
@@ -47,6 +48,9 @@ impl Runtime {
         let address = list.address;
         calls.watch_lists.lock().push(list);
         self.graphs.has_watch_lists.store(true, Ordering::Release);
+        for family in self.graphs.families_of(std::slice::from_ref(calls)) {
+            self.rewrite_watch_lists(scope, &family);
+        }
         Ok(Some(address))
     }
 
@@ -91,10 +95,11 @@ impl Runtime {
             .iter()
             .for_each(|calls| calls.pass_on_carriers(&mut carriers));
         let mut words = words_of(&carriers);
-        words.extend(family.iter().flat_map(|calls| calls.later_give_ups()));
+        let later_give_ups = family.iter().flat_map(|calls| calls.later_give_ups());
+        words.extend(later_give_ups.filter_map(|count| count.word()));
         let is_in_doubt = family
             .iter()
-            .any(|calls| calls.is_in_doubt() || calls.has_a_failed_call());
+            .any(|calls| calls.may_have_half_written_bytes());
         let exposed = if is_in_doubt {
             exposed_graphs(family)
         } else {
@@ -118,7 +123,7 @@ impl Runtime {
         gpu: usize,
         mut words: Vec<FailureWord>,
     ) {
-        words.retain(|word| word.rank.is_some());
+        words.retain(|word| word.count.is_some());
         if !words.is_empty() {
             match calls.launches.fence(scope) {
                 Ok(fence) => self.drop_after(gpu, Box::new(words), fence.into_iter().collect()),

@@ -24,6 +24,7 @@ struct Host {
     alarm: u64,
     lost_stores: u64,
     has_trapped: u64,
+    failure_count: u64,
 }
 
 /// Some bytes of a buffer, as the kernel is told of them.
@@ -63,6 +64,7 @@ impl Link {
         arguments.tallies = self.tallies[member].as_mut_ptr() as u64;
         (arguments.ledger, arguments.alarm) =
             (self.ledger.as_mut_ptr() as u64, &raw mut *self.host as u64);
+        arguments.failure_count = &raw mut self.host.failure_count as u64;
         (arguments.member, arguments.members, arguments.steps) = (member as u8, 2, steps);
         for &(selected, purpose) in areas {
             let runs = selected
@@ -270,10 +272,10 @@ fn a_difference_is_told_again_until_it_arrives_or_the_kernel_traps() {
     let mut random = Rng::with_seed(11);
     for round in 0..200 {
         let (mut link, mut bytes) = (Link::new(), [1, 2, 3]);
-        // One of the five words never arrives, or every fifth store does at least.
-        let (is_dead, insists) = (round % 2 == 0, round % 4 < 2);
+        // One of the six words never arrives, or every fifth store does at least.
+        let (is_dead, insists) = (round % 2 == 0, round < 100);
         link.host.lost_stores = match is_dead {
-            true => u64::MAX << (round % 5),
+            true => u64::MAX << (round / 2 % 6),
             false => random.u64(..) & !0x0842_1084_2108_4210,
         };
         link.launch(
@@ -295,7 +297,7 @@ fn a_difference_is_told_again_until_it_arrives_or_the_kernel_traps() {
         let words = [BadLink, FirstBad, LastBad, Comparisons].map(|word| link.word(word));
         assert_eq!(words[3] == 1, !is_dead, "round {round}");
         assert!(
-            is_dead || (link.host.alarm, words) == (1, [1; 4]),
+            is_dead || (link.host.alarm, link.host.failure_count, words) == (1, 1, [1; 4]),
             "round {round}"
         );
     }

@@ -1,7 +1,7 @@
 //! A group's captured call sends nothing if a failure has reached its input, and is not harmed by any other failure.
 
 use gpuferry::sim::{Call, Fault, Part, Simulator, Target};
-use gpuferry::{Batch, Collective, DeviceBuffer, Error, Ferry, Group, Reduction, Stream};
+use gpuferry::{Batch, Collective, DeviceBuffer, Error, Ferry, Group, Reduction, Route, Stream};
 
 use crate::checksums::{Peephole, assert_names};
 use crate::ranks::*;
@@ -72,6 +72,27 @@ impl Rank<'_> {
         self.on_stream.copy(&self.source, &mut self.input).unwrap();
     }
 
+    /// Makes one stream wait for another.
+    fn join(&self, from: &Stream, to: &Stream) {
+        let (driver, [from, to]) = (
+            self.sim.driver(),
+            [from, to].map(|stream| stream.as_raw() as u64),
+        );
+        driver
+            .set_current_context(driver.stream_facts(from).unwrap().context)
+            .unwrap();
+        let event = driver.create_event(false).unwrap();
+        driver.record_event(event, from).unwrap();
+        driver.stream_wait_event(to, event).unwrap();
+    }
+
+    fn another_group(&mut self) -> Group {
+        self.parent
+            .split_onto(&self.on_stream, Some(0), 0)
+            .unwrap()
+            .unwrap()
+    }
+
     fn inject(&self, fault: Fault) {
         if self.group.rank() == 0 {
             self.sim.inject(fault.times(1));
@@ -117,8 +138,7 @@ fn a_bad_copy_in_the_same_graph_fails_every_rank() {
     let with_aliases = changed(members.clone(), |member| {
         member.faults.push(Fault::missing(Part::HostPointers))
     });
-    // The longer graph's list has several pages.
-    for (members, copies) in [(members, 1), (with_aliases, 70)] {
+    for (members, copies) in [(members, 1), (with_aliases, 3)] {
         with_ranks(&members, |rank| {
             let graph = rank.capture(|rank| {
                 rank.gather();
@@ -136,6 +156,28 @@ fn a_bad_copy_in_the_same_graph_fails_every_rank() {
             rank.assert_nothing_was_sent();
         });
     }
+}
+
+#[test]
+fn so_does_one_that_runs_beside_an_earlier_call() {
+    play(|rank| {
+        let side = rank.ferry.stream(rank.group.gpu()).unwrap();
+        let on_side = rank.ferry.with_stream(&side).unwrap();
+        let graph = rank.capture(|rank| {
+            rank.join(&rank.stream, &side);
+            on_side.copy(&rank.source, &mut rank.input).unwrap();
+            rank.group
+                .all_reduce(&mut rank.between, Reduction::Max)
+                .unwrap();
+            rank.join(&side, &rank.stream);
+            rank.gather();
+        });
+        graph.launch();
+        rank.assert_gathered();
+        rank.break_once();
+        graph.launch();
+        rank.assert_nothing_was_sent();
+    });
 }
 
 #[test]
@@ -230,11 +272,7 @@ fn so_does_a_call_that_has_failed() {
 fn so_does_another_groups_call() {
     for is_captured in [false, true] {
         play(|rank| {
-            let mut other = rank
-                .parent
-                .split_onto(&rank.on_stream, Some(0), 0)
-                .unwrap()
-                .unwrap();
+            let mut other = rank.another_group();
             other.set_queued(true).unwrap();
             // Rank 1 never sends, and its input stays as it is.
             let mut receive = |rank: &mut Rank| {
@@ -257,6 +295,27 @@ fn so_does_another_groups_call() {
             rank.assert_nothing_was_sent();
         });
     }
+}
+
+#[test]
+fn so_does_another_groups_call_in_the_launch_before() {
+    play(|rank| {
+        let mut other = rank.another_group();
+        let graph = rank.capture(|rank| {
+            rank.gather();
+            if rank.group.rank() == 0 {
+                other.recv(1, &mut rank.input).unwrap();
+            }
+        });
+        graph.launch();
+        rank.parent.barrier().unwrap();
+        if rank.group.rank() == 1 {
+            other.abort();
+        }
+        rank.take_errors();
+        graph.launch();
+        rank.assert_nothing_was_sent();
+    });
 }
 
 #[test]
@@ -289,6 +348,80 @@ fn a_launch_succeeds_once_the_copy_has_been_made_again() {
         rank.fetch();
         graph.launch();
         rank.assert_gathered();
+    });
+}
+
+#[test]
+fn a_launch_succeeds_once_the_same_recording_has_been_replayed_well() {
+    play(|rank| {
+        let (graph, ferry) = (
+            rank.capture(Rank::gather),
+            rank.ferry.with_route(Route::Direct),
+        );
+        let mut batch = Batch::new();
+        let ends = (
+            batch.source(&rank.source),
+            batch.destination(&mut rank.input),
+        );
+        batch.copy(ends.0, ends.1).unwrap();
+        assert!(ferry.record_batch(&mut batch).unwrap());
+        for is_bad in [rank.group.rank() == 0, false] {
+            if is_bad {
+                rank.sim
+                    .inject(Fault::garble(Target::Direct).between(0, 1).times(1));
+            }
+            assert_eq!(
+                ferry.replay_batch(&mut batch).unwrap().wait().is_err(),
+                is_bad
+            );
+            ferry.reprobe();
+        }
+        graph.launch();
+        drop(batch);
+        rank.assert_gathered();
+    });
+}
+
+#[test]
+fn a_graph_whose_bytes_have_been_copied_on_may_fail_later() {
+    play(|rank| {
+        let graph = rank.capture(Rank::gather);
+        let filling = rank.capture(|rank| {
+            drop(
+                rank.on_stream
+                    .copy(&rank.source, &mut rank.between)
+                    .unwrap(),
+            )
+        });
+        filling.launch();
+        rank.ferry
+            .copy(&rank.between, &mut rank.input)
+            .unwrap()
+            .wait()
+            .unwrap();
+        rank.break_once();
+        filling.launch();
+        rank.take_errors();
+        graph.launch();
+        rank.assert_gathered();
+    });
+}
+
+#[test]
+fn a_list_grows_with_its_familys_graphs_and_not_with_their_calls() {
+    play(|rank| {
+        let before = rank.sim.usage().pinned_bytes;
+        let step = |rank: &mut Rank| {
+            (0..20).for_each(|_| rank.fetch());
+            rank.gather();
+        };
+        let graphs = Vec::from_iter((0..40).map(|_| rank.capture(step)));
+        // A ledger takes 128 bytes, and a slot in each of the lists would take 1000.
+        let bytes = rank.sim.usage().pinned_bytes - before;
+        assert!(bytes < 40 * 20 * 500, "{bytes}");
+        rank.break_once();
+        graphs[39].launch();
+        rank.assert_nothing_was_sent();
     });
 }
 
@@ -347,16 +480,13 @@ fn a_new_group_can_take_over_the_buffers_until_the_old_graph_is_launched_again()
             }
         };
         let old = rank.capture(in_place);
+        rank.parent.barrier().unwrap();
         rank.group.abort();
         if rank.group.rank() == 0 {
             old.launch();
         }
         rank.take_errors();
-        rank.group = rank
-            .parent
-            .split_onto(&rank.on_stream, Some(0), 0)
-            .unwrap()
-            .unwrap();
+        rank.group = rank.another_group();
         rank.fetch();
         let new = rank.capture(Rank::gather);
         new.launch();

@@ -48,6 +48,9 @@ impl<'a> Cursor<'a> {
         launches.then(step::COMPARE);
         if reports {
             launches.then(step::REPORT | if checksums.insists { step::INSIST } else { 0 });
+            if let Some(address) = checksums.failure_count {
+                launches.count_failures_at(address)?;
+            }
         }
         for &output in &checksums.crossings.members[member].outputs {
             let (buffer, tally) = (Buffer::Output(output), Tally::spoiled(member));

@@ -110,6 +110,12 @@ impl<'c, 'a> Launches<'c, 'a> {
         self.arguments.steps |= steps;
     }
 
+    /// Has a report of a difference raise the count at this host address.
+    pub fn count_failures_at(&mut self, address: u64) -> Result<()> {
+        self.arguments.failure_count = self.queue.device.address_of_ours(self.scope, address)?;
+        Ok(())
+    }
+
     fn add(&mut self, area: Area, runs: Runs, purpose: Purpose) -> Result<()> {
         while !self.arguments.add(area, runs, purpose) {
             self.flush()?;

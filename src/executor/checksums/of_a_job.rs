@@ -56,6 +56,8 @@ pub(in crate::executor) struct JobChecksums<'a> {
     pub blame: Option<&'a Blame>,
     /// Whether the host would not miss a lost verdict, or only after a launch had sent the bytes to another rank.
     pub insists: bool,
+    /// In a caller's graph, the host's address of the count that a difference raises.
+    pub failure_count: Option<u64>,
     pub(super) members: SmallVec<[MemberState<'a>; 2]>,
     /// For each of the cursor's pipelines.
     pub(super) following: SmallVec<[Following; 1]>,
@@ -211,6 +213,7 @@ impl<'a> Cursor<'a> {
             ledger,
             blame,
             insists: self.runtime.has_watch_lists(),
+            failure_count: None,
             members,
         });
         Ok(())

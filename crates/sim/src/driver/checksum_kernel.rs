@@ -57,6 +57,7 @@ pub struct Checksums {
     tallies: u64,
     ledger: u64,
     alarm: u64,
+    failure_count: u64,
     area_count: u16,
     summing_blocks: u16,
     member: u8,
@@ -83,6 +84,7 @@ pub(super) struct ChecksumKernel {
     tallies: u64,
     ledger: u64,
     alarm: u64,
+    failure_count: u64,
     member: u64,
     members: u64,
     steps: u8,
@@ -166,6 +168,7 @@ impl Driver {
             tallies: arguments.tallies,
             ledger: state.resolve(stream, arguments.ledger)?,
             alarm: state.resolve(stream, arguments.alarm)?,
+            failure_count: state.resolve(stream, arguments.failure_count)?,
             member: arguments.member.into(),
             members: arguments.members.into(),
             steps: arguments.steps & if is_dropped { !REPORT } else { u8::MAX },
@@ -195,6 +198,9 @@ impl State {
         let ledger = self.home_of(kernel.ledger, FIRST_ROW + kernel.members * row_bytes)?;
         if !self.maps(gpu, ledger) {
             return self.unmapped(Method::Kernel);
+        }
+        if kernel.failure_count != 0 {
+            self.home_of(kernel.failure_count, 8)?;
         }
         self.make_room(stream)?;
         let runs = |are_spoiled: bool| {
@@ -286,6 +292,10 @@ impl ChecksumKernel {
                 write_word(memory, self.ledger + FIRST_BAD, number);
             }
             write_word(memory, self.ledger + LAST_BAD, number);
+            if self.failure_count != 0 {
+                let count = read_word(memory, self.failure_count);
+                write_word(memory, self.failure_count, count + 1);
+            }
         }
         write_word(memory, self.ledger + COMPARISONS, number);
     }
