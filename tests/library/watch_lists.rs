@@ -58,8 +58,11 @@ fn play(play: impl Fn(&mut Rank) + Sync) {
 }
 
 impl Rank<'_> {
+    /// Neither rank's failure can end the group before the other has captured its calls.
     fn capture(&mut self, calls: impl FnOnce(&mut Self)) -> CallersGraph {
-        CallersGraph::capture(self.sim, &self.stream.clone(), || calls(self))
+        let graph = CallersGraph::capture(self.sim, &self.stream.clone(), || calls(self));
+        self.parent.barrier().unwrap();
+        graph
     }
 
     fn gather(&mut self) {
@@ -480,7 +483,6 @@ fn a_new_group_can_take_over_the_buffers_until_the_old_graph_is_launched_again()
             }
         };
         let old = rank.capture(in_place);
-        rank.parent.barrier().unwrap();
         rank.group.abort();
         if rank.group.rank() == 0 {
             old.launch();
