@@ -38,7 +38,6 @@ impl Runtime {
         if !is_followed || branches.len() == 1 && calls.was_last_watched_by(rank.0) {
             return Ok(None);
         }
-        let _guard = self.lock_reviews()?;
         let lists = calls.watch_lists.lock();
         if let Some(known) = lists.iter().find(|list| list.rank.is_same(rank.0)) {
             return Ok(Some(known.address));
@@ -48,16 +47,14 @@ impl Runtime {
         let address = list.address;
         calls.watch_lists.lock().push(list);
         self.graphs.has_watch_lists.store(true, Ordering::Release);
-        for family in self.graphs.families_of(std::slice::from_ref(calls)) {
-            self.rewrite_watch_lists(scope, &family);
-        }
+        self.update_watch_lists(std::slice::from_ref(calls), None);
         Ok(Some(address))
     }
 
     /// For after anything that changes what these graphs' families read, or what could make that wrong. The change may be a
     /// `supplier`, which is an unconfirmed write that has been [added](CapturedCalls::add_supplier).
     pub fn update_watch_lists(&self, graphs: &[Arc<CapturedCalls>], supplier: Option<&Fence>) {
-        if !self.has_watch_lists() {
+        if graphs.is_empty() || !self.has_watch_lists() {
             return;
         }
         let mut carriers = Carriers::new();

@@ -57,6 +57,18 @@ fn play(play: impl Fn(&mut Rank) + Sync) {
     with_ranks(&on("hgx-8xh100", &[1, 2]), play);
 }
 
+fn record_copy<'a>(
+    ferry: &Ferry,
+    src: &'a DeviceBuffer<u8>,
+    dst: &'a mut DeviceBuffer<u8>,
+) -> Batch<'a> {
+    let mut batch = Batch::new();
+    let ends = (batch.source(src), batch.destination(dst));
+    batch.copy(ends.0, ends.1).unwrap();
+    assert!(ferry.record_batch(&mut batch).unwrap());
+    batch
+}
+
 impl Rank<'_> {
     /// Neither rank's failure can end the group before the other has captured its calls.
     fn capture(&mut self, calls: impl FnOnce(&mut Self)) -> CallersGraph {
@@ -236,13 +248,7 @@ fn so_does_a_plain_copy_that_is_still_in_flight() {
 fn so_does_a_replay() {
     play(|rank| {
         let graph = rank.capture(Rank::gather);
-        let mut batch = Batch::new();
-        let ends = (
-            batch.source(&rank.source),
-            batch.destination(&mut rank.input),
-        );
-        batch.copy(ends.0, ends.1).unwrap();
-        assert!(rank.ferry.record_batch(&mut batch).unwrap());
+        let mut batch = record_copy(rank.ferry, &rank.source, &mut rank.input);
         rank.ferry.replay_batch(&mut batch).unwrap();
         if rank.group.rank() == 0 {
             rank.sim.inject(Fault::garble(Target::Direct).between(0, 1));
@@ -361,13 +367,7 @@ fn a_launch_succeeds_once_the_same_recording_has_been_replayed_well() {
             rank.capture(Rank::gather),
             rank.ferry.with_route(Route::Direct),
         );
-        let mut batch = Batch::new();
-        let ends = (
-            batch.source(&rank.source),
-            batch.destination(&mut rank.input),
-        );
-        batch.copy(ends.0, ends.1).unwrap();
-        assert!(ferry.record_batch(&mut batch).unwrap());
+        let mut batch = record_copy(&ferry, &rank.source, &mut rank.input);
         for is_bad in [rank.group.rank() == 0, false] {
             if is_bad {
                 rank.sim
