@@ -35,7 +35,7 @@
 
 enum Cause { ABORTED = 1, LATE, MISMATCHED, CORRUPTED, BAD_INPUT };
 // The first slots of a watch list's page.
-enum { IS_BAD, NEXT_PAGE, FIRST_WATCHED };
+enum { IS_BAD, NEXT_PAGE, LOOKS_AGAIN, FIRST_WATCHED };
 
 struct Task {
     u32 tag;
@@ -89,6 +89,7 @@ struct RankProgram {
     u64 counters[MOST_RANKS];
     u64 state;
     u64 watch_list;
+    u64 is_first_look;
     u64 deadline_nanoseconds;
     u32 stripe_bytes;
     u32 stripes;
@@ -112,6 +113,7 @@ struct RankProgram {
 // What the threads of a block share.
 struct Block {
     u32 failure;
+    u32 looks;
     u32 rounds[MOST_TASKS];
     // The latest poll at which the task had a link that was not ready.
     u32 blocked_at[MOST_TASKS];
@@ -187,8 +189,10 @@ INLINE u64 acknowledgement_word(const struct RankProgram *program, struct Link l
 // slot's sum. Two flags alternate, since a writer may be two slots ahead.
 INLINE u64 flag_of(const struct RankProgram *program, struct Link link, u32 count) { return line_of(program, link, 0) + count % 2 * 16; }
 
-// In the GPU's own memory, the first line holds the failure that ends all later launches. The counts follow,
-// each with the sum of a staged slot whose flag has yet to be posted.
+// In the GPU's own memory, the first line holds the failure that ends all later launches, and whether the calls of a graph's launch
+// are to read its watch list again. The counts follow, each with the sum of a staged slot whose flag has yet to be posted.
+INLINE u64 looks_again_word(const struct RankProgram *program) { return program->state + 4; }
+
 INLINE u64 count_word(const struct RankProgram *program, struct Link link) {
     const u32 index = ((stripe_of(program) * MOST_RANKS + link.peer) * 2 + link.is_outgoing) * 2 + link.is_shared;
     return program->state + LINE_BYTES + 8 * index;
@@ -200,9 +204,11 @@ INLINE u32 failure_of(const struct RankProgram *program, u32 cause, u32 peer) { 
 
 // ---- The watch list
 
-// A page has its slots, and then two bounds for each. The host may be filling a slot, so a word of zero is never a failure.
-INLINE int tells_of_a_failure(u64 page, u32 slot) {
+// Says whether the slot tells of a failure. A page has its slots, and then two bounds for each. The host may be filling a slot,
+// so a word of zero is never a failure.
+INLINE int read_slot_of_list(const struct RankProgram *program, u64 page, u32 slot) {
     const u64 content = load_64(page + 8 * slot), bounds = page + 8 * WATCH_SLOTS + 16 * slot;
+    if (slot == LOOKS_AGAIN && page == program->watch_list) store_32(looks_again_word(program), content);
     if (slot < FIRST_WATCHED) return slot == IS_BAD && content;
     const u64 word = content ? load_64(content) : 0;
     return word && word >= load_64(bounds) && word <= load_64(bounds + 8);
@@ -214,7 +220,7 @@ INLINE int has_a_bad_input(const struct RankProgram *program) {
     for (u64 page = threadIdx.x < WATCH_SLOTS ? program->watch_list : 0, next; page; page = next) {
         next = load_64(page + 8 * NEXT_PAGE);
 #pragma unroll 1
-        for (u32 slot = threadIdx.x; slot < WATCH_SLOTS; slot += blockDim.x) is_bad |= tells_of_a_failure(page, slot);
+        for (u32 slot = threadIdx.x; slot < WATCH_SLOTS; slot += blockDim.x) is_bad |= read_slot_of_list(program, page, slot);
     }
     return is_bad;
 }
@@ -597,14 +603,18 @@ INLINE struct LinkState serve_link(const struct RankProgram *program, const stru
 
 // A block has at least as many threads as the program has links. A staged launch has one task, and no watch list.
 INLINE void run_block(const struct RankProgram *program, struct Block *block) {
-    if (threadIdx.x == 0) block->failure = load_32(program->state);
+    if (threadIdx.x == 0) {
+        const u32 failure = load_32(program->state), looks_again = load_32(looks_again_word(program));
+        block->failure = failure;
+        block->looks = program->is_first_look || looks_again;
+    }
     for (u32 task = threadIdx.x; task < program->task_count; task += blockDim.x) {
         block->rounds[task] = first_round(program, task);
         block->blocked_at[task] = 0;
     }
     for (u32 index = threadIdx.x; index < program->channel_count * WARP; index += blockDim.x) block->sums[index / WARP][index % WARP] = 0;
     sync_block();
-    if (has_a_bad_input(program)) block->failure = failure_of(program, BAD_INPUT, program->rank);
+    if (block->looks && has_a_bad_input(program)) block->failure = failure_of(program, BAD_INPUT, program->rank);
     struct LinkState own = {{0}};
     if (threadIdx.x < program->link_count) own = serve_link(program, block, program->links[threadIdx.x]);
     sync_block();

@@ -102,6 +102,8 @@ pub(crate) struct RankProgram {
     pub state: u64,
     /// The first [page](watch_page) of a list that each block reads before it sends anything, or zero.
     pub watch_list: u64,
+    /// Whether this is a graph's first call with that list. A later one reads it only if the first has found [`watch_page::LOOKS_AGAIN`] set.
+    pub is_first_look: u64,
     /// For each wait.
     pub deadline_nanoseconds: u64,
     /// A channel has two slots, each with a stripe for every block that a launch may have.
@@ -223,8 +225,10 @@ pub(crate) mod watch_page {
     /// Unless this slot is zero, a launch gives up whatever the others say.
     pub const IS_BAD: u64 = 0;
     pub const NEXT_PAGE: u64 = 1;
+    /// On the first page: whether the list has any word, whose work may then fail in the course of a launch.
+    pub const LOOKS_AGAIN: u64 = 2;
     /// Each has a word's address, or zero.
-    pub const WATCHED: std::ops::Range<u64> = 2..SLOTS as u64;
+    pub const WATCHED: std::ops::Range<u64> = 3..SLOTS as u64;
 
     pub fn slot(page: u64, slot: u64) -> u64 {
         page + 8 * slot

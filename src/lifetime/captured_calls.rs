@@ -30,7 +30,7 @@ pub(crate) struct CapturedUse {
 #[derive(Clone, Copy)]
 pub(crate) enum Captured<'a> {
     Copies,
-    /// A rank's kernel, which `watches` if it reads a [watch list](super::watch_list).
+    /// A rank's kernel, which `watches` if it has a [watch list](super::watch_list).
     Rank {
         carrier: &'a Carrier,
         watches: bool,
@@ -57,8 +57,6 @@ struct State {
     failed_call: Option<Error>,
     /// A rank's kernels fail for good, and that is news only once. From then on, the counts that tell of launches since the last review.
     later_give_ups: Option<Vec<FailureCount>>,
-    /// The rank that has read its watch list since the stream's last call of any other kind.
-    last_watcher: Option<Carrier>,
     /// Whether some of that memory may be half written.
     is_in_doubt: bool,
 }
@@ -120,10 +118,6 @@ impl CapturedCalls {
 
     pub fn has_comparisons(&self) -> bool {
         !self.state.lock().comparisons.have_all_agreed()
-    }
-
-    pub(super) fn was_last_watched_by(&self, rank: &Carrier) -> bool {
-        (self.state.lock().last_watcher.as_ref()).is_some_and(|last| last.is_same(rank))
     }
 
     /// Notes an unconfirmed write to the calls' memory. A launch may read those bytes, even if they are overwritten before the write fails.
@@ -277,25 +271,22 @@ impl Runtime {
         // An earlier failure has nothing to do with a graph that is not yet made.
         self.review_launches(scope, &related[1..])?;
         // Memory that has a stream of its owner's is ordered through that, as cudarc's slices are.
-        // A list stops being bad only once the launches so far have read it.
+        // A list stops being bad, and lets go of a word, only once the launches so far have read it.
         let watches = matches!(captured, Captured::Rank { watches: true, .. });
         let needs_events =
             watches || (uses.iter()).any(|used| used.allocation.owners_stream.is_none());
         if needs_events {
             calls.launches.capture_start(scope, stream)?;
         }
-        let (mut watcher, mut has_a_new_rank) = (None, false);
-        if let Captured::Rank { carrier, .. } = captured {
-            has_a_new_rank = calls.launches.add_carrier(carrier);
-            watcher = (watches || calls.was_last_watched_by(carrier)).then(|| carrier.clone());
-        }
+        let has_a_new_rank = match captured {
+            Captured::Rank { carrier, .. } => calls.launches.add_carrier(carrier),
+            _ => false,
+        };
         for used in &uses {
             (used.allocation.graph_uses).add(&calls, used.footprints.bounds(), used.access);
         }
         if !matches!(captured, Captured::CallersKernels) {
-            let mut state = calls.state.lock();
-            state.last_watcher = watcher;
-            state.calls.push(Arc::new(CapturedCall {
+            calls.state.lock().calls.push(Arc::new(CapturedCall {
                 number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
                 uses: uses.clone(),
             }));

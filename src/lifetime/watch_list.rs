@@ -109,6 +109,7 @@ impl WatchList {
             let slot = self.free.pop().expect("a page has slots");
             self.pages[slot.0].set_bounds(slot.1, &word.failing);
             self.pages[slot.0].set_slot(slot.1, address);
+            self.pages[0].set_slot(watch_page::LOOKS_AGAIN, 1);
             self.watched.insert(key_of(word), (slot, word.clone()));
         }
         Ok(())
@@ -118,6 +119,7 @@ impl WatchList {
     pub fn keep_only(&mut self, words: &[FailureWord]) -> Vec<FailureWord> {
         let kept = HashSet::from_iter(words.iter().map(key_of));
         let taken = Vec::from_iter(self.watched.extract_if(|key, _| !kept.contains(key)));
+        self.pages[0].set_slot(watch_page::LOOKS_AGAIN, (!self.watched.is_empty()).into());
         let free = |(_, (slot, word)): (_, (Slot, _))| {
             self.pages[slot.0].set_slot(slot.1, 0);
             self.free.push(slot);

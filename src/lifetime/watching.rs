@@ -23,8 +23,7 @@ impl Runtime {
         self.graphs.has_watch_lists.load(Ordering::Acquire)
     }
 
-    /// Where the `rank`'s next call among these `calls` finds its list, if it must read one. It need not if neither its input nor a checked
-    /// copy is known to us. Nor need it if it follows a call that has, in a graph of one stream.
+    /// Where the `rank`'s next call among these `calls` finds its list. It has none if neither its input nor a checked copy is known to us.
     pub fn watch_list_for(
         &self,
         scope: &ContextScope,
@@ -32,10 +31,9 @@ impl Runtime {
         pool: &Arc<LedgerPool>,
         rank: (&Carrier, &Arc<Device>),
     ) -> Result<Option<u64>> {
-        let branches = self.graphs.of_capture(calls.capture);
         let is_followed = uses.iter().any(|used| used.access == Access::Read)
-            || branches.iter().any(|calls| calls.has_comparisons());
-        if !is_followed || branches.len() == 1 && calls.was_last_watched_by(rank.0) {
+            || (self.graphs.of_capture(calls.capture).iter()).any(|calls| calls.has_comparisons());
+        if !is_followed {
             return Ok(None);
         }
         let lists = calls.watch_lists.lock();

@@ -1,6 +1,8 @@
 //! A group's captured call sends nothing if a failure has reached its input, and is not harmed by any other failure.
 
-use gpuferry::sim::{Call, Fault, Part, Simulator, Target};
+use std::time::Duration;
+
+use gpuferry::sim::{Call, Fault, Options, Part, Simulator, Target};
 use gpuferry::{Batch, Collective, DeviceBuffer, Error, Ferry, Group, Reduction, Route, Stream};
 
 use crate::checksums::{Peephole, assert_names};
@@ -219,6 +221,42 @@ fn so_does_one_in_another_graph_in_any_order_of_capture() {
             rank.assert_nothing_was_sent();
         });
     }
+}
+
+#[test]
+fn so_does_one_in_a_later_graph_that_a_launch_waits_for_halfway() {
+    // The first call must be over before the copy is.
+    let members = changed(on("hgx-8xh100", &[1, 2]), |member| {
+        member.options = Options::default().hardware_queues(32)
+    });
+    with_ranks(&members, |rank| {
+        let (driver, side) = (
+            rank.sim.driver(),
+            rank.ferry.stream(rank.group.gpu()).unwrap(),
+        );
+        let [main_handle, side_handle] = [&rank.stream, &side].map(|stream| stream.as_raw() as u64);
+        driver
+            .set_current_context(driver.stream_facts(main_handle).unwrap().context)
+            .unwrap();
+        let fetched = driver.create_event(false).unwrap();
+        driver.record_event(fetched, side_handle).unwrap();
+        let gathering = rank.capture(|rank| {
+            rank.group
+                .all_reduce(&mut rank.between, Reduction::Max)
+                .unwrap();
+            driver
+                .stream_wait_external_event(main_handle, fetched)
+                .unwrap();
+            rank.gather();
+        });
+        let fetching = rank.capture(Rank::fetch);
+        rank.break_once();
+        rank.inject(Fault::delay(Target::Direct, Duration::from_millis(50)).between(0, 1));
+        fetching.launch_on(&side);
+        driver.record_event(fetched, side_handle).unwrap();
+        gathering.launch();
+        rank.assert_nothing_was_sent();
+    });
 }
 
 #[test]
@@ -455,7 +493,7 @@ fn a_failure_elsewhere_is_harmless_though_it_has_a_ledger_that_was_watched() {
             // Every ledger that the pool has is used again.
             let ferry = rank.ferry;
             ferry.synchronize().unwrap();
-            std::thread::sleep(std::time::Duration::from_millis(50));
+            std::thread::sleep(Duration::from_millis(50));
             if rank.group.rank() == 0 {
                 rank.sim.inject(Fault::garble(Target::Direct).between(0, 1));
             }

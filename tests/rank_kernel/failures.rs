@@ -345,6 +345,7 @@ fn gives_up(seed: u64, fill: impl Fn(&dyn Fn(u64, u64), [u64; 2], u64)) -> bool 
     machine.on_each_rank(|rank| {
         let mut program = all_reduce.program(&machine, rank);
         program.argument.watch_list = if rank == 1 { first } else { 0 };
+        program.argument.is_first_look = 1;
         machine.launch(&program);
     });
     let has_failed = machine.failure(1).is_some();
@@ -394,5 +395,38 @@ fn a_rank_sends_nothing_if_a_word_on_its_watch_list_is_within_its_bounds() {
             .for_each(|(address, value)| store(address, value));
         };
         assert_eq!(gives_up(seed as u64, fill), is_bad, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_later_call_reads_the_list_again_only_if_the_first_was_told_to() {
+    for looks_again in [0, 1] {
+        let (machine, sent) = (Machine::new(2, 10), Buffer::new(&random(9), 0));
+        let (page, mut program) = (machine.watched.address, Program::new(&machine, 0));
+        let set = |page, slot, value| {
+            machine
+                .watched
+                .store(watch_page::slot(page, slot), 8, value)
+        };
+        // Only the first page counts.
+        let second = page + watch_page::BYTES as u64;
+        set(page, watch_page::NEXT_PAGE, second);
+        set(second, watch_page::LOOKS_AGAIN, 1 - looks_again);
+        set(page, watch_page::LOOKS_AGAIN, looks_again);
+        program.send(&sent, 1, 1);
+        (program.argument.watch_list, program.argument.is_first_look) = (page, 1);
+        machine.launch(&program);
+        assert_eq!(machine.failure(0), None);
+
+        let (received, mut receiver) = (Buffer::new(&[0; 9], 0), Program::new(&machine, 1));
+        receiver.receive(&received, 0, 1);
+        machine.launch(&receiver);
+        set(page, watch_page::IS_BAD, 1);
+        program.argument.is_first_look = 0;
+        machine.launch(&program);
+        assert_eq!(
+            machine.failure(0),
+            failure(Cause::BadInput, 0, 0).filter(|_| looks_again == 1)
+        );
     }
 }

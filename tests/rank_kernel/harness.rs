@@ -37,7 +37,7 @@ fn layout_assertions() -> String {
     fields!(Operation: bytes task lag first_place sources destinations takes_partial gives_partial unused);
     fields!(Place: address offset channel);
     fields!(Staged: round is_staged posts_earlier runs is_last);
-    fields!(RankProgram: status counters state watch_list deadline_nanoseconds stripe_bytes stripes number reduction
+    fields!(RankProgram: status counters state watch_list is_first_look deadline_nanoseconds stripe_bytes stripes number reduction
         rank ranks takes_turns task_count link_count operation_count channel_count first_stripe
         staged tasks links operations places);
     let assertion = |fact| format!("_Static_assert({fact}, \"{fact}\");\n");

@@ -54,22 +54,23 @@ impl KernelRank {
             })
     }
 
-    /// For a call that is not staged.
+    /// For a call that is not staged. With a `watch_list` comes whether this is the first look at it.
     fn launch_whole(
         &self,
         scope: &ContextScope,
         stream: StreamHandle,
         call: &BoundCall,
-        watch_list: Option<u64>,
+        watch_list: Option<(u64, bool)>,
     ) -> Result<()> {
         match (&call.conversion, watch_list) {
             (Some((arguments, _)), _) => {
                 self.device
                     .launch_on(scope, stream, Launch::Convert(arguments))
             }
-            (None, Some(watch_list)) => {
+            (None, Some((watch_list, is_first_look))) => {
                 let program = RankProgram {
                     watch_list,
+                    is_first_look: is_first_look.into(),
                     ..call.program
                 };
                 self.launch(scope, stream, &program, call.blocks())
@@ -227,8 +228,10 @@ impl KernelRank {
                     .record(scope, theirs)?
                     .order_before(scope, device, stream)?;
             }
-            let launch = || self.launch_whole(scope, stream, call, watch_list);
-            let added = (self.order.lock()).capture(scope, (device, stream), capture, launch);
+            let launch =
+                |is_first| self.launch_whole(scope, stream, call, watch_list.zip(Some(is_first)));
+            let added =
+                (self.order.lock()).capture(scope, (device, stream), (capture, watch_list), launch);
             // Also after a failure, since a capture cannot end while a stream of it is not joined back.
             others().try_for_each(|&(other, theirs)| {
                 device

@@ -25,6 +25,8 @@ pub(super) struct CallOrder {
     has_graphs: bool,
     /// The latest captured call's capture and stream, and its end within that capture.
     captured: Option<(u64, StreamHandle, Fence)>,
+    /// The capture and the watch list of the latest captured call that has one.
+    watched: Option<(u64, u64)>,
 }
 
 impl CallOrder {
@@ -40,6 +42,7 @@ impl CallOrder {
             event,
             has_graphs: false,
             captured: None,
+            watched: None,
         })
     }
 
@@ -96,13 +99,13 @@ impl CallOrder {
         Ok(())
     }
 
-    /// Runs `launch`, which adds a call to the capture that `stream` is in.
+    /// Runs `launch`, which adds a call to the capture that `stream` is in. That is told whether the call is the first of a run with this `watch_list`.
     pub fn capture(
         &mut self,
         scope: &ContextScope,
         (device, stream): (&Device, StreamHandle),
-        capture: Capture,
-        launch: impl FnOnce() -> Result<()>,
+        (capture, watch_list): (Capture, Option<u64>),
+        launch: impl FnOnce(bool) -> Result<()>,
     ) -> Result<()> {
         let event = self.event.handle;
         match self.captured.take().filter(|(id, ..)| *id == capture.id) {
@@ -112,7 +115,9 @@ impl CallOrder {
                 driver.capture_wait(stream, event)
             })?,
         }
-        launch()?;
+        let watched = watch_list.map(|list| (capture.id, list));
+        launch(watched != self.watched)?;
+        self.watched = watched.or(self.watched);
         device.call(scope, OPERATION, |driver| {
             driver.capture_record(event, stream)
         })?;

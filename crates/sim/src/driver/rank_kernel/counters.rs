@@ -98,6 +98,10 @@ impl RankProgram {
         self.counters[writer] + offset + LINE_BYTES
     }
 
+    pub(super) fn looks_again_word(&self) -> u64 {
+        self.state + 4
+    }
+
     pub(super) fn state_of_stripe(&self, stripe: u32) -> u64 {
         self.state + LINE_BYTES + u64::from(stripe) * STATE_BYTES_A_STRIPE
     }

@@ -71,6 +71,7 @@ pub struct RankProgram {
     pub(super) counters: [u64; 16],
     pub(super) state: u64,
     pub(super) watch_list: u64,
+    pub(super) is_first_look: u64,
     pub(super) deadline_nanoseconds: u64,
     pub(super) stripe_bytes: u32,
     pub(super) stripes: u32,

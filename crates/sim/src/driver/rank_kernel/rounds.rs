@@ -182,7 +182,7 @@ impl RankKernel {
 
     fn start(&mut self, hardware: &mut Hardware) -> Result<(Phase, f64), u32> {
         let program = &*self.program;
-        let watched = watch_list::read(hardware, self.surroundings.gpu, program.watch_list);
+        let watched = watch_list::read(hardware, self.surroundings.gpu, program);
         let Some((is_bad, watching_seconds)) = watched else {
             hardware.poison = Some(ILLEGAL_ADDRESS);
             return Ok((Phase::Over, 0.0));
