@@ -9,6 +9,7 @@ use super::communicator::Communicator;
 use super::comparisons::{Comparisons, LaunchComparisons};
 use super::failure_word::{FailureCount, FailureWord};
 use super::rank_status::RankStatus;
+use super::reservation::Reservation;
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 
@@ -24,6 +25,8 @@ pub(crate) enum Carrier {
     },
     /// The same in the launches of a caller's graph.
     Launches(Arc<LaunchComparisons>),
+    /// The launches of graphs whose memory a started receive has reserved.
+    Reservation(Arc<Reservation>),
 }
 
 /// Those whose failure would make the bytes before a fence wrong. The event alone does not tell.
@@ -59,6 +62,7 @@ impl Carrier {
                 },
             ) => Arc::ptr_eq(this, that),
             (Self::Launches(this), Self::Launches(that)) => Arc::ptr_eq(this, that),
+            (Self::Reservation(this), Self::Reservation(that)) => Arc::ptr_eq(this, that),
             _ => false,
         }
     }
@@ -76,12 +80,13 @@ impl Carrier {
             Self::Kernels(status) => status.failure(),
             Self::Links { comparisons, .. } => comparisons.failure(),
             Self::Launches(comparisons) => comparisons.failure(),
+            Self::Reservation(reservation) => reservation.failure(),
         }
     }
 
     pub fn failure_counts(&self) -> &[FailureCount] {
         match self {
-            Self::Nccl(_) | Self::Links { .. } => &[],
+            Self::Nccl(_) | Self::Links { .. } | Self::Reservation(_) => &[],
             Self::Kernels(status) => &status.give_ups,
             Self::Launches(comparisons) => {
                 comparisons.count.get().map_or(&[], std::slice::from_ref)
@@ -103,13 +108,14 @@ impl Carrier {
             Self::Nccl(_) | Self::Kernels(_) => false,
             Self::Links { comparisons, .. } => comparisons.have_all_agreed(),
             Self::Launches(comparisons) => comparisons.have_all_agreed(),
+            Self::Reservation(reservation) => reservation.has_succeeded(),
         }
     }
 
     /// Whether only a difference of checksums can make it fail, and none of the instance's comparisons has yet found one.
     pub fn fails_only_after_an_alarm(&self) -> bool {
         match self {
-            Self::Nccl(_) | Self::Kernels(_) => false,
+            Self::Nccl(_) | Self::Kernels(_) | Self::Reservation(_) => false,
             Self::Links { comparisons, .. } => !comparisons.has_alarm(),
             Self::Launches(comparisons) => !comparisons.has_alarm(),
         }
@@ -117,6 +123,11 @@ impl Carrier {
 
     /// For work that `is_over`, or is not. It does not block.
     pub fn check(&self, scope: &ContextScope, is_over: bool) -> Result<()> {
+        if let Self::Reservation(reservation) = self
+            && is_over
+        {
+            reservation.poll(scope);
+        }
         match self {
             Self::Nccl(communicator) => communicator.check(scope),
             Self::Kernels(status) => status.check(),
@@ -133,8 +144,8 @@ impl Carrier {
     /// How long its work may wait for another process before it fails by itself, and names that process.
     pub fn patience(&self) -> Duration {
         match self {
-            Self::Nccl(_) | Self::Links { .. } | Self::Launches(_) => Duration::ZERO,
             Self::Kernels(status) => status.patience,
+            _ => Duration::ZERO,
         }
     }
 
@@ -143,7 +154,7 @@ impl Carrier {
         match self {
             Self::Nccl(communicator) => _ = communicator.fail(error.clone()),
             Self::Kernels(status) => status.give_up(error),
-            Self::Links { .. } | Self::Launches(_) => {}
+            Self::Links { .. } | Self::Launches(_) | Self::Reservation(_) => {}
         }
     }
 

@@ -47,6 +47,25 @@ pub(crate) struct Launches {
     carriers: Mutex<Carriers>,
 }
 
+/// A point between two launches of a graph.
+pub(crate) struct Moment {
+    time: Event,
+    timed_end: Arc<Event>,
+}
+
+impl Moment {
+    /// `None` while the earlier launches are running.
+    pub fn has_a_later_launch(&self, scope: &ContextScope, wait: Wait) -> Result<Option<bool>> {
+        if !self.time.has_passed(scope, OPERATION, wait)? {
+            return Ok(None);
+        }
+        let is_running = !self.timed_end.has_passed(scope, OPERATION, Wait::Never)?;
+        Ok(Some(
+            is_running || self.timed_end.time_since(scope, &self.time)? > Duration::ZERO,
+        ))
+    }
+}
+
 impl Launches {
     pub fn new(device: &Arc<Device>, stream: StreamHandle) -> Self {
         Self {
@@ -176,6 +195,34 @@ impl Launches {
         queue
             .last_fence(scope, [&queue], &self.carriers(), self.slow_streams)
             .map(Some)
+    }
+
+    /// Queues `work` after the launches so far, and before later ones. The graph [has events](Launches::has_events).
+    pub fn queue_between(
+        &self,
+        scope: &ContextScope,
+        work: impl FnOnce(&Queue) -> Result<()>,
+    ) -> Result<Fence> {
+        let queue = self.queue(scope, self.slow_streams)?;
+        // Before the first launch, only the timed one has been recorded.
+        let last = self.ends.lock().last().cloned();
+        for end in self.timed_end.get().into_iter().chain(&last) {
+            queue.enqueue(scope, self.device.timeout, |driver, stream| {
+                driver.stream_wait(stream, end.handle)
+            })?;
+        }
+        work(&queue)?;
+        let fence = queue.last_fence(scope, [&queue], &[], self.slow_streams)?;
+        self.order_after(scope, &fence);
+        Ok(fence)
+    }
+
+    /// It does not block. The graph has events.
+    pub fn now(&self, scope: &ContextScope) -> Result<Moment> {
+        let timed_end = self.timed_end.get().expect("it is set first").clone();
+        let time = Event::timed(scope, &self.device.context)?;
+        self.queue_between(scope, |queue| queue.record(scope, &time))?;
+        Ok(Moment { time, timed_end })
     }
 
     /// Makes later launches wait for `fence`. If they cannot be made to, the host waits.

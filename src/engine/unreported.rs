@@ -6,15 +6,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use super::completion::Completion;
-use crate::device::{Comparisons, RankStatus, cancellation};
+use crate::device::{Comparisons, RankStatus, Reservation, cancellation};
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 use crate::route::Route;
 use crate::sync::{LockRank, Mutex};
 
+#[derive(Default)]
 struct WatchedWork {
     /// A group's started message has none until the group's thread is done with it.
     completion: OnceLock<Completion>,
+    /// A started receive's, which can fail sooner than that.
+    reservation: Option<Arc<Reservation>>,
     route: Option<Route>,
     is_reported: AtomicBool,
 }
@@ -82,7 +85,10 @@ impl Drop for Posting {
 
 impl WatchedWork {
     fn failure(&self) -> Option<Error> {
-        Some(self.completion.get()?.failure()?.on_route(self.route))
+        match self.completion.get() {
+            Some(completion) => Some(completion.failure()?.on_route(self.route)),
+            None => self.reservation.as_ref()?.failure().cloned(),
+        }
     }
 
     fn fails_only_after_an_alarm(&self) -> bool {
@@ -122,12 +128,8 @@ impl Unreported {
         }
     }
 
-    fn add(&self, route: Option<Route>, completion: OnceLock<Completion>) -> Reporter {
-        let work = Arc::new(WatchedWork {
-            completion,
-            route,
-            is_reported: AtomicBool::new(false),
-        });
+    fn add(&self, work: WatchedWork) -> Reporter {
+        let work = Arc::new(work);
         let alive = Arc::new(());
         let mut entries = self.entries.lock();
         if !work.fails_only_after_an_alarm() {
@@ -147,13 +149,21 @@ impl Unreported {
     /// `None` for work that cannot fail late, or only with [its ranks](Unreported::watch_rank).
     #[inline]
     pub fn watch(&self, route: Option<Route>, completion: &Completion) -> Option<Reporter> {
-        (completion.is_unconfirmed() && !completion.is_carried_only_by_kernels())
-            .then(|| self.add(route, completion.clone().into()))
+        (completion.is_unconfirmed() && !completion.is_carried_only_by_kernels()).then(|| {
+            self.add(WatchedWork {
+                completion: completion.clone().into(),
+                route,
+                ..WatchedWork::default()
+            })
+        })
     }
 
     /// For a message that a group's thread has yet to queue.
-    pub fn watch_message(&self) -> (Reporter, Posting) {
-        let reporter = self.add(None, OnceLock::new());
+    pub fn watch_message(&self, reservation: Option<Arc<Reservation>>) -> (Reporter, Posting) {
+        let reporter = self.add(WatchedWork {
+            reservation,
+            ..WatchedWork::default()
+        });
         let posting = Posting(reporter.work.clone());
         (reporter, posting)
     }

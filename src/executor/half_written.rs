@@ -154,7 +154,7 @@ impl<'a> Buffers<'a> {
     }
 
     /// All that the operation does, as a captured call.
-    pub(super) fn as_captured(&self) -> Vec<CapturedUse> {
+    pub fn as_captured(&self) -> Vec<CapturedUse> {
         let mut reads = BufferUses::new();
         self.for_each_read_of(|_| true, |used| reads.push(used));
         let with = |access| {

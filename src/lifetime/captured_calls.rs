@@ -11,6 +11,7 @@ use super::uses::Access;
 use super::watch_list::WatchList;
 use crate::device::{
     Carrier, Carriers, Comparisons, Device, FailureCount, Fence, LaunchComparisons, Launches,
+    Reservation,
 };
 use crate::driver::{Capture, ContextScope, StreamHandle, Wait};
 use crate::error::{Error, Result};
@@ -53,6 +54,8 @@ struct State {
     comparisons: Arc<LaunchComparisons>,
     /// The unconfirmed writes of plain calls to the calls' memory.
     suppliers: Vec<Fence>,
+    /// Of started receives into that memory. One that has failed stays until it is over, and has been reviewed.
+    reservations: Vec<Arc<Reservation>>,
     /// Why a plain call has left some of that memory half written since the last review.
     failed_call: Option<Error>,
     /// A rank's kernels fail for good, and that is news only once. From then on, the counts that tell of launches since the last review.
@@ -136,6 +139,19 @@ impl CapturedCalls {
         }
     }
 
+    pub(super) fn add_reservation(&self, reservation: &Arc<Reservation>) {
+        let reservations = &mut self.state.lock().reservations;
+        reservations.retain(|earlier| !earlier.has_succeeded());
+        reservations.push(reservation.clone());
+    }
+
+    /// Those that have not succeeded.
+    pub(super) fn reservations(&self) -> Vec<Arc<Reservation>> {
+        let state = self.state.lock();
+        let open = (state.reservations.iter()).filter(|each| !each.has_succeeded());
+        open.cloned().collect()
+    }
+
     pub fn note_failed_call(&self, cause: &Error) {
         self.state.lock().failed_call = Some(cause.clone());
     }
@@ -172,6 +188,7 @@ impl CapturedCalls {
             || state.failed_call.is_some()
             || has_failed_kernels && state.later_give_ups.is_none()
             || state.comparisons.failure().is_some()
+            || (state.reservations.iter()).any(|each| each.failure().is_some())
             || (state.suppliers.iter()).any(|fence| fence.failure().is_some())
     }
 
@@ -184,6 +201,11 @@ impl CapturedCalls {
         let mut state = self.state.lock();
         state.is_in_doubt = true;
         let mut other_failure = state.failed_call.take();
+        state.reservations.retain(|each| {
+            let is_over = each.is_over();
+            other_failure = other_failure.take().or(each.failure().cloned());
+            !is_over
+        });
         if std::mem::replace(&mut state.later_give_ups, now).is_none() {
             other_failure = of_kernels.or(other_failure);
         }

@@ -59,6 +59,19 @@ impl Footprints {
                 || self.footprints.iter().any(|each| each.overlaps(read)))
     }
 
+    /// Whether they share a byte.
+    pub(super) fn meet(&self, other: &Self) -> bool {
+        self.bounds.overlaps(&other.bounds) && {
+            let addresses = self.addresses();
+            (other.footprints.iter()).any(|each| meets(&addresses, each))
+        }
+    }
+
+    /// Whether they have every one of these addresses.
+    pub(super) fn include(&self, range: &Range<u64>) -> bool {
+        self.bounds.covers(&range.clone().into()) && self.addresses().gaps(range).next().is_none()
+    }
+
     /// It may say no when it does.
     fn covers(&self, earlier: &Self) -> bool {
         let mut pairs = self.footprints.iter().zip(&*earlier.footprints);
@@ -129,6 +142,10 @@ fn overlapping<'a>(
     addresses.overlapping(bounds).filter(|_| !bounds.is_empty())
 }
 
+fn meets(addresses: &RangeSet<u64>, footprint: &Footprint) -> bool {
+    overlapping(addresses, footprint).any(|range| footprint.overlaps(&range.clone().into()))
+}
+
 impl Damage {
     fn add(&mut self, addresses: RangeSet<u64>, cause: &Error) {
         self.addresses.extend(addresses);
@@ -148,9 +165,8 @@ impl Damage {
     }
 
     fn check_read(&self, footprint: &Footprint) -> Result<()> {
-        let is_read = |range: &Range<u64>| footprint.overlaps(&range.clone().into());
         match &self.cause {
-            Some(cause) if overlapping(&self.addresses, footprint).any(is_read) => {
+            Some(cause) if meets(&self.addresses, footprint) => {
                 Err(Error::half_written(cause.clone()))
             }
             _ => Ok(()),

@@ -3,11 +3,11 @@
 //! We see no launch. We can learn that a graph has been launched since some moment, but not how often, nor in which order with
 //! other graphs. So the streams of one graph, and graphs of which one writes memory that another uses, are a *family*, and there are three rules:
 //!
-//! - A failure in a launch, or in a plain write to a family's memory, *marks* all that the family's captured calls write.
+//! - A failure in a launch, in a plain write to a family's memory, or of a [reservation](super::reserving) of that, *marks* all that the family's captured calls write.
 //! - A later launch that reads half-written bytes, which it has not first overwritten, marks all that it writes.
 //! - Any other launch *mends* all that it writes.
 //!
-//! They are applied in a *review*, before any call uses the family's memory. While no byte is in doubt, a review calls no driver.
+//! They are applied in a *review*, before any call uses the family's memory. While no byte is in doubt or reserved, a review calls no driver.
 
 use std::sync::Arc;
 
@@ -15,9 +15,10 @@ use foldhash::HashMap;
 
 use super::captured_calls::{CapturedCall, CapturedCalls, CapturedUse, News};
 use super::half_written::Damage;
+use super::reserving::reservations_of;
 use super::runtime::Runtime;
 use super::uses::Access;
-use crate::device::{Carriers, Launches};
+use crate::device::{Carrier, Carriers, Launches};
 use crate::driver::{ContextScope, Wait};
 use crate::error::{Error, Result};
 
@@ -133,6 +134,33 @@ pub(super) fn exposed_graphs(family: &[Arc<CapturedCalls>]) -> Vec<u64> {
     exposed
 }
 
+/// The captures of those graphs whose next launch would race with a started receive, or may read what such a launch has written.
+/// A graph that has a watch list passes nothing on, since it gives up where the others see that.
+pub(super) fn reserved_graphs(family: &[Arc<CapturedCalls>]) -> Vec<u64> {
+    let mut branches = Vec::from_iter(family);
+    branches.sort_by_key(|calls| calls.capture);
+    let (mut reserved, mut others): (Vec<_>, Vec<_>) = branches
+        .chunk_by(|a, b| a.capture == b.capture)
+        .partition(|graph| graph.iter().any(|calls| !calls.reservations().is_empty()));
+    let (mut captures, mut marks) = (Vec::new(), Marks::default());
+    while let Some(graph) = reserved.pop() {
+        captures.push(graph[0].capture);
+        if graph
+            .iter()
+            .all(|calls| calls.watch_lists.lock().is_empty())
+        {
+            let stale = Error::invalid("stale bytes");
+            (Launch::of(graph.iter().copied()).writes())
+                .for_each(|used| marks.of(used).add_written(&used.footprints, &stale));
+            reserved.extend(others.extract_if(.., |other| {
+                let launch = Launch::of(other.iter().copied());
+                launch.check_inputs(marks.clone()).is_err()
+            }));
+        }
+    }
+    captures
+}
+
 /// Notes graphs' launches, as if each had come at the worst moment for the others.
 fn follow(mut good: Vec<(Launch, Launched)>) {
     let cause_of = |(launch, launched): &(Launch, Launched)| match launched {
@@ -182,7 +210,7 @@ impl Runtime {
                 calls.set_in_doubt(true);
             }
         }
-        if has_grown || is_in_doubt {
+        if has_grown || is_in_doubt || !reservations_of(&family).is_empty() {
             self.rewrite_watch_lists(scope, &family);
         }
         Ok(())
@@ -218,8 +246,11 @@ impl Runtime {
     /// Adds all whose failure would make wrong what these graphs' launches write. To be called before a
     /// [review](Runtime::review_launches), which finds any failure that has happened meanwhile.
     pub fn pass_on_launches(&self, graphs: &[Arc<CapturedCalls>], carriers: &mut Carriers) {
-        for relative in self.graphs.families_of(graphs).iter().flatten() {
-            relative.pass_on_carriers(carriers);
+        for family in self.graphs.families_of(graphs) {
+            (family.iter()).for_each(|relative| relative.pass_on_carriers(carriers));
+            for reservation in reservations_of(&family) {
+                Carrier::Reservation(reservation).add_to(carriers);
+            }
         }
     }
 
@@ -234,6 +265,9 @@ impl Runtime {
             return Ok(());
         }
         let families = self.graphs.families_of(graphs);
+        for reservation in families.iter().flat_map(|family| reservations_of(family)) {
+            reservation.poll(scope);
+        }
         (families.iter())
             .filter(|family| family.iter().any(|calls| calls.needs_a_review()))
             .try_for_each(|family| self.review_family(scope, family))

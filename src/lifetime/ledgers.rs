@@ -1,7 +1,7 @@
 //! The memory in which a job's checksums are kept and compared. See [`checksum_arguments`](crate::driver::checksum_arguments).
 //!
 //! Ledgers are cut from slabs, which last as long as the pool. Kernels leave a ledger as they found it, so one is used
-//! again without being cleared. The slabs also hold [pages](Page).
+//! again without being cleared. The slabs also hold [pages](Page) and [words](GpuWord).
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
@@ -12,9 +12,9 @@ use smallvec::SmallVec;
 
 use super::allocation::Allocation;
 use super::runtime::Runtime;
-use super::uses::Access;
+use super::uses::{Access, Fences};
 use crate::device::{
-    Blame, Comparisons, Fence, LedgerOnHost, LedgerView, SlowStreams, StreamPurpose,
+    Blame, Comparisons, Fence, Launches, LedgerOnHost, LedgerView, SlowStreams, StreamPurpose,
 };
 use crate::driver::checksum_arguments::{LedgerWord, row_offset, tallies_bytes};
 use crate::driver::rank_program::watch_page;
@@ -72,6 +72,8 @@ struct Slabs {
     /// Its address, and where the host's slabs are pinned.
     alarm: Option<(u64, (Location, usize))>,
     spare_pages: Vec<u64>,
+    /// By GPU, each with its value.
+    spare_words: HashMap<usize, Vec<(u64, u32)>>,
 }
 
 pub(crate) struct LedgerPool {
@@ -126,6 +128,48 @@ impl Drop for Page {
     fn drop(&mut self) {
         (0..watch_page::WATCHED.end).for_each(|slot| self.set_slot(slot, 0));
         self.pool.slabs.lock().spare_pages.push(self.address);
+    }
+}
+
+/// A word in a GPU's memory, which streams set to one new value after another.
+pub(super) struct GpuWord {
+    pool: Arc<LedgerPool>,
+    gpu: usize,
+    pub address: u64,
+    latest: u32,
+    /// The end of all its writes. `None` after one that may or may not have been queued.
+    written: Option<Fences>,
+}
+
+impl GpuWord {
+    /// Gives a value that these `launches` find in it from now on, and that the earlier ones do not.
+    pub fn set_anew(&mut self, scope: &ContextScope, launches: &Launches) -> Result<u64> {
+        self.latest = self.latest.wrapping_add(1).max(1);
+        let (value, earlier) = (self.latest.to_le_bytes(), self.written.take());
+        let fence = launches.queue_between(scope, |queue| {
+            (earlier.iter().flatten()).try_for_each(|fence| queue.wait_for(scope, fence))?;
+            queue.stream().make_room(scope, 1, queue.device.timeout)?;
+            queue
+                .device
+                .blocking_call(scope, "queuing a fill", |driver| {
+                    driver.fill(self.address, value.len(), value, queue.stream().handle)
+                })
+        })?;
+        self.written = earlier.map(|_| [fence].into_iter().collect());
+        Ok(self.latest.into())
+    }
+}
+
+/// The launches that its writes wait for are over.
+impl Drop for GpuWord {
+    fn drop(&mut self) {
+        let runtime = &self.pool.runtime;
+        let wait = Wait::For(runtime.timeout);
+        let is_over = |fence: &Fence| fence.has_passed(&runtime.scope(), wait).unwrap_or(false);
+        if (self.written.as_ref()).is_some_and(|fences| fences.iter().all(is_over)) {
+            let spares = &mut self.pool.slabs.lock().spare_words;
+            (spares.entry(self.gpu).or_default()).push((self.address, self.latest));
+        }
     }
 }
 
@@ -229,6 +273,25 @@ impl LedgerPool {
         // SAFETY: the alarm and the ledgers are cut from host slabs, which are dropped only after the view is detached.
         unsafe { self.view.attach(alarm.0) };
         Ok(alarm)
+    }
+
+    /// It blocks only if a slab must be made.
+    pub(super) fn lend_word(self: &Arc<Self>, scope: &ContextScope, gpu: usize) -> Result<GpuWord> {
+        let spare = self.slabs.lock().spare_words.entry(gpu).or_default().pop();
+        let (address, latest) = match spare {
+            Some(spare) => spare,
+            None => (
+                self.cut(scope, (Location::Gpu(gpu), gpu), size_of::<u64>())?,
+                0,
+            ),
+        };
+        Ok(GpuWord {
+            pool: self.clone(),
+            gpu,
+            address,
+            latest,
+            written: Some(Fences::new()),
+        })
     }
 
     #[cold]

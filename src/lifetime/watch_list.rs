@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::ledgers::{LedgerPool, Page};
-use crate::device::{Carrier, Device, FailureWord};
+use super::ledgers::{GpuWord, LedgerPool, Page};
+use crate::device::{Carrier, Device, FailureWord, Launches};
 use crate::driver::ContextScope;
 use crate::driver::rank_program::watch_page;
 use crate::error::Result;
@@ -34,6 +34,9 @@ pub(super) struct WatchList {
     free: Vec<Slot>,
     watched: HashMap<Key, (Slot, FailureWord)>,
     is_bad: bool,
+    is_closed: bool,
+    /// What the GPU sets when the list is closed. It keeps its slot, since its old values are no failure only within that slot's bounds.
+    closing: Option<(Slot, GpuWord)>,
 }
 
 impl WatchList {
@@ -51,6 +54,8 @@ impl WatchList {
             free: Vec::new(),
             watched: HashMap::default(),
             is_bad: false,
+            is_closed: false,
+            closing: None,
         };
         list.address = list.add_page(scope)?;
         Ok(list)
@@ -84,6 +89,39 @@ impl WatchList {
         self.pages[0].set_slot(watch_page::IS_BAD, is_bad.into());
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    /// Makes the graph's later `launches` give up, and not those that are queued already.
+    pub fn close(&mut self, scope: &ContextScope, launches: &Launches) -> Result<()> {
+        if self.closing.is_none() {
+            let word = self.pool.lend_word(scope, self.device.gpu)?;
+            self.closing = Some((self.take_slot(scope)?, word));
+        }
+        if let Some(((page, slot), word)) = self.closing.as_mut().filter(|_| !self.is_closed) {
+            let value = word.set_anew(scope, launches)?;
+            self.pages[*page].set_bounds(*slot, &(value..=value));
+            self.pages[*page].set_slot(*slot, word.address);
+        }
+        self.is_closed = true;
+        Ok(())
+    }
+
+    pub fn open(&mut self) {
+        if let Some(((page, slot), _)) = self.closing {
+            self.pages[page].set_slot(slot, 0);
+        }
+        self.is_closed = false;
+    }
+
+    fn take_slot(&mut self, scope: &ContextScope) -> Result<Slot> {
+        if self.free.is_empty() {
+            self.add_page(scope)?;
+        }
+        Ok(self.free.pop().expect("a page has slots"))
+    }
+
     fn is_own(&self, word: &FailureWord) -> bool {
         (self.rank.failure_counts().iter()).any(|own| own.address() == word.address)
     }
@@ -103,10 +141,7 @@ impl WatchList {
                 continue;
             }
             let address = self.device.address_of_ours(scope, word.address)?;
-            if self.free.is_empty() {
-                self.add_page(scope)?;
-            }
-            let slot = self.free.pop().expect("a page has slots");
+            let slot = self.take_slot(scope)?;
             self.pages[slot.0].set_bounds(slot.1, &word.failing);
             self.pages[slot.0].set_slot(slot.1, address);
             self.pages[0].set_slot(watch_page::LOOKS_AGAIN, 1);

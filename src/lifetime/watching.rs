@@ -2,12 +2,13 @@
 //!
 //! A list has the words of all that could yet make a launch in its family bad. Once the host has learned of a failure, the marks take that
 //! word's place: the list is *bad* for as long as its graph is [exposed](exposed_graphs) to half-written bytes.
+//! It is *closed* for as long as its graph is [reserved](reserved_graphs), which spares the launches that came before.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::captured_calls::{CapturedCalls, CapturedUse};
-use super::launch_review::exposed_graphs;
+use super::launch_review::{exposed_graphs, reserved_graphs};
 use super::ledgers::LedgerPool;
 use super::runtime::Runtime;
 use super::uses::Access;
@@ -23,7 +24,7 @@ impl Runtime {
         self.graphs.has_watch_lists.load(Ordering::Acquire)
     }
 
-    /// Where the `rank`'s next call among these `calls` finds its list. It has none if neither its input nor a checked copy is known to us.
+    /// Where the `rank`'s next call among these `calls` finds its list. It has none if its graph so far has neither memory of ours nor a checked copy.
     pub fn watch_list_for(
         &self,
         scope: &ContextScope,
@@ -32,7 +33,8 @@ impl Runtime {
         rank: (&Carrier, &Arc<Device>),
     ) -> Result<Option<u64>> {
         let is_followed = uses.iter().any(|used| used.access == Access::Read)
-            || (self.graphs.of_capture(calls.capture).iter()).any(|calls| calls.has_comparisons());
+            || (self.graphs.of_capture(calls.capture).iter())
+                .any(|calls| calls.has_comparisons() || calls.launches.has_events());
         if !is_followed {
             return Ok(None);
         }
@@ -58,13 +60,26 @@ impl Runtime {
         let mut carriers = Carriers::new();
         supplier.inspect(|fence| fence.pass_on_carriers(&mut carriers));
         let words = words_of(&carriers);
-        let (scope, guard) = (self.scope(), self.lock_reviews());
+        let scope = self.scope();
+        for carrier in &carriers {
+            // It has no word. But the launches that the supplier reads from have all been made.
+            if let Carrier::Reservation(reservation) = carrier
+                && self
+                    .graphs
+                    .families_of(graphs)
+                    .iter()
+                    .any(|family| has_a_list(family))
+            {
+                reservation.wait_to_know(&scope);
+            }
+        }
+        let guard = self.lock_reviews();
         for family in self.graphs.families_of(graphs) {
             if guard.is_err() {
                 for_each_list(&family, |_, list| list.set_bad(true));
                 continue;
             }
-            let mut is_up_to_date = supplier.is_some();
+            let mut is_up_to_date = supplier.is_some_and(|fence| fence.failure().is_none());
             for_each_list(&family, |_, list| {
                 // Words that are settled are taken out only to make room.
                 is_up_to_date &= !list.is_bad()
@@ -77,12 +92,16 @@ impl Runtime {
         }
     }
 
+    /// For after a reservation has ended.
+    pub(super) fn reopen_watch_lists(&self) {
+        let mut graphs = self.graphs.all();
+        graphs.retain(|calls| calls.watch_lists.lock().iter().any(WatchList::is_closed));
+        self.update_watch_lists(&graphs, None);
+    }
+
     /// To be called under the lock of reviews.
     pub(super) fn rewrite_watch_lists(&self, scope: &ContextScope, family: &[Arc<CapturedCalls>]) {
-        if family
-            .iter()
-            .all(|calls| calls.watch_lists.lock().is_empty())
-        {
+        if !has_a_list(family) {
             return;
         }
         let mut carriers = Carriers::new();
@@ -100,10 +119,18 @@ impl Runtime {
         } else {
             Vec::new()
         };
+        let reserved = reserved_graphs(family);
         for_each_list(family, |calls, list| {
+            // A graph's first call gets its events after its list, and the list is then rewritten.
+            let is_reserved = reserved.contains(&calls.capture) && calls.launches.has_events();
             // A bad list keeps its words. Otherwise a launch could come too early for the one and too late for the other.
-            if exposed.contains(&calls.capture) || list.add(scope, &words).is_err() {
+            if is_reserved && list.close(scope, &calls.launches).is_err()
+                || exposed.contains(&calls.capture)
+                || list.add(scope, &words).is_err()
+            {
                 return list.set_bad(true);
+            } else if !is_reserved {
+                list.open();
             }
             let taken = list.keep_only(&words);
             list.set_bad(false);
@@ -126,6 +153,10 @@ impl Runtime {
             }
         }
     }
+}
+
+fn has_a_list(family: &[Arc<CapturedCalls>]) -> bool {
+    (family.iter()).any(|calls| !calls.watch_lists.lock().is_empty())
 }
 
 fn words_of(carriers: &Carriers) -> Vec<FailureWord> {

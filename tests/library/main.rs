@@ -44,6 +44,7 @@ mod replays;
 mod shared_segments;
 mod slow_links;
 mod started_collectives;
+mod started_messages;
 mod strided;
 #[path = "../support/mod.rs"]
 mod support;

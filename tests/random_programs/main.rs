@@ -5,6 +5,7 @@
 mod machines;
 mod program;
 mod ranks;
+mod started;
 #[path = "../support/mod.rs"]
 mod support;
 

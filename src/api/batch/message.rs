@@ -8,6 +8,7 @@ use crate::api::buffers::bytes_of;
 use crate::api::{Ferry, Receipt};
 use crate::engine::Completion;
 use crate::error::Result;
+use crate::lifetime::Reserved;
 use crate::memory::{Borrower, DeviceBuffer, Region};
 
 impl Batch<'_> {
@@ -47,6 +48,33 @@ impl Ferry {
         }
         self.with_jobs(&self.borrower(), batch, |_, _| Ok(()))
             .map(drop)
+    }
+
+    /// Whether a caller's graph uses any of the batch's buffers, which may not have their message yet.
+    pub(in crate::api) fn shares_memory_with_a_graph(&self, batch: &mut Batch) -> Result<bool> {
+        let borrower = self.borrower();
+        let nothing = Region::pageable(batch.message.bytes);
+        let mut is_shared = false;
+        for entry in &mut batch.buffers.entries {
+            let region = entry.buffer.lend(&borrower, Some(&nothing))?;
+            is_shared |= (region.allocation).is_some_and(|memory| !memory.graph_uses.is_empty());
+        }
+        Ok(is_shared)
+    }
+
+    /// [Reserves](crate::lifetime::Runtime::reserve) all that the batch's moves touch.
+    pub(in crate::api) fn reserve_for_message(
+        &self,
+        batch: &mut Batch,
+        gpu: usize,
+    ) -> Result<Option<Reserved>> {
+        if !self.shares_memory_with_a_graph(batch)? {
+            return Ok(None);
+        }
+        self.prepare_message(batch, gpu)?;
+        let borrower = self.borrower();
+        let uses = self.with_jobs(&borrower, batch, |jobs, _| Ok(jobs.buffers().as_captured()))?;
+        (borrower.runtime).reserve(&borrower.scope, uses.unwrap_or_default())
     }
 
     /// Makes the batch's moves as one step of a group's call, which has reported earlier failures

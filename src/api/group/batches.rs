@@ -2,13 +2,23 @@
 
 use super::Group;
 use super::messages::MessageCall;
-use crate::api::{Batch, Receipt, Transfer};
+use crate::api::{Batch, Ferry, Receipt, Transfer};
 use crate::error::Result;
 use crate::peers::Lane;
 
-fn send(call: &MessageCall, batch: &mut Batch) -> Result<(Receipt, usize)> {
-    let gathered = (call.ferry.prepare_message(batch, call.member.mesh.gpu))
-        .and_then(|()| call.ferry.run_moves_of_message(batch)?.wait());
+fn gather(ferry: &Ferry, batch: &mut Batch, gpu: usize) -> Result<Receipt> {
+    ferry.prepare_message(batch, gpu)?;
+    ferry.run_moves_of_message(batch)
+}
+
+/// It makes the moves, unless those are `gathering` already.
+fn send(
+    call: &MessageCall,
+    batch: &mut Batch,
+    gathering: Option<Result<Receipt>>,
+) -> Result<(Receipt, usize)> {
+    let gathering = gathering.unwrap_or_else(|| gather(call.ferry, batch, call.member.mesh.gpu));
+    let gathered = gathering.and_then(|receipt| receipt.wait());
     call.make(|borrower| Ok(vec![gathered.and_then(|()| batch.lend_message(borrower))?]))
 }
 
@@ -40,7 +50,7 @@ impl Group {
     /// # Errors
     /// As [`Group::send`] and [`Ferry::run_batch`](crate::Ferry::run_batch).
     pub fn send_batch(&mut self, to: usize, batch: &mut Batch) -> Result<Receipt> {
-        self.call_now(&[(to, Lane::Send)], |call| send(call, batch))
+        self.call_now(&[(to, Lane::Send)], |call| send(call, batch, None))
     }
 
     /// Receives [the batch's message](Batch::add_to_message) from rank `from` as [`Group::recv`] would,
@@ -63,26 +73,37 @@ impl Group {
         self.call_now(&[(from, Lane::Recv)], |call| recv(call, batch))
     }
 
-    /// [`Group::send_batch`] in the manner of [`Group::start_send`].
+    /// [`Group::send_batch`] in the manner of [`Group::start_send`]. If a graph of yours uses the batch's buffers, the moves are queued at once.
     pub fn start_send_batch(
         &mut self,
         to: usize,
-        batch: Batch<'static>,
+        mut batch: Batch<'static>,
     ) -> Transfer<Batch<'static>> {
-        self.start_call((to, Lane::Send), batch, (Batch::lend_buffers, false), send)
+        let gathering = self.prepare_for_launches(|_| {
+            let is_shared = self.ferry.shares_memory_with_a_graph(&mut batch)?;
+            is_shared
+                .then(|| gather(&self.ferry, &mut batch, self.gpu()))
+                .transpose()
+        });
+        let lending = (Batch::lend_buffers as _, false);
+        self.start_call(
+            (to, Lane::Send),
+            (batch, Ok(None)),
+            lending,
+            |call, batch| send(call, batch, gathering.transpose()),
+        )
     }
 
-    /// [`Group::recv_batch`] in the manner of [`Group::start_recv`].
+    /// [`Group::recv_batch`] in the manner of [`Group::start_recv`]. Only the bytes that its moves touch are kept from launches,
+    /// so a graph may go on using the other blocks of a pool.
     pub fn start_recv_batch(
         &mut self,
         from: usize,
-        batch: Batch<'static>,
+        mut batch: Batch<'static>,
     ) -> Transfer<Batch<'static>> {
-        self.start_call(
-            (from, Lane::Recv),
-            batch,
-            (Batch::lend_buffers, false),
-            recv,
-        )
+        let reserved =
+            self.prepare_for_launches(|_| self.ferry.reserve_for_message(&mut batch, self.gpu()));
+        let lending = (Batch::lend_buffers as _, false);
+        self.start_call((from, Lane::Recv), (batch, reserved), lending, recv)
     }
 }

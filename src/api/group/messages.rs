@@ -1,23 +1,21 @@
-//! A group's sends and receives, blocking or started.
+//! A group's sends and receives, as one thread makes them.
 
 use bytemuck::Pod;
 
 use super::Group;
-use super::exit::StartedSend;
 use super::threads::GroupThread;
-use crate::api::transfer::Lend;
-use crate::api::{Ferry, Receipt, Transfer};
+use crate::api::{Ferry, Receipt};
 use crate::error::Result;
-use crate::memory::{Borrower, Destination, Region, Source, Within};
+use crate::memory::{Borrower, Destination, Region, Source};
 use crate::peers::{CallContext, Caller, ElementTypes, Lane, Member};
 
 /// One send, one receive, or a send and then a receive, about to be made on this thread.
 pub(super) struct MessageCall<'a> {
     pub ferry: &'a Ferry,
     pub member: &'a Member,
-    lanes: &'a [(usize, Lane)],
-    types: ElementTypes,
-    caller: Caller,
+    pub lanes: &'a [(usize, Lane)],
+    pub types: ElementTypes,
+    pub caller: Caller,
 }
 
 impl<'a> MessageCall<'a> {
@@ -89,68 +87,6 @@ impl Group {
         }
     }
 
-    /// Has the lane's thread make the call, with buffers that the transfer then owns.
-    pub(super) fn start_call<B: Send + 'static>(
-        &mut self,
-        lane: (usize, Lane),
-        mut buffers: B,
-        lending: (Lend<B>, bool),
-        make: impl FnOnce(&MessageCall, &mut B) -> Result<(Receipt, usize)> + Send + 'static,
-    ) -> Transfer<B> {
-        let (reporter, posting) = self.ferry.engine.unreported.watch_message();
-        let (worker, types) = (GroupThread::Lane(lane.0, lane.1), self.types);
-        let started = self.member.mesh.note_started(lane.0, lane.1);
-        let holds_exit = (lane.1 == Lane::Send).then(StartedSend::new);
-        let queue = move |ferry: &Ferry, member: &Member| {
-            let call = MessageCall {
-                ferry,
-                member,
-                lanes: &[lane],
-                types,
-                caller: Caller::Free,
-            };
-            let made = make(&call, &mut buffers)?;
-            drop((started, holds_exit));
-            Ok(Transfer::running(ferry, made, buffers, lending))
-        };
-        let queued = self.on_thread(worker, move |ferry, member| {
-            queue(ferry, member).inspect_err(|error| posting.fail(error))
-        });
-        Transfer::posted(queued, reporter)
-    }
-
-    fn start<B: Send + 'static>(
-        &mut self,
-        lane: (usize, Lane),
-        buffer: B,
-        lend: Lend<B>,
-        is_tracked: bool,
-    ) -> Transfer<B> {
-        self.start_call(lane, buffer, (lend, is_tracked), move |call, buffer| {
-            call.make(|borrower| lend(buffer, borrower))
-        })
-    }
-
-    pub(super) fn on_thread<R: Send + 'static>(
-        &mut self,
-        worker: GroupThread,
-        work: impl FnOnce(&Ferry, &Member) -> Result<R> + Send + 'static,
-    ) -> oneshot::Receiver<Result<R>> {
-        let (ferry, member) = (self.ferry.clone(), self.member.clone());
-        let (sender, receiver) = oneshot::channel();
-        let task = Box::new(move || {
-            let outcome = work(&ferry, &member);
-            // Let go first, so that whoever drops the group after this is its last owner.
-            drop((member, ferry));
-            _ = sender.send(outcome);
-        });
-        // The peer would wait for a call that no thread is there to make.
-        if let Err(error) = self.threads.run(worker, task) {
-            self.member.end(error);
-        }
-        receiver
-    }
-
     /// Sends `src` to rank `to`. It is ordered as [`Ferry::copy`] is, and blocks until that rank
     /// is receiving and the bytes have left.
     ///
@@ -218,53 +154,5 @@ impl Group {
         self.move_messages(&[(to, Lane::Send), (from, Lane::Recv)], |borrower| {
             Ok(vec![src.lend(borrower)?, dst.lend_mut(borrower)?])
         })
-    }
-
-    /// [`Group::send`] for async code: it owns `src` and does not block. Errors come from the
-    /// transfer, and `src` is then dropped. If the transfer is dropped, the message is still sent,
-    /// also if the group is dropped or the process exits.
-    ///
-    /// ```
-    /// # let two_ranks = include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/two_ranks.rs"));
-    /// # two_ranks(|ferry, group| Ok(assert_eq!(ferry.to_vec(&group.recv_new::<u32>(0)?)?, [1, 2])), |ferry, group| {
-    /// let transfer = group.start_send(1, ferry.alloc_from::<u32>(0, &[1, 2])?);
-    /// let buffer = transfer.wait()?; // or `.await`
-    /// # Ok(()) });
-    /// ```
-    pub fn start_send<T: Pod, S: Source<T> + Send + 'static>(
-        &mut self,
-        to: usize,
-        src: S,
-    ) -> Transfer<S> {
-        self.start(
-            (to, Lane::Send),
-            src,
-            |src, borrower| Ok(vec![S::lend(src, borrower)?]),
-            S::is_tracked(Within),
-        )
-    }
-
-    /// [`Group::recv`] for async code: it owns `dst` and does not block. Errors come from the
-    /// transfer, and `dst` is then dropped. If the transfer is dropped, the message is still taken,
-    /// so later ones stay aligned.
-    ///
-    /// ```
-    /// # let two_ranks = include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/two_ranks.rs"));
-    /// # two_ranks(|ferry, group| group.send(0, &ferry.alloc_from(1, &[5_u32, 6, 7])?)?.wait(), |ferry, group| {
-    /// let buffer = group.start_recv(1, ferry.alloc::<u32>(0, 3)?).wait()?; // or `.await`
-    /// assert_eq!(ferry.to_vec(&buffer)?, [5, 6, 7]);
-    /// # Ok(()) });
-    /// ```
-    pub fn start_recv<T: Pod, D: Destination<T> + Send + 'static>(
-        &mut self,
-        from: usize,
-        dst: D,
-    ) -> Transfer<D> {
-        self.start(
-            (from, Lane::Recv),
-            dst,
-            |dst, borrower| Ok(vec![dst.lend_mut(borrower)?]),
-            D::is_tracked(Within),
-        )
     }
 }

@@ -11,6 +11,7 @@ mod messages;
 mod queued;
 mod raw;
 mod split;
+mod starting;
 mod threads;
 mod ticket;
 mod watchdog;

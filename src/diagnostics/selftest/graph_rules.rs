@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::memory::Stream;
 
 /// Each fails if the driver does otherwise.
-pub(super) const RULES: [(&str, Experiment); 8] = [
+pub(super) const RULES: [(&str, Experiment); 9] = [
     (
         "a relaxed thread's queries, allocations and frees leave a capture whole",
         relaxed_calls,
@@ -38,6 +38,10 @@ pub(super) const RULES: [(&str, Experiment); 8] = [
     (
         "the time of an event that a graph records shows a new launch",
         timed_by_a_graph,
+    ),
+    (
+        "that time also tells apart two launches that are queued together",
+        timed_between_launches,
     ),
     (
         "asking about the legacy stream leaves a capture whole",
@@ -172,13 +176,16 @@ fn launch_order(ferry: &Ferry) -> Verdict {
     )
 }
 
-/// A graph of one small copy, between the event nodes that a caller's graph gets.
-fn ordered_graph(bench: &Bench) -> Result<(Graph, Launches)> {
+/// A graph of some `work`, between the event nodes that a caller's graph gets.
+fn ordered_graph(
+    bench: &Bench,
+    work: impl FnOnce(StreamHandle) -> Result<()>,
+) -> Result<(Graph, Launches)> {
     let mut launches = None;
     let graph = Graph::record(&bench.scope, bench.device, |_, stream| {
         let launches = launches.insert(Launches::new(bench.device, stream));
         launches.capture_start(&bench.scope, stream)?;
-        bench.small_copy(stream)?;
+        work(stream)?;
         launches.capture_end(&bench.scope, stream)?;
         // Another thread may ask while the capture is still going on.
         launches.fence(&bench.scope).map(drop)
@@ -188,7 +195,7 @@ fn ordered_graph(bench: &Bench) -> Result<(Graph, Launches)> {
 
 fn recorded_by_a_graph(ferry: &Ferry) -> Verdict {
     let bench = Bench::new(ferry)?;
-    let (graph, launches) = ordered_graph(&bench)?;
+    let (graph, launches) = ordered_graph(&bench, |stream| bench.small_copy(stream))?;
     let busy = bench.stream()?;
     let gate = bench.occupy(busy.handle())?;
     launch(&bench, &graph, busy.handle())?;
@@ -202,7 +209,7 @@ fn recorded_by_a_graph(ferry: &Ferry) -> Verdict {
 
 fn awaited_by_a_graph(ferry: &Ferry) -> Verdict {
     let bench = Bench::new(ferry)?;
-    let (graph, launches) = ordered_graph(&bench)?;
+    let (graph, launches) = ordered_graph(&bench, |stream| bench.small_copy(stream))?;
     let (busy, idle) = (bench.stream()?, bench.stream()?);
     let gate = bench.occupy(busy.handle())?;
     launches.order_after(&bench.scope, &gate);
@@ -217,7 +224,10 @@ fn awaited_by_a_graph(ferry: &Ferry) -> Verdict {
 
 fn timed_by_a_graph(ferry: &Ferry) -> Verdict {
     let bench = Bench::new(ferry)?;
-    let ((graph, launches), stream) = (ordered_graph(&bench)?, bench.stream()?);
+    let ((graph, launches), stream) = (
+        ordered_graph(&bench, |stream| bench.small_copy(stream))?,
+        bench.stream()?,
+    );
     for _ in 0..2 {
         launches.start_timing(&bench.scope);
         let before = launches.has_been_launched(&bench.scope);
@@ -234,6 +244,31 @@ fn timed_by_a_graph(ferry: &Ferry) -> Verdict {
         }
     }
     Ok("it did, for a first launch and for a second".into())
+}
+
+fn timed_between_launches(ferry: &Ferry) -> Verdict {
+    let bench = Bench::new(ferry)?;
+    // With no work between the events, the two times are as close as they can be.
+    let ((graph, launches), stream) = (ordered_graph(&bench, |_| Ok(()))?, bench.stream()?);
+    for is_launched in [false, true] {
+        bench.occupy(stream.handle())?;
+        launch(&bench, &graph, stream.handle())?;
+        let moment = launches.now(&bench.scope)?;
+        if is_launched {
+            launch(&bench, &graph, stream.handle())?;
+        }
+        bench.wait(&bench.fence(stream.handle())?)?;
+        let wait = Wait::For(bench.device.timeout);
+        if moment.has_a_later_launch(&bench.scope, wait)? != Some(is_launched) {
+            return contrary(match is_launched {
+                true => {
+                    "a launch left no trace, so it could race with a group's started receive unnoticed"
+                }
+                false => "an earlier launch seemed to be a later one",
+            });
+        }
+    }
+    Ok("it did, with a second launch and with none".into())
 }
 
 fn legacy_stream(ferry: &Ferry) -> Verdict {
