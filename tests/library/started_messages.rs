@@ -253,7 +253,9 @@ fn a_graph_goes_on_with_the_blocks_that_a_batch_leaves_alone() {
             rank.let_the_peer_come();
             if is_in_use {
                 assert_too_early(read);
-                return assert_too_early(finish());
+                assert_too_early(finish());
+                // The batch is kept until its moves are over, and a simulated GPU runs only while somebody waits.
+                return rank.ferry.synchronize().unwrap();
             }
             let mut expected = old();
             assert!(
