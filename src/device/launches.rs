@@ -28,6 +28,8 @@ use crate::sync::{LockRank, Mutex};
 const OPERATION: &str = "ordering a copy with a graph's launches";
 /// Keeps these waits off the streams of copies that have the same slow streams.
 const STREAM_KEY: u64 = 0x6772_6170_6873;
+/// For work between the launches of an idle graph, which then lies behind no wait at all.
+const IDLE_STREAM_KEY: u64 = 0x6964_6c65;
 
 /// The calls that were captured on one stream, as every launch of their graph runs them.
 pub(crate) struct Launches {
@@ -44,6 +46,7 @@ pub(crate) struct Launches {
     timed_end: OnceLock<Arc<Event>>,
     /// When [timing](Launches::start_timing) last began, unless that has failed.
     timed_since: Mutex<Option<Arc<Event>>>,
+    latest_moment: Mutex<Option<Arc<Moment>>>,
     carriers: Mutex<Carriers>,
 }
 
@@ -76,6 +79,7 @@ impl Launches {
             ends: Mutex::new(LockRank::Leaf, Vec::new()),
             timed_end: OnceLock::new(),
             timed_since: Mutex::new(LockRank::Leaf, None),
+            latest_moment: Mutex::new(LockRank::Leaf, None),
             carriers: Mutex::new(LockRank::Leaf, Carriers::new()),
         }
     }
@@ -92,7 +96,7 @@ impl Launches {
         let start = Event::new(scope, &self.device.context)?;
         // The manuals do not say what a node does with an event that was never recorded.
         self.record_start(scope, &start, None)?;
-        // Such an event has no time either.
+        // An event that was never recorded has no time to compare, either.
         let end = self.record_time(scope)?;
         if self.timed_since.lock().is_some() {
             self.start_timing(scope);
@@ -158,8 +162,17 @@ impl Launches {
     }
 
     fn queue(&self, scope: &ContextScope, slow_streams: SlowStreams) -> Result<Queue<'_>> {
+        self.queue_with_key(scope, STREAM_KEY ^ slow_streams.0, slow_streams)
+    }
+
+    fn queue_with_key(
+        &self,
+        scope: &ContextScope,
+        key: u64,
+        slow_streams: SlowStreams,
+    ) -> Result<Queue<'_>> {
         let purpose = StreamPurpose {
-            key: STREAM_KEY ^ slow_streams.0,
+            key,
             priority: Priority::Bulk,
             role: Role::Local,
             slow_streams: slow_streams.0,
@@ -203,26 +216,44 @@ impl Launches {
         scope: &ContextScope,
         work: impl FnOnce(&Queue) -> Result<()>,
     ) -> Result<Fence> {
-        let queue = self.queue(scope, self.slow_streams)?;
         // Before the first launch, only the timed one has been recorded.
-        let last = self.ends.lock().last().cloned();
+        let (last, mut running) = (self.ends.lock().last().cloned(), Vec::new());
         for end in self.timed_end.get().into_iter().chain(&last) {
+            if !end.has_passed(scope, OPERATION, Wait::Never)? {
+                running.push(end.handle);
+            }
+        }
+        let (key, slow_streams) = match running.is_empty() {
+            true => (IDLE_STREAM_KEY, SlowStreams::default()),
+            false => (STREAM_KEY ^ self.slow_streams.0, self.slow_streams),
+        };
+        let queue = self.queue_with_key(scope, key, slow_streams)?;
+        for end in running {
             queue.enqueue(scope, self.device.timeout, |driver, stream| {
-                driver.stream_wait(stream, end.handle)
+                driver.stream_wait(stream, end)
             })?;
         }
         work(&queue)?;
-        let fence = queue.last_fence(scope, [&queue], &[], self.slow_streams)?;
+        let fence = queue.last_fence(scope, [&queue], &[], slow_streams)?;
         self.order_after(scope, &fence);
         Ok(fence)
     }
 
-    /// It does not block. The graph has events.
-    pub fn now(&self, scope: &ContextScope) -> Result<Moment> {
+    /// It does not block, and the graph must have events. So that many receives do not fill a stream, the latest moment serves again if no
+    /// launch has followed it. Where that cannot be told yet, it serves if the graph `is_reserved`, since such a launch is a failure already.
+    pub fn now(&self, scope: &ContextScope, is_reserved: bool) -> Result<Arc<Moment>> {
+        let latest = self.latest_moment.lock().clone();
+        if let Some(latest) = latest
+            && !(latest.has_a_later_launch(scope, Wait::Never)?).unwrap_or(!is_reserved)
+        {
+            return Ok(latest);
+        }
         let timed_end = self.timed_end.get().expect("it is set first").clone();
         let time = Event::timed(scope, &self.device.context)?;
         self.queue_between(scope, |queue| queue.record(scope, &time))?;
-        Ok(Moment { time, timed_end })
+        let now = Arc::new(Moment { time, timed_end });
+        *self.latest_moment.lock() = Some(now.clone());
+        Ok(now)
     }
 
     /// Makes later launches wait for `fence`. If they cannot be made to, the host waits.

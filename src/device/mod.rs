@@ -34,7 +34,7 @@ pub(crate) use failure_word::{FailureCount, FailureWord};
 pub(crate) use fence::{Fence, SlowStreams};
 pub(crate) use gpus::{Gpus, SLOWEST_SETUP};
 pub(crate) use graph::Graph;
-pub(crate) use launches::Launches;
+pub(crate) use launches::{Launches, Moment};
 pub(crate) use queue::{Device, OwnedStream, Queue};
 pub(crate) use rank_status::{Explain, RankStatus};
 pub(crate) use reservation::Reservation;

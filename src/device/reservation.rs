@@ -3,8 +3,8 @@
 //! A launch can wait only for work that has been queued, and the message is queued only once its peer comes. No stream may wait for that, since
 //! the message's own copies could lie behind the wait in a hardware queue. So a launch that comes too early is a failure, and this finds it.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::launches::Moment;
@@ -15,17 +15,20 @@ const OPERATION: &str = "the launches before a started receive";
 
 pub(crate) struct Reservation {
     /// The receive's start, in each of those graphs.
-    starts: Vec<Moment>,
+    starts: Vec<Arc<Moment>>,
+    /// Whether each of them has a group's call, which gives up if it is launched too early. Other kernels can see that.
+    pub is_watched: bool,
     timeout: Duration,
-    /// Once it is `Ok`, a launch no longer counts.
+    /// `Ok` once the message has arrived with no launch before it.
     outcome: OnceLock<Result<()>>,
     is_over: AtomicBool,
 }
 
 impl Reservation {
-    pub fn new(starts: Vec<Moment>, timeout: Duration) -> Self {
+    pub fn new(starts: Vec<Arc<Moment>>, is_watched: bool, timeout: Duration) -> Self {
         Self {
             starts,
+            is_watched,
             timeout,
             outcome: OnceLock::new(),
             is_over: AtomicBool::new(false),
@@ -56,15 +59,17 @@ impl Reservation {
         self.find_launches(scope, Wait::For(self.timeout));
     }
 
-    /// To be called once later launches are sure to follow the message.
-    pub fn end(&self, scope: &ContextScope) {
-        self.wait_to_know(scope);
-        _ = self.outcome.set(Ok(()));
+    /// To be called once later launches are sure to follow the message, or once that has failed.
+    pub fn end(&self, scope: &ContextScope, message: Result<()>) {
+        if message.is_ok() {
+            self.wait_to_know(scope);
+        }
+        _ = self.outcome.set(message);
         self.is_over.store(true, Ordering::Release);
     }
 
     fn find_launches(&self, scope: &ContextScope, wait: Wait) {
-        let check = |start: &Moment| match start.has_a_later_launch(scope, wait)? {
+        let check = |start: &Arc<Moment>| match start.has_a_later_launch(scope, wait)? {
             Some(true) => Err(Error::invalid(
                 "a graph that uses the memory of a started receive was launched before the message had arrived; wait for the transfer, or join it, before that launch",
             )),

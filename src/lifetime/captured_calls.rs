@@ -145,7 +145,7 @@ impl CapturedCalls {
         reservations.push(reservation.clone());
     }
 
-    /// Those that have not succeeded.
+    /// The reservations that are still waiting for their messages, or have failed.
     pub(super) fn reservations(&self) -> Vec<Arc<Reservation>> {
         let state = self.state.lock();
         let open = (state.reservations.iter()).filter(|each| !each.has_succeeded());

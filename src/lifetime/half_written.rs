@@ -59,17 +59,14 @@ impl Footprints {
                 || self.footprints.iter().any(|each| each.overlaps(read)))
     }
 
-    /// Whether they share a byte.
-    pub(super) fn meet(&self, other: &Self) -> bool {
-        self.bounds.overlaps(&other.bounds) && {
-            let addresses = self.addresses();
-            (other.footprints.iter()).any(|each| meets(&addresses, each))
-        }
-    }
-
-    /// Whether they have every one of these addresses.
-    pub(super) fn include(&self, range: &Range<u64>) -> bool {
-        self.bounds.covers(&range.clone().into()) && self.addresses().gaps(range).next().is_none()
+    /// Whether they have any of these addresses.
+    pub(super) fn meet(&self, addresses: &RangeSet<u64>) -> bool {
+        let meets = |footprint| {
+            addresses_of(footprint)
+                .iter()
+                .any(|range| addresses.overlaps(range))
+        };
+        overlapping(addresses, &self.bounds).next().is_some() && self.footprints.iter().any(meets)
     }
 
     /// It may say no when it does.
@@ -79,7 +76,7 @@ impl Footprints {
             && pairs.all(|(ours, theirs)| ours.covers(theirs))
     }
 
-    fn addresses(&self) -> RangeSet<u64> {
+    pub(super) fn addresses(&self) -> RangeSet<u64> {
         self.footprints.iter().flat_map(addresses_of).collect()
     }
 
@@ -142,10 +139,6 @@ fn overlapping<'a>(
     addresses.overlapping(bounds).filter(|_| !bounds.is_empty())
 }
 
-fn meets(addresses: &RangeSet<u64>, footprint: &Footprint) -> bool {
-    overlapping(addresses, footprint).any(|range| footprint.overlaps(&range.clone().into()))
-}
-
 impl Damage {
     fn add(&mut self, addresses: RangeSet<u64>, cause: &Error) {
         self.addresses.extend(addresses);
@@ -165,8 +158,9 @@ impl Damage {
     }
 
     fn check_read(&self, footprint: &Footprint) -> Result<()> {
+        let is_read = |range: &Range<u64>| footprint.overlaps(&range.clone().into());
         match &self.cause {
-            Some(cause) if meets(&self.addresses, footprint) => {
+            Some(cause) if overlapping(&self.addresses, footprint).any(is_read) => {
                 Err(Error::half_written(cause.clone()))
             }
             _ => Ok(()),

@@ -1,15 +1,16 @@
-//! Which graphs a started receive [reserves](Reservation) its memory against.
+//! Makes and ends a started receive's [`Reservation`], in the graphs whose launches would race with it.
 
 use std::sync::Arc;
 
 use super::captured_calls::{CapturedCalls, CapturedUse};
 use super::runtime::Runtime;
 use super::uses::Access;
-use crate::device::Reservation;
+use super::watching::has_a_list;
+use crate::device::{Moment, Reservation};
 use crate::driver::ContextScope;
 use crate::error::{Error, Result};
 
-/// Ends its reservation when it is dropped, which waits for the launches that came before the receive.
+/// The receive's own handle. If it is dropped before its [end](Reserved::end), the message counts as lost.
 pub(crate) struct Reserved {
     pub reservation: Arc<Reservation>,
     uses: Vec<CapturedUse>,
@@ -17,49 +18,57 @@ pub(crate) struct Reserved {
 }
 
 impl Reserved {
-    /// For a message that will never arrive.
-    pub fn note_failure(&self, cause: &Error) {
-        self.runtime.note_lost_message(&self.uses, cause);
+    /// Gives the `message`'s outcome, or an error if a launch has come before it. To learn that, it waits for the launches from before the receive.
+    pub fn end<T>(&self, message: Result<T>) -> Result<T> {
+        let outcome = message.as_ref().map(drop).map_err(Error::clone);
+        if let Err(cause) = &outcome {
+            // The caller may launch a graph before they hear of it, so even bytes that are untouched are marked.
+            for used in self.uses.iter().filter(|used| used.access == Access::Write) {
+                (used.allocation.half_written).note_launch(&used.footprints, Some(cause));
+            }
+        }
+        self.reservation.end(&self.runtime.scope(), outcome);
+        self.runtime.reopen_watch_lists();
+        message.and_then(|made| self.reservation.failure().cloned().map_or(Ok(made), Err))
     }
 }
 
 impl Drop for Reserved {
     fn drop(&mut self) {
-        self.reservation.end(&self.runtime.scope());
-        self.runtime.reopen_watch_lists();
+        if !self.reservation.is_over() {
+            _ = self.end::<()>(Err(Error::CallCancelled {}));
+        }
     }
 }
 
 impl CapturedUse {
-    fn conflicts_with(&self, other: &Self) -> bool {
-        self.allocation.id == other.allocation.id
-            && (self.access == Access::Write || other.access == Access::Write)
-            && self.footprints.meet(&other.footprints)
-    }
-
-    /// We cannot tell which part of a buffer a caller's kernels use, so they conflict only with a write of all of it.
-    fn graphs_in_conflict(&self) -> Vec<Arc<CapturedCalls>> {
-        let allocation = &self.allocation;
+    /// We cannot tell which part of a buffer a caller's kernels use, so those race only with a write of all of it.
+    fn racing_graphs(&self) -> Vec<Arc<CapturedCalls>> {
+        let (allocation, is_a_write) = (&self.allocation, self.access == Access::Write);
         let mut graphs =
             allocation.graphs_in_conflict(&self.footprints.bounds().into(), self.access);
-        if graphs.is_empty()
-            || self.access == Access::Write
-                && self.footprints.include(&allocation.footprint().bounds)
+        // Without events, the memory has a stream of its owner's, who orders launches by that.
+        graphs.retain(|calls| calls.launches.has_events());
+        if graphs.is_empty() {
+            return graphs;
+        }
+        let addresses = self.footprints.addresses();
+        if is_a_write
+            && addresses
+                .gaps(&allocation.footprint().bounds)
+                .next()
+                .is_none()
         {
             return graphs;
         }
-        graphs.retain(|graph| {
-            let calls = graph.calls();
-            (calls.iter().flat_map(|call| &call.uses)).any(|theirs| self.conflicts_with(theirs))
-        });
+        let races = |theirs: &CapturedUse| {
+            theirs.allocation.id == allocation.id
+                && (is_a_write || theirs.access == Access::Write)
+                && theirs.footprints.meet(&addresses)
+        };
+        graphs.retain(|graph| graph.calls().iter().flat_map(|call| &call.uses).any(races));
         graphs
     }
-}
-
-/// The owner of memory that has a stream orders launches with that, so a graph without events is left out.
-fn graphs_in_conflict(uses: &[CapturedUse]) -> Vec<Arc<CapturedCalls>> {
-    let all = uses.iter().flat_map(CapturedUse::graphs_in_conflict);
-    each_once(all.filter(|calls| calls.launches.has_events()))
 }
 
 fn each_once<T>(items: impl Iterator<Item = Arc<T>>) -> Vec<Arc<T>> {
@@ -76,42 +85,48 @@ impl Runtime {
     }
 
     /// Makes a failure of every later launch that would race with these `uses`. `None` if none can. It does not wait for any launch.
+    /// After an error, the message counts as lost.
     pub fn reserve(
         self: &Arc<Self>,
         scope: &ContextScope,
         uses: Vec<CapturedUse>,
     ) -> Result<Option<Reserved>> {
-        let graphs = graphs_in_conflict(&uses);
+        let graphs = each_once(uses.iter().flat_map(CapturedUse::racing_graphs));
         if graphs.is_empty() {
             return Ok(None);
         }
-        let starts = graphs.iter().map(|calls| calls.launches.now(scope));
-        let starts = (starts.collect::<Result<_>>())
-            .inspect_err(|error| self.note_lost_message(&uses, error))?;
-        let reservation = Arc::new(Reservation::new(starts, self.timeout));
+        let now = |calls: &Arc<CapturedCalls>| {
+            let is_reserved = (calls.reservations().iter()).any(|earlier| !earlier.is_over());
+            calls.launches.now(scope, is_reserved)
+        };
+        match graphs.iter().map(now).collect() {
+            Ok(starts) => Ok(Some(self.add_reservation(&graphs, starts, uses))),
+            Err(error) => self
+                .add_reservation(&graphs, Vec::new(), uses)
+                .end(Err(error)),
+        }
+    }
+
+    fn add_reservation(
+        self: &Arc<Self>,
+        graphs: &[Arc<CapturedCalls>],
+        starts: Vec<Arc<Moment>>,
+        uses: Vec<CapturedUse>,
+    ) -> Reserved {
+        let is_watched =
+            (graphs.iter()).all(|calls| has_a_list(&self.graphs.of_capture(calls.capture)));
+        let reservation = Arc::new(Reservation::new(starts, is_watched, self.timeout));
         (graphs.iter()).for_each(|calls| calls.add_reservation(&reservation));
-        self.update_watch_lists(&graphs, None);
-        Ok(Some(Reserved {
+        self.update_watch_lists(graphs, None);
+        Reserved {
             reservation,
             uses,
             runtime: self.clone(),
-        }))
-    }
-
-    /// The caller may launch a graph before they hear of it. So the destinations count as half written, even if they are untouched.
-    fn note_lost_message(&self, uses: &[CapturedUse], cause: &Error) {
-        for used in uses.iter().filter(|used| used.access == Access::Write) {
-            (used.allocation.half_written).note_launch(&used.footprints, Some(cause));
         }
-        let graphs = graphs_in_conflict(uses);
-        graphs
-            .iter()
-            .for_each(|calls| calls.note_failed_call(cause));
-        self.update_watch_lists(&graphs, None);
     }
 }
 
-/// Those that have not succeeded.
+/// All [of theirs](CapturedCalls::reservations), each once.
 pub(super) fn reservations_of(family: &[Arc<CapturedCalls>]) -> Vec<Arc<Reservation>> {
     each_once(family.iter().flat_map(|calls| calls.reservations()))
 }

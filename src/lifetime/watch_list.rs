@@ -35,7 +35,7 @@ pub(super) struct WatchList {
     watched: HashMap<Key, (Slot, FailureWord)>,
     is_bad: bool,
     is_closed: bool,
-    /// What the GPU sets when the list is closed. It keeps its slot, since its old values are no failure only within that slot's bounds.
+    /// What the GPU sets when the list is closed. Its slot is never used for another word, whose bounds a running launch might apply to this one.
     closing: Option<(Slot, GpuWord)>,
 }
 

@@ -62,8 +62,9 @@ impl Runtime {
         let words = words_of(&carriers);
         let scope = self.scope();
         for carrier in &carriers {
-            // It has no word. But the launches that the supplier reads from have all been made.
+            // No kernel can see that a graph without a list was launched too early. So the host finds out, and the supplier then has its failure.
             if let Carrier::Reservation(reservation) = carrier
+                && !reservation.is_watched
                 && self
                     .graphs
                     .families_of(graphs)
@@ -94,6 +95,8 @@ impl Runtime {
 
     /// For after a reservation has ended.
     pub(super) fn reopen_watch_lists(&self) {
+        // A capture on another thread may be closing a list for it.
+        drop(self.lock_reviews());
         let mut graphs = self.graphs.all();
         graphs.retain(|calls| calls.watch_lists.lock().iter().any(WatchList::is_closed));
         self.update_watch_lists(&graphs, None);
@@ -155,7 +158,7 @@ impl Runtime {
     }
 }
 
-fn has_a_list(family: &[Arc<CapturedCalls>]) -> bool {
+pub(super) fn has_a_list(family: &[Arc<CapturedCalls>]) -> bool {
     (family.iter()).any(|calls| !calls.watch_lists.lock().is_empty())
 }
 

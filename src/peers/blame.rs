@@ -70,7 +70,7 @@ pub(super) fn has_left(rank: usize) -> Error {
 pub(super) fn had_a_bad_input(rank: usize) -> Error {
     Error::MemberLost {
         rank,
-        what: "has launched a graph whose inputs a failure may have left half written, and so has sent nothing; see that process's own output for that failure",
+        what: "has launched a graph whose inputs a failure or a started receive may have left half written, and so has sent nothing; see that process's own output for any failure",
     }
 }
 

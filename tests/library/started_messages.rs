@@ -10,6 +10,7 @@ use crate::support::*;
 
 const LEN: usize = 6 * KIB;
 const BLOCK: usize = KIB;
+const LARGE: usize = 40 * MIB;
 const LONG: Duration = Duration::from_millis(300);
 
 /// Rank 0, which has the graphs. Rank 1 makes its call only once it is [let](Subject::let_the_peer_come).
@@ -63,6 +64,13 @@ fn play_with(
         });
     });
     machines.iter().for_each(assert_holds_nothing);
+}
+
+/// Each has room for one [`LARGE`] buffer.
+fn short_of_memory() -> Vec<Member> {
+    changed(on(GEFORCE, &[0, 1]), |member| {
+        member.builder = small().memory_limit(member.gpu, 64 * MIB)
+    })
 }
 
 fn sends(len: usize) -> impl Fn(&Ferry, &mut Group) + Sync {
@@ -253,9 +261,7 @@ fn a_graph_goes_on_with_the_blocks_that_a_batch_leaves_alone() {
             rank.let_the_peer_come();
             if is_in_use {
                 assert_too_early(read);
-                assert_too_early(finish());
-                // The batch is kept until its moves are over, and a simulated GPU runs only while somebody waits.
-                return rank.ferry.synchronize().unwrap();
+                return assert_too_early(finish());
             }
             let mut expected = old();
             assert!(
@@ -296,22 +302,18 @@ fn a_send_has_what_the_launches_before_it_wrote_and_not_those_after() {
 
 #[test]
 fn a_send_with_no_room_for_its_copy_fails_at_both_ends() {
-    const LIMIT: usize = 64 * MIB;
-    let members = changed(on(GEFORCE, &[0, 1]), |member| {
-        member.builder = small().memory_limit(member.gpu, LIMIT)
-    });
     let subject = |rank: &mut Subject| {
-        let mut large = rank.ferry.alloc::<u8>(0, LIMIT * 5 / 8).unwrap();
+        let mut large = rank.ferry.alloc::<u8>(0, LARGE).unwrap();
         let _graph = rank.graph_of(|_| large.use_on(&rank.stream, |_| ()).unwrap());
         let transfer = rank.group.start_send(1, large);
         rank.let_the_peer_come();
         assert!(matches!(transfer.wait(), Err(Error::OutOfMemory { .. })));
         rank.group.send(1, &rank.buffer(&old())).unwrap();
     };
-    play_with(&members, subject, |ferry, group| {
+    play_with(&short_of_memory(), subject, |ferry, group| {
         assert!(
             group
-                .recv(0, &mut ferry.alloc::<u8>(1, LIMIT * 5 / 8).unwrap())
+                .recv(0, &mut ferry.alloc::<u8>(1, LARGE).unwrap())
                 .is_err()
         );
         expects(old())(ferry, group);
@@ -366,4 +368,64 @@ fn no_error_of_the_drivers_hides_an_early_launch() {
             _ = group.send(0, &ferry.alloc_from(1, &sent(LEN)).unwrap());
         });
     }
+}
+
+#[test]
+fn a_launch_is_bad_if_a_batch_has_no_room_for_its_message() {
+    let subject = |rank: &mut Subject| {
+        let (pool, mut output) = (
+            rank.ferry.alloc::<u8>(0, LARGE).unwrap(),
+            rank.buffer(&old()),
+        );
+        let graph = {
+            let part = pool.view(..LEN).unwrap();
+            rank.ferry.copy(&part, &mut output).unwrap();
+            rank.graph_of(|ferry| _ = ferry.copy(&part, &mut output).unwrap())
+        };
+        let mut batch = Batch::new();
+        let ends = (
+            batch.add_to_message(LARGE).unwrap(),
+            batch.destination(pool),
+        );
+        batch.copy(ends.0, ends.1).unwrap();
+        let transfer = rank.group.start_recv_batch(1, batch);
+        graph.launch();
+        assert!(rank.ferry.to_vec(&output).is_err());
+        rank.let_the_peer_come();
+        assert!(matches!(transfer.wait(), Err(Error::OutOfMemory { .. })));
+    };
+    play_with(&short_of_memory(), subject, |ferry, group| {
+        assert!(
+            group
+                .send(0, &ferry.alloc::<u8>(1, LARGE).unwrap())
+                .is_err()
+        );
+    });
+}
+
+#[test]
+fn many_receives_for_many_graphs_do_not_wait_for_a_launch() {
+    const RECEIVES: usize = 200;
+    let subject = |rank: &mut Subject| {
+        let mut inputs = Vec::from_iter((0..RECEIVES).map(|_| rank.buffer(&old())));
+        let (input, mut output, _) = rank.step();
+        let capture = |_| {
+            rank.graph_of(|ferry| {
+                ferry.copy(&input, &mut output).unwrap();
+                (inputs.iter_mut()).for_each(|input| input.use_on(&rank.stream, |_| ()).unwrap());
+            })
+        };
+        let (graphs, began) = (Vec::from_iter((0..8).map(capture)), rank.sim.now());
+        rank.launch_slowly(&graphs[0]);
+        let transfers =
+            Vec::from_iter((inputs.into_iter()).map(|input| rank.group.start_recv(1, input)));
+        assert!(rank.sim.now() - began < LONG / 2);
+        rank.let_the_peer_come();
+        for transfer in transfers {
+            assert!(rank.ferry.to_vec(&transfer.wait().unwrap()).unwrap() == sent(LEN));
+        }
+    };
+    play_with(&on(NVLINK, &[0, 1]), subject, |ferry, group| {
+        (0..RECEIVES).for_each(|_| sends(LEN)(ferry, group));
+    });
 }

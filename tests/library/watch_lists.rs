@@ -61,6 +61,14 @@ fn play(play: impl Fn(&mut Rank) + Sync) {
     with_ranks(&on("hgx-8xh100", &[1, 2]), play);
 }
 
+/// For programs in which one stream goes on while another waits for a peer.
+fn play_with_queues_to_spare(play: impl Fn(&mut Rank) + Sync) {
+    let members = changed(on("hgx-8xh100", &[1, 2]), |member| {
+        member.options = member.options.clone().hardware_queues(32);
+    });
+    with_ranks(&members, play);
+}
+
 fn record_copy<'a>(
     ferry: &Ferry,
     src: &'a DeviceBuffer<u8>,
@@ -696,5 +704,83 @@ fn a_started_send_does_not_wait_for_the_launch_that_writes_its_bytes() {
             }
         }
         rank.assert_gathered();
+    });
+}
+
+#[test]
+fn a_started_send_does_not_wait_for_a_later_launch_on_its_groups_stream() {
+    play_with_queues_to_spare(|rank| {
+        let mut on_stream = rank.another_group();
+        let graph = rank.capture(Rank::gather);
+        rank.fetch();
+        graph.launch();
+        if rank.group.rank() == 0 {
+            let output = std::mem::replace(&mut rank.output, rank.ferry.alloc(1, 0).unwrap());
+            let transfer = on_stream.start_send(1, output);
+            graph.launch();
+            rank.parent.barrier().unwrap();
+            rank.output = transfer.wait().unwrap();
+        } else {
+            rank.parent.barrier().unwrap();
+            on_stream.recv_new::<u8>(0).unwrap();
+            graph.launch();
+        }
+        rank.assert_gathered();
+    });
+}
+
+#[test]
+fn a_running_launch_holds_up_neither_a_copy_of_its_output_nor_a_receive_for_an_idle_graph() {
+    for is_for_the_idle_graph in [false, true] {
+        play_with_queues_to_spare(|rank| {
+            let mut state = rank.ferry.alloc::<u8>(rank.group.gpu(), 2 * LEN).unwrap();
+            let _idle = rank.capture(|rank| rank.between.use_on(&rank.stream, |_| ()).unwrap());
+            let graph = rank.capture(|rank| {
+                state.use_on(&rank.stream, |_| ()).unwrap();
+                rank.gather();
+            });
+            rank.ferry.copy(&rank.output, &mut state).unwrap();
+            rank.fetch();
+            let (is_first, mut for_itself) = (rank.group.rank() == 0, None);
+            if is_first {
+                graph.launch();
+            }
+            if !is_for_the_idle_graph {
+                for_itself = Some(rank.start_to_receive(|rank| &mut rank.input));
+            }
+            rank.ferry.copy(&rank.output, &mut state).unwrap();
+            if is_for_the_idle_graph {
+                let transfer = rank.start_to_receive(|rank| &mut rank.between);
+                rank.deliver(transfer).unwrap();
+            }
+            // That launch cannot end before this.
+            rank.parent.barrier().unwrap();
+            if !is_first {
+                graph.launch();
+            }
+            rank.assert_gathered();
+            for_itself
+                .map_or(Ok(()), |transfer| rank.deliver(transfer))
+                .unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_launch_after_a_lost_message_sends_nothing() {
+    play(|rank| {
+        let graph = rank.capture(|rank| {
+            rank.between.use_on(&rank.stream, |_| ()).unwrap();
+            rank.gather();
+        });
+        rank.fetch();
+        let lost = match rank.start_to_receive(|rank| &mut rank.between) {
+            Some(transfer) => transfer.wait().map(drop),
+            None => (rank.parent.send(0, &rank.ferry.alloc::<u8>(2, 1).unwrap())).map(drop),
+        };
+        assert!(matches!(lost, Err(Error::LengthMismatch { .. })));
+        graph.launch();
+        rank.assert_nothing_was_sent();
+        rank.parent.barrier().unwrap();
     });
 }

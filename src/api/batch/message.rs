@@ -8,7 +8,8 @@ use crate::api::buffers::bytes_of;
 use crate::api::{Ferry, Receipt};
 use crate::engine::Completion;
 use crate::error::Result;
-use crate::lifetime::Reserved;
+use crate::executor::Buffers;
+use crate::lifetime::{CapturedUse, Reserved};
 use crate::memory::{Borrower, DeviceBuffer, Region};
 
 impl Batch<'_> {
@@ -50,16 +51,20 @@ impl Ferry {
             .map(drop)
     }
 
-    /// Whether a caller's graph uses any of the batch's buffers, which may not have their message yet.
-    pub(in crate::api) fn shares_memory_with_a_graph(&self, batch: &mut Batch) -> Result<bool> {
+    /// Those of the batch's buffers that a caller's graph uses, each taken whole. The batch need not have its message yet.
+    pub(in crate::api) fn memory_in_graphs(&self, batch: &mut Batch) -> Result<Vec<CapturedUse>> {
         let borrower = self.borrower();
-        let nothing = Region::pageable(batch.message.bytes);
-        let mut is_shared = false;
+        let (no_message, mut uses) = (Region::pageable(batch.message.bytes), Vec::new());
         for entry in &mut batch.buffers.entries {
-            let region = entry.buffer.lend(&borrower, Some(&nothing))?;
-            is_shared |= (region.allocation).is_some_and(|memory| !memory.graph_uses.is_empty());
+            let region = [entry.buffer.lend(&borrower, Some(&no_message))?];
+            let buffers = match entry.is_writable {
+                true => Buffers::new(None, &region, &[]),
+                false => Buffers::new(region.first(), &[], &[]),
+            };
+            uses.extend(buffers.as_captured());
         }
-        Ok(is_shared)
+        uses.retain(|used| !used.allocation.graph_uses.is_empty());
+        Ok(uses)
     }
 
     /// [Reserves](crate::lifetime::Runtime::reserve) all that the batch's moves touch.
@@ -68,13 +73,22 @@ impl Ferry {
         batch: &mut Batch,
         gpu: usize,
     ) -> Result<Option<Reserved>> {
-        if !self.shares_memory_with_a_graph(batch)? {
+        let (borrower, whole) = (self.borrower(), self.memory_in_graphs(batch)?);
+        if whole.is_empty() {
             return Ok(None);
         }
-        self.prepare_message(batch, gpu)?;
-        let borrower = self.borrower();
-        let uses = self.with_jobs(&borrower, batch, |jobs, _| Ok(jobs.buffers().as_captured()))?;
-        (borrower.runtime).reserve(&borrower.scope, uses.unwrap_or_default())
+        let reserve = |uses| borrower.runtime.reserve(&borrower.scope, uses);
+        let touched = self.prepare_message(batch, gpu).and_then(|()| {
+            self.with_jobs(&borrower, batch, |jobs, _| Ok(jobs.buffers().as_captured()))
+        });
+        match touched {
+            Ok(uses) => reserve(uses.unwrap_or_default()),
+            // The message is lost, and it might have been for any of the bytes.
+            Err(error) => match reserve(whole)? {
+                Some(reserved) => reserved.end(Err(error)),
+                None => Err(error),
+            },
+        }
     }
 
     /// Makes the batch's moves as one step of a group's call, which has reported earlier failures

@@ -11,13 +11,16 @@ fn gather(ferry: &Ferry, batch: &mut Batch, gpu: usize) -> Result<Receipt> {
     ferry.run_moves_of_message(batch)
 }
 
-/// It makes the moves, unless those are `gathering` already.
-fn send(
+fn send(call: &MessageCall, batch: &mut Batch) -> Result<(Receipt, usize)> {
+    let gathering = gather(call.ferry, batch, call.member.mesh.gpu);
+    send_gathered(call, batch, gathering)
+}
+
+fn send_gathered(
     call: &MessageCall,
     batch: &mut Batch,
-    gathering: Option<Result<Receipt>>,
+    gathering: Result<Receipt>,
 ) -> Result<(Receipt, usize)> {
-    let gathering = gathering.unwrap_or_else(|| gather(call.ferry, batch, call.member.mesh.gpu));
     let gathered = gathering.and_then(|receipt| receipt.wait());
     call.make(|borrower| Ok(vec![gathered.and_then(|()| batch.lend_message(borrower))?]))
 }
@@ -50,7 +53,7 @@ impl Group {
     /// # Errors
     /// As [`Group::send`] and [`Ferry::run_batch`](crate::Ferry::run_batch).
     pub fn send_batch(&mut self, to: usize, batch: &mut Batch) -> Result<Receipt> {
-        self.call_now(&[(to, Lane::Send)], |call| send(call, batch, None))
+        self.call_now(&[(to, Lane::Send)], |call| send(call, batch))
     }
 
     /// Receives [the batch's message](Batch::add_to_message) from rank `from` as [`Group::recv`] would,
@@ -80,18 +83,17 @@ impl Group {
         mut batch: Batch<'static>,
     ) -> Transfer<Batch<'static>> {
         let gathering = self.prepare_for_launches(|_| {
-            let is_shared = self.ferry.shares_memory_with_a_graph(&mut batch)?;
+            let is_shared = !self.ferry.memory_in_graphs(&mut batch)?.is_empty();
             is_shared
                 .then(|| gather(&self.ferry, &mut batch, self.gpu()))
                 .transpose()
         });
         let lending = (Batch::lend_buffers as _, false);
-        self.start_call(
-            (to, Lane::Send),
-            (batch, Ok(None)),
-            lending,
-            |call, batch| send(call, batch, gathering.transpose()),
-        )
+        let make = |call: &MessageCall, batch: &mut Batch| match gathering.transpose() {
+            Some(gathering) => call.without_streams(|call| send_gathered(call, batch, gathering)),
+            None => send(call, batch),
+        };
+        self.start_call((to, Lane::Send), batch, lending, None, make)
     }
 
     /// [`Group::recv_batch`] in the manner of [`Group::start_recv`]. Only the bytes that its moves touch are kept from launches,
@@ -104,6 +106,6 @@ impl Group {
         let reserved =
             self.prepare_for_launches(|_| self.ferry.reserve_for_message(&mut batch, self.gpu()));
         let lending = (Batch::lend_buffers as _, false);
-        self.start_call((from, Lane::Recv), (batch, reserved), lending, recv)
+        self.start_reserved(from, batch, lending, reserved, recv)
     }
 }

@@ -32,6 +32,14 @@ impl<'a> MessageCall<'a> {
         self.make_lent(&borrower, lent)
     }
 
+    /// For a send whose bytes were taken when it was started. It must not wait for what the named streams have been given since.
+    pub fn without_streams<R>(&self, make: impl FnOnce(&MessageCall) -> R) -> R {
+        let ferry = &self
+            .ferry
+            .with_options(|options| options.streams = Default::default());
+        make(&MessageCall { ferry, ..*self })
+    }
+
     fn make_lent(
         &self,
         borrower: &Borrower,

@@ -1,7 +1,9 @@
 //! Messages that a group's thread makes, and how they keep their place among the launches of a caller's graph.
 //!
 //! That thread queues nothing until the peer comes, and a launch may come first. So a send takes its bytes at once, and a receive
-//! [reserves](crate::device::Reservation) its memory. Neither costs anything unless a graph uses that memory.
+//! [reserves](Reservation) its memory. Neither costs anything unless a graph uses that memory.
+
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
@@ -11,6 +13,7 @@ use super::messages::MessageCall;
 use super::threads::GroupThread;
 use crate::api::transfer::Lend;
 use crate::api::{Ferry, Receipt, Transfer};
+use crate::device::Reservation;
 use crate::engine::Options;
 use crate::error::Result;
 use crate::executor::{Buffers, Job};
@@ -58,16 +61,12 @@ impl Group {
     pub(super) fn start_call<B: Send + 'static>(
         &mut self,
         lane: (usize, Lane),
-        (mut buffers, reserved): (B, Result<Option<Reserved>>),
+        mut buffers: B,
         lending: (Lend<B>, bool),
+        reservation: Option<Arc<Reservation>>,
         make: impl FnOnce(&MessageCall, &mut B) -> Result<(Receipt, usize)> + Send + 'static,
     ) -> Transfer<B> {
-        let reservation = (reserved.iter().flatten().next()).map(|held| held.reservation.clone());
-        let (reporter, posting) = self
-            .ferry
-            .engine
-            .unreported
-            .watch_message(reservation.clone());
+        let (reporter, posting) = self.ferry.engine.unreported.watch_message(reservation);
         let (worker, types) = (GroupThread::Lane(lane.0, lane.1), self.types);
         let started = self.member.mesh.note_started(lane.0, lane.1);
         let holds_exit = (lane.1 == Lane::Send).then(StartedSend::new);
@@ -79,24 +78,36 @@ impl Group {
                 types,
                 caller: Caller::Free,
             };
-            let made = match &reserved {
-                Ok(None) => make(&call, &mut buffers),
-                Ok(Some(reserved)) => {
-                    make(&call, &mut buffers).inspect_err(|error| reserved.note_failure(error))
-                }
-                // The peer is told.
-                Err(error) => call.make(|_| Err(error.clone())),
-            }?;
+            let made = make(&call, &mut buffers)?;
             drop((started, holds_exit));
-            let transfer = Transfer::running(ferry, made, buffers, lending);
-            drop(reserved);
-            let failure = reservation.and_then(|reservation| reservation.failure().cloned());
-            failure.map_or(Ok(transfer), Err)
+            Ok(Transfer::running(ferry, made, buffers, lending))
         };
         let queued = self.on_thread(worker, move |ferry, member| {
             queue(ferry, member).inspect_err(|error| posting.fail(error))
         });
         Transfer::posted(queued, reporter)
+    }
+
+    /// The same for a receive, whose memory is `reserved` if a graph uses it.
+    pub(super) fn start_reserved<B: Send + 'static>(
+        &mut self,
+        from: usize,
+        buffers: B,
+        lending: (Lend<B>, bool),
+        reserved: Result<Option<Reserved>>,
+        make: impl FnOnce(&MessageCall, &mut B) -> Result<(Receipt, usize)> + Send + 'static,
+    ) -> Transfer<B> {
+        let reservation = match &reserved {
+            Ok(Some(reserved)) => Some(reserved.reservation.clone()),
+            _ => None,
+        };
+        let make = move |call: &MessageCall, buffers: &mut B| match reserved {
+            Ok(None) => make(call, buffers),
+            Ok(Some(reserved)) => reserved.end(make(call, buffers)),
+            // This tells the peer.
+            Err(error) => call.make(|_| Err(error)),
+        };
+        self.start_call((from, Lane::Recv), buffers, lending, reservation, make)
     }
 
     pub(super) fn on_thread<R: Send + 'static>(
@@ -123,7 +134,7 @@ impl Group {
     /// transfer, and `src` is then dropped. If the transfer is dropped, the message is still sent,
     /// also if the group is dropped or the process exits.
     ///
-    /// If a graph of yours can write to `src`, the message is sent from a copy, which takes as much memory again.
+    /// If `src` is one of gpuferry's buffers and a graph of yours can write to it, the message is sent from a copy, which takes as much memory again.
     ///
     /// ```
     /// # let two_ranks = include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/two_ranks.rs"));
@@ -140,25 +151,22 @@ impl Group {
         let snapshot = self.snapshot(&src);
         let lend: Lend<S> = |src, borrower| Ok(vec![S::lend(src, borrower)?]);
         let lending = (lend, S::is_tracked(Within));
-        self.start_call(
-            (to, Lane::Send),
-            (src, Ok(None)),
-            lending,
-            move |call, src| {
-                call.make(|borrower| match &snapshot {
-                    Ok(Some(snapshot)) => Ok(vec![snapshot.region()]),
-                    Ok(None) => lend(src, borrower),
-                    Err(error) => Err(error.clone()),
-                })
-            },
-        )
+        let make = move |call: &MessageCall, src: &mut S| match snapshot {
+            Ok(None) => call.make(|borrower| lend(src, borrower)),
+            Ok(Some(snapshot)) => {
+                call.without_streams(|call| call.make(|_| Ok(vec![snapshot.region()])))
+            }
+            // This tells the peer.
+            Err(error) => call.make(|_| Err(error)),
+        };
+        self.start_call((to, Lane::Send), src, lending, None, make)
     }
 
     /// [`Group::recv`] for async code: it owns `dst` and does not block. Errors come from the
     /// transfer, and `dst` is then dropped. If the transfer is dropped, the message is still taken,
     /// so later ones stay aligned.
     ///
-    /// Until the message has arrived, launching a graph that uses `dst` is an error of the transfer's, and that launch is a bad one.
+    /// If `dst` is one of gpuferry's buffers, launching a graph that uses it before the message has arrived fails the transfer, and makes that launch's outputs unreadable.
     ///
     /// ```
     /// # let two_ranks = include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/two_ranks.rs"));
@@ -179,11 +187,8 @@ impl Group {
         });
         let lend: Lend<D> = |dst, borrower| Ok(vec![dst.lend_mut(borrower)?]);
         let lending = (lend, D::is_tracked(Within));
-        self.start_call(
-            (from, Lane::Recv),
-            (dst, reserved),
-            lending,
-            move |call, dst| call.make(|borrower| lend(dst, borrower)),
-        )
+        self.start_reserved(from, dst, lending, reserved, move |call, dst| {
+            call.make(|borrower| lend(dst, borrower))
+        })
     }
 }

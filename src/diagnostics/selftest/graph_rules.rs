@@ -253,7 +253,7 @@ fn timed_between_launches(ferry: &Ferry) -> Verdict {
     for is_launched in [false, true] {
         bench.occupy(stream.handle())?;
         launch(&bench, &graph, stream.handle())?;
-        let moment = launches.now(&bench.scope)?;
+        let moment = launches.now(&bench.scope, false)?;
         if is_launched {
             launch(&bench, &graph, stream.handle())?;
         }
