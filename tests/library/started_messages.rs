@@ -429,3 +429,22 @@ fn many_receives_for_many_graphs_do_not_wait_for_a_launch() {
         (0..RECEIVES).for_each(|_| sends(LEN)(ferry, group));
     });
 }
+
+#[test]
+fn a_launch_is_bad_if_a_batch_has_another_instances_buffer() {
+    let subject = |rank: &mut Subject| {
+        let (input, output, graph) = rank.step();
+        let mut batch = Batch::new();
+        batch.source(Rig::new(NVLINK).alloc::<u8>(0, 1).unwrap());
+        let ends = (batch.add_to_message(LEN).unwrap(), batch.destination(input));
+        batch.copy(ends.0, ends.1).unwrap();
+        let transfer = rank.group.start_recv_batch(1, batch);
+        graph.launch();
+        assert!(rank.ferry.to_vec(&output).is_err());
+        rank.let_the_peer_come();
+        assert!(matches!(transfer.wait(), Err(Error::WrongInstance { .. })));
+    };
+    play_with(&on(NVLINK, &[0, 1]), subject, |ferry, group| {
+        assert!(group.send(0, &ferry.alloc::<u8>(1, LEN).unwrap()).is_err());
+    });
+}

@@ -52,11 +52,15 @@ impl Ferry {
     }
 
     /// Those of the batch's buffers that a caller's graph uses, each taken whole. The batch need not have its message yet.
-    pub(in crate::api) fn memory_in_graphs(&self, batch: &mut Batch) -> Result<Vec<CapturedUse>> {
+    pub(in crate::api) fn memory_in_graphs(&self, batch: &mut Batch) -> Vec<CapturedUse> {
         let borrower = self.borrower();
         let (no_message, mut uses) = (Region::pageable(batch.message.bytes), Vec::new());
         for entry in &mut batch.buffers.entries {
-            let region = [entry.buffer.lend(&borrower, Some(&no_message))?];
+            // The batch's check gives that error, and the other buffers then lose their message too.
+            let Ok(region) = entry.buffer.lend(&borrower, Some(&no_message)) else {
+                continue;
+            };
+            let region = [region];
             let buffers = match entry.is_writable {
                 true => Buffers::new(None, &region, &[]),
                 false => Buffers::new(region.first(), &[], &[]),
@@ -64,7 +68,7 @@ impl Ferry {
             uses.extend(buffers.as_captured());
         }
         uses.retain(|used| !used.allocation.graph_uses.is_empty());
-        Ok(uses)
+        uses
     }
 
     /// [Reserves](crate::lifetime::Runtime::reserve) all that the batch's moves touch.
@@ -73,7 +77,7 @@ impl Ferry {
         batch: &mut Batch,
         gpu: usize,
     ) -> Result<Option<Reserved>> {
-        let (borrower, whole) = (self.borrower(), self.memory_in_graphs(batch)?);
+        let (borrower, whole) = (self.borrower(), self.memory_in_graphs(batch));
         if whole.is_empty() {
             return Ok(None);
         }

@@ -83,7 +83,7 @@ impl Group {
         mut batch: Batch<'static>,
     ) -> Transfer<Batch<'static>> {
         let gathering = self.prepare_for_launches(|_| {
-            let is_shared = !self.ferry.memory_in_graphs(&mut batch)?.is_empty();
+            let is_shared = !self.ferry.memory_in_graphs(&mut batch).is_empty();
             is_shared
                 .then(|| gather(&self.ferry, &mut batch, self.gpu()))
                 .transpose()
