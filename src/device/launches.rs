@@ -188,9 +188,7 @@ impl Launches {
         slow_streams: SlowStreams,
     ) -> Result<Queue<'_>> {
         let queue = self.queue(scope, slow_streams)?;
-        queue.enqueue(scope, self.device.timeout, |driver, stream| {
-            driver.stream_wait(stream, event)
-        })?;
+        queue.wait_for_event(scope, event)?;
         Ok(queue)
     }
 
@@ -229,9 +227,7 @@ impl Launches {
         };
         let queue = self.queue_with_key(scope, key, slow_streams)?;
         for end in running {
-            queue.enqueue(scope, self.device.timeout, |driver, stream| {
-                driver.stream_wait(stream, end)
-            })?;
+            queue.wait_for_event(scope, end)?;
         }
         work(&queue)?;
         let fence = queue.last_fence(scope, [&queue], &[], slow_streams)?;

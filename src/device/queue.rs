@@ -14,7 +14,7 @@ use super::stream::SharedStream;
 use super::stream_pool::StreamPool;
 use super::stream_table::{Lease, MOST_TWINS, StreamPurpose};
 use crate::driver::kernel::{Launch, NO_WORK};
-use crate::driver::{ContextScope, Driver, Status, StreamHandle, Wait};
+use crate::driver::{ContextScope, Driver, EventHandle, Status, StreamHandle, Wait};
 use crate::error::{Error, Result};
 use crate::route::Priority;
 use crate::sync::{LockRank, Mutex};
@@ -362,6 +362,28 @@ impl<'a> Queue<'a> {
     #[inline]
     pub fn wait_for(&self, scope: &ContextScope, fence: &Fence) -> Result<()> {
         fence.order_before_ours(scope, self.stream())
+    }
+
+    pub(super) fn wait_for_event(&self, scope: &ContextScope, event: EventHandle) -> Result<()> {
+        self.enqueue(scope, self.device.timeout, |driver, stream| {
+            driver.stream_wait(stream, event)
+        })
+    }
+
+    /// See [`Driver::fill`].
+    pub fn fill(
+        &self,
+        scope: &ContextScope,
+        address: u64,
+        bytes: usize,
+        word: [u8; 4],
+    ) -> Result<()> {
+        let stream = self.stream();
+        stream.make_room(scope, 1, self.device.timeout)?;
+        self.device
+            .blocking_call(scope, "queuing a fill", |driver| {
+                driver.fill(address, bytes, word, stream.handle)
+            })
     }
 
     pub fn record(&self, scope: &ContextScope, event: &Event) -> Result<()> {

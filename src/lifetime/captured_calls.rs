@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use super::allocation::Allocation;
 use super::half_written::Footprints;
-use super::ledgers::{LedgerPool, Page};
+use super::ledgers::LedgerPool;
+use super::pages::Page;
 use super::runtime::Runtime;
 use super::uses::Access;
 use super::watch_list::WatchList;

@@ -18,6 +18,7 @@ use super::half_written::Damage;
 use super::reserving::reservations_of;
 use super::runtime::Runtime;
 use super::uses::Access;
+use super::watching::has_a_list;
 use crate::device::{Carrier, Carriers, Launches};
 use crate::driver::{ContextScope, Wait};
 use crate::error::{Error, Result};
@@ -114,12 +115,18 @@ fn launched(scope: &ContextScope, graph: &[BranchNews]) -> Launched {
     }
 }
 
-/// The captures of those graphs whose next launch may read half-written bytes, if need be by way of others' launches.
-pub(super) fn exposed_graphs(family: &[Arc<CapturedCalls>]) -> Vec<u64> {
-    let mut branches = Vec::from_iter(family);
+/// Each graph's streams.
+fn graphs_of(family: &[Arc<CapturedCalls>]) -> Vec<Vec<Arc<CapturedCalls>>> {
+    let mut branches = family.to_vec();
     branches.sort_by_key(|calls| calls.capture);
     let graphs = branches.chunk_by(|a, b| a.capture == b.capture);
-    let mut sound = Vec::from_iter(graphs.map(|graph| (graph, Launch::of(graph.iter().copied()))));
+    graphs.map(<[_]>::to_vec).collect()
+}
+
+/// The captures of those graphs whose next launch may read half-written bytes, if need be by way of others' launches.
+pub(super) fn exposed_graphs(family: &[Arc<CapturedCalls>]) -> Vec<u64> {
+    let graphs = graphs_of(family);
+    let mut sound = Vec::from_iter(graphs.iter().map(|graph| (graph, Launch::of(graph))));
     let (mut exposed, mut marks) = (Vec::new(), Marks::default());
     while let Some((index, cause)) = (0..sound.len())
         .find_map(|index| Some((index, sound[index].1.check_inputs(marks.clone()).err()?)))
@@ -137,24 +144,17 @@ pub(super) fn exposed_graphs(family: &[Arc<CapturedCalls>]) -> Vec<u64> {
 /// The captures of those graphs whose next launch would race with a started receive, or may read what such a launch has written.
 /// A graph that has a watch list passes nothing on, since it gives up where the others see that.
 pub(super) fn reserved_graphs(family: &[Arc<CapturedCalls>]) -> Vec<u64> {
-    let mut branches = Vec::from_iter(family);
-    branches.sort_by_key(|calls| calls.capture);
-    let (mut reserved, mut others): (Vec<_>, Vec<_>) = branches
-        .chunk_by(|a, b| a.capture == b.capture)
+    let (mut reserved, mut others): (Vec<_>, Vec<_>) = (graphs_of(family).into_iter())
         .partition(|graph| graph.iter().any(|calls| !calls.reservations().is_empty()));
     let (mut captures, mut marks) = (Vec::new(), Marks::default());
     while let Some(graph) = reserved.pop() {
         captures.push(graph[0].capture);
-        if graph
-            .iter()
-            .all(|calls| calls.watch_lists.lock().is_empty())
-        {
+        if !has_a_list(&graph) {
             let stale = Error::invalid("stale bytes");
-            (Launch::of(graph.iter().copied()).writes())
+            (Launch::of(&graph).writes())
                 .for_each(|used| marks.of(used).add_written(&used.footprints, &stale));
             reserved.extend(others.extract_if(.., |other| {
-                let launch = Launch::of(other.iter().copied());
-                launch.check_inputs(marks.clone()).is_err()
+                Launch::of(&*other).check_inputs(marks.clone()).is_err()
             }));
         }
     }

@@ -1,10 +1,9 @@
 //! The memory in which a job's checksums are kept and compared. See [`checksum_arguments`](crate::driver::checksum_arguments).
 //!
 //! Ledgers are cut from slabs, which last as long as the pool. Kernels leave a ledger as they found it, so one is used
-//! again without being cleared. The slabs also hold [pages](Page) and [words](GpuWord).
+//! again without being cleared. The slabs also hold [pages and words](super::pages).
 
 use std::collections::VecDeque;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -12,9 +11,9 @@ use smallvec::SmallVec;
 
 use super::allocation::Allocation;
 use super::runtime::Runtime;
-use super::uses::{Access, Fences};
+use super::uses::Access;
 use crate::device::{
-    Blame, Comparisons, Fence, Launches, LedgerOnHost, LedgerView, SlowStreams, StreamPurpose,
+    Blame, Comparisons, Fence, LedgerOnHost, LedgerView, SlowStreams, StreamPurpose,
 };
 use crate::driver::checksum_arguments::{LedgerWord, row_offset, tallies_bytes};
 use crate::driver::rank_program::watch_page;
@@ -65,23 +64,23 @@ struct Returned {
 }
 
 #[derive(Default)]
-struct Slabs {
+pub(super) struct Slabs {
     all: Vec<Arc<Allocation>>,
     /// What is left of each location's latest, and its size.
     left: HashMap<Location, (std::ops::Range<u64>, usize)>,
     /// Its address, and where the host's slabs are pinned.
     alarm: Option<(u64, (Location, usize))>,
-    spare_pages: Vec<u64>,
+    pub(super) spare_pages: Vec<u64>,
     /// By GPU, each with its value.
-    spare_words: HashMap<usize, Vec<(u64, u32)>>,
+    pub(super) spare_words: HashMap<usize, Vec<(u64, u32)>>,
 }
 
 pub(crate) struct LedgerPool {
-    view: Arc<LedgerView>,
-    slabs: Mutex<Slabs>,
+    pub(super) view: Arc<LedgerView>,
+    pub(super) slabs: Mutex<Slabs>,
     /// The oldest come first.
     returned: Mutex<HashMap<MemberGpus, VecDeque<Returned>>>,
-    runtime: Arc<Runtime>,
+    pub(super) runtime: Arc<Runtime>,
 }
 
 #[derive(Default)]
@@ -102,75 +101,6 @@ pub(crate) struct Ledger {
     addresses: Addresses,
     /// How many comparisons have been made in it or queued, and what it is being used by.
     state: Mutex<(u64, Use)>,
-}
-
-/// Host memory that GPUs can reach, for a part of a [watch list](super::watch_list) or for a graph's count of failures. It has
-/// the layout of a [`watch_page`], and its slots begin as zeros.
-pub(super) struct Page {
-    pool: Arc<LedgerPool>,
-    pub address: u64,
-}
-
-impl Page {
-    pub fn set_slot(&self, slot: u64, value: u64) {
-        (self.pool.view).store(Some(watch_page::slot(self.address, slot)), value);
-    }
-
-    pub fn set_bounds(&self, slot: u64, values: &RangeInclusive<u64>) {
-        let [least, greatest] = watch_page::bounds(self.address, slot);
-        self.pool.view.store(Some(least), *values.start());
-        self.pool.view.store(Some(greatest), *values.end());
-    }
-}
-
-/// No kernel uses it any more.
-impl Drop for Page {
-    fn drop(&mut self) {
-        (0..watch_page::WATCHED.end).for_each(|slot| self.set_slot(slot, 0));
-        self.pool.slabs.lock().spare_pages.push(self.address);
-    }
-}
-
-/// A word in a GPU's memory, which streams set to one new value after another.
-pub(super) struct GpuWord {
-    pool: Arc<LedgerPool>,
-    gpu: usize,
-    pub address: u64,
-    latest: u32,
-    /// The end of all its writes. `None` after one that may or may not have been queued.
-    written: Option<Fences>,
-}
-
-impl GpuWord {
-    /// Gives a value that these `launches` find in it from now on, and that the earlier ones do not.
-    pub fn set_anew(&mut self, scope: &ContextScope, launches: &Launches) -> Result<u64> {
-        self.latest = self.latest.wrapping_add(1).max(1);
-        let (value, earlier) = (self.latest.to_le_bytes(), self.written.take());
-        let fence = launches.queue_between(scope, |queue| {
-            (earlier.iter().flatten()).try_for_each(|fence| queue.wait_for(scope, fence))?;
-            queue.stream().make_room(scope, 1, queue.device.timeout)?;
-            queue
-                .device
-                .blocking_call(scope, "queuing a fill", |driver| {
-                    driver.fill(self.address, value.len(), value, queue.stream().handle)
-                })
-        })?;
-        self.written = earlier.map(|_| [fence].into_iter().collect());
-        Ok(self.latest.into())
-    }
-}
-
-/// The launches that its writes wait for are over.
-impl Drop for GpuWord {
-    fn drop(&mut self) {
-        let runtime = &self.pool.runtime;
-        let wait = Wait::For(runtime.timeout);
-        let is_over = |fence: &Fence| fence.has_passed(&runtime.scope(), wait).unwrap_or(false);
-        if (self.written.as_ref()).is_some_and(|fences| fences.iter().all(is_over)) {
-            let spares = &mut self.pool.slabs.lock().spare_words;
-            (spares.entry(self.gpu).or_default()).push((self.address, self.latest));
-        }
-    }
 }
 
 fn unless_short(reserved: Result<()>) -> Result<()> {
@@ -210,10 +140,7 @@ impl LedgerPool {
                 slow_streams: 0,
             };
             let queue = device.shared_queue(scope, purpose)?;
-            queue.stream().make_room(scope, 1, timeout)?;
-            device.blocking_call(scope, "queuing a fill", |driver| {
-                driver.fill(slab.address, bytes, [0; 4], queue.stream().handle)
-            })?;
+            queue.fill(scope, slab.address, bytes, [0; 4])?;
             let fence = queue.last_fence(scope, [&queue], &[], SlowStreams::default());
             match &fence {
                 Ok(fence) => slab.uses.add(scope, slab.footprint(), Access::Write, fence),
@@ -245,7 +172,12 @@ impl LedgerPool {
     }
 
     /// The address of zeroed memory that lasts as long as the pool.
-    fn cut(&self, scope: &ContextScope, place: (Location, usize), bytes: usize) -> Result<u64> {
+    pub(super) fn cut(
+        &self,
+        scope: &ContextScope,
+        place: (Location, usize),
+        bytes: usize,
+    ) -> Result<u64> {
         let bytes = bytes.next_multiple_of(ALIGNMENT);
         loop {
             self.make_room(scope, place, bytes)?;
@@ -273,25 +205,6 @@ impl LedgerPool {
         // SAFETY: the alarm and the ledgers are cut from host slabs, which are dropped only after the view is detached.
         unsafe { self.view.attach(alarm.0) };
         Ok(alarm)
-    }
-
-    /// It blocks only if a slab must be made.
-    pub(super) fn lend_word(self: &Arc<Self>, scope: &ContextScope, gpu: usize) -> Result<GpuWord> {
-        let spare = self.slabs.lock().spare_words.entry(gpu).or_default().pop();
-        let (address, latest) = match spare {
-            Some(spare) => spare,
-            None => (
-                self.cut(scope, (Location::Gpu(gpu), gpu), size_of::<u64>())?,
-                0,
-            ),
-        };
-        Ok(GpuWord {
-            pool: self.clone(),
-            gpu,
-            address,
-            latest,
-            written: Some(Fences::new()),
-        })
     }
 
     #[cold]
@@ -399,22 +312,6 @@ impl LedgerPool {
                 self.make_room(scope, host, RESERVED_PAGES * watch_page::BYTES)
             }),
         )
-    }
-
-    /// It blocks only if a slab must be made.
-    pub(super) fn lend_page(self: &Arc<Self>, scope: &ContextScope, gpu: usize) -> Result<Page> {
-        let spare = self.slabs.lock().spare_pages.pop();
-        let address = match spare {
-            Some(address) => address,
-            None => {
-                let (_, host) = self.start(scope, (Location::Host(None), gpu))?;
-                self.cut(scope, host, watch_page::BYTES)?
-            }
-        };
-        Ok(Page {
-            pool: self.clone(),
-            address,
-        })
     }
 
     /// Keeps the slabs from being freed before `fence` has passed.

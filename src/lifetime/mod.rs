@@ -14,6 +14,7 @@ mod graphs;
 mod half_written;
 mod launch_review;
 mod ledgers;
+mod pages;
 mod pinning;
 mod registering;
 mod reserving;

@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::ledgers::{GpuWord, LedgerPool, Page};
+use super::ledgers::LedgerPool;
+use super::pages::{GpuWord, Page};
 use crate::device::{Carrier, Device, FailureWord, Launches};
 use crate::driver::ContextScope;
 use crate::driver::rank_program::watch_page;
@@ -101,8 +102,7 @@ impl WatchList {
         }
         if let Some(((page, slot), word)) = self.closing.as_mut().filter(|_| !self.is_closed) {
             let value = word.set_anew(scope, launches)?;
-            self.pages[*page].set_bounds(*slot, &(value..=value));
-            self.pages[*page].set_slot(*slot, word.address);
+            self.pages[*page].watch(*slot, word.address, &(value..=value));
         }
         self.is_closed = true;
         Ok(())
@@ -142,8 +142,7 @@ impl WatchList {
             }
             let address = self.device.address_of_ours(scope, word.address)?;
             let slot = self.take_slot(scope)?;
-            self.pages[slot.0].set_bounds(slot.1, &word.failing);
-            self.pages[slot.0].set_slot(slot.1, address);
+            self.pages[slot.0].watch(slot.1, address, &word.failing);
             self.pages[0].set_slot(watch_page::LOOKS_AGAIN, 1);
             self.watched.insert(key_of(word), (slot, word.clone()));
         }

@@ -61,18 +61,15 @@ impl Runtime {
         supplier.inspect(|fence| fence.pass_on_carriers(&mut carriers));
         let words = words_of(&carriers);
         let scope = self.scope();
-        for carrier in &carriers {
-            // No kernel can see that a graph without a list was launched too early. So the host finds out, and the supplier then has its failure.
-            if let Carrier::Reservation(reservation) = carrier
-                && !reservation.is_watched
-                && self
-                    .graphs
-                    .families_of(graphs)
-                    .iter()
-                    .any(|family| has_a_list(family))
-            {
-                reservation.wait_to_know(&scope);
-            }
+        let unwatched = Vec::from_iter(carriers.iter().filter_map(|carrier| match carrier {
+            Carrier::Reservation(reservation) if !reservation.is_watched => Some(reservation),
+            _ => None,
+        }));
+        // No kernel can see that a graph without a list was launched too early. So the host finds out, and the supplier then has its failure.
+        if !unwatched.is_empty() && has_a_list(&self.graphs.families_of(graphs).concat()) {
+            unwatched
+                .iter()
+                .for_each(|reservation| reservation.wait_to_know(&scope));
         }
         let guard = self.lock_reviews();
         for family in self.graphs.families_of(graphs) {
